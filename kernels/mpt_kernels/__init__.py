@@ -1,0 +1,1 @@
+"""Fused Triton kernels for RLHF, each with a torch twin."""

@@ -1,0 +1,32 @@
+"""The choice between an op's Triton kernel and its torch twin."""
+
+import functools
+import importlib.util
+from typing import Literal
+
+import torch
+
+Backend = Literal["auto", "triton", "torch"]
+
+
+def resolve_backend(backend: str, device: torch.device) -> Literal["triton", "torch"]:
+    """`auto` is Triton on CUDA and torch elsewhere. A choice that cannot run is an error, never a fallback."""
+    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+        return "torch"
+    if backend not in ("auto", "triton"):
+        raise ValueError(f"Unknown kernels {backend!r}: choose auto, triton or torch.")
+    _require_triton(device.type)
+    return "triton"
+
+
+@functools.cache
+def _require_triton(device_type: str) -> None:
+    if importlib.util.find_spec("triton") is None:
+        raise ValueError("The Triton kernels need the triton package: install it, or choose the torch kernels.")
+    import triton
+
+    if device_type == "cpu" and not triton.knobs.runtime.interpret:
+        raise ValueError(
+            "The Triton kernels run on a CPU only under Triton's slow interpreter: "
+            "set TRITON_INTERPRET=1, or choose the torch kernels."
+        )
