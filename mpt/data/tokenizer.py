@@ -1,0 +1,144 @@
+"""A thin layer over transformers' tokenizers. Importing transformers takes seconds, so it waits until needed."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mpt.errors import UsageError
+
+Chat = list[dict[str, Any]]
+
+
+class Tokenizer:
+    def __init__(self, hf_tokenizer: Any) -> None:
+        self.hf = hf_tokenizer
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Tokenizer":
+        """From a hub id, a folder (vocab.json and merges.txt are enough) or a sentencepiece model file."""
+        with loading("a tokenizer", path):
+            hf = _load_hf(os.path.expanduser(path))
+            # For a folder with only a config.json, transformers makes up a tokenizer with no words.
+            if len(hf) <= len(hf.all_special_ids) + 1:
+                raise ValueError("it has no tokenizer files")
+        return cls(hf)
+
+    @property
+    def vocab_size(self) -> int:
+        """Added tokens count."""
+        return len(self.hf)
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.hf.eos_token_id
+
+    @property
+    def pad_id(self) -> int:
+        """Masks come from lengths, so any id serves where the tokenizer names none."""
+        return next(token for token in (self.hf.pad_token_id, self.eos_id, 0) if token is not None)
+
+    @functools.cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that belong before and after plain text, such as BOS and EOS."""
+        bare, framed = self.text_to_ids("a"), self.hf.encode("a")
+        start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
+
+    def text_to_ids(self, text: str) -> list[int]:
+        """Adds no special token."""
+        return self.encode_batch([text])[0]
+
+    def ids_to_text(self, ids: Sequence[int]) -> str:
+        """Keeps special tokens."""
+        return self._decode(ids, skip_special_tokens=False)
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Adds no special token."""
+        if not texts:
+            return []
+        options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
+        return self.hf(texts, verbose=False, **options)["input_ids"]
+
+    def decode_batch(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        """Skips special tokens and leaves whitespace as it is."""
+        return [self._decode(ids, skip_special_tokens=True) for ids in sequences]
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Opens plain text as the tokenizer intends, unless the text already spells that out."""
+        opening = self.frame[0]
+        return ids if ids[: len(opening)] == opening else opening + ids
+
+    def chat_bos(self, ids: Sequence[int]) -> list[int]:
+        """The BOS that a rendered chat starts with, if any. Only the template decides whether there is one."""
+        return [first for first in ids[:1] if first == self.hf.bos_token_id or first in self.frame[0]]
+
+    def render_chat(self, messages: Chat, **options: Any) -> str:
+        return self.hf.apply_chat_template([without_none(m) for m in messages], tokenize=False, **options)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        self.hf.save_pretrained(folder)
+
+    def _decode(self, ids: Any, skip_special_tokens: bool) -> str:
+        ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        if type(self.hf).__name__ != "SentencePieceBackend":
+            return self.hf.decode(ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+        # That class's own decoder would print byte pieces as <0xE2>.
+        model, special, size = self.hf.sp_model, set(self.hf.all_special_ids), self.hf.vocab_size
+        text, start = "", 0
+        for end, token in enumerate(ids):
+            if token in special or token >= size:
+                shown = not skip_special_tokens and token < len(self.hf)
+                text += model.decode(ids[start:end]) + (self.hf.convert_ids_to_tokens(token) if shown else "")
+                start = end + 1
+        return text + model.decode(ids[start:])
+
+
+def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Parquet gives every dict the keys of all the others, set to None, and templates test for keys."""
+    return {key: value for key, value in values.items() if value is not None}
+
+
+@contextlib.contextmanager
+def loading(what: str, path: str | os.PathLike[str]) -> Iterator[None]:
+    """Keeps transformers quiet while it loads from `path`, and reports a failure as the user's to mend."""
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"Cannot load {what} from {os.fspath(path)}: {cause}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def _load_hf(path: str) -> Any:
+    import transformers
+
+    if Path(path).is_file():
+        return _load_sentencepiece(path)
+    files = {file.name for file in Path(path).glob("*")}
+    if {"vocab.json", "merges.txt"} <= files and not files & {"config.json", "tokenizer_config.json"}:
+        return transformers.GPT2Tokenizer.from_pretrained(path)
+    return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+
+
+def _load_sentencepiece(path: str) -> Any:
+    import sentencepiece
+    from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
+
+    try:
+        model = sentencepiece.SentencePieceProcessor(model_file=path)
+    except RuntimeError:
+        raise ValueError("it is not a sentencepiece model. For other tokenizers, name the folder.") from None
+    ids = {"unk": model.unk_id(), "bos": model.bos_id(), "eos": model.eos_id(), "pad": model.pad_id()}
+    special = {f"{name}_token": model.id_to_piece(token) for name, token in ids.items() if token >= 0}
+    return SentencePieceBackend(vocab_file=path, special_tokens_pattern="none", **special)

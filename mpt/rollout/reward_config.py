@@ -1,0 +1,45 @@
+"""The `reward.*` keys."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mpt.errors import UsageError
+
+
+@dataclass
+class RewardConfig:
+    function: Any = None
+    """A reward function as file.py:name or module:name, a list of them, or a mapping of them to weights."""
+    model: str | None = None
+    """A sequence classifier that scores each prompt with its completion: a hub id or a folder."""
+    model_weight: float = 1.0
+    """The weight of reward.model in the sum of rewards."""
+    model_label: str | None = None
+    """For a reward model with several labels, the name or index of the one whose probability is the score."""
+    timeout: float = 600.0
+    """Seconds that one call of a reward function may take before the run stops."""
+
+    def __post_init__(self) -> None:
+        self.weighted_functions()
+        if not math.isfinite(self.model_weight):
+            raise UsageError(f"reward.model_weight must be a finite number, not {self.model_weight}.")
+        if not self.timeout > 0:
+            raise UsageError(f"reward.timeout must be above 0 seconds, not {self.timeout}.")
+
+    def weighted_functions(self) -> list[tuple[str, float]]:
+        """Each function that `reward.function` names, with its weight."""
+        if self.function is None:
+            return []
+        if isinstance(self.function, Mapping):
+            pairs = list(self.function.items())
+        else:
+            is_list = isinstance(self.function, Sequence) and not isinstance(self.function, str)
+            pairs = [(spec, 1.0) for spec in (self.function if is_list else [self.function])]
+        for spec, weight in pairs:
+            if not isinstance(spec, str) or ":" not in spec:
+                raise UsageError(f"reward.function must name functions as file.py:name or module:name, not {spec!r}.")
+            if not isinstance(weight, int | float) or not math.isfinite(weight):
+                raise UsageError(f"reward.function: the weight of {spec} must be a finite number, not {weight!r}.")
+        return [(spec, float(weight)) for spec, weight in pairs]
