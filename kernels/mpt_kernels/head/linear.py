@@ -1,0 +1,173 @@
+"""The head's two autograd functions. Logits exist for a chunk of rows at a time, and their gradient for a span."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mpt_kernels.head.logits import logits_buffer, write_logits
+from mpt_kernels.head.softmax import Scores, Softmax
+from mpt_kernels.matmul import add_product
+
+TokenLoss = Callable[[Tensor, Tensor, slice], Tensor]
+
+CPU_CHUNK_ROWS = 256
+GPU_CHUNK_ROWS = 2048
+
+
+class Logprobs(torch.autograd.Function):
+    """Four matmuls: backward computes the logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax, entropy: bool, reduce: bool
+    ) -> tuple[Tensor, Tensor]:
+        scores = Scores(*(hidden.new_empty(len(hidden), dtype=torch.float32) for _ in Scores._fields))
+        buffer = _chunk_buffer(len(hidden), weight)
+        for rows, logits, shift in _chunks(hidden, weight, slice(0, len(hidden)), buffer):
+            for whole, part in zip(scores, softmax.score(logits, shift, targets[rows], entropy), strict=True):
+                whole[rows] = part
+        ctx.save_for_backward(hidden, weight, targets, *scores)
+        ctx.set_materialize_grads(False)
+        ctx.softmax, ctx.parameter, ctx.group = softmax, weight, softmax.shard.group if reduce else None
+        return scores.logprobs, scores.entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets, *scores = ctx.saved_tensors
+        d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
+        d_weight = _weight_total(ctx.parameter) if ctx.needs_input_grad[1] else None
+        buffer = _chunk_buffer(len(hidden), weight)
+        for span, d_logits in _spans(len(hidden), weight):
+            for rows, logits, shift in _chunks(hidden, weight, span, buffer):
+                incoming = [None if d is None else d[rows] for d in (d_logprobs, d_entropy)]
+                part = Scores(*(field[rows] for field in scores))
+                ctx.softmax.write_gradient(logits, shift, targets[rows], part, *incoming, _within(d_logits, span, rows))
+            if d_hidden is not None:
+                torch.mm(d_logits, weight, out=d_hidden[span])
+            if d_weight is not None:
+                add_product(d_weight, d_logits.T, hidden[span])
+        return *_hand_over(ctx, d_hidden, d_weight), None, None, None, None
+
+
+class Loss(torch.autograd.Function):
+    """Three matmuls: forward forms the logits' gradient while they exist.
+
+    The last span's share of the weight gradient is multiplied in backward, straight into its destination. So a call of
+    one span, the usual case, needs no buffer of the weight's size.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax, loss_fn: TokenLoss, reduce: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        loss = hidden.new_zeros((), dtype=torch.float32)
+        logprobs, entropy = loss.new_empty(len(hidden)), loss.new_empty(len(hidden))
+        d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
+        d_weight = last_d_logits = last_hidden = None
+        buffer = _chunk_buffer(len(hidden), weight)
+        for span, d_logits in _spans(len(hidden), weight):
+            for rows, logits, shift in _chunks(hidden, weight, span, buffer):
+                scores = softmax.score(logits, shift, targets[rows], entropy=True)
+                logprobs[rows], entropy[rows] = scores.logprobs, scores.entropy
+                part, d_logprobs, d_entropy = _differentiate(loss_fn, scores, rows)
+                loss += part
+                out = _within(d_logits, span, rows)
+                softmax.write_gradient(logits, shift, targets[rows], scores, d_logprobs, d_entropy, out)
+            if d_hidden is not None:
+                torch.mm(d_logits, weight, out=d_hidden[span])
+            if ctx.needs_input_grad[1] and span.stop == len(hidden):
+                last_d_logits, last_hidden = d_logits, hidden[span]
+            elif ctx.needs_input_grad[1]:
+                d_weight = loss.new_zeros(weight.shape) if d_weight is None else d_weight
+                add_product(d_weight, d_logits.T, hidden[span])
+        ctx.save_for_backward(d_hidden, d_weight, last_d_logits, last_hidden)
+        ctx.mark_non_differentiable(logprobs, entropy)
+        ctx.parameter, ctx.group = weight, softmax.shard.group if reduce else None
+        return loss, logprobs, entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        d_hidden, earlier_spans, last_d_logits, last_hidden = ctx.saved_tensors
+        d_weight = _weight_total(ctx.parameter) if ctx.needs_input_grad[1] else None
+        if d_weight is not None and earlier_spans is not None:
+            d_weight.addcmul_(earlier_spans, d_loss)
+        if d_weight is not None and last_hidden is not None:
+            add_product(d_weight, last_d_logits.T, _scaled(last_hidden, d_loss))
+        d_hidden = None if d_hidden is None else _scaled(d_hidden, d_loss)
+        return *_hand_over(ctx, d_hidden, d_weight), None, None, None, None
+
+
+def call_loss(loss_fn: TokenLoss, logprobs: Tensor, entropy: Tensor, rows: slice) -> Tensor:
+    loss = loss_fn(logprobs, entropy, rows)
+    if not isinstance(loss, Tensor) or loss.ndim != 0:
+        raise ValueError("loss_fn must return a scalar tensor: the sum over the rows that it is given.")
+    return loss.float()
+
+
+def _differentiate(loss_fn: TokenLoss, scores: Scores, rows: slice) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The loss, and its gradients for the log-probs and the entropy: None for one that it does not use."""
+    logprobs, entropy = scores.logprobs.detach().requires_grad_(), scores.entropy.detach().requires_grad_()
+    with torch.enable_grad():
+        loss = call_loss(loss_fn, logprobs, entropy, rows)
+    if not loss.requires_grad:
+        return loss, None, None
+    d_logprobs, d_entropy = torch.autograd.grad(loss, (logprobs, entropy), allow_unused=True)
+    return loss.detach(), d_logprobs, d_entropy
+
+
+def _chunk_rows(weight: Tensor) -> int:
+    return CPU_CHUNK_ROWS if weight.is_cpu else GPU_CHUNK_ROWS
+
+
+def _chunk_buffer(count: int, weight: Tensor) -> Tensor:
+    return logits_buffer(min(_chunk_rows(weight), count), weight)
+
+
+def _chunks(
+    hidden: Tensor, weight: Tensor, span: slice, buffer: Tensor
+) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    """Each chunk's rows, logits and shift."""
+    step = _chunk_rows(weight)
+    for start in range(span.start, span.stop, step):
+        rows = slice(start, min(start + step, span.stop))
+        logits = buffer[: rows.stop - start]
+        yield rows, logits, write_logits(hidden[rows], weight, logits)
+
+
+def _spans(count: int, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of whole chunks, each with the one buffer for its logits' gradient.
+
+    Every span costs a pass over the fp32 weight gradient, so it is made long: its buffer is about that gradient's size.
+    """
+    chunk = _chunk_rows(weight)
+    step = -(-weight.shape[1] * 4 // weight.element_size() // chunk) * chunk
+    buffer = weight.new_empty(min(step, count), len(weight))
+    for start in range(0, count, step):
+        yield slice(start, min(start + step, count)), buffer[: count - start]
+
+
+def _within(d_logits: Tensor, span: slice, rows: slice) -> Tensor:
+    return d_logits[rows.start - span.start : rows.stop - span.start]
+
+
+def _scaled(tensor: Tensor, factor: Tensor) -> Tensor:
+    # In one 16-bit product, the factor's own rounding would bias every element alike.
+    return (tensor.float() * factor).to(tensor.dtype)
+
+
+def _weight_total(weight: Tensor) -> Tensor:
+    main_grad = getattr(weight, "main_grad", None)
+    return main_grad if isinstance(main_grad, Tensor) else weight.new_zeros(weight.shape, dtype=torch.float32)
+
+
+def _hand_over(ctx: Any, d_hidden: Tensor | None, d_weight: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    if d_hidden is not None and ctx.group is not None:
+        dist.all_reduce(d_hidden, group=ctx.group)
+    # Autograd casts the weight's gradient to its `grad_dtype`, which may well be fp32.
+    return d_hidden, None if d_weight is getattr(ctx.parameter, "main_grad", None) else d_weight

@@ -1,0 +1,93 @@
+"""Sampling from vocabulary-parallel logits, with log-probs.
+
+Gumbel-max picks a block of 128 tokens by the blocks' total probabilities, then a token inside it. That is exact, and
+needs few random numbers. They depend on a row's seed and position and on global ids alone, so a row's token is the same
+on any sharding, in any batch and with either backend.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mpt_kernels.backend import resolve_backend
+from mpt_kernels.sampling import twin
+from mpt_kernels.sampling.filters import filtered
+from mpt_kernels.vocabulary import Shard
+
+__all__ = ["sample"]
+
+_INTEGERS = (torch.int32, torch.int64)
+
+
+@torch.no_grad()
+def sample(
+    logits: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    temperature: Tensor,
+    top_k: Tensor | None = None,
+    top_p: Tensor | None = None,
+    *,
+    vocab_size: int | None = None,
+    group: ProcessGroup | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """An int64 token and its fp32 log-prob for each row of fp32 `logits [B, V_local]`, the same on all ranks.
+
+    The other tensors are `[B]`. Temperature 0 is greedy, and scored at temperature 1. `top_k <= 0` and `top_p >= 1`
+    are off; pass None when no row filters, since filtering gathers and sorts whole rows. The log-prob is that of the
+    unfiltered distribution, and NaN if a logit is. Ids from `vocab_size` on are padding. A CUDA graph can capture this.
+    """
+    _check(logits, seeds, positions, temperature, top_k, top_p)
+    shard = Shard.of(logits.shape[1], vocab_size, group)
+    if shard.group is not None and shard.width % twin.BLOCK:
+        raise ValueError(f"A shard of the vocabulary must be a multiple of {twin.BLOCK} wide, not {shard.width}.")
+    draw = _drawer(backend, logits.device)
+
+    if top_k is not None or top_p is not None:
+        logits = shard.gather(logits).transpose(0, 1).flatten(1)[:, : shard.vocab_size]
+        whole = Shard.of(shard.vocab_size, None, None)
+        kept = filtered(logits, twin.inverse_temperature(temperature), top_k, top_p)
+        _, token, log_weight, _ = draw(kept, seeds, positions, temperature, whole)
+        log_mass = draw(logits, seeds, positions, temperature, whole)[3]
+    elif shard.group is None:
+        _, token, log_weight, log_mass = draw(logits, seeds, positions, temperature, shard)
+    else:
+        draws = shard.gather(draw(logits, seeds, positions, temperature, shard))
+        winner = draws[:, :1].argmax(0, keepdim=True)
+        _, token, log_weight, _ = draws.gather(0, winner.expand(1, 4, -1))[0]
+        log_mass = draws[:, 3].logsumexp(0)
+    return token.long(), (log_weight - log_mass).float()
+
+
+def _drawer(backend: str, device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor, Shard], Tensor]:
+    if resolve_backend(backend, device) == "torch":
+        return twin.draw
+    from mpt_kernels.sampling import kernel
+
+    return kernel.draw
+
+
+def _check(
+    logits: Tensor, seeds: Tensor, positions: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None
+) -> None:
+    if logits.ndim != 2 or logits.dtype != torch.float32:
+        raise ValueError(f"logits must be float32 [B, V], not {logits.dtype} {list(logits.shape)}.")
+    for name, tensor, dtypes in (
+        ("seeds", seeds, (torch.int64,)),
+        ("positions", positions, _INTEGERS),
+        ("temperature", temperature, (torch.float32,)),
+        ("top_k", top_k, _INTEGERS),
+        ("top_p", top_p, (torch.float32,)),
+    ):
+        if tensor is not None and not (
+            isinstance(tensor, Tensor)
+            and tensor.shape == logits.shape[:1]
+            and tensor.dtype in dtypes
+            and tensor.device == logits.device
+        ):
+            raise ValueError(f"{name} must be a {dtypes[-1]} tensor of shape [{len(logits)}] on {logits.device}.")
+    if logits.is_cpu and not (temperature >= 0).all():
+        raise ValueError("temperature must be 0 or more.")

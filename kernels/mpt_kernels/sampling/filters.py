@@ -1,0 +1,37 @@
+"""Top-k and top-p over whole rows of logits."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mpt_kernels.vocabulary import LOG2_E, row_pieces
+
+# Weights are summed as integers, in units of 2^-40 of the largest, so that the order of addition cannot matter.
+_WEIGHT_BITS = 40
+
+
+def filtered(logits: Tensor, scale: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
+    """The logits with -inf for what top-k, and then top-p, leave out. Ties with the last kept token are kept."""
+    count, width = logits.shape
+    floors = logits.new_full((count, 1), -math.inf)
+    for rows, (ordered,) in row_pieces(count, width, logits.device, 1):
+        _sort_descending(logits[rows], ordered)
+        if top_k is not None:
+            k = top_k[rows, None].long()
+            floors[rows] = ordered.gather(1, torch.where(k > 0, k.clamp_max(width), width) - 1)
+        if top_p is not None:
+            weights = (ordered - ordered[:, :1]).mul_(scale[rows, None] * LOG2_E).exp2_().mul_(2.0**_WEIGHT_BITS)
+            running = weights.masked_fill_(ordered < floors[rows], 0).long().cumsum_(1)
+            p = top_p[rows, None]
+            last = torch.searchsorted(running, (running[:, -1:].double() * p).ceil().long()).clamp_max(width - 1)
+            floors[rows] = torch.where(p < 1, ordered.gather(1, last), floors[rows])
+    return logits.masked_fill(logits < floors, -math.inf)
+
+
+def _sort_descending(logits: Tensor, out: Tensor) -> None:
+    if logits.is_cpu:  # numpy's vectorised sort keeps no indices, and is many times faster than torch's.
+        torch.neg(logits, out=out).numpy().sort()
+        out.neg_()
+    else:
+        out.copy_(logits.sort(descending=True).values)
