@@ -30,3 +30,14 @@ def _require_triton(device_type: str) -> None:
             "The Triton kernels run on a CPU only under Triton's slow interpreter: "
             "set TRITON_INTERPRET=1, or choose the torch kernels."
         )
+
+
+def cuda_capability(device: torch.device) -> int:
+    """The compute capability to pick tile sizes for: 80 on an A100, 90 on an H100.
+
+    Call it as `backend.cuda_capability`, so that a tool which compiles for an absent GPU can answer in its place.
+    """
+    if device.type != "cuda":
+        return 80
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor

@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from mpt_kernels.attention.plan import AttentionPlan
 
 # Fewer rows a chunk cost more calls; more rows compute more masked scores.
-MIN_ROWS, MAX_ROWS = 32, 112
+MIN_ROWS, MAX_ROWS = 32, 64
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,164 @@
+"""Tile sizes and launches for the Triton attention kernels."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from mpt_kernels import backend
+from mpt_kernels.attention import kernel
+from mpt_kernels.attention.plan import AttentionPlan
+from mpt_kernels.attention.schedule import Schedule, schedule_by_key, schedule_by_query
+
+MAX_BLOCK = 128
+MAX_HEAD_SIZE = 256
+# About what a large GPU runs at once. A constant, so that the order of sums does not depend on the card.
+CONCURRENT_PROGRAMS = 256
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# By the largest head size served: the forward, query-gradient and key-gradient kernels' tiles.
+HOPPER_TILES = {
+    64: (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)),
+    128: (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
+    256: (Tile(128, 32, 8, 2), Tile(64, 32, 8, 2), Tile(32, 32, 8, 2)),
+}
+# These fit the 99 KB of shared memory that consumer cards have.
+AMPERE_TILES = {
+    64: (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3)),
+    128: (Tile(128, 32, 8, 3), Tile(64, 32, 4, 3), Tile(32, 64, 8, 2)),
+    256: (Tile(64, 32, 8, 2), Tile(32, 32, 8, 2), Tile(32, 32, 8, 1)),
+}
+FP32_TILES = {
+    64: (Tile(32, 32, 4, 2),) * 3,
+    128: (Tile(32, 16, 4, 2), Tile(32, 16, 4, 2), Tile(16, 32, 4, 2)),
+    256: (Tile(16, 16, 4, 1),) * 3,
+}
+
+
+class _Launcher:
+    """What the three kernels' launches have in common."""
+
+    def __init__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        plan: AttentionPlan,
+        scale: float,
+        slopes: torch.Tensor | None,
+        window: int | None,
+    ) -> None:
+        self.plan, self.window, self.device = plan, window, q.device
+        _, heads, size = q.shape
+        if q.dtype == torch.float32:
+            table = FP32_TILES
+        else:
+            table = HOPPER_TILES if backend.cuda_capability(q.device) == 90 else AMPERE_TILES
+        block_d = max(16, 1 << (size - 1).bit_length())
+        self.forward_tile, self.query_tile, self.key_tile = table[max(block_d, 64)]
+        self.operands = [value for x in (q, k, v) for value in (x, x.stride(0), x.stride(1))]
+        self.common = {"end": plan.device_end, "positions": plan.device_positions, "num_keys": plan.num_keys}
+        self.common |= {"slopes": slopes, "window": window, "scale": scale}
+        self.common |= {"HEADS": heads, "GROUP": heads // k.shape[1], "D": size, "BLOCK_D": block_d}
+
+    def schedule(self, build: Callable[..., Schedule], tile: Tile) -> Schedule:
+        return self.plan.derive(build, tile.queries, tile.keys, self.window)
+
+    def run(self, function: Any, tile: Tile, schedule: Schedule, per_tile: int, *tensors: Any, **rest: int) -> None:
+        # Triton launches on the current device, which need not be the tensors'.
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            function[(len(schedule.programs) * per_tile,)](
+                *self.operands,
+                *tensors,
+                programs=schedule.programs,
+                runs=schedule.runs,
+                BLOCK_Q=tile.queries,
+                BLOCK_K=tile.keys,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+                enable_fp_fusion=True,  # Scaling a score and subtracting the peak are one instruction.
+                **self.common,
+                **rest,
+            )
+
+
+def _check_supported(q: torch.Tensor) -> None:
+    if q.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        raise ValueError(f"Triton attention takes float16, bfloat16 or float32, got {q.dtype}: use the torch kernels.")
+    if q.dtype == torch.bfloat16 and q.device.type == "cpu":
+        raise ValueError("Triton's interpreter multiplies bfloat16 wrongly: use float16, float32 or the torch kernels.")
+    if q.shape[2] > MAX_HEAD_SIZE:
+        raise ValueError(
+            f"Triton attention takes heads up to {MAX_HEAD_SIZE}, got {q.shape[2]}: use the torch kernels."
+        )
+
+
+def _addressable(x: torch.Tensor) -> torch.Tensor:
+    """The kernels need adjacent columns, and offsets within one tile that fit 32 bits."""
+    return x if x.stride(2) == 1 and x.stride(0) * MAX_BLOCK < 2**31 else x.contiguous()
+
+
+def _group_splits(schedule: Schedule, kv_heads: int, group: int) -> int:
+    """Among how many programs to divide a KV head's query heads.
+
+    A shared prompt's key tiles are few and have most of the work. Left whole, they would run on while the GPU idles.
+    """
+    needed = schedule.longest * CONCURRENT_PROGRAMS / (schedule.total * kv_heads)
+    return next((splits for splits in range(1, group) if group % splits == 0 and splits >= needed), group)
+
+
+class TritonAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *settings: Any) -> torch.Tensor:
+        _check_supported(q)
+        q, k, v = _addressable(q), _addressable(k), _addressable(v)
+        rows, heads, _ = q.shape
+        out = q.new_empty(q.shape)
+        # Padded to whole tiles, so that the backward kernels read it without masks.
+        lse = q.new_zeros((heads, -(-rows // MAX_BLOCK) * MAX_BLOCK), dtype=torch.float32)
+        if rows:
+            launcher = _Launcher(q, k, v, *settings)
+            tile = launcher.forward_tile
+            schedule = launcher.schedule(schedule_by_query, tile)
+            first_query = launcher.plan.first_query
+            launcher.run(
+                kernel.attention_forward, tile, schedule, heads, out, lse, lse.stride(0), first_query=first_query
+            )
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.settings = settings
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        launcher = _Launcher(q, k, v, *ctx.settings)
+        launcher.plan.require_backward()
+        (rows, heads, size), kv_heads = q.shape, k.shape[1]
+        grad_q = q.new_empty(q.shape)
+        if not rows:
+            return grad_q, torch.zeros_like(k), torch.zeros_like(v), None, None, None, None
+        grad_out = grad_out.contiguous()
+        statistics = (torch.zeros_like(lse), lse, lse.stride(0))
+
+        tile = launcher.query_tile
+        schedule = launcher.schedule(schedule_by_query, tile)
+        launcher.run(kernel.attention_backward_queries, tile, schedule, heads, out, grad_out, grad_q, *statistics)
+
+        tile = launcher.key_tile
+        schedule = launcher.schedule(schedule_by_key, tile)
+        splits = _group_splits(schedule, kv_heads, heads // kv_heads)
+        parts = kv_heads * splits
+        partial = [k.new_empty((rows, kv_heads, splits, size)) for _ in range(2)]
+        tensors = (grad_out, *partial, *statistics)
+        launcher.run(kernel.attention_backward_keys, tile, schedule, parts, *tensors, heads_per_program=heads // parts)
+        grad_k, grad_v = (x.sum(2) if splits > 1 else x.squeeze(2) for x in partial)
+        return grad_q, grad_k, grad_v, None, None, None, None
