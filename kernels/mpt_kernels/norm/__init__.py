@@ -1,0 +1,72 @@
+"""The residual addition and the LayerNorm or RMSNorm that follows it, as one op."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpt_kernels.backend import resolve_backend
+from mpt_kernels.norm import twin
+from mpt_kernels.operands import needs_grad
+
+__all__ = ["add_norm"]
+
+
+def add_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    eps: float,
+    rms: bool,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """Return `norm(total)` and `total = x + residual`, for `x` of shape `[tokens, size]` or `[tokens, heads, size]`.
+
+    Statistics are taken in fp32, of the total as it is returned. Without a residual, the total is `x` itself.
+    """
+    if x.dim() not in (2, 3) or weight.shape != x.shape[-1:] or (bias is not None and bias.shape != weight.shape):
+        raise ValueError(f"x must be 2-D or 3-D, with weight and bias as long as its rows; x is {list(x.shape)}.")
+    if residual is not None and (residual.shape != x.shape or residual.dtype != x.dtype):
+        raise ValueError(
+            f"The residual must be {x.dtype} {list(x.shape)}, not {residual.dtype} {list(residual.shape)}."
+        )
+    ops: ModuleType = twin
+    if resolve_backend(backend, x.device) == "triton":
+        from mpt_kernels.norm import kernel as ops
+    if needs_grad(x, residual, weight, bias):
+        normed, total = _AddNorm.apply(ops, x, residual, weight, bias, eps, rms)
+    else:
+        normed, total = ops.forward(x, residual, weight, bias, eps, rms)
+    return normed, x if residual is None else total
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        ops: ModuleType,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        rms: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        normed, total = ops.forward(x, residual, weight, bias, eps, rms)
+        ctx.save_for_backward(total, weight)
+        ctx.ops, ctx.eps, ctx.rms = ops, eps, rms
+        ctx.set_materialize_grads(False)
+        return normed, None if residual is None else total
+
+    @staticmethod
+    def backward(ctx: Any, d_normed: Tensor | None, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
+        _, _, for_residual, for_weight, for_bias, _, _ = ctx.needs_input_grad
+        dx, d_weight, d_bias = d_total, None, None
+        if d_normed is not None:
+            dx, d_weight, d_bias = ctx.ops.backward(
+                d_normed, d_total, *ctx.saved_tensors, ctx.eps, ctx.rms, for_weight, for_bias
+            )
+        return None, dx, dx if for_residual else None, d_weight, d_bias, None, None

@@ -1,0 +1,27 @@
+"""Questions that the entry points and launchers ask about their tensors."""
+
+import torch
+from torch import Tensor
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    """Whether autograd has to see a call. At decode sizes, a custom function costs as much as the op itself."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def unit_stride(tensor: Tensor) -> Tensor:
+    """The kernels take any stride but the last, which must be 1 for their loads to be vectorised."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def check_cache(k_cache: Tensor, v_cache: Tensor, like: Tensor) -> None:
+    """Both caches must be contiguous `[pages, page_size, kv_heads, head_dim]`, in the dtype and head size of `like`."""
+    if k_cache.dim() != 4 or k_cache.shape != v_cache.shape or k_cache.shape[3] != like.shape[-1]:
+        raise ValueError(
+            f"Both caches must be [pages, page_size, kv_heads, {like.shape[-1]}], "
+            f"not {list(k_cache.shape)} and {list(v_cache.shape)}."
+        )
+    if not k_cache.dtype == v_cache.dtype == like.dtype:
+        raise ValueError(f"Both caches must have dtype {like.dtype}, not {k_cache.dtype} and {v_cache.dtype}.")
+    if not (k_cache.is_contiguous() and v_cache.is_contiguous()):
+        raise ValueError("Both caches must be contiguous.")
