@@ -25,16 +25,17 @@ class Tile(NamedTuple):
 
 
 # By the largest head size served: the forward, query-gradient and key-gradient kernels' tiles.
+# Chosen from the compiler's register and shared-memory counts, not from timings.
 HOPPER_TILES = {
-    64: (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)),
+    64: (Tile(64, 64, 4, 3),) * 3,
     128: (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
-    256: (Tile(128, 32, 8, 2), Tile(64, 32, 8, 2), Tile(32, 32, 8, 2)),
+    256: (Tile(128, 32, 8, 2), Tile(128, 16, 8, 2), Tile(32, 32, 8, 2)),
 }
 # These fit the 99 KB of shared memory that consumer cards have.
 AMPERE_TILES = {
-    64: (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3)),
+    64: (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
     128: (Tile(128, 32, 8, 3), Tile(64, 32, 4, 3), Tile(32, 64, 8, 2)),
-    256: (Tile(64, 32, 8, 2), Tile(32, 32, 8, 2), Tile(32, 32, 8, 1)),
+    256: (Tile(64, 32, 8, 2), Tile(32, 32, 8, 2), Tile(16, 32, 8, 2)),
 }
 FP32_TILES = {
     64: (Tile(32, 32, 4, 2),) * 3,
