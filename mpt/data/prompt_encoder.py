@@ -11,6 +11,8 @@ from mpt.data.readers import is_unicode
 from mpt.data.tokenizer import Chat, Tokenizer, without_none
 from mpt.errors import UsageError
 
+TEMPLATE_COLUMNS: tuple[str, ...] = ("tools", "chat_template_kwargs")
+
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
@@ -19,7 +21,7 @@ class PromptEncoder:
         self.template = read_chat_template(config)
 
     def render(self, content: Any, row: Mapping[str, Any]) -> str:
-        """The text that the model reads. `row` holds the `tools` and `chat_template_kwargs` columns."""
+        """The text that the model reads. `row` holds the row's `TEMPLATE_COLUMNS`."""
         if content is None or content == [] or (isinstance(content, str) and not content.strip()):
             raise UsageError("the prompt is empty.")
         text = content if isinstance(content, str) else self._render_chat(_checked_chat(content), row)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mpt.data.config import DataConfig
-from mpt.data.prompt_encoder import PromptEncoder
+from mpt.data.prompt_encoder import TEMPLATE_COLUMNS, PromptEncoder
 from mpt.data.readers import read_tables
 from mpt.data.table import Table
 from mpt.data.tokenizer import Chat, Tokenizer
@@ -87,7 +87,7 @@ class PromptSet:
     def _fitting_ids(
         self, table: Table, contents: list[Any], encoder: PromptEncoder
     ) -> Iterator[tuple[int, list[int]]]:
-        extras = {name: table.columns[name] for name in ("tools", "chat_template_kwargs") if name in table.columns}
+        extras = {name: values for name, values in table.columns.items() if name in TEMPLATE_COLUMNS}
         for start in range(0, len(table), _BATCH_ROWS):
             rows = range(start, min(start + _BATCH_ROWS, len(table)))
             options = {row: {name: values[row] for name, values in extras.items()} for row in rows}

@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -41,7 +42,7 @@ def read_file(path: str) -> Table:
         raise UsageError(f"{path}: unknown format. The name must end in one of {', '.join(_READERS)}.")
     try:
         return _READERS[_suffix(path)](path)
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {path}: {error}") from None
 
 
@@ -55,7 +56,8 @@ def _lines(path: str) -> Iterator[str]:
     with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(file, 1):
             if "\0" in line or not is_unicode(line):
-                raise UsageError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
+                cause = "a NUL byte, as in UTF-16 or a damaged file" if "\0" in line else "bytes of another encoding"
+                raise UsageError(f"{path}, line {number}: this is not UTF-8 text ({cause}). Save the file as UTF-8.")
             yield line
 
 
@@ -119,14 +121,18 @@ def _json_error(path: str, error: ValueError, line: int | None) -> UsageError:
 
 def _csv_records(path: str) -> Iterator[tuple[int, list[str]]]:
     """Each record that is not blank, with the line on which it starts."""
-    start, header = next(_filled_lines(path), (1, ""))
+    opening = list(itertools.islice(_filled_lines(path), 2)) or [(1, "")]
+    start, header = opening[0]
     if hint := re.fullmatch(r"sep=(.)", header):  # Excel's way to state the separator
-        separator, start = hint[1], start + 1
+        separator, start, header = hint[1], start + 1, opening[-1][1]
     else:
         candidates = "\t,;|" if _suffix(path) == ".tsv" else ",;\t|"  # The first wins a tie.
         separator = max(candidates, key=re.sub(r'"[^"]*"', "", header).count)
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(itertools.islice(_lines(path), start - 1, None), delimiter=separator, strict=True)
+    # A cell's leading space is part of its value, unless the header too was typed with one after every separator.
+    spaced = 0 < header.count(separator) == header.count(f"{separator} ")
+    lines = itertools.islice(_lines(path), start - 1, None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
     number = start
     try:
         for cells in reader:

@@ -27,7 +27,7 @@ class RewardCall:
         self._function = function
         self._count = len(samples["prompts"])
         self._parameters = inspect.signature(function).parameters
-        self._per_sample = "solution_str" in self._parameters  # verl's convention
+        self._per_sample = "solution_str" in self._parameters and "completions" not in self._parameters  # as in verl
         self._results: list[Any] = []
         if self._per_sample:
             self._arguments = self._bind(_verl_arguments(samples, columns), columns)
@@ -37,11 +37,7 @@ class RewardCall:
 
     def start(self) -> None:
         """Runs a plain function to its end. An async one is left `unfinished`."""
-        # Samples of a group share their row, so each value is copied on its own.
-        arguments = {
-            name: [copy.deepcopy(item) for item in value] if isinstance(value, list) else value
-            for name, value in self._arguments.items()
-        }
+        arguments = {name: _private_copy(name, value) for name, value in self._arguments.items()}
         if self._per_sample:
             rows = ({name: values[i] for name, values in arguments.items()} for i in range(self._count))
             self._results = [self._function(**row) for row in rows]
@@ -125,12 +121,20 @@ class RewardCall:
 
 def _verl_arguments(samples: Columns, columns: Columns) -> Columns:
     texts = [text if isinstance(text, str) else text[0]["content"] for text in samples["completions"]]
-    arguments = {"solution_str": texts}
+    arguments: Columns = {"solution_str": texts}
     if "ground_truth" not in columns and any(isinstance(cell, Mapping) for cell in columns.get("reward_model", ())):
         arguments["ground_truth"] = [(cell or {}).get("ground_truth") for cell in columns["reward_model"]]
-    # Many such functions list these two without using them.
-    defaults: Columns = {"data_source": [None] * len(texts), "extra_info": [{}] * len(texts)}
-    return arguments | {name: values for name, values in defaults.items() if find_column(name, columns) is None}
+    if find_column("extra_info", columns) is None:  # This column is optional in verl's files.
+        arguments["extra_info"] = [{}] * len(texts)
+    return arguments
+
+
+def _private_copy(name: str, argument: Any) -> Any:
+    """Samples of a group share their row, so each sample's value is copied on its own."""
+    if not isinstance(argument, list):
+        return argument
+    # deepcopy would take seconds to visit a step's tokens one by one.
+    return [list(item) if name == "completion_ids" else copy.deepcopy(item) for item in argument]
 
 
 def _plain(value: Any) -> Any:

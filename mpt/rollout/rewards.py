@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -101,9 +101,12 @@ class RewardFunctions:
         def run() -> None:
             try:
                 self._loop.run_until_complete(finish_all())
-            finally:
-                for task in asyncio.all_tasks(self._loop) if any(call.unfinished for call in calls) else ():
-                    task.cancel()
+            except BaseException:
+                # Left as they are, the other tasks would print warnings that bury the cause.
+                tasks = asyncio.all_tasks(self._loop)
+                if cancelled := [task for task in tasks if task.cancel()]:
+                    self._loop.run_until_complete(asyncio.wait(cancelled, timeout=1))
+                raise
 
         if _loop_is_running():  # In a notebook, this thread cannot run a second loop.
             self._limited(lambda: ThreadPoolExecutor(1).submit(run).result(), calls)
@@ -131,7 +134,7 @@ def _name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
-def _unused(name: str, taken: Iterable[str]) -> str:
+def _unused(name: str, taken: Container[str]) -> str:
     candidate, number = name, 1
     while candidate in taken:
         number += 1

@@ -1,0 +1,47 @@
+import subprocess
+import sys
+
+import pytest
+from omegaconf import OmegaConf
+
+from mpt.data.config import DataConfig
+from mpt.errors import UsageError
+from mpt.rollout.reward_config import RewardConfig
+
+
+def configured(schema, **values):
+    return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values))
+
+
+def test_omegaconf_builds_the_configs():
+    data = configured(DataConfig, train=["a.csv", "b.csv"], eval={"easy": "c.csv"}, columns={"prompt": "q"})
+    assert (data.train, data.eval, data.columns) == (["a.csv", "b.csv"], {"easy": "c.csv"}, {"prompt": "q"})
+    reward = configured(RewardConfig, function={"a.py:f": 2, "b:g": -0.5}, model_label=1)
+    assert (reward.weighted_functions(), reward.model_label) == ([("a.py:f", 2.0), ("b:g", -0.5)], "1")
+
+
+@pytest.mark.parametrize(
+    ("schema", "values", "key"),
+    [
+        (DataConfig, {"train": 3}, "data.train"),
+        (DataConfig, {"train": []}, "data.train"),
+        (DataConfig, {"eval": {"easy": None}}, "data.eval.easy"),
+        (DataConfig, {"max_prompt_tokens": 0}, "data.max_prompt_tokens"),
+        (DataConfig, {"overlong": "cut"}, "data.overlong"),
+        (RewardConfig, {"function": "reward.py"}, "reward.function"),
+        (RewardConfig, {"function": {"a.py:f": "high"}}, "reward.function"),
+        (RewardConfig, {"model_weight": float("nan")}, "reward.model_weight"),
+        (RewardConfig, {"timeout": 0}, "reward.timeout"),
+    ],
+)
+def test_a_wrong_value_names_its_key(schema, values, key):
+    with pytest.raises(UsageError, match=key):
+        configured(schema, **values)
+
+
+def test_importing_loads_no_slow_library():
+    code = (
+        "import sys, mpt.data.prompts, mpt.rollout.rewards;"
+        "print({'torch', 'transformers', 'datasets', 'pyarrow'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
