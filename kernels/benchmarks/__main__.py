@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,7 @@ def main() -> int:
     if unknown := set(args.names) - set(known):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}: choose from {', '.join(known)}")
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler that measures CPU memory logs every start and stop.
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     settings = Settings(device, args.toy, not args.toy if args.compiled is None else args.compiled)
     roofline = measure_roofline(settings)

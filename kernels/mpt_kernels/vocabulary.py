@@ -13,7 +13,7 @@ LOG2_E = math.log2(math.e)
 # The largest of no logits. It is finite, so that subtracting it never gives NaN.
 NO_LOGIT = -1e30
 
-_CPU_PIECE_ELEMENTS = 1 << 18
+_CPU_PIECE_ELEMENTS = 1 << 19
 
 
 @dataclass(frozen=True)

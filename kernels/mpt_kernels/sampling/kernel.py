@@ -77,12 +77,12 @@ def _draw(
     peak = tl.where(peak == -float("inf"), 0.0, peak)
     log_mass = peak + tl.log(tl.sum(tl.exp(log_masses - peak)))
     scores = tl.where(greedy, tops, log_masses + _gumbel(key, 2 * (first // BLOCK + blocks)))
-    score, block = tl.max(scores, 0, return_indices=True)
+    score, block = _best(scores)
 
     lanes = tl.arange(0, BLOCK)
     columns = block * BLOCK + lanes
     log_weights = tl.load(logits + row * stride + columns, columns < real, other=-float("inf")).to(tl.float64) * scale
-    winner = tl.argmax(tl.where(greedy, log_weights, log_weights + _gumbel(key, 2 * (first + columns) + 1)), 0)
+    _, winner = _best(tl.where(greedy, log_weights, log_weights + _gumbel(key, 2 * (first + columns) + 1)))
     token = tl.minimum(first + block * BLOCK + winner, vocab_size - 1)
 
     rows = tl.num_programs(0)
@@ -90,6 +90,12 @@ def _draw(
     tl.store(out + rows + row, token.to(tl.float64))
     tl.store(out + 2 * rows + row, tl.sum(tl.where(lanes == winner, log_weights, 0.0)))
     tl.store(out + 3 * rows + row, log_mass)
+
+
+@triton.jit
+def _best(scores):
+    # NaN has no order, so threads could disagree on the winner. Let it win, as it does in torch.
+    return tl.max(tl.where(scores == scores, scores, float("inf")), 0, return_indices=True)
 
 
 @triton.jit
