@@ -10,7 +10,7 @@ from torch import Tensor
 # The tanh form of GELU equals x * sigmoid(LINEAR * x + CUBIC * x**3), and a CPU's sigmoid is far faster than its tanh.
 LINEAR = 2 * math.sqrt(2 / math.pi)
 CUBIC = 0.044715 * LINEAR
-CHUNK_ELEMENTS = 1 << 17  # keeps the fp32 temporaries in the CPU's cache
+CHUNK_ELEMENTS = 1 << 18  # keeps the fp32 temporaries in the CPU's cache
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

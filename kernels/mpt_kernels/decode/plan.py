@@ -15,7 +15,7 @@ from mpt_kernels.decode.tables import PageTables
 
 # Costs are counted in cache elements read.
 BUCKET_OVERHEAD = 1 << 17  # what a bucket's torch calls cost: less padding than this is not worth another bucket
-BUCKET_LIMIT = 1 << 21  # bounds the gathered copy, which then also stays in the CPU's cache
+BUCKET_LIMIT = 1 << 20  # bounds the gathered copy, which then also stays in the CPU's cache
 LENGTH_STEP = 8  # oneDNN generates code for each new shape
 MAX_BAG_QUERIES = 4  # up to here, summing values in the cache for each query beats copying them out for a matmul
 

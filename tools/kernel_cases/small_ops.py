@@ -1,0 +1,32 @@
+"""Norms, rotary embedding and activations, both passes, as each model's family uses them."""
+
+import torch
+
+from mpt_kernels.activation import bias_gelu, swiglu
+from mpt_kernels.norm import add_norm
+from mpt_kernels.rotary import rotary_qkv
+from tools.kernel_cases import ModelShape
+
+
+def run(model: ModelShape, tokens: int = 4096) -> None:
+    def leaf(*shape: int) -> torch.Tensor:
+        return model.empty(*shape, requires_grad=True)
+
+    is_gpt2 = model.name == "gpt2"
+    x, weight = leaf(tokens, model.hidden), leaf(model.hidden)
+    outputs = [*add_norm(x, x, weight, weight if is_gpt2 else None, eps=1e-5, rms=not is_gpt2, backend="triton")]
+
+    qkv = leaf(tokens, model.heads + 2 * model.kv_heads, model.head_size)
+    table = None if is_gpt2 else model.empty(8192, model.head_size, dtype=torch.float32)
+    index, cache = model.empty(tokens, dtype=torch.int32), model.empty(65536, 16, model.kv_heads, model.head_size)
+    rotary_qkv(qkv.detach(), model.heads, table, index, cache=(cache, cache), slots=index, backend="triton")
+    outputs += rotary_qkv(qkv, model.heads, table, index, backend="triton")
+
+    if is_gpt2:
+        x, bias = leaf(tokens, model.intermediate), leaf(model.intermediate)
+        outputs += [bias_gelu(x, bias, approximate=kind, backend="triton") for kind in ("tanh", "none")]
+    else:
+        outputs.append(swiglu(leaf(tokens, 2 * model.intermediate), backend="triton"))
+        q = qkv[:, : model.heads]
+        outputs.append(add_norm(q, None, leaf(model.head_size), None, eps=1e-6, rms=True, backend="triton")[0])
+    sum(output.sum() for output in outputs).backward()
