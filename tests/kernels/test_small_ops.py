@@ -260,9 +260,30 @@ def test_activations_save_only_their_inputs(randn):
     assert saved == [x.data_ptr(), x.data_ptr(), bias.data_ptr()]
 
 
-def test_importing_the_ops_loads_no_triton_kernel():
-    code = "import sys; from mpt_kernels import activation, decode, norm, rotary; sys.exit('triton' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+NEW_LENGTHS = """
+import sys
+from mpt_kernels import activation, decode, norm, rotary
+assert "triton" not in sys.modules
+
+from tools.compile_kernels import record_launches, specialise
+from tools.kernel_cases import MODELS, decode, small_ops
+for model in MODELS:
+    seen = []
+    for length in 1, 16, 37, 5000:
+        with record_launches() as launches:
+            small_ops.run(model, tokens=length)
+            decode.run(model, rows=length, pages_a_row=length)
+        seen.append({repr(specialise(launch, 90)) for launch in launches})
+    assert seen[0] and all(kernels == seen[0] for kernels in seen), set.union(*seen) - set.intersection(*seen)
+"""
+
+
+def test_triton_is_imported_late_and_new_lengths_compile_nothing(pytestconfig):
+    """In a process of its own, where kernels are not interpreted. Meta tensors also rule out host syncs."""
+    result = subprocess.run(
+        [sys.executable, "-c", NEW_LENGTHS], cwd=pytestconfig.rootpath, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
 
 
 def test_bad_input_names_its_cause(randn, device):

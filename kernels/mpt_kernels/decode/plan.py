@@ -1,7 +1,7 @@
 """The twin's plan for a decode step: tiles of like size in padded buckets, with gather indices and masks.
 
-Everything is laid out KV head first. The same queries can then be viewed as one matrix a tile, against its shared
-prompt, or as one matrix a row, against the row's private tokens.
+Queries are ordered by tile, then KV head, then row. Without a copy, they can then be viewed as one matrix for each tile
+and KV head, against the shared prompt, or as one for each row, against its private tokens.
 """
 
 from dataclasses import dataclass
@@ -40,10 +40,11 @@ class Span:
 
 @dataclass
 class Bucket:
-    queries: Tensor  # [kv_heads * rows * group], into q viewed as [-1, head_dim]
+    scores_shape: tuple[int, ...]  # [tiles, kv_heads, rows, group, keys]
+    queries: Tensor  # [tiles * kv_heads * rows * group], into q viewed as [-1, head_dim]
     spans: list[Span]  # the private tokens, then the shared prompts if there are any
-    distance: Tensor  # [rows, 1, keys]
-    mask: Tensor  # [rows, 1, keys]: 0 or -inf
+    distance: Tensor  # [tiles, 1, rows, 1, keys]
+    mask: Tensor  # [tiles, 1, rows, 1, keys]: 0 or -inf
 
 
 class Plan:
@@ -83,44 +84,47 @@ class Plan:
         return tiles
 
     def _bucket(self, tiles: list[Tile]) -> Bucket:
-        counts, private_lens, shared_lens, first_rows = np.array(tiles).T[:, :, None]
+        # Arrays here broadcast as [tiles, kv_heads, rows, keys].
+        counts, private_lens, shared_lens, first_rows = np.array(tiles).T[:, :, None, None, None]
         height, group = int(counts.max()), self.query_heads // self.kv_heads
-        rows = (first_rows + np.minimum(np.arange(height), counts - 1)).reshape(-1, 1)
-        shared_lens, last = shared_lens.repeat(height, 0), self.lens[rows] - 1
+        rows = first_rows + np.minimum(np.arange(height)[:, None], counts - 1)
+        last = self.lens[rows] - 1
 
         positions = shared_lens + _padded_range(private_lens.max())
-        visible = positions <= last
+        distance = last - positions
         spans = [self._span(rows, np.minimum(positions, last), group)]
         if shared_lens.any():
-            shared = _padded_range(shared_lens.max())
-            spans.append(self._span(first_rows, np.minimum(shared, shared_lens[::height] - 1), height * group))
-            positions = np.hstack((positions, shared.repeat(len(rows), 0)))
-            visible = np.hstack((visible, shared < shared_lens))
-        distance = last - positions
-        if self.window is not None:
-            visible &= distance < self.window
+            positions = _padded_range(shared_lens.max())
+            spans.append(self._span(first_rows, np.minimum(positions, shared_lens - 1), height * group))
+            distance = np.concatenate((distance, np.where(positions < shared_lens, last - positions, -1)), -1)
+        visible = distance >= 0 if self.window is None else (distance >= 0) & (distance < self.window)
         mask = np.where(visible, np.float32(0), np.float32(-np.inf))
         queries = rows * self.query_heads + np.arange(self.query_heads).reshape(self.kv_heads, 1, group)
         return Bucket(
-            self._tensor(queries.ravel()), spans, self._tensor(distance[:, None]), self._tensor(mask[:, None])
+            (len(tiles), self.kv_heads, height, group, -1),
+            self._tensor(queries.ravel()),
+            spans,
+            self._tensor(distance[..., None, :]),
+            self._tensor(mask[..., None, :]),
         )
 
     def _span(self, rows: np.ndarray, positions: np.ndarray, queries: int) -> Span:
         prompt_lens = self.prompt_lens[rows]
-        page, offset = np.divmod(
-            positions + (positions >= prompt_lens) * (self.own_start - prompt_lens), self.page_size
-        )
+        columns = np.where(positions < prompt_lens, positions, positions + (self.own_start - prompt_lens))
+        page, offset = columns // self.page_size, columns & (self.page_size - 1)
         tokens = self.pages[rows, page].astype(np.int64) * self.page_size + offset
-        slots = (tokens * self.kv_heads + np.arange(self.kv_heads)[:, None, None]).reshape(-1, positions.shape[1])
-        bags = self._tensor(slots.repeat(queries, 0)) if queries <= MAX_BAG_QUERIES else None
-        return Span(len(slots), queries, positions.shape[1], self._tensor(slots.ravel()), bags)
+        slots = (tokens * self.kv_heads + np.arange(self.kv_heads)[:, None, None]).reshape(-1, positions.shape[-1])
+        bags = None
+        if queries <= MAX_BAG_QUERIES:
+            bags = self._tensor(slots if queries == 1 else slots.repeat(queries, 0))
+        return Span(len(slots), queries, slots.shape[1], self._tensor(slots.ravel()), bags)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
 
 def _padded_range(length: int) -> np.ndarray:
-    return np.arange(length + -length % LENGTH_STEP)[None]
+    return np.arange(length + -length % LENGTH_STEP)
 
 
 def _partition(tiles: list[Tile], token_cost: int) -> list[list[Tile]]:

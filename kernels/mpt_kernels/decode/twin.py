@@ -18,8 +18,6 @@ def attend(
     window: int | None,
 ) -> Tensor:
     _, query_heads, head_dim = q.shape
-    kv_heads = k_cache.shape[2]
-    group = query_heads // kv_heads
     layer_kind = (query_heads, k_cache.shape, window)
     if (plan := tables.plans.get(layer_kind)) is None:
         plan = tables.plans[layer_kind] = Plan(tables, *layer_kind)
@@ -30,11 +28,11 @@ def attend(
     results = []
     for bucket in plan.buckets:
         queries = all_queries.index_select(0, bucket.queries)
-        parts = [_scores(queries, keys, span).view(kv_heads, -1, group, span.length) for span in bucket.spans]
+        parts = [_scores(queries, keys, span).view(bucket.scores_shape) for span in bucket.spans]
         scores = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         torch.add(bucket.mask, scores, alpha=scale, out=scores)
         if alibi_slopes is not None:
-            scores.addcmul_(alibi_slopes.view(kv_heads, 1, group, 1), bucket.distance, value=-1)
+            scores.addcmul_(alibi_slopes.view(k_cache.shape[2], 1, -1, 1), bucket.distance, value=-1)
         weights = scores.softmax(-1).to(q.dtype)
         if len(parts) == 1:
             results.append(_weighted_sum(weights, values, bucket.spans[0]))

@@ -29,7 +29,7 @@ def backward(
     for_weight: bool,
     for_bias: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    # In fp32 throughout: given 16-bit tensors, torch's CPU kernel also sums the weight's gradient in 16 bits.
+    # In fp32 throughout: given 16-bit tensors, torch's CPU kernel sums the parameters' gradients in 16 bits too.
     wide, d_normed, weight = total.float().contiguous(), d_normed.float().contiguous(), weight.float()
     mean = wide.new_zeros(*wide.shape[:-1], 1) if rms else wide.mean(-1, keepdim=True)
     scale = _inverse_rms(wide if rms else wide - mean, eps)
