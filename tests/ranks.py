@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -45,3 +47,21 @@ def _run_rank(rank, world_size, folder, function, args):
     torch.save(function(*args), Path(folder, f"{rank}.pt"))
     dist.barrier()
     dist.destroy_process_group()
+
+
+def torchrun(processes, *arguments, timeout=200):
+    """Runs `torchrun ... arguments` on loopback, on the CPU unless each process can have a GPU."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    if torch.cuda.device_count() < processes:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*launcher, *rendezvous, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[1], **pipes) as job:
+        try:
+            return subprocess.CompletedProcess(
+                command, stdout=job.communicate(timeout=timeout)[0], returncode=job.wait()
+            )
+        finally:
+            job.terminate()  # torchrun then stops its workers, which a kill would orphan.

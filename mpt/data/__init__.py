@@ -1,0 +1,1 @@
+"""Tokenizers, file readers and packing."""

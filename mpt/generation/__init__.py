@@ -1,0 +1,5 @@
+"""Continuous batching over a paged KV cache, on the training shards."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,10 @@
+from .data.tokenizer import Tokenizer as Tokenizer
+from .errors import UsageError as UsageError
+from .models.roles import Actor as Actor
+from .models.roles import Critic as Critic
+from .models.roles import RewardModel as RewardModel
+from .parallel.config import ParallelConfig as ParallelConfig
+from .parallel.layout import Layout as Layout
+from .training.config import PPOConfig as PPOConfig
+from .training.ppo import PPOTrainer as PPOTrainer
+from .training.settings import load_config as load_config

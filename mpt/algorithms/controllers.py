@@ -1,0 +1,31 @@
+"""The values that an RL run adapts from step to step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+def adapt_kl_coef(coef: float, kl: float, target: float, samples: int, horizon: float) -> float:
+    """Moves the coefficient toward the value at which the KL meets its target."""
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    # With far more samples in a step than the horizon, the plain rule would turn the penalty into a bonus.
+    return coef * max(1 + error * samples / horizon, 0.1)
+
+
+@dataclass
+class RunningMoments:
+    count: int = 0
+    mean: float = 0.0
+    squared_deviations: float = 0.0
+
+    def update(self, values: Sequence[float]) -> None:
+        for value in values:
+            self.count += 1
+            distance = value - self.mean
+            self.mean += distance / self.count
+            self.squared_deviations += distance * (value - self.mean)
+
+    @property
+    def deviation(self) -> float:
+        """1 for as long as all values are equal, so that it is safe to divide by."""
+        return math.sqrt(self.squared_deviations / (self.count - 1)) if self.squared_deviations > 0 else 1.0

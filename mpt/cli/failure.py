@@ -1,0 +1,35 @@
+"""How a process ends, so that one rank's error is shown once and stops the whole job."""
+
+import contextlib
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+
+from mpt.errors import UsageError
+
+# Long enough for the first rank to report a mistake that all ranks share, and for torchrun to stop the others.
+FIRST_RANK_HEAD_START = 3.0
+
+
+@contextlib.contextmanager
+def ending_the_job_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as ending:
+        if not ending.code and (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+            dist.destroy_process_group()
+        raise
+    except Exception as error:
+        rank = os.environ.get("RANK")
+        # torch's pipeline stages wrap what is raised inside them.
+        mistake = next((each for each in (error, error.__cause__) if isinstance(each, UsageError)), None)
+        if mistake and os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(FIRST_RANK_HEAD_START)
+        if not mistake:
+            traceback.print_exc()
+        print(f"mpt{f' rank {rank}' if rank else ''}: error: {mistake or repr(error)}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        # Not sys.exit: tearing down process groups can wait forever for ranks that are inside a collective.
+        os._exit(2 if mistake else 1)

@@ -1,0 +1,30 @@
+"""The one record that passes between rollouts, rewards and training."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(eq=False)
+class Sample:
+    """A prompt and its completion. Every array but `prompt_ids` has an entry for each completion token."""
+
+    prompt_ids: np.ndarray
+    completion_ids: np.ndarray
+    loss_mask: np.ndarray
+    """False on tokens that are attended to but not trained on, such as a tool's output."""
+    group: int
+    """Samples of one group have the same prompt, which is then computed once."""
+    finish_reason: str = "length"
+    versions: np.ndarray | None = None
+    """The version of the weights that sampled each token."""
+    series: dict[str, np.ndarray] = field(default_factory=dict)
+    """Named fp32 values: sampler_logprobs, old_logprobs, ref_logprobs, values, advantages, returns."""
+    score: float | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def for_last_token(ids: np.ndarray, group: int) -> "Sample":
+        """A sample whose only scored row is the last token of `ids`."""
+        return Sample(ids, np.zeros(1, np.int32), np.ones(1, bool), group)

@@ -1,0 +1,79 @@
+"""The paged KV cache of one rank."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpt.models.gpt import GPTModel
+
+PAGE_SIZE = 16
+# Rows that only fill a batch write here.
+SCRATCH_PAGE = 0
+CPU_BUDGET_BYTES = 4 << 30
+GPU_BUDGET_SHARE = 0.8
+# A cache below this share of its default budget is not worth freeing for the training phase.
+RESIDENT_SHARE = 0.1
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def slots_of(pages: list[int], tokens: int) -> np.ndarray:
+    page, offset = np.divmod(np.arange(tokens), PAGE_SIZE)
+    return np.array(pages)[page] * PAGE_SIZE + offset
+
+
+class KVCache:
+    """Grows with demand, up to its budget. All ranks of a replica count the same pages, so they schedule alike."""
+
+    def __init__(self, model: GPTModel, budget_gib: float | None) -> None:
+        config, layout = model.config, model.layout
+        self.model, self.budget_gib = model, budget_gib
+        self.page_shape = (PAGE_SIZE, max(1, config.kv_heads // layout.tp.size), config.head_dim)
+        most_layers = -(-config.num_layers // layout.pp.size)
+        self.page_bytes = 2 * most_layers * int(np.prod(self.page_shape)) * model.dtype.itemsize
+        self.release()
+
+    def release(self) -> None:
+        self.layers: list[tuple[Tensor, Tensor]] = []
+        self.capacity = 0
+        self.free: list[int] = []
+        self._room: int | None = None
+
+    @property
+    def limit(self) -> int:
+        """The most pages that the cache may hold."""
+        return (self._default_budget() if self.budget_gib is None else int(self.budget_gib * 2**30)) // self.page_bytes
+
+    @property
+    def is_small(self) -> bool:
+        return self.capacity * self.page_bytes <= RESIDENT_SHARE * self._default_budget()
+
+    def reserve(self, pages: int) -> None:
+        """Makes room for `pages`, or for as many as the budget allows. Contents are kept, but they move."""
+        if min(pages, self.limit) <= self.capacity:
+            return
+        capacity = min(max(pages, self.capacity * 3 // 2), self.limit)
+        for index in range(len(self.model.layers)):
+            # Zeros, because kernels may read an unused slot before they mask it.
+            shape, device = (2, capacity + 1, *self.page_shape), self.model.layout.device
+            keys, values = torch.zeros(shape, dtype=self.model.dtype, device=device)
+            if self.capacity:
+                keys[: self.capacity + 1], values[: self.capacity + 1] = self.layers[index]
+            self.layers[index : index + 1] = [(keys, values)]
+        self.free[:0] = range(capacity, self.capacity, -1)
+        self.capacity = capacity
+
+    def take(self, count: int) -> list[int]:
+        return [self.free.pop() for _ in range(count)]
+
+    def _default_budget(self) -> int:
+        """Measured while there is no cache, and the same on all ranks of the replica."""
+        if self._room is None:
+            device, room = self.model.layout.device, CPU_BUDGET_BYTES
+            if device.type == "cuda":
+                idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+                room = int(GPU_BUDGET_SHARE * (torch.cuda.mem_get_info(device)[0] + idle))
+            self._room = min(self.model.layout.replica.gather_objects(room))
+        return self._room

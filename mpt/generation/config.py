@@ -1,0 +1,48 @@
+"""What to sample, and the engine's limits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mpt.errors import require
+
+
+@dataclass(frozen=True)
+class SamplingConfig:
+    """Temperature 0 is greedy. A `top_k` of 0 or less and a `top_p` of 1 are off."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    n_samples_per_prompt: int = 1
+    stop: Sequence[str] = ()
+    """A completion ends with the token that completes one of these strings."""
+    stop_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.max_new_tokens >= 1, f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
+        require(0 <= self.temperature < math.inf, f"temperature must be 0 or more, not {self.temperature}.")
+        require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        require(
+            self.n_samples_per_prompt >= 1, f"samples_per_prompt must be at least 1, not {self.n_samples_per_prompt}."
+        )
+        require(not isinstance(self.stop, str) and all(self.stop), "stop must be a list of strings that are not empty.")
+
+
+@dataclass
+class EngineConfig:
+    cache_gib: float | None = None
+    """Limit of each rank's KV cache. By default, 80% of the GPU's free memory, or 4 on a CPU."""
+    max_batch: int = 512
+    """Sequences that one replica decodes at a time."""
+    prefill_tokens: int = 8192
+    """Prompt tokens in one forward pass; a longer prompt is read in chunks."""
+    cuda_graphs: bool = True
+    """Replays each decode step as one CUDA graph, with the Triton kernels on a GPU."""
+
+    def __post_init__(self) -> None:
+        for name in ("cache_gib", "max_batch", "prefill_tokens"):
+            value = getattr(self, name)
+            require(value is None or value > 0, f"{name} must be above 0, not {value}.")

@@ -1,0 +1,107 @@
+"""One decode step of one pipeline stage, on buffers that never move, so that a CUDA graph can replay it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mpt.generation.cache import PAGE_SIZE, SCRATCH_PAGE, KVCache
+from mpt.generation.scheduler import Generation
+from mpt.models.batch import TokenBatch
+from mpt.models.gpt import GPTModel
+from mpt_kernels.decode import PageTables, group_tiles, rows_per_tile
+from mpt_kernels.head import head_logits
+from mpt_kernels.sampling import sample
+
+MAX_BURST = 16
+
+
+class StepShape(NamedTuple):
+    rows: int
+    prompt_pages: int
+    own_pages: int
+    uses_top_k: bool
+    uses_top_p: bool
+
+
+class DecodeStep:
+    """After `load`, each `run` samples a token for every row and advances the rows on the device."""
+
+    def __init__(self, model: GPTModel, cache: KVCache, shape: StepShape) -> None:
+        self.model, self.cache, self.shape = model, cache, shape
+        tp = model.layout.tp.size
+        self.rows_per_tile = rows_per_tile(model.config.num_heads // tp, max(1, model.config.kv_heads // tp))
+
+        def buffer(dtype: torch.dtype, *size: int) -> torch.Tensor:
+            return torch.zeros(size or shape.rows, dtype=dtype, device=model.layout.device)
+
+        self.tokens, self.seeds = buffer(torch.int64), buffer(torch.int64)
+        self.prompt_lens, self.own_lens, self.own_limits = buffer(torch.int32), buffer(torch.int32), buffer(torch.int32)
+        self.tile_rows, self.top_k = buffer(torch.int32), buffer(torch.int32)
+        self.temperature, self.top_p = buffer(torch.float32), buffer(torch.float32)
+        self.prompt_pages = buffer(torch.int32, shape.rows, shape.prompt_pages)
+        self.own_pages = buffer(torch.int32, shape.rows, shape.own_pages)
+        self.hidden = buffer(model.dtype, shape.rows, model.config.hidden_size)
+        self.steps_done = buffer(torch.int64, 1)
+        self.history = buffer(torch.float64, MAX_BURST, 2, shape.rows)
+        """Each step's tokens and log-probs, on the last stage."""
+
+    def load(self, rows: list[Generation]) -> None:
+        filler, vocab_size = self.shape.rows - len(rows), self.model.config.vocab_size
+        prefixes = np.array([id(row.prefix) for row in rows] + [0] * filler)
+        for buffer, values, blank in (
+            (self.tokens, [row.last_token for row in rows], 0),
+            (self.seeds, [row.seed for row in rows], 0),
+            (self.prompt_lens, [len(row.prefix.ids) for row in rows], 0),
+            (self.own_lens, [row.own_length for row in rows], 0),
+            (self.own_limits, [row.own_length + row.tokens_left for row in rows], 1),
+            (self.temperature, [row.sampling.temperature for row in rows], 1),
+            (self.top_k, [min(max(row.sampling.top_k, 0), vocab_size) for row in rows], 0),
+            (self.top_p, [row.sampling.top_p for row in rows], 1),
+        ):
+            _write(buffer, np.array([*values, *[blank] * filler]))
+        _write(self.tile_rows, group_tiles(prefixes, self.rows_per_tile))
+        _write(self.prompt_pages, _table([row.prefix.pages for row in rows], self.prompt_pages.shape))
+        _write(self.own_pages, _table([row.pages for row in rows], self.own_pages.shape))
+        self.steps_done.zero_()
+
+    def run(self) -> None:
+        model = self.model
+        # A row that has used up its budget stays on its last slot; what it samples from then on is discarded.
+        written = torch.minimum(self.own_lens, self.own_limits - 1)
+        torch.add(written, 1, out=self.own_lens)
+        pages = self.own_pages.gather(1, (written // PAGE_SIZE).long()[:, None]).squeeze(1)
+        tables = PageTables(
+            self.prompt_pages, self.prompt_lens, self.own_pages, self.own_lens, self.tile_rows, self.rows_per_tile
+        )
+        positions, slots = self.prompt_lens + written, pages.long() * PAGE_SIZE + written % PAGE_SIZE
+        batch = TokenBatch(self.tokens, positions, tables, cache=self.cache.layers, slots=slots)
+        hidden = model.run_stage(batch, None if model.layout.pp.is_first else self.hidden)
+        if not model.layout.pp.is_last:
+            self.hidden.copy_(hidden)
+            return
+        tokens, logprobs = sample(
+            head_logits(hidden, model.head_weight),
+            self.seeds,
+            positions,
+            self.temperature,
+            self.top_k if self.shape.uses_top_k else None,
+            self.top_p if self.shape.uses_top_p else None,
+            vocab_size=model.config.vocab_size,
+            group=model.layout.tp.group,
+            backend=model.kernels,
+        )
+        self.tokens.copy_(tokens)
+        self.history.index_copy_(0, self.steps_done, torch.stack((tokens.double(), logprobs.double()))[None])
+        self.steps_done.add_(1)
+
+
+def _write(buffer: torch.Tensor, values: np.ndarray) -> None:
+    buffer.copy_(torch.from_numpy(values).to(buffer.dtype), non_blocking=True)
+
+
+def _table(rows: list[list[int]], shape: torch.Size) -> np.ndarray:
+    table = np.full(shape, SCRATCH_PAGE, np.int32)
+    for index, pages in enumerate(rows):
+        table[index, : len(pages)] = pages
+    return table

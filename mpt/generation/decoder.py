@@ -1,0 +1,133 @@
+"""Runs bursts of decode steps around the pipeline, with no visit to the host inside a burst."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from mpt.generation.cache import KVCache, pages_for
+from mpt.generation.decode_step import DecodeStep, StepShape
+from mpt.generation.scheduler import Generation
+from mpt.models.gpt import GPTModel
+
+Capture = Callable[[Callable[[], None]], Callable[[], None]]
+"""Records a function's device work without running it, and returns a function that replays it."""
+BUCKET_STRIDE = 32
+
+
+def bucket_rows(rows: int) -> int:
+    return _power_of_two(rows) if rows <= BUCKET_STRIDE else -(-rows // BUCKET_STRIDE) * BUCKET_STRIDE
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+class CudaGraphs:
+    """A `Capture`. Graphs never overlap and keep no result in their own memory, so they share one pool."""
+
+    def __init__(self) -> None:
+        self.pool = torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream()
+
+    def __call__(self, function: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # Not `torch.cuda.graph`, which empties the allocator's cache each time.
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            # NCCL's watchdog thread makes CUDA calls, which the default mode would count as errors.
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            try:
+                function()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self.stream)
+        return graph.replay
+
+
+class Decoder:
+    """The batch is cut into a lane for each stage, so that all stages work at once.
+
+    With `new_capture`, shapes are rounded up to buckets, and each lane and bucket is captured on first use.
+    """
+
+    def __init__(self, model: GPTModel, cache: KVCache, new_capture: Callable[[], Capture] | None) -> None:
+        self.model, self.cache, self.new_capture = model, cache, new_capture
+        self._parameters = list(model.parameters())
+        self.reset()
+
+    def reset(self) -> None:
+        self.steps: dict[tuple[int, StepShape], DecodeStep] = {}
+        self._replays: dict[DecodeStep, Callable[[], None]] = {}
+        self._capture = self.new_capture() if self.new_capture else None
+        self._addresses: list[int] = []
+        self._widths = (1, 1)
+
+    def decode(self, rows: list[Generation], steps: int) -> np.ndarray:
+        """`[steps, 2, rows]`: tokens and log-probs, on every rank."""
+        pp = self.model.layout.pp
+        if self._capture:
+            self._drop_stale_graphs(rows)
+        shares = [rows[a:b] for a, b in pairwise(len(rows) * lane // pp.size for lane in range(pp.size + 1))]
+        lanes = [self._load(index, share) if share else None for index, share in enumerate(shares)]
+        self.run_burst(lanes, steps)
+        if pp.is_last:
+            kept = [lane.history[:steps, :, : len(share)] for lane, share in zip(lanes, shares, strict=True) if lane]
+            history = torch.cat(kept, dim=2).cpu()
+        else:
+            history = torch.empty(steps, 2, len(rows), dtype=torch.float64)
+        return pp.broadcast_(history, pp.size - 1).numpy()
+
+    def run_burst(self, lanes: list[DecodeStep | None], steps: int) -> None:
+        """At each tick every stage steps one lane and passes it on: activations, or tokens back to the first stage."""
+        pp = self.model.layout.pp
+        turns = steps * pp.size
+
+        def lane_at(tick: int, stage: int, last_turn: int = turns) -> DecodeStep | None:
+            return lanes[(tick - stage) % pp.size] if 0 <= tick - stage < last_turn else None
+
+        def sent_by(tick: int, stage: int) -> torch.Tensor | None:
+            if stage < pp.size - 1:
+                return lane.hidden if (lane := lane_at(tick, stage)) else None
+            return lane.tokens if (lane := lane_at(tick, stage, turns - pp.size)) else None
+
+        for tick in range(turns + pp.size - 1):
+            if lane := lane_at(tick, pp.rank):
+                self._run(lane)
+            if pp.size > 1:
+                pp.shift(sent_by(tick, pp.rank), sent_by(tick, (pp.rank - 1) % pp.size))
+
+    def _run(self, step: DecodeStep) -> None:
+        if replay := self._replays.get(step):
+            replay()
+            return
+        # The first, real run also compiles the kernels and opens NCCL's connections, which a capture cannot do.
+        step.run()
+        if self._capture:
+            self._replays[step] = self._capture(step.run)
+
+    def _load(self, lane: int, rows: list[Generation]) -> DecodeStep:
+        filters = any(row.sampling.top_k > 0 for row in rows), any(row.sampling.top_p < 1 for row in rows)
+        if self._capture:
+            key = lane, StepShape(bucket_rows(len(rows)), *self._widths, *filters)
+            if key not in self.steps:
+                self.steps[key] = DecodeStep(self.model, self.cache, key[1])
+            step = self.steps[key]
+        else:
+            widths = max(len(row.prefix.pages) for row in rows) or 1, max(len(row.pages) for row in rows)
+            step = DecodeStep(self.model, self.cache, StepShape(len(rows), *widths, *filters))
+        step.load(rows)
+        return step
+
+    def _drop_stale_graphs(self, rows: list[Generation]) -> None:
+        """A graph holds the addresses of the weights and the cache, and the width of its page tables."""
+        addresses = [tensor.data_ptr() for group in (self._parameters, *self.cache.layers) for tensor in group]
+        addresses.append(self.cache.capacity)
+        widths = (
+            max(self._widths[0], _power_of_two(max(len(row.prefix.pages) for row in rows))),
+            max(self._widths[1], _power_of_two(pages_for(max(row.own_length + row.tokens_left for row in rows)))),
+        )
+        if (addresses, widths) != (self._addresses, self._widths):
+            self.reset()
+            self._addresses, self._widths = addresses, widths

@@ -1,0 +1,147 @@
+"""Continuous batching on the training shards. A replica's ranks make the same calls and get the same results."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from mpt.data.tokenizer import Tokenizer
+from mpt.errors import require
+from mpt.generation.cache import KVCache
+from mpt.generation.config import EngineConfig, SamplingConfig
+from mpt.generation.decode_step import MAX_BURST
+from mpt.generation.decoder import CudaGraphs, Decoder
+from mpt.generation.prefill import prefill
+from mpt.generation.scheduler import Generation, Prefix, Scheduler
+from mpt.models.gpt import GPTModel
+from mpt.seeds import derive_seed
+
+# Tokens before a stop string's first byte that can still change how it is decoded.
+STOP_CONTEXT_TOKENS = 4
+
+
+class Engine:
+    def __init__(self, model: GPTModel, tokenizer: Tokenizer | None = None, config: EngineConfig | None = None) -> None:
+        self.model, self.tokenizer, self.config = model, tokenizer, (config := config or EngineConfig())
+        self.version = 0
+        on_gpu = model.layout.device.type == "cuda"
+        # A burst spares host time and pipeline bubbles, but a row that ends early idles until the burst does.
+        self.burst = MAX_BURST if on_gpu else 4 if model.layout.pp.size > 1 else 1
+        self.cache = KVCache(model, config.cache_gib)
+        self.scheduler = Scheduler(self.cache, config.max_batch)
+        use_graphs = config.cuda_graphs and on_gpu and model.kernels == "triton"
+        self.decoder = Decoder(model, self.cache, CudaGraphs if use_graphs else None)
+        tokenizer_eos = () if tokenizer is None or tokenizer.eos_id is None else (tokenizer.eos_id,)
+        self.eos_ids = frozenset((*model.config.eos_ids, *tokenizer_eos))
+        self._has_newcomers = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, prompt_ids: Sequence[int] | np.ndarray, sampling: SamplingConfig, seed: int) -> list[Generation]:
+        """Queues a prompt's samples. Each one's tokens depend only on the weights, `seed` and its index."""
+        prompt, config = np.asarray(prompt_ids, np.int64), self.model.config
+        require(len(prompt), "A prompt has no tokens.")
+        require(
+            prompt.min() >= 0 and prompt.max() < config.vocab_size, f"Token ids must be in [0, {config.vocab_size})."
+        )
+        require(
+            len(prompt) + sampling.max_new_tokens <= config.max_positions,
+            f"A prompt of {len(prompt)} tokens and max_new_tokens={sampling.max_new_tokens} exceed "
+            f"the model's {config.max_positions} positions.",
+        )
+        require(self.tokenizer or not sampling.stop, "Stop strings need a tokenizer.")
+        stop_ids = frozenset(sampling.stop_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
+        prefix = Prefix(prompt[:-1])
+        group = [
+            Generation(prompt, sampling, derive_seed(seed, index), stop_ids, prefix)
+            for index in range(sampling.n_samples_per_prompt)
+        ]
+        require(
+            group[0].most_pages <= self.cache.limit,
+            f"One sequence needs {group[0].most_pages * self.cache.page_bytes / 2**30:.3g} GiB of KV cache, which is "
+            "more than the budget. Raise cache_gib, or lower max_new_tokens.",
+        )
+        self.scheduler.waiting += group
+        self._has_newcomers = True
+        return group
+
+    def generate(
+        self, prompts: Sequence[Sequence[int] | np.ndarray], sampling: SamplingConfig, seeds: Sequence[int]
+    ) -> list[Generation]:
+        """All samples, finished, with those of a prompt adjacent."""
+        generations: list[Generation] = []
+        try:
+            for prompt, seed in zip(prompts, seeds, strict=True):
+                generations += self.add(prompt, sampling, seed)
+            while not self.is_idle:
+                self.step()
+        finally:
+            self.cancel(generations)
+        return generations
+
+    @torch.no_grad()
+    def step(self) -> list[Generation]:
+        """Admits what fits and decodes one burst. Returns the samples that grew."""
+        scheduler = self.scheduler
+        if self._has_newcomers:
+            self.cache.reserve(scheduler.demand())
+            self._has_newcomers = False
+        if unread := scheduler.schedule(self.burst):
+            prefill(self.model, self.cache, unread, self.config.prefill_tokens)
+        if not (rows := scheduler.running):
+            return []
+        history = self.decoder.decode(rows, min(self.burst, max(row.tokens_left for row in rows)))
+        tokens, logprobs = history[:, 0].T.astype(np.int64).tolist(), history[:, 1].T.tolist()
+        for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):
+            self._extend(row, new_tokens[: row.tokens_left], new_logprobs)
+        scheduler.retire_finished()
+        return rows
+
+    def cancel(self, generations: Sequence[Generation]) -> None:
+        if unfinished := [generation for generation in generations if not generation.finish_reason]:
+            for generation in unfinished:
+                generation.finish_reason = "cancelled"
+            self.scheduler.waiting = deque(each for each in self.scheduler.waiting if not each.finish_reason)
+            self.scheduler.retire_finished()
+
+    def weights_changed(self, version: int) -> None:
+        """Unfinished samples keep their tokens, and are read again with the new weights."""
+        self.version = version
+        while self.scheduler.running:
+            self.scheduler.preempt_newest()
+        self._has_newcomers = True
+
+    def free_memory(self) -> None:
+        """Frees the cache and the graphs. The next step makes them again."""
+        self.weights_changed(self.version)
+        self.cache.release()
+        self.decoder.reset()
+
+    def _extend(self, row: Generation, tokens: list[int], logprobs: list[float]) -> None:
+        if not row.stop_ids.isdisjoint(tokens):
+            tokens = tokens[: 1 + next(index for index, token in enumerate(tokens) if token in row.stop_ids)]
+            row.finish_reason = "stop"
+        if row.sampling.stop and (count := self._tokens_to_stop_string(row, tokens)):
+            tokens, row.finish_reason = tokens[:count], "stop"
+        logprobs = logprobs[: len(tokens)]
+        require(not math.isnan(sum(logprobs)), "The model's logits are not finite. In fp16, try bf16 instead.")
+        row.tokens += tokens
+        row.logprobs += logprobs
+        row.versions += [self.version] * len(tokens)
+        if not (row.finish_reason or row.tokens_left):
+            row.finish_reason = "length"
+
+    def _tokens_to_stop_string(self, row: Generation, tokens: list[int]) -> int | None:
+        # A token has at least a byte, so a stop string cannot reach further back than this.
+        context = row.tokens[-max(len(stop.encode()) for stop in row.sampling.stop) - STOP_CONTEXT_TOKENS :]
+
+        def has_stopped(count: int) -> bool:
+            assert self.tokenizer
+            text = self.tokenizer.ids_to_text(context + tokens[:count])
+            return any(stop in text for stop in row.sampling.stop)
+
+        return next(filter(has_stopped, range(1, len(tokens) + 1))) if has_stopped(len(tokens)) else None

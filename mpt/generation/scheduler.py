@@ -1,0 +1,124 @@
+"""Decides which sequences decode next. It reads no clock and no device, so all ranks decide alike."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mpt.generation.cache import KVCache, pages_for
+from mpt.generation.config import SamplingConfig
+
+
+@dataclass(eq=False)
+class Prefix:
+    """A prompt but for its last token: read and stored once for all the sequences that continue it."""
+
+    ids: np.ndarray
+    pages: list[int] = field(default_factory=list)
+    users: int = 0
+
+
+@dataclass(eq=False)
+class Generation:
+    """One sample in the making."""
+
+    prompt_ids: np.ndarray
+    sampling: SamplingConfig
+    seed: int
+    stop_ids: frozenset[int]
+    prefix: Prefix
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    pages: list[int] = field(default_factory=list)
+
+    @property
+    def last_token(self) -> int:
+        return self.tokens[-1] if self.tokens else int(self.prompt_ids[-1])
+
+    @property
+    def tokens_left(self) -> int:
+        return self.sampling.max_new_tokens - len(self.tokens)
+
+    @property
+    def own_length(self) -> int:
+        """Tokens in its own pages. The last token is not among them: the next step writes it."""
+        return len(self.prompt_ids) + len(self.tokens) - 1 - len(self.prefix.ids)
+
+    def pages_missing(self, steps: int) -> int:
+        return max(0, pages_for(self.own_length + min(steps, self.tokens_left)) - len(self.pages))
+
+    @property
+    def most_pages(self) -> int:
+        """Enough to finish alone, wherever a preemption moves the border between prefix and own pages."""
+        return pages_for(len(self.prompt_ids) + self.sampling.max_new_tokens) + 1
+
+
+class Scheduler:
+    """First come, first served. When pages run out the newest sequence yields its own, and is read again later."""
+
+    def __init__(self, cache: KVCache, max_batch: int) -> None:
+        self.cache, self.max_batch = cache, max_batch
+        self.waiting: deque[Generation] = deque()
+        self.running: list[Generation] = []
+        self.preemptions = 0
+
+    def demand(self) -> int:
+        """Pages with which nothing would wait for memory."""
+        live = [*self.running, *self.waiting]
+        prefixes = sorted((pages_for(len(prefix.ids)) for prefix in {each.prefix for each in live}), reverse=True)
+        own = sorted((each.most_pages - pages_for(len(each.prefix.ids)) for each in live), reverse=True)
+        return sum(prefixes[: self.max_batch]) + sum(own[: self.max_batch])
+
+    def schedule(self, steps: int) -> list[Prefix]:
+        """Gives the running sequences pages for `steps` tokens and admits more. Returns the prefixes to read."""
+        free, served = self.cache.free, 0
+        while served < len(self.running):
+            generation = self.running[served]
+            if (missing := generation.pages_missing(steps)) > len(free):
+                self.preempt_newest()
+                self.preemptions += 1
+            else:
+                generation.pages += self.cache.take(missing)
+                served += 1
+        return self._admit(steps) if self.waiting else []
+
+    def preempt_newest(self) -> None:
+        generation = self.running.pop()
+        self._release(generation)
+        if generation.tokens:
+            generation.prefix = Prefix(np.concatenate((generation.prompt_ids, generation.tokens))[:-1])
+        self.waiting.appendleft(generation)
+
+    def retire_finished(self) -> None:
+        for generation in self.running:
+            if generation.finish_reason:
+                self._release(generation)
+        self.running = [generation for generation in self.running if not generation.finish_reason]
+
+    def _release(self, generation: Generation) -> None:
+        prefix = generation.prefix
+        prefix.users -= 1
+        for holder in (generation,) if prefix.users else (generation, prefix):
+            self.cache.free += holder.pages
+            holder.pages = []
+
+    def _admit(self, steps: int) -> list[Prefix]:
+        unread = []
+        # A page in hand for each sequence that will still grow, so that a newcomer is not preempted at once.
+        headroom = sum(each.pages_missing(each.tokens_left) > 0 for each in self.running)
+        while self.waiting and len(self.running) < self.max_batch:
+            generation = self.waiting[0]
+            prefix = generation.prefix
+            prefix_pages, own_pages = 0 if prefix.users else pages_for(len(prefix.ids)), generation.pages_missing(steps)
+            if prefix_pages + own_pages + headroom > len(self.cache.free):
+                break
+            if prefix_pages:
+                prefix.pages = self.cache.take(prefix_pages)
+                unread.append(prefix)
+            prefix.users += 1
+            generation.pages = self.cache.take(own_pages)
+            headroom += generation.pages_missing(generation.tokens_left) > 0
+            self.running.append(self.waiting.popleft())
+        return unread

@@ -1,0 +1,39 @@
+"""What a forward pass needs to know about its rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpt_kernels.attention import AttentionPlan
+from mpt_kernels.decode import PageTables
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """T packed tokens. Every pipeline stage and TP rank holds all of them."""
+
+    ids: Tensor
+    positions: Tensor
+    visibility: AttentionPlan | PageTables
+    sequence_parallel: bool = False
+    """Splits the rows over TP between the matmuls, so TP must divide T. Any pass that trains does this."""
+    cache: Sequence[tuple[Tensor, Tensor]] = ()
+    """Key and value pages for each of this stage's layers, when generating."""
+    slots: Tensor | None = None
+    """Where each token's key and value are written in the cache."""
+    earlier_slots: Tensor | None = None
+    """Cached tokens that come before the first row, when a long prompt is read in chunks."""
+
+    @staticmethod
+    def packed(ids: np.ndarray, positions: np.ndarray, end: np.ndarray, device: torch.device) -> "TokenBatch":
+        plan = AttentionPlan(end, positions, device)
+        return TokenBatch(upload(ids, device), upload(positions, device), plan, sequence_parallel=True)
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copies to the device without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -1,0 +1,69 @@
+"""The architecture that every family translates into, and the keys that choose a model."""
+
+from dataclasses import dataclass
+
+from mpt.errors import require, require_choice
+
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
+
+
+@dataclass
+class ModelConfig:
+    path: str | None = None
+    """Hub id or folder in Hugging Face format."""
+    random_init: bool = False
+    """Reads only the config and the tokenizer there, and draws the weights from train.seed."""
+
+
+@dataclass(frozen=True)
+class GPTConfig:
+    """The defaults are GPT-2's."""
+
+    vocab_size: int
+    num_layers: int
+    hidden_size: int
+    ffn_size: int
+    num_heads: int
+    max_positions: int
+    num_kv_heads: int | None = None
+    head_size: int | None = None
+    rms_norm: bool = False
+    norm_eps: float = 1e-5
+    activation: str = "gelu_tanh"
+    gated_mlp: bool = False
+    attention_bias: bool = True
+    mlp_bias: bool = True
+    tied_embeddings: bool = True
+    attention_scale: float | None = None
+    """None is one over the root of the head size."""
+    scale_by_depth: bool = False
+    """Divides the scores of layer n, counted from 1, by n."""
+    rotary_frequencies: tuple[float, ...] | None = None
+    """Radians a position, for each pair of a head's features. None learns a table of positions instead."""
+    rotary_amplitude: float = 1.0
+    init_std: float = 0.02
+    eos_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_choice("activation", self.activation, ACTIVATIONS)
+        sizes = (self.vocab_size, self.num_layers, self.hidden_size, self.ffn_size, self.num_heads, self.max_positions)
+        require(min(sizes) > 0, f"A model's sizes must be above 0: {sizes}.")
+        require(self.num_heads % self.kv_heads == 0, "The number of KV heads must divide that of the query heads.")
+        require(self.head_size or self.hidden_size % self.num_heads == 0, "The heads must divide the hidden size.")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.num_heads
+
+    @property
+    def head_dim(self) -> int:
+        return self.head_size or self.hidden_size // self.num_heads
+
+    def check_tp(self, tp: int) -> None:
+        heads, kv_heads = self.num_heads, self.kv_heads
+        workable = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+        require(
+            tp in workable,
+            f"parallel.tp={tp} cannot split {heads} query heads and {kv_heads} KV heads. "
+            f"These would work: {', '.join(map(str, workable))}.",
+        )

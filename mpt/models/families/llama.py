@@ -1,0 +1,70 @@
+"""Llama, and the models that use its classes, such as SmolLM2."""
+
+from typing import Any
+
+from mpt.errors import require
+from mpt.models.config import GPTConfig
+from mpt.models.families.family import Family, read_activation
+
+# Within the model's context these are one fixed table. longrope changes its table with the length.
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+
+
+def read_rotary(hf: Any) -> tuple[tuple[float, ...], float]:
+    """The frequencies and the amplitude."""
+    rope = hf.rope_parameters
+    kind = rope.get("rope_type", "default")
+    require(kind in ROPE_TYPES, f"mpt does not support rope_type={kind}; it has {', '.join(ROPE_TYPES)}.")
+    require(rope.get("partial_rotary_factor", 1) == 1, "mpt does not support a partial_rotary_factor.")
+    if kind == "default":
+        return tuple(rope["rope_theta"] ** (-pair / hf.head_dim) for pair in range(0, hf.head_dim, 2)), 1.0
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](hf)
+    return tuple(frequencies.tolist()), amplitude
+
+
+def read_config(hf: Any) -> GPTConfig:
+    frequencies, amplitude = read_rotary(hf)
+    return GPTConfig(
+        vocab_size=hf.vocab_size,
+        num_layers=hf.num_hidden_layers,
+        hidden_size=hf.hidden_size,
+        ffn_size=hf.intermediate_size,
+        num_heads=hf.num_attention_heads,
+        num_kv_heads=hf.num_key_value_heads,
+        head_size=hf.head_dim,
+        max_positions=hf.max_position_embeddings,
+        rms_norm=True,
+        norm_eps=hf.rms_norm_eps,
+        activation=read_activation("hidden_act", hf.hidden_act),
+        gated_mlp=True,
+        attention_bias=hf.attention_bias,
+        mlp_bias=hf.mlp_bias,
+        tied_embeddings=hf.tie_word_embeddings,
+        rotary_frequencies=frequencies,
+        rotary_amplitude=amplitude,
+        init_std=hf.initializer_range,
+    )
+
+
+LLAMA = Family(
+    causal_lm_class="LlamaForCausalLM",
+    classifier_class="LlamaForSequenceClassification",
+    read_config=read_config,
+    trunk_prefix="model.",
+    trunk={"embed_tokens": "embedding", "norm": "final_norm"},
+    block_prefix="layers.",
+    block={
+        "input_layernorm": ("attention_norm",),
+        "self_attn.q_proj": ("attention.query",),
+        "self_attn.k_proj": ("attention.key",),
+        "self_attn.v_proj": ("attention.value",),
+        "self_attn.o_proj": ("attention.out",),
+        "post_attention_layernorm": ("mlp_norm",),
+        "mlp.gate_proj": ("mlp.gate",),
+        "mlp.up_proj": ("mlp.up",),
+        "mlp.down_proj": ("mlp.down",),
+    },
+    derived=(".rotary_emb.inv_freq",),
+)

@@ -1,0 +1,179 @@
+"""The one model behind every family and role, for training and for generation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mpt.errors import require
+from mpt.models.batch import TokenBatch
+from mpt.models.block import Block, Norm
+from mpt.models.config import GPTConfig
+from mpt.models.masks import PaddedBatch
+from mpt.parallel.functions import embed, gather_rows
+from mpt.parallel.layers import VocabParallelEmbedding, padded_vocab_size, zero_parameter
+from mpt.parallel.layout import Layout
+from mpt.parallel.pipeline import run_forward
+from mpt.parallel.shards import complete_copied_gradients
+from mpt.parallel.weights import RandomWeights, WeightSource, fill_weights
+from mpt_kernels.backend import Backend, resolve_backend
+from mpt_kernels.head import linear_logprobs
+
+
+class Table(nn.Module):
+    """A matrix that every TP rank holds whole."""
+
+    def __init__(self, rows: int, columns: int, layout: Layout, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = zero_parameter(layout, dtype, rows, columns)
+
+
+class GPTModel(nn.Module):
+    """This rank's shard of a decoder. With `scores`, it ends in that many numbers a token instead of a vocabulary."""
+
+    rotary: Tensor | None
+
+    def __init__(
+        self,
+        config: GPTConfig,
+        layout: Layout | None = None,
+        *,
+        dtype: torch.dtype = torch.float32,
+        kernels: str = "auto",
+        weights: WeightSource | None = None,
+        scores: int = 0,
+        recompute: bool = False,
+    ) -> None:
+        super().__init__()
+        self.config, self.layout, self.dtype, self.recompute = config, (layout := layout or Layout()), dtype, recompute
+        config.check_tp(layout.tp.size)
+        self.kernels: Backend = resolve_backend(kernels, layout.device)
+        self.padded_vocab_size = padded_vocab_size(config.vocab_size, layout.tp.size)
+        first, last, hidden = layout.pp.is_first, layout.pp.is_last, config.hidden_size
+        self.is_tied = config.tied_embeddings and not scores
+
+        vocabulary = functools.partial(VocabParallelEmbedding, config.vocab_size, hidden, layout, dtype=dtype)
+        self.embedding = vocabulary() if first or (last and self.is_tied) else None
+        learns_positions = first and config.rotary_frequencies is None
+        self.positions = Table(config.max_positions, hidden, layout, dtype) if learns_positions else None
+        depths = layout.pp.share(config.num_layers)
+        self.layers = nn.ModuleDict({str(depth): Block(config, depth, layout, dtype, self.kernels) for depth in depths})
+        self.final_norm = Norm(config, layout, dtype, self.kernels) if last else None
+        self.head = vocabulary() if last and not (self.is_tied or scores) else None
+        self.score = Table(scores, hidden, layout, dtype) if last and scores else None
+        # Not a buffer, which `Module.to` would round to 16 bits.
+        self.rotary = _rotary_table(config, layout.device)
+        fill_weights(self, layout, weights or RandomWeights(std=config.init_std))
+        complete_copied_gradients(self, layout.tp)
+
+    @property
+    def num_weights(self) -> int:
+        """The number of weights on this rank, padding included."""
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    @property
+    def head_weight(self) -> Tensor:
+        table = self.embedding if self.is_tied else self.head
+        require(table is not None, "This model or pipeline stage has no vocabulary head.")
+        return table.weight  # type: ignore[union-attr]
+
+    @property
+    def tied_weight(self) -> nn.Parameter | None:
+        return self.embedding.weight if self.is_tied and self.embedding else None
+
+    def activation_shape(self, batch: TokenBatch) -> tuple[int, int]:
+        return len(batch.ids) // (self.layout.tp.size if batch.sequence_parallel else 1), self.config.hidden_size
+
+    def run_stage(self, batch: TokenBatch, incoming: Tensor | None = None) -> Tensor:
+        """This stage's layers. The last stage's result has been through the final norm."""
+        x, residual = self._embed(batch) if incoming is None else (incoming, None)
+        for index, block in enumerate(self.layers.values()):
+            arguments = (x, residual, batch, self.rotary, batch.cache[index] if batch.cache else None)
+            if self.recompute and torch.is_grad_enabled():
+                x, residual = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
+            else:
+                x, residual = block(*arguments)
+        if self.final_norm is not None:
+            return self.final_norm(x, residual)[0]
+        # A stage with no layers still hands on a tensor of its own, since its input is a receive buffer.
+        return x.clone() if residual is None else x + residual
+
+    def head_input(self, hidden: Tensor) -> Tensor:
+        """All rows of a sequence-parallel result, for a head that returns only this rank's term of their gradient."""
+        return gather_rows(hidden, self.layout.tp, partial_gradient=True)
+
+    @property
+    def head_options(self) -> dict[str, Any]:
+        """The keywords with which the fused heads of `mpt_kernels` read `head_input` and `head_weight`."""
+        group, vocab_size = self.layout.tp.group, self.config.vocab_size
+        return {"vocab_size": vocab_size, "group": group, "reduce_hidden_grad": False, "backend": self.kernels}
+
+    def token_logprobs(self, rows: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        options = self.head_options
+        return linear_logprobs(rows, self.head_weight, targets, temperature=temperature, entropy=False, **options)[0]
+
+    def token_scores(self, hidden: Tensor) -> Tensor:
+        """fp32 `[T, scores]` from a sequence-parallel result."""
+        assert self.score is not None
+        return gather_rows(F.linear(hidden.float(), self.score.weight.float()), self.layout.tp, partial_gradient=False)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        position_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+    ) -> Tensor:
+        """Logits `[B, S, padded_vocab_size]`, lowest on the padding; or, given labels, the fp32 loss `[B, S]`.
+
+        Labels are already shifted. The mask is one of `get_ltor_masks_and_position_ids`, or `[B, S]` of 0 and 1.
+        """
+        require(labels is None or labels.shape == tokens.shape, "Labels must have the shape of the token ids.")
+        padded = PaddedBatch.pack(tokens, position_ids, attention_mask, self.config, self.layout)
+        tp, vocab_size = self.layout.tp, self.config.vocab_size
+
+        def logits(hidden: Tensor) -> Tensor:
+            own = F.linear(self.head_input(hidden), self.head_weight)
+            whole = gather_rows(own.T, tp, partial_gradient=False).T
+            padding = torch.arange(self.padded_vocab_size, device=own.device) >= vocab_size
+            return whole.masked_fill(padding, torch.finfo(self.dtype).min)
+
+        def losses(hidden: Tensor) -> Tensor:
+            assert labels is not None
+            rows, targets = self.head_input(hidden)[: padded.count], labels.to(hidden.device)[padded.kept]
+            return -self.token_logprobs(rows, targets)
+
+        return self.run_padded(padded, logits if labels is None else losses)
+
+    def run_padded(self, padded: PaddedBatch, head: Callable[[Tensor], Tensor]) -> Tensor:
+        """`head` of the final hidden rows, as `[B, S, ...]` on every rank."""
+        pp, batch = self.layout.pp, padded.batch
+        if pp.size == 1:
+            return padded.unpack(head(self.run_stage(batch)))
+        require(
+            not torch.is_grad_enabled(), "With pipeline stages, call a model under torch.no_grad(), or use a trainer."
+        )
+        shapes = [self.activation_shape(batch)]
+        ends = run_forward(lambda _, incoming: self.run_stage(batch, incoming), shapes, self.dtype, self.layout)
+        result = padded.unpack(head(ends[0])).cpu() if pp.is_last else torch.empty(0)
+        return pp.broadcast_object(result, pp.size - 1).to(self.layout.device)
+
+    def _embed(self, batch: TokenBatch) -> tuple[Tensor, Tensor | None]:
+        assert self.embedding is not None
+        x, tp = self.embedding(batch.ids, batch.sequence_parallel), self.layout.tp
+        if self.positions is None:
+            return x, None
+        positions = batch.positions.view(tp.size, -1)[tp.rank] if batch.sequence_parallel else batch.positions
+        return x, embed(positions, self.positions.weight)
+
+
+def _rotary_table(config: GPTConfig, device: torch.device) -> Tensor | None:
+    if config.rotary_frequencies is None:
+        return None
+    frequencies = torch.tensor(config.rotary_frequencies, dtype=torch.float64, device=device)
+    angles = torch.arange(config.max_positions, dtype=torch.float64, device=device)[:, None] * frequencies
+    return (torch.cat((angles.cos(), angles.sin()), dim=1) * config.rotary_amplitude).float()

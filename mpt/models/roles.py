@@ -1,0 +1,97 @@
+"""The roles of RLHF, each a `GPTModel` that takes padded `input_ids` and any 0/1 `attention_mask`."""
+
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from mpt.errors import require
+from mpt.models.export import export_model
+from mpt.models.gpt import GPTModel
+from mpt.models.masks import PaddedBatch
+from mpt.models.pretrained import Pretrained
+from mpt.parallel.layout import Layout
+from mpt.parallel.weights import StoredShards, WeightSource, save_shards, unique_weights
+
+
+class Role(nn.Module):
+    scores = 0
+    """How many numbers a new model of this role gives a token. At 0 it gives logits."""
+
+    def __init__(self, model: GPTModel, origin: Pretrained | None = None) -> None:
+        super().__init__()
+        self.model, self.origin = model, origin
+
+    @classmethod
+    def from_pretrained(cls, path: str | Path | Pretrained, layout: Layout | None = None, **options: Any) -> Self:
+        """Reads this rank's slices of a Hugging Face checkpoint. `options` are `GPTModel`'s."""
+        origin = path if isinstance(path, Pretrained) else Pretrained(path)
+        origin.config.check_tp(layout.tp.size if layout else 1)
+        scores, weights = cls.read(origin)
+        return cls(GPTModel(origin.config, layout, weights=weights, scores=scores, **options), origin)
+
+    @staticmethod
+    def read(origin: Pretrained) -> tuple[int, WeightSource]:
+        """The number of scores that the role gives a token, and its weights."""
+        return 0, origin.weights()
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Writes a Hugging Face folder, without the tokenizer. Every rank calls this, and all must see the folder."""
+        require(self.origin, "Only a model that came from from_pretrained has a Hugging Face config to save.")
+        assert self.origin
+        layout, folder = self.model.layout, Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            if layout.dp.is_first:
+                shards = unique_weights(self.model, layout, self.model.tied_weight)
+                save_shards(shards, Path(scratch, "shards.safetensors"))
+            scratches = layout.replica.gather_objects(scratch)
+            if layout.world.is_first:
+                weights = StoredShards(Path(each, "shards.safetensors") for each in scratches)
+                export_model(weights, self.origin, self.model.dtype, folder)
+            layout.world.barrier()
+
+    def _token_scores(self, input_ids: Tensor, attention_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        padded = PaddedBatch.pack(input_ids, None, attention_mask, self.model.config, self.model.layout)
+        return self.model.run_padded(padded, self.model.token_scores), padded.kept
+
+
+class Actor(Role):
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """Logits `[B, S, vocab_size]`."""
+        return self.model(input_ids, attention_mask=attention_mask)[..., : self.model.config.vocab_size]
+
+
+class Critic(Role):
+    """Starts from a one-output reward model's head if the checkpoint has one, and otherwise from zeros."""
+
+    scores = 1
+
+    @staticmethod
+    def read(origin: Pretrained) -> tuple[int, WeightSource]:
+        return 1, origin.weights(scores=1, new_score=not origin.scores)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """fp32 values `[B, S]`."""
+        return self._token_scores(input_ids, attention_mask)[0].squeeze(2)
+
+
+class RewardModel(Role):
+    scores = 1
+
+    @staticmethod
+    def read(origin: Pretrained) -> tuple[int, WeightSource]:
+        scores = origin.scores or 1
+        return scores, origin.weights(scores)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """The fp32 score `[B]` at each row's last unmasked token; `[B, labels]` for a classifier with several."""
+        scores, kept = self._token_scores(input_ids, attention_mask)
+        require(kept.any(dim=1).all(), "A row of the attention mask is all zeros, so it has no last token.")
+        return scores[torch.arange(len(kept), device=kept.device), kept.cumsum(1).argmax(1)].squeeze(1)
+
+
+def get_base_model(role: Role) -> GPTModel:
+    return role.model

@@ -1,0 +1,86 @@
+"""Samples as micro-batches on the device, and forward passes over them."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpt.data.packing import Extents, pack_samples
+from mpt.data.sample import Sample
+from mpt.models.batch import TokenBatch, upload
+from mpt.models.gpt import GPTModel
+from mpt.parallel.layout import Layout
+from mpt.parallel.pipeline import run_forward
+
+# Matmul kernels are fastest on a multiple of this many rows.
+ROW_MULTIPLE = 8
+
+
+class Microbatch:
+    """Packed samples. Its N scored tokens are those that the loss masks keep, in the order of the samples."""
+
+    def __init__(self, samples: Sequence[Sample], length: int, device: torch.device) -> None:
+        pack = pack_samples(samples, length)
+        self.samples, self.device = samples, device
+        self.batch = TokenBatch.packed(pack.ids, pack.positions, pack.end, device)
+        self.rows, self.targets = upload(pack.scored_rows, device), upload(pack.targets, device)
+
+    def series(self, name: str) -> Tensor:
+        """`[N]`: one of the samples' series."""
+        runs = [sample.series[name][sample.loss_mask] for sample in self.samples]
+        return upload(np.concatenate([np.zeros(0, np.float32), *runs], dtype=np.float32), self.device)
+
+    def grid(self) -> Callable[[Tensor], Tensor]:
+        """A function that spreads `[N]` values over `[samples, longest completion]`, with zeros between."""
+        width = max(len(sample.loss_mask) for sample in self.samples)
+        cells = [row * width + np.flatnonzero(sample.loss_mask) for row, sample in enumerate(self.samples)]
+        index = upload(np.concatenate(cells), self.device)
+        return lambda values: values.new_zeros(len(cells) * width).index_copy(0, index, values).view(-1, width)
+
+
+def make_microbatches(samples: Sequence[Sample], tokens: int, layout: Layout) -> list[Microbatch]:
+    """Balanced micro-batches of about `tokens` rows at most. With stages: at least one each, all of one length."""
+    extents = Extents.of(samples)
+    runs = extents.split(layout.pp.size, tokens)
+    lengths = np.array([max(1, extents[run].total) for run in runs])
+    if layout.pp.size > 1:
+        lengths[:] = lengths.max()
+    lengths += -lengths % np.lcm(ROW_MULTIPLE, layout.tp.size)
+    return [Microbatch(samples[run], int(length), layout.device) for run, length in zip(runs, lengths, strict=True)]
+
+
+def scored_rows(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
+    """`[N, hidden]`: the input of the vocabulary head."""
+    return model.head_input(hidden).index_select(0, microbatch.rows)
+
+
+def scored_values(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
+    """`[N, scores]`: the output of the score head."""
+    return model.token_scores(hidden).index_select(0, microbatch.rows)
+
+
+def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperature: float = 1.0) -> np.ndarray:
+    """For all scored tokens, on every rank: log-probs `[N, 1]`, or `[N, scores]` from a model with a score head."""
+    pp = model.layout.pp
+
+    def stage(index: int, incoming: Tensor | None) -> Tensor:
+        microbatch = microbatches[index]
+        hidden = model.run_stage(microbatch.batch, incoming)
+        if not pp.is_last:
+            return hidden
+        if model.score is not None:
+            return scored_values(model, microbatch, hidden)
+        return model.token_logprobs(scored_rows(model, microbatch, hidden), microbatch.targets, temperature)[:, None]
+
+    shapes = [model.activation_shape(microbatch.batch) for microbatch in microbatches]
+    results = run_forward(stage, shapes, model.dtype, model.layout)
+    return pp.broadcast_object(torch.cat(results).cpu().numpy() if pp.is_last else np.zeros(0), pp.size - 1)
+
+
+def store_series(samples: Sequence[Sample], name: str, scored: np.ndarray) -> None:
+    """Hands each sample its part of the `[N]` values of the scored tokens."""
+    start = 0
+    for sample in samples:
+        series = sample.series[name] = np.zeros(len(sample.loss_mask), np.float32)
+        series[sample.loss_mask] = scored[start : (start := start + sample.loss_mask.sum())]

@@ -1,0 +1,129 @@
+"""One dimension of the rank grid, and everything that is sent along it."""
+
+import itertools
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+# Newer torch releases rename these two and warn about the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A group of ranks. With one rank there is no process group, and the blocking methods cost nothing.
+
+    Tensors are split and joined along their first dimension. Python objects travel over gloo.
+    """
+
+    size: int = 1
+    rank: int = 0
+    group: dist.ProcessGroup | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Axis":
+        return self
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.rank == self.size - 1
+
+    def share(self, count: int) -> range:
+        """This rank's run of `count` items. Earlier ranks take the remainder."""
+        each, extra = divmod(count, self.size)
+        start = self.rank * each + min(self.rank, extra)
+        return range(start, start + each + (self.rank < extra))
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def broadcast_(self, tensor: Tensor, source: int) -> Tensor:
+        if self.size > 1:
+            dist.broadcast(tensor, group=self.group, group_src=source)
+        return tensor
+
+    def start_sum_(self, tensor: Tensor) -> dist.Work:
+        return dist.all_reduce(tensor, group=self.group, async_op=True)
+
+    def start_gather(self, part: Tensor, out: Tensor | None = None) -> tuple[Tensor, dist.Work]:
+        out = part.new_empty(len(part) * self.size, *part.shape[1:]) if out is None else out
+        return out, _all_gather(out, part.contiguous(), group=self.group, async_op=True)
+
+    def start_sum_scatter(self, whole: Tensor, out: Tensor | None = None) -> tuple[Tensor, dist.Work]:
+        out = whole.new_empty(len(whole) // self.size, *whole.shape[1:]) if out is None else out
+        return out, _reduce_scatter(out, whole.contiguous(), group=self.group, async_op=True)
+
+    def gather(self, part: Tensor) -> Tensor:
+        return part if self.size == 1 else _finish(*self.start_gather(part))
+
+    def sum_scatter(self, whole: Tensor) -> Tensor:
+        return whole if self.size == 1 else _finish(*self.start_sum_scatter(whole))
+
+    def shift(self, outgoing: Tensor | None, incoming: Tensor | None) -> None:
+        """Sends to the next rank of the ring and receives from the one before, as one operation."""
+        transfers = [
+            dist.P2POp(op, tensor, group=self.group, group_peer=(self.rank + hop) % self.size)
+            for op, tensor, hop in ((dist.isend, outgoing, 1), (dist.irecv, incoming, -1))
+            if tensor is not None
+        ]
+        for work in dist.batch_isend_irecv(transfers) if transfers else ():
+            work.wait()
+
+    def barrier(self) -> None:
+        self.sum_(torch.zeros(1))
+
+    def gather_objects(self, item: T) -> list[T]:
+        if self.size == 1:
+            return [item]
+        items: list[Any] = [None] * self.size
+        dist.all_gather_object(items, item, group=self.group)
+        return items
+
+    def broadcast_object(self, item: T, source: int = 0) -> T:
+        box = [item]
+        if self.size > 1:
+            dist.broadcast_object_list(box, group=self.group, group_src=source)
+        return box[0]
+
+    def stream_to_first(self, item: T) -> Iterator[T]:
+        """On the first rank, each rank's item in turn, received as it is asked for. Elsewhere nothing."""
+        if self.is_first:
+            return itertools.chain([item], map(self._receive_object, range(1, self.size)))
+        dist.send_object_list([item], group=self.group, group_dst=0)
+        return iter(())
+
+    def _receive_object(self, source: int) -> Any:
+        box = [None]
+        dist.recv_object_list(box, group=self.group, group_src=source)
+        return box[0]
+
+    def exchange(self, outgoing: Sequence[T]) -> list[T]:
+        """Sends `outgoing[r]` to rank r. Returns what each rank sent here."""
+        if self.size == 1:
+            return list(outgoing)
+        messages = [pickle.dumps(item) for item in outgoing]
+        sent_sizes = torch.tensor([len(message) for message in messages])
+        sizes = torch.empty_like(sent_sizes)
+        dist.all_to_all_single(sizes, sent_sizes, group=self.group)
+        sent = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8)
+        received = sent.new_empty(int(sizes.sum()))
+        dist.all_to_all_single(received, sent, sizes.tolist(), sent_sizes.tolist(), group=self.group)
+        return [pickle.loads(message.numpy().data) for message in received.split(sizes.tolist())]
+
+
+def _finish(tensor: Tensor, work: dist.Work) -> Tensor:
+    work.wait()
+    return tensor

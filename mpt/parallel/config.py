@@ -1,0 +1,66 @@
+"""Keys for the parallel layout and the optimizer."""
+
+import math
+from dataclasses import dataclass
+
+from mpt.errors import require, require_at_least, require_choice
+
+
+@dataclass
+class ParallelConfig:
+    tp: int = 1
+    """Tensor-parallel ranks. Data parallelism takes what remains of the world."""
+    pp: int = 1
+    """Pipeline stages."""
+    timeout: float = 1800
+    """Seconds that a rank waits for the others before the job fails."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "parallel", self, "tp", "pp", "timeout")
+
+
+@dataclass
+class OptimConfig:
+    lr: float = 1e-6
+    """AdamW's peak learning rate."""
+    beta1: float = 0.9
+    """Decay of Adam's first moment."""
+    beta2: float = 0.999
+    """Decay of Adam's second moment."""
+    eps: float = 1e-8
+    """Added to Adam's denominator."""
+    weight_decay: float = 0.0
+    """Decoupled weight decay of matrices; biases and norms have none."""
+    clip_norm: float | None = 1.0
+    """Limit of each model's global gradient norm; null turns clipping off."""
+    schedule: str = "constant"
+    """The rate after warm-up: constant, linear or cosine."""
+    warmup_steps: int = 0
+    """Steps over which the rate rises linearly."""
+    decay_steps: int | None = None
+    """The step at which a linear or cosine schedule reaches its floor."""
+    min_lr_ratio: float = 0.0
+    """That floor, as a share of the peak rate."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "optim", self, "lr", "beta1", "beta2", "weight_decay", "warmup_steps", "min_lr_ratio")
+        require_at_least(0, "optim", self, "eps", "clip_norm", inclusive=False)
+        require(max(self.beta1, self.beta2) < 1, "optim.beta1 and optim.beta2 must be below 1.")
+        require_choice("optim.schedule", self.schedule, ("constant", "linear", "cosine"))
+        if self.schedule == "constant":
+            require(self.decay_steps is None, "optim.decay_steps needs optim.schedule=linear or cosine.")
+        else:
+            require(
+                (self.decay_steps or 0) > self.warmup_steps,
+                f"optim.schedule={self.schedule} needs optim.decay_steps, above optim.warmup_steps.",
+            )
+
+    def rate_factor(self, step: int) -> float:
+        """The share of the peak rate at `step`, counted from 1. The first step after warm-up has all of it."""
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        if self.decay_steps is None:
+            return 1.0
+        progress = min(1.0, (step - 1 - self.warmup_steps) / (self.decay_steps - self.warmup_steps))
+        left = 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.min_lr_ratio + (1 - self.min_lr_ratio) * left

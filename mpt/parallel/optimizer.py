@@ -1,0 +1,178 @@
+"""AdamW with fp32 gradients, masters and moments, its state sharded over the data-parallel ranks."""
+
+import functools
+import math
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from mpt.errors import UsageError
+from mpt.parallel.buckets import Bucket, make_buckets
+from mpt.parallel.config import OptimConfig
+from mpt.parallel.layout import Layout
+from mpt.parallel.shards import Part, Shard, model_parts, sum_copies
+from mpt.parallel.weights import WeightSource
+
+STORED_KINDS = ("weight", "exp_avg", "exp_avg_sq")
+INITIAL_FP16_SCALE = 2.0**16
+SCALE_GROWTH_INTERVAL = 1000
+SCALE_HYSTERESIS = 2
+
+
+@dataclass
+class Counters:
+    """The optimizer's state apart from its tensors."""
+
+    updates: int = 0
+    loss_scale: float = 1.0
+    overflows: int = 0
+    updates_at_scale: int = 0
+
+
+class ShardedAdam:
+    """For a model that trains with sequence parallelism, where every copy of a weight sees part of its gradient.
+
+    An update is `expect_backward(n)`, n backward passes of losses times `counters.loss_scale`, and `step`.
+    Gradients are summed over DP, so each loss must already be divided by a global count.
+    """
+
+    def __init__(self, model: nn.Module, layout: Layout, config: OptimConfig, tied: nn.Parameter | None = None) -> None:
+        self.layout, self.config, self.tied = layout, config, tied
+        parts = [part for part in model_parts(model, layout.tp) if part.parameter.requires_grad]
+        self.buckets = make_buckets(parts, tied, layout.dp)
+        self.scales_loss = getattr(model, "dtype", None) == torch.float16
+        self.counters = Counters(loss_scale=INITIAL_FP16_SCALE if self.scales_loss else 1.0)
+        self._awaited: list[int] = []
+        self._reductions: list[dist.Work] = []
+        # Hooks on these nodes also fire for a gradient that went straight into `main_grad`.
+        self._accumulators = []
+        for index, bucket in enumerate(self.buckets if layout.dp.size > 1 else ()):
+            for parameter in bucket.starts:
+                node = torch.autograd.graph.get_gradient_edge(parameter).node
+                node.register_hook(functools.partial(ShardedAdam._count_gradient, weakref.proxy(self), index))
+                self._accumulators.append(node)
+
+    def expect_backward(self, passes: int) -> None:
+        """Lets each bucket's reduction start as soon as the last pass has finished with it."""
+        self._awaited = [passes * len(bucket.starts) for bucket in self.buckets]
+
+    def step(self, lr: float) -> float | None:
+        """Returns the global gradient norm before clipping, or None if all ranks skipped an fp16 overflow."""
+        norm = self.finish_gradients()
+        if math.isfinite(norm):
+            self._apply(lr, norm)
+        elif self.counters.loss_scale <= 1:
+            advice = "Use train.precision=bf16" if self.scales_loss else "Check the loss, or lower optim.lr"
+            raise UsageError(f"The gradient is {norm}; the weights were left as they were. {advice}.")
+        if self.scales_loss:
+            self._adjust_scale(math.isfinite(norm))
+        for bucket in self.buckets:
+            bucket.gradients.zero_()
+        return norm if math.isfinite(norm) else None
+
+    def finish_gradients(self) -> float:
+        """Completes the owned gradients across DP, TP copies and tied stages. Returns their global norm."""
+        self._awaited = [0] * len(self.buckets)
+        self._start_reductions()
+        for reduction in self._reductions:
+            reduction.wait()
+        self._reductions.clear()
+        copied = [(bucket.owned_gradient(part), part.copies) for bucket in self.buckets for part in bucket.parts]
+        sum_copies([(gradient, copies) for gradient, copies in copied if len(gradient)], self.layout.tp)
+        for bucket in self.buckets:
+            if bucket.is_tied:
+                self.layout.tied.sum_(bucket.state["gradient"])
+        total = torch.zeros((), dtype=torch.float64, device=self.layout.device)
+        if gradients := [view for bucket, part in self._unique_parts() if len(view := bucket.owned_gradient(part))]:
+            total += _sum_of_squares(gradients)
+        return math.sqrt(self.layout.world.sum_(total).item()) / self.counters.loss_scale
+
+    def shards(self, kind: str) -> Iterator[Shard]:
+        """This rank's share of "weight", "gradient" or a moment. The world's shares hold each element once."""
+        for bucket, part in self._unique_parts():
+            yield from bucket.owned_shards(part, kind)
+
+    def load(self, kind: str, source: WeightSource) -> None:
+        for bucket in self.buckets:
+            for part in bucket.parts:
+                for shard in bucket.owned_shards(part, kind):
+                    source.fill(shard)
+        if kind == "weight":
+            self._publish_weights()
+
+    def _unique_parts(self) -> Iterator[tuple[Bucket, Part]]:
+        for bucket in self.buckets:
+            yield from ((bucket, part) for part in bucket.parts if part.is_original(self.layout, self.tied))
+
+    def _count_gradient(self, index: int, *_: Any) -> None:
+        if self._awaited:
+            self._awaited[index] -= 1
+            self._start_reductions()
+
+    def _start_reductions(self) -> None:
+        # Strictly in bucket order, which is the same on every rank.
+        while self.layout.dp.size > 1 and (index := len(self._reductions)) < len(self.buckets):
+            if self._awaited[index]:
+                return
+            bucket = self.buckets[index]
+            self._reductions.append(self.layout.dp.start_sum_scatter(bucket.gradients, bucket.state["gradient"])[1])
+
+    def _apply(self, lr: float, norm: float) -> None:
+        config, device = self.config, self.layout.device
+        divisor = self.counters.loss_scale * max(1.0, norm / (config.clip_norm or math.inf))
+        for decay in (True, False):
+            spans = [
+                (bucket, slice(bucket.decayed) if decay else slice(bucket.decayed, None)) for bucket in self.buckets
+            ]
+            weights, gradients, first_moments, second_moments = (
+                [view for bucket, span in spans if len(view := bucket.state[kind][span])]
+                for kind in ("weight", "gradient", "exp_avg", "exp_avg_sq")
+            )
+            steps = list(torch.full((len(weights),), float(self.counters.updates), device=device))
+            adamw(
+                *(weights, gradients, first_moments, second_moments, [], steps),
+                fused=True,
+                grad_scale=None if divisor == 1 else torch.full((), divisor, device=device),
+                lr=lr,
+                beta1=config.beta1,
+                beta2=config.beta2,
+                eps=config.eps,
+                weight_decay=config.weight_decay if decay else 0.0,
+                amsgrad=False,
+                maximize=False,
+            )
+        self.counters.updates += 1
+        self._publish_weights()
+
+    def _publish_weights(self) -> None:
+        gathers = []
+        for bucket in self.buckets:
+            owned = bucket.weights[bucket.owned]
+            if owned.dtype != torch.float32:
+                owned.copy_(bucket.state["weight"])
+            if self.layout.dp.size > 1:
+                gathers.append(self.layout.dp.start_gather(owned, bucket.weights)[1])
+        for gather in gathers:
+            gather.wait()
+
+    def _adjust_scale(self, was_finite: bool) -> None:
+        counters = self.counters
+        counters.updates_at_scale = counters.updates_at_scale + 1 if was_finite else 0
+        counters.overflows += not was_finite
+        if not was_finite and counters.overflows >= SCALE_HYSTERESIS:
+            counters.loss_scale /= 2
+        elif counters.updates_at_scale == SCALE_GROWTH_INTERVAL:
+            counters.loss_scale, counters.overflows, counters.updates_at_scale = counters.loss_scale * 2, 0, 0
+
+
+def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    if not tensors[0].is_cpu:
+        return nn.utils.get_total_norm(tensors).double().square()
+    # torch's CPU norm adds in one long fp32 chain, which is 0.3% off on an embedding table.
+    return torch.stack([piece @ piece for tensor in tensors for piece in tensor.split(1 << 20)]).double().sum()

@@ -1,0 +1,103 @@
+"""Fills sharded tensors and stores them, in a form that does not depend on the layout."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from mpt.errors import UsageError, require
+from mpt.parallel.layout import Layout
+from mpt.parallel.shards import Shard, model_parts
+from mpt.seeds import derive_seed
+
+
+class WeightSource(Protocol):
+    def fill(self, shard: Shard) -> None:
+        """Writes the shard's rectangle of the whole tensor into `shard.data`."""
+
+
+def fill_weights(model: nn.Module, layout: Layout, source: WeightSource) -> None:
+    for part in model_parts(model, layout.tp):
+        for shard in part.shards(part.parameter.data.view(-1)):
+            source.fill(shard)
+
+
+def unique_weights(model: nn.Module, layout: Layout, tied: nn.Parameter | None) -> Iterator[Shard]:
+    """This rank's share of the weights. The shares of a replica's ranks hold each element once."""
+    for part in model_parts(model, layout.tp):
+        if part.is_original(layout, tied):
+            yield from part.shards(part.parameter.data.view(-1))
+
+
+class RandomWeights:
+    """Normal matrices, unit norms and zero biases. A tensor's values depend only on the seed and its name."""
+
+    def __init__(self, seed: int = 0, std: float = 0.02) -> None:
+        self.seed, self.std = seed, std
+
+    def fill(self, shard: Shard) -> None:
+        device = shard.data.device
+        if len(shard.shape) == 1:
+            shard.data.fill_(0 if shard.name.endswith("bias") else 1)
+        elif device.type != "meta":
+            generator = torch.Generator(device).manual_seed(derive_seed(self.seed, shard.name))
+            whole = torch.empty(shard.shape, device=device).normal_(std=self.std, generator=generator)
+            shard.data.copy_(whole[shard.index])
+
+
+def open_safetensors(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise UsageError(f"{path} cannot be read: {error}") from None
+
+
+def save_shards(shards: Iterable[Shard], path: Path) -> None:
+    """One safetensors file, whose metadata says where each rectangle belongs."""
+    keyed = {f"{shard.name}@{','.join(map(str, shard.offset))}": shard for shard in shards}
+    places = {key: (shard.name, shard.shape, shard.offset) for key, shard in keyed.items()}
+    save_file({key: shard.data.contiguous() for key, shard in keyed.items()}, path, {"shards": json.dumps(places)})
+
+
+class StoredShards:
+    """Reads any rectangle out of files that `save_shards` wrote, on whichever layout."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._pieces: dict[str, list[tuple[Path, str, list[int], list[int]]]] = {}
+        for path in paths:
+            file = open_safetensors(path)
+            for key, (name, shape, offset) in json.loads(file.metadata()["shards"]).items():
+                self.shapes[name] = tuple(shape)
+                self._pieces.setdefault(name, []).append((path, key, offset, file.get_slice(key).get_shape()))
+
+    def fill(self, shard: Shard) -> None:
+        stored = self.shapes.get(shard.name)
+        require(stored == shard.shape, f"The checkpoint's {shard.name} has shape {stored}, not {shard.shape}.")
+        filled = 0
+        for path, key, offset, size in self._pieces[shard.name]:
+            bounds = [
+                (max(wanted.start, at), min(wanted.stop, at + length))
+                for wanted, at, length in zip(shard.index, offset, size, strict=True)
+            ]
+            if all(start < stop for start, stop in bounds):
+                target = shard.data[_relative(bounds, shard.offset)]
+                # A file is mapped for one read, so that its pages do not stay in this process.
+                target.copy_(open_safetensors(path).get_slice(key)[_relative(bounds, offset)])
+                filled += target.numel()
+        require(filled == shard.data.numel(), f"The checkpoint holds only a part of {shard.name}.")
+
+    def whole(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        shape = self.shapes[name]
+        shard = Shard(name, shape, (0,) * len(shape), torch.empty(shape, dtype=dtype))
+        self.fill(shard)
+        return shard.data
+
+
+def _relative(bounds: list[tuple[int, int]], origin: Iterable[int]) -> tuple[slice, ...]:
+    return tuple(slice(start - at, stop - at) for (start, stop), at in zip(bounds, origin, strict=True))

@@ -1,0 +1,45 @@
+"""Keys for rollouts."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from mpt.errors import UsageError, require_at_least
+from mpt.generation.config import EngineConfig, SamplingConfig
+
+
+@dataclass
+class RolloutConfig(EngineConfig):
+    engine: str = "hybrid_engine"
+    """hybrid_engine generates on the training weights; file.py:name is a RolloutEngine of your own."""
+    prompts_per_step: int = 32
+    """Prompts in a step, over all ranks."""
+    samples_per_prompt: int = 1
+    """Completions of each prompt."""
+    max_new_tokens: int = 64
+    """The longest completion."""
+    temperature: float = 1.0
+    """Of sampling, and of every log-prob in training."""
+    top_p: float = 1.0
+    """Samples from the likeliest tokens that hold this much probability. Log-probs are not affected."""
+    top_k: int = -1
+    """Samples from this many likeliest tokens; 0 or less is off. Log-probs are not affected."""
+    stop: list[str] = field(default_factory=list)
+    """A completion ends with the token that completes one of these strings."""
+    stop_ids: list[int] = field(default_factory=list)
+    """Token ids that end a completion, besides EOS."""
+    ignore_eos: bool = False
+    """Keeps sampling after EOS."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "rollout", self, "prompts_per_step")
+        require_at_least(0, "rollout", self, "temperature", inclusive=False)
+        try:
+            super().__post_init__()
+            self.sampling()
+        except UsageError as error:
+            raise UsageError(f"rollout.{error}") from None
+
+    def sampling(self, **changes: Any) -> SamplingConfig:
+        shared = ("max_new_tokens", "temperature", "top_p", "top_k", "stop", "stop_ids", "ignore_eos")
+        settings = {name: getattr(self, name) for name in shared}
+        return replace(SamplingConfig(n_samples_per_prompt=self.samples_per_prompt, **settings), **changes)

@@ -1,0 +1,84 @@
+"""Scores a replica's samples: each once, in whole groups, with the work spread over the replica's ranks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpt.data.sample import Sample
+from mpt.errors import require
+from mpt.models.pretrained import Pretrained, is_supported
+from mpt.models.roles import RewardModel
+from mpt.models.scoring import forward_scores, make_microbatches
+from mpt.parallel.layout import Layout
+from mpt.rollout.reward_config import RewardConfig
+from mpt.rollout.reward_models import ClassifierReward, RewardText, label_index, scores_from_logits
+from mpt.rollout.rewards import Completion, RewardFunctions, Scores
+
+WeightedFunction = tuple[Callable[..., Any], float]
+
+
+class ShardedReward:
+    """A reward model of a supported family. All ranks `prepare` the scores; a call then hands out this rank's."""
+
+    def __init__(self, config: RewardConfig, layout: Layout, microbatch_tokens: int, **options: Any) -> None:
+        assert config.model
+        self.__name__ = "model"
+        origin = Pretrained(config.model)
+        self.model = RewardModel.from_pretrained(origin, layout, **options).model
+        self.index, self.text = label_index(origin.hf_config, config.model_label), RewardText(config.model)
+        self.microbatch_tokens = microbatch_tokens
+        self._scores: list[float] = []
+
+    def prepare(self, completions: list[Completion], own: slice) -> None:
+        encoded = self.text.encode([each.prompt.content for each in completions], [each.text for each in completions])
+        samples = [Sample.for_last_token(np.array(ids), group) for group, ids in enumerate(encoded)]
+        logits = forward_scores(self.model, make_microbatches(samples, self.microbatch_tokens, self.model.layout))
+        self._scores = scores_from_logits(torch.from_numpy(logits[own]), self.index)
+
+    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
+        return self._scores
+
+
+class Scorer:
+    def __init__(
+        self,
+        config: RewardConfig,
+        functions: Sequence[WeightedFunction],
+        layout: Layout,
+        microbatch_tokens: int = 1,
+        **model_options: Any,
+    ) -> None:
+        self.layout = layout
+        self.model: ShardedReward | ClassifierReward | None = None
+        require(config.model or config.model_label is None, "reward.model_label is set, but reward.model is not.")
+        if config.model and is_supported(config.model):
+            self.model = ShardedReward(config, layout, microbatch_tokens, **model_options)
+        elif config.model:
+            self.model = ClassifierReward(config.model, config.model_label, layout.device)
+        self.functions = RewardFunctions(
+            config, [*functions, *([(self.model, config.model_weight)] if self.model else [])]
+        )
+
+    def score(self, completions: list[Completion], group_size: int, step: int, max_steps: int) -> Scores:
+        """The same result on all ranks of the replica."""
+        groups = self.layout.replica.share(len(completions) // group_size)
+        own = slice(groups.start * group_size, groups.stop * group_size)
+        if isinstance(self.model, ShardedReward):
+            self.model.prepare(completions, own)
+        shares = self.layout.replica.gather_objects(
+            self.functions.score(completions[own], global_step=step, max_steps=max_steps)
+        )
+        return Scores(
+            total=[score for share in shares for score in share.total],
+            terms={name: [term for share in shares for term in share.terms[name]] for name in self.functions.names},
+            metrics={
+                name: [value for share in shares for value in share.metrics.get(name, ())]
+                for name in dict.fromkeys(name for share in shares for name in share.metrics)
+            },
+            extras={
+                name: [value for share in shares for value in share.extras.get(name, [None] * len(share.total))]
+                for name in dict.fromkeys(name for share in shares for name in share.extras)
+            },
+        )

@@ -1,0 +1,69 @@
+"""A checkpoint folder: `manifest.json`, and a safetensors file for each role, kind of tensor and rank."""
+
+import json
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from mpt.errors import UsageError, require
+from mpt.parallel.axis import Axis
+from mpt.parallel.shards import Shard
+from mpt.parallel.weights import StoredShards, save_shards
+from mpt.training.files import link_or_copy, publish, staging, sync, write_atomically
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+class Checkpoint:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        try:
+            manifest = json.loads((self.folder / MANIFEST).read_bytes())
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{folder} is not a readable checkpoint: {error}") from None
+        version = manifest.get("format")
+        require(version == FORMAT, f"{folder} has checkpoint format {version}; this mpt reads {FORMAT}. Upgrade mpt.")
+        self.step: int = manifest["step"]
+        self.state: dict[str, Any] = manifest["state"]
+        self.files: dict[str, dict[str, int]] = manifest["files"]
+
+    def check_files(self) -> None:
+        for name, expected in self.files.items():
+            path = self.folder / name
+            require(
+                path.is_file() and path.stat().st_size == expected["bytes"],
+                f"{path} is missing or cut short. Move {self.folder} away to resume from an earlier checkpoint.",
+            )
+
+    def tensors(self, group: str) -> StoredShards:
+        return StoredShards(self.folder / name for name in self.files if name.startswith(f"{group}."))
+
+    def copy_to(self, target: Path) -> None:
+        shutil.copytree(self.folder, staging(target), copy_function=link_or_copy)
+        publish(target)
+
+
+def write_checkpoint(
+    target: Path, step: int, state: Mapping[str, Any], groups: Mapping[str, Iterable[Shard]], world: Axis
+) -> None:
+    """Every rank writes its own shards, and the first publishes the folder once all have. `state` is the first's."""
+    folder = staging(target)
+    if world.is_first:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+    world.barrier()
+    files = {}
+    for group, shards in groups.items():
+        if own := list(shards):
+            path = folder / f"{group}.{world.rank:05}.safetensors"
+            save_shards(own, path)
+            sync(path)
+            files[path.name] = {"bytes": path.stat().st_size}
+    files = {name: facts for share in world.gather_objects(files) for name, facts in share.items()}
+    if world.is_first:
+        manifest = {"format": FORMAT, "step": step, "state": state, "files": files}
+        write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
+        publish(target)
+    world.barrier()

@@ -1,0 +1,145 @@
+"""The keys of a training run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpt.algorithms.config import AlgorithmConfig
+from mpt.data.config import DataConfig
+from mpt.errors import UsageError, require, require_at_least, require_choice
+from mpt.generation.config import SamplingConfig
+from mpt.models.config import ModelConfig
+from mpt.parallel.config import OptimConfig, ParallelConfig
+from mpt.rollout.config import RolloutConfig
+from mpt.rollout.reward_config import RewardConfig
+
+# These leave a run's meaning alone, so a resumed run may change them. The data is checked by its content instead.
+FREE_KEYS = (
+    *("output", "kernels", "parallel", "checkpoint", "eval.every", "data.train", "data.eval", "reward.timeout"),
+    *("train.steps", "train.microbatch_tokens", "train.recompute", "train.save_rollouts"),
+    *("rollout.cache_gib", "rollout.max_batch", "rollout.prefill_tokens", "rollout.cuda_graphs"),
+)
+
+
+@dataclass
+class TrainConfig:
+    steps: int = 100
+    """The step at which the run ends. An RL step is one rollout and its updates."""
+    seed: int = 0
+    """Decides the data order, the samples and the minibatches."""
+    microbatch_tokens: int = 4096
+    """Tokens in one forward and backward pass. It changes memory and speed, not the result."""
+    precision: str = "auto"
+    """fp32, bf16 or fp16 weights and activations. auto is bf16 where the hardware has it, and otherwise fp32."""
+    recompute: bool = False
+    """Saves memory by running each block again in the backward pass."""
+    save_rollouts: bool = True
+    """Writes every step's samples under rollouts/."""
+    init_from: str | None = None
+    """A checkpoint of another run to carry on from, with its step, optimizer state and data position."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "train", self, "steps", "microbatch_tokens")
+        require_at_least(0, "train", self, "seed")
+        require_choice("train.precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = 50
+    """Steps between checkpoints. The last step always saves; at 0, only it does."""
+    keep: int | None = 2
+    """How many of the newest checkpoints stay, besides the best one; null keeps all."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "checkpoint", self, "every")
+        require_at_least(1, "checkpoint", self, "keep")
+
+
+@dataclass
+class EvalConfig:
+    every: int = 50
+    """Steps between evaluations. The start and the last step always evaluate; at 0, only they do."""
+    metric: str | None = None
+    """The metric that decides best_checkpoint. By default, the first set's mean reward."""
+    lower_is_better: bool = False
+    """The best checkpoint has the lowest value of that metric, not the highest."""
+    function: Any = None
+    """Functions like reward.function that are only reported."""
+    samples_per_prompt: int = 1
+    """Completions of each prompt; pass@k is reported up to this k."""
+    pass_reward: float = 1.0
+    """A sample passes when its reward is at least this."""
+    temperature: float | None = None
+    """0 is greedy; null takes rollout.temperature."""
+    top_p: float | None = None
+    """null takes rollout.top_p."""
+    top_k: int | None = None
+    """null takes rollout.top_k."""
+    max_new_tokens: int | None = None
+    """null takes rollout.max_new_tokens."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "eval", self, "every")
+
+    def sampling(self, rollout: RolloutConfig) -> SamplingConfig:
+        own = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "max_new_tokens")}
+        changes = {name: value for name, value in own.items() if value is not None}
+        try:
+            return rollout.sampling(n_samples_per_prompt=self.samples_per_prompt, **changes)
+        except UsageError as error:
+            raise UsageError(f"eval.{error}") from None
+
+
+@dataclass
+class RunConfig:
+    """What every training job has."""
+
+    output: str = "runs/latest"
+    """The folder for metrics, samples, checkpoints and the final model. Every rank must see it."""
+    kernels: str = "auto"
+    """triton, torch, or auto: Triton on CUDA and torch on a CPU."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+
+    def __post_init__(self) -> None:
+        require_choice("kernels", self.kernels, ("auto", "triton", "torch"))
+
+
+@dataclass
+class CriticConfig:
+    path: str | None = None
+    """The critic's start, with the actor's vocabulary; null takes model.path. A reward model brings its head."""
+    lr: float | None = None
+    """The critic's peak rate; null takes optim.lr."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "critic", self, "lr")
+
+
+@dataclass
+class ReferenceConfig:
+    path: str | None = None
+    """The frozen model of the KL penalty, with the actor's vocabulary; null takes model.path."""
+
+
+@dataclass
+class PPOConfig(RunConfig):
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.eval.sampling(self.rollout)
+        samples = self.rollout.prompts_per_step * self.rollout.samples_per_prompt
+        require(
+            self.algorithm.minibatches <= samples,
+            f"algorithm.minibatches={self.algorithm.minibatches} is more than a step's {samples} samples.",
+        )

@@ -1,0 +1,86 @@
+"""From scored samples to advantages and returns, with the controllers that adapt along the way."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpt.algorithms.advantages import ADVANTAGES, AdvantageInput, token_rewards, whiten
+from mpt.algorithms.choice import choose_function
+from mpt.algorithms.config import AlgorithmConfig
+from mpt.algorithms.controllers import RunningMoments, adapt_kl_coef
+from mpt.data.sample import Sample
+from mpt.errors import require
+from mpt.parallel.axis import Axis
+from mpt.rollout.interface import right_padded
+from mpt.training.metrics import Metrics, means
+
+
+class Estimator:
+    def __init__(self, config: AlgorithmConfig, dp: Axis) -> None:
+        self.config, self.dp = config, dp
+        self.advantage = choose_function("algorithm.advantage", config.advantage, config.advantage_args, ADVANTAGES)
+        self.kl_factor = 1.0
+        """What the adaptive controller has multiplied `kl_coef` by."""
+        self.rewards = RunningMoments()
+
+    def state(self) -> dict[str, Any]:
+        return {"kl_factor": self.kl_factor, "rewards": asdict(self.rewards)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.kl_factor = state["kl_factor"] if self.config.kl_target else 1.0
+        self.rewards = RunningMoments(**state["rewards"])
+
+    def estimate(self, samples: Sequence[Sample], has_reference: bool) -> Metrics:
+        """Adds advantages and returns to this rank's samples, which all have a score."""
+
+        def table(name: str) -> torch.Tensor:
+            return right_padded([sample.series[name] for sample in samples], 0, np.float32)
+
+        config = self.config
+        mask, values = right_padded([sample.loss_mask for sample in samples], False, bool), table("values")
+        log_ratios = table("old_logprobs") - table("ref_logprobs") if has_reference else torch.zeros_like(values)
+        scores, all_scores = self._shape_scores([sample.score for sample in samples])
+        kl_coef = config.kl_coef * self.kl_factor
+        rewards = token_rewards(scores, kl_coef * log_ratios, mask)
+        groups = torch.tensor([sample.group for sample in samples], dtype=torch.int64)
+        result = self.advantage(AdvantageInput(rewards, scores, values, mask, groups, self._sum_over_ranks))
+        advantages, returns = _checked(result, mask)
+        if config.whiten_advantages:
+            advantages = whiten(advantages, mask, self._sum_over_ranks)
+        for sample, own_advantages, own_returns in zip(samples, advantages.numpy(), returns.numpy(), strict=True):
+            length = len(sample.loss_mask)
+            sample.series |= {"advantages": own_advantages[:length], "returns": own_returns[:length]}
+
+        kl = log_ratios.sum(1).tolist() if has_reference else []
+        metrics = means(
+            {"kl/ref": kl, "critic/value": values[mask].tolist(), "critic/return": returns[mask].tolist()}, self.dp
+        )
+        if config.kl_target and metrics["kl/ref"] is not None:
+            adaptation = metrics["kl/ref"], config.kl_target, len(all_scores), config.kl_horizon
+            self.kl_factor = adapt_kl_coef(self.kl_factor, *adaptation)
+        return metrics | {"kl/coef": kl_coef}
+
+    def _sum_over_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.dp.sum_(tensor.clone())
+
+    def _shape_scores(self, scores: Sequence[float | None]) -> tuple[torch.Tensor, list[float]]:
+        """This rank's scores, clipped and scaled; and those of all ranks, clipped."""
+        limit, scale = self.config.reward_clip or np.inf, self.config.reward_scale
+        clipped = np.array(scores, np.float64).clip(-limit, limit)
+        everyone = np.concatenate(self.dp.gather_objects(clipped)).tolist()
+        self.rewards.update(everyone)
+        return torch.from_numpy(clipped / (self.rewards.deviation if scale == "running" else scale)).float(), everyone
+
+
+def _checked(result: Any, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    require(
+        is_pair and all(isinstance(each, torch.Tensor) and each.shape == mask.shape for each in result),
+        f"algorithm.advantage must return advantages and returns, each of the mask's shape {tuple(mask.shape)}.",
+    )
+    advantages, returns = (each.detach().float().where(mask, 0) for each in result)
+    require((advantages + returns).isfinite().all(), "An advantage or a return is not finite.")
+    return advantages, returns

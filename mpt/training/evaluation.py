@@ -1,0 +1,50 @@
+"""Evaluation by sampling: mean reward and pass@k for each named set of prompts."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from mpt.data.prompts import PromptSet
+from mpt.rollout.collector import Collector
+from mpt.rollout.scorer import Scorer
+from mpt.seeds import derive_seed
+from mpt.training.config import PPOConfig
+from mpt.training.console import Console
+from mpt.training.metrics import Metrics, means
+
+
+def pass_at(k: int, passed: Sequence[bool]) -> float:
+    """The chance that k of these samples, drawn without replacement, hold one that passed."""
+    return 1 - math.comb(len(passed) - sum(passed), k) / math.comb(len(passed), k)
+
+
+class Evaluator:
+    def __init__(self, config: PPOConfig, sets: Mapping[str, PromptSet], scorer: Scorer, reported: Scorer) -> None:
+        """A lone set has the name "". The scores of `reported` are shown, but are no part of the reward."""
+        self.config, self.sets, self.scorer, self.reported = config, sets, scorer, reported
+
+    def run(self, collector: Collector, step: int, console: Console) -> Metrics:
+        config, metrics = self.config, Metrics()
+        sampling = config.eval.sampling(config.rollout)
+        size = sampling.n_samples_per_prompt
+        for name, prompts in self.sets.items():
+            # The same seed at every step, so that evaluations differ only through the weights.
+            seed = derive_seed(config.train.seed, "eval", name)
+            rollouts = collector.generate(prompts, range(len(prompts)), sampling, seed, step)
+            scores, extra = (
+                scorer.score(rollouts.completions, size, step, config.train.steps)
+                for scorer in (self.scorer, self.reported)
+            )
+            passed = [score is not None and score >= config.eval.pass_reward for score in scores.total]
+            groups = [passed[start : start + size] for start in range(0, len(passed), size)]
+            values: dict[str, Sequence[float | None]] = {"reward": scores.total}
+            for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+                values[f"pass@{k}"] = [pass_at(k, group) for group in groups]
+            values["length"] = [len(sample.completion_ids) for sample in rollouts.samples]
+            if len(scores.terms) > 1:
+                values |= {f"reward/{function}": terms for function, terms in scores.terms.items()}
+            values |= {f"metric/{key}": each for key, each in (extra.terms | extra.metrics | scores.metrics).items()}
+            prefix = f"eval/{name}/" if name else "eval/"
+            metrics |= {prefix + key: value for key, value in means(values, collector.layout.dp).items()}
+            for completion in rollouts.completions[:1]:
+                console.sample(completion.prompt.content, completion.text)
+        return metrics

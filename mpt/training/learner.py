@@ -1,0 +1,70 @@
+"""A model with its optimizer: one update from micro-batches and a loss, on any layout."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor
+
+from mpt.algorithms.losses import LossResult
+from mpt.models.gpt import GPTModel
+from mpt.models.scoring import Microbatch
+from mpt.parallel.config import OptimConfig
+from mpt.parallel.optimizer import STORED_KINDS, Counters, ShardedAdam
+from mpt.parallel.pipeline import run_backward
+from mpt.training.checkpoint import Checkpoint
+from mpt.training.metrics import Metrics
+
+Objective = Callable[[GPTModel, Microbatch, Tensor], LossResult]
+"""From the last stage's hidden rows to a micro-batch's share of the loss and of each metric."""
+
+
+class Learner:
+    def __init__(self, name: str, model: GPTModel, config: OptimConfig) -> None:
+        self.name, self.model, self.config = name, model, config
+        self.optimizer = ShardedAdam(model, model.layout, config, model.tied_weight)
+
+    def update(self, microbatches: Sequence[Microbatch], objective: Objective, step: int) -> Metrics:
+        """The loss, its metrics, the gradient norm and the rate, the same on every rank."""
+        layout, lr = self.model.layout, self.config.lr * self.config.rate_factor(step)
+        shares = self.backward(microbatches, objective)
+        norm = self.optimizer.step(lr)
+        metrics: Metrics = {"grad_norm": norm, "lr": lr}
+        if self.optimizer.scales_loss:
+            metrics |= {"loss_scale": self.optimizer.counters.loss_scale, "skipped": norm is None}
+        own = {name: float(share) for name, share in shares.items()} if layout.tp.is_first else {}
+        for rank_shares in layout.world.gather_objects(own):
+            metrics |= {name: (metrics.get(name) or 0.0) + share for name, share in rank_shares.items()}
+        return {name if "/" in name else f"{self.name}/{name}": value for name, value in metrics.items()}
+
+    def backward(self, microbatches: Sequence[Microbatch], objective: Objective) -> dict[str, Tensor | float]:
+        """Accumulates gradients without waiting for the device. The last stage returns its shares of the metrics."""
+        model, shares = self.model, dict[str, Any]()
+
+        def stage(index: int, incoming: Tensor | None) -> Tensor:
+            hidden = model.run_stage(microbatches[index].batch, incoming)
+            if not model.layout.pp.is_last:
+                return hidden
+            loss, metrics = objective(model, microbatches[index], hidden)
+            for name, share in {"loss": loss, **metrics}.items():
+                shares[name] = shares.get(name, 0) + (share.detach() if isinstance(share, Tensor) else share)
+            return loss * self.optimizer.counters.loss_scale
+
+        self.optimizer.expect_backward(len(microbatches))
+        run_backward(stage, len(microbatches), model.activation_shape(microbatches[0].batch), model.dtype, model.layout)
+        return shares
+
+    def tensors(self) -> Mapping[str, Any]:
+        return {f"{self.name}.{kind}": self.optimizer.shards(kind) for kind in STORED_KINDS}
+
+    def state(self) -> dict[str, Any]:
+        return asdict(self.optimizer.counters)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        for kind in STORED_KINDS:
+            self.optimizer.load(kind, checkpoint.tensors(f"{self.name}.{kind}"))
+        counters = Counters(**checkpoint.state["optimizers"][self.name])
+        # A run forked into or out of fp16 starts its loss scale anew.
+        if not (self.optimizer.scales_loss and counters.loss_scale > 1):
+            counters.loss_scale = self.optimizer.counters.loss_scale
+        self.optimizer.counters = counters

@@ -1,0 +1,74 @@
+"""Connects the losses of `mpt.algorithms` to the heads of the actor and the critic."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from mpt.algorithms.losses import LossInput, LossResult, kl_estimate, value_errors
+from mpt.errors import require
+from mpt.models.gpt import GPTModel
+from mpt.models.scoring import Microbatch, scored_rows, scored_values
+from mpt.training.minibatches import Minibatch
+from mpt_kernels.head import linear_logprobs, linear_token_loss
+
+
+@dataclass(frozen=True)
+class PolicyObjective:
+    loss: Callable[[LossInput], LossResult]
+    temperature: float
+    minibatch: Minibatch
+
+    def __call__(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> LossResult:
+        names = ("old_logprobs", "sampler_logprobs", "ref_logprobs", "advantages")
+        fixed = {name: microbatch.series(name) for name in names if all(name in s.series for s in microbatch.samples)}
+        fixed["mask"] = torch.ones_like(microbatch.targets, dtype=torch.bool)
+        tokens = self.minibatch.token_count
+        metrics: dict[str, Any] = {}
+
+        def evaluate(shape: Callable[[Tensor], Tensor], logprobs: Tensor, entropy: Tensor, rows: slice) -> Tensor:
+            values = {"logprobs": logprobs, "entropy": entropy} | {name: each[rows] for name, each in fixed.items()}
+            shaped: dict[str, Any] = {"ref_logprobs": None} | {name: shape(each) for name, each in values.items()}
+            batch = LossInput(**shaped, token_count=tokens, sample_count=self.minibatch.sample_count)
+            loss, shares = _checked(self.loss(batch))
+            for name, share in shares.items():
+                metrics[name] = metrics.get(name, 0) + (share.detach() if isinstance(share, Tensor) else share)
+            return loss
+
+        head = scored_rows(model, microbatch, hidden), model.head_weight, microbatch.targets
+        options: dict[str, Any] = {**model.head_options, "temperature": self.temperature}
+        # An empty micro-batch goes this way too: it keeps the graph and never calls the loss.
+        if getattr(self.loss, "is_token_level", False) or not microbatch.samples:
+            on_chunk = functools.partial(evaluate, lambda each: each[:, None])
+            loss, logprobs, entropy = linear_token_loss(*head, on_chunk, **options)
+        else:
+            logprobs, entropy = cast(tuple[Tensor, Tensor], linear_logprobs(*head, **options))
+            loss = evaluate(microbatch.grid(), logprobs, entropy, slice(None))
+        metrics["entropy"] = entropy.detach().sum() / tokens
+        for name, series in (("kl/old", "old_logprobs"), ("kl/sampler", "sampler_logprobs")):
+            metrics[name] = kl_estimate(fixed[series], logprobs.detach()).sum() / tokens
+        return loss, metrics
+
+
+@dataclass(frozen=True)
+class ValueObjective:
+    clip: float | None
+    coef: float
+    minibatch: Minibatch
+
+    def __call__(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> LossResult:
+        values = scored_values(model, microbatch, hidden).squeeze(1)
+        errors = value_errors(values, microbatch.series("values"), microbatch.series("returns"), self.clip)
+        return self.coef * errors.sum() / self.minibatch.token_count, {}
+
+
+def _checked(result: Any) -> LossResult:
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+    require(
+        is_pair and isinstance(result[0], Tensor) and result[0].ndim == 0 and result[0].requires_grad,
+        "algorithm.loss must return a scalar tensor that depends on logprobs or entropy, and a dict of metrics.",
+    )
+    return result

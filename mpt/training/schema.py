@@ -1,0 +1,59 @@
+"""The keys of a config class, with their defaults and meanings, read from the dataclasses themselves."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import itertools
+import json
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    section: type
+    field: dataclasses.Field
+
+    @property
+    def default_text(self) -> str:
+        factory = self.field.default_factory
+        return json.dumps(self.field.default if factory is dataclasses.MISSING else factory()).strip('"')
+
+    @property
+    def is_text(self) -> bool:
+        return self.field.type in (str, str | None)
+
+    @property
+    def has_entries(self) -> bool:
+        """Whether `key.name=value` makes sense."""
+        return self.field.type is Any or typing.get_origin(self.field.type) is dict
+
+    @property
+    def meaning(self) -> str:
+        return _field_docstrings(self.section)[self.field.name]
+
+
+def schema_keys(schema: type) -> dict[str, Key]:
+    return dict(_walk(schema, ""))
+
+
+def _walk(schema: type, prefix: str) -> Iterator[tuple[str, Key]]:
+    for field in dataclasses.fields(schema):
+        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
+            yield from _walk(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, Key(schema, field)
+
+
+@functools.cache
+def _field_docstrings(section: type) -> dict[str, str]:
+    found = {}
+    for base in reversed(section.__mro__[:-1]):
+        module = ast.parse(inspect.getsource(inspect.getmodule(base)))  # type: ignore[arg-type]
+        body = next(node.body for node in module.body if isinstance(node, ast.ClassDef) and node.name == base.__name__)
+        for statement, following in itertools.pairwise(body):
+            if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
+                found[ast.unparse(statement.target)] = ast.literal_eval(following.value)
+    return found

@@ -1,0 +1,106 @@
+"""Tiny random models and runs. Biases and norm weights are random too, since their defaults would hide faults."""
+
+import json
+import string
+import zlib
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models
+
+from mpt import load_config
+
+EOS = 0
+VOCAB = ["<eos>", *string.printable]  # 101 tokens, so the vocabulary is padded and one of two ranks has none.
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<eos>{% endfor %}{{ 'a:' * add_generation_prompt }}"
+)
+ARCHITECTURES = {
+    "gpt2": {"n_layer": 3, "n_embd": 32, "n_head": 4, "n_positions": 96},
+    "llama": {
+        "num_hidden_layers": 3,
+        "hidden_size": 32,
+        "intermediate_size": 45,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 96,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+    },
+}
+PROMPTS = ["a", "the dog", "one two three four", "why?", "cats and dogs and more cats", "x<eos>y", "hello there"]
+
+
+def make_tokenizer(vocab=VOCAB):
+    """A token for each character."""
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(vocab)}, []))
+    backend.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def make_model(family="llama", seed=0, labels=0, **fields):
+    """A transformers language model in eval mode or, with `labels`, a sequence classifier."""
+    special = {"vocab_size": len(VOCAB), "bos_token_id": EOS, "eos_token_id": EOS}
+    config = transformers.AutoConfig.for_model(family, **special | ARCHITECTURES[family] | fields)
+    if labels:
+        config.num_labels = labels
+    auto = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM
+    model = auto.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}{name}".encode()))
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_gain
+    return model
+
+
+def save_model(folder, family="llama", seed=0, labels=0, vocab=VOCAB, **fields):
+    """Saves `make_model`'s model with its tokenizer, and returns the folder as a string."""
+    transformers.utils.logging.disable_progress_bar()
+    make_model(family, seed, labels, **fields).save_pretrained(folder)
+    make_tokenizer(vocab).save_pretrained(folder)
+    return str(folder)
+
+
+def vowel_share(completions, **_):
+    texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
+    return [sum(map(text.lower().count, "aeiou")) / (len(text) + 1) + 0.1 * len(text) for text in texts]
+
+
+def ppo_settings(folder, family="llama", **fields):
+    """A run with a random value head, a reference unlike the actor, unequal lengths and groups that get split."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS))
+    return {
+        "output": str(folder / "output"),
+        "model.path": save_model(folder / "actor", family, 0, **fields),
+        "reference.path": save_model(folder / "reference", family, 1, **fields),
+        "critic.path": save_model(folder / "critic", family, 2, labels=1, **fields),
+        "data.train": str(folder / "prompts.jsonl"),
+        "reward.function": "tests.tiny:vowel_share",
+        "rollout.prompts_per_step": 5,
+        "rollout.samples_per_prompt": 3,
+        "rollout.max_new_tokens": 9,
+        "rollout.temperature": 0.8,
+        "rollout.stop_ids": list(range(1, 14)),
+        "algorithm.epochs": 2,
+        "algorithm.minibatches": 2,
+        "algorithm.loss_args": {"entropy_coef": 0.01},
+        "optim.lr": 1e-3,
+        "optim.eps": 1e-5,
+        "optim.weight_decay": 0.1,
+        "train.steps": 2,
+        "train.microbatch_tokens": 32,
+        "train.precision": "fp32",
+    }
+
+
+def ppo_config(settings, **changes):
+    """`changes` have `__` for the dots of their keys."""
+    return load_config(None, settings | {key.replace("__", "."): value for key, value in changes.items()})
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
