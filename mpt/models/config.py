@@ -67,3 +67,9 @@ class GPTConfig:
             f"parallel.tp={tp} cannot split {heads} query heads and {kv_heads} KV heads. "
             f"These would work: {', '.join(map(str, workable))}.",
         )
+
+
+@dataclass
+class LoraConfig:
+    rank: int = 0
+    """Rank of the adapters; 0 trains the weights themselves."""

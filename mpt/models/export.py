@@ -6,11 +6,10 @@ import math
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from mpt.models.families.family import Stored
 from mpt.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
-from mpt.parallel.weights import StoredShards
+from mpt.parallel.weights import StoredShards, write_safetensors
 
 FILE_BYTES = 4 << 30
 
@@ -32,7 +31,7 @@ def export_model(weights: StoredShards, origin: Pretrained, dtype: torch.dtype, 
     for number, tensors in enumerate(files, 1):
         filename = WEIGHTS_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         content = {tensor.name: _assemble(tensor, weights, dtype) for tensor in tensors}
-        save_file(content, folder / filename, {"format": "pt"})
+        write_safetensors(content, folder / filename, {"format": "pt"})
         weight_map |= dict.fromkeys(content, filename)
         del content
     if len(files) > 1:
@@ -42,9 +41,7 @@ def export_model(weights: StoredShards, origin: Pretrained, dtype: torch.dtype, 
     config.dtype, config.architectures = dtype, [origin.family.causal_lm_class]
     if "score.weight" in weights.shapes:
         config.architectures, config.num_labels = [origin.family.classifier_class], weights.shapes["score.weight"][0]
-    elif origin.generation_config:
-        (folder / "generation_config.json").write_text(json.dumps(origin.generation_config, indent=2))
-    config.save_pretrained(folder)
+    origin.save_configs(folder, config)
 
 
 def _assemble(tensor: Stored, weights: StoredShards, dtype: torch.dtype) -> torch.Tensor:

@@ -66,6 +66,11 @@ class Pretrained:
         eos_ids = (eos,) if isinstance(eos, int) else tuple(eos or ())
         self.config = replace(self.family.read_config(self.hf_config), eos_ids=eos_ids)
 
+    def save_configs(self, folder: Path, hf_config: Any = None) -> None:
+        (hf_config or self.hf_config).save_pretrained(folder)
+        if self.generation_config:
+            (folder / "generation_config.json").write_text(json.dumps(self.generation_config, indent=2))
+
     @functools.cached_property
     def tensors(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file and key, by its name with the family's prefix in place."""

@@ -57,11 +57,21 @@ def open_safetensors(path: Path) -> Any:
         raise UsageError(f"{path} cannot be read: {error}") from None
 
 
+def write_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise UsageError(f"{path} cannot be written: {error}") from None
+    # The library makes a file that only its owner can read, whatever the umask.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
 def save_shards(shards: Iterable[Shard], path: Path) -> None:
     """One safetensors file, whose metadata says where each rectangle belongs."""
     keyed = {f"{shard.name}@{','.join(map(str, shard.offset))}": shard for shard in shards}
     places = {key: (shard.name, shard.shape, shard.offset) for key, shard in keyed.items()}
-    save_file({key: shard.data.contiguous() for key, shard in keyed.items()}, path, {"shards": json.dumps(places)})
+    tensors = {key: shard.data.contiguous() for key, shard in keyed.items()}
+    write_safetensors(tensors, path, {"shards": json.dumps(places)})
 
 
 class StoredShards:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,22 +46,29 @@ class Checkpoint:
 
 
 def write_checkpoint(
-    target: Path, step: int, state: Mapping[str, Any], groups: Mapping[str, Iterable[Shard]], world: Axis
+    target: Path,
+    step: int,
+    state: Mapping[str, Any],
+    groups: Mapping[str, Iterable[Shard]],
+    describe: Callable[[Path], None],
+    world: Axis,
 ) -> None:
-    """Every rank writes its own shards, and the first publishes the folder once all have. `state` is the first's."""
-    folder = staging(target)
+    """Every rank writes its own shards. The first adds `state` and what `describe` writes, and publishes it all."""
+    folder, written = staging(target), []
     if world.is_first:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
+        describe(folder)
+        written = [path for path in folder.rglob("*") if path.is_file()]
     world.barrier()
-    files = {}
     for group, shards in groups.items():
         if own := list(shards):
-            path = folder / f"{group}.{world.rank:05}.safetensors"
-            save_shards(own, path)
-            sync(path)
-            files[path.name] = {"bytes": path.stat().st_size}
-    files = {name: facts for share in world.gather_objects(files) for name, facts in share.items()}
+            written.append(folder / f"{group}.{world.rank:05}.safetensors")
+            save_shards(own, written[-1])
+    for path in written:
+        sync(path)
+    own_files = {str(path.relative_to(folder)): {"bytes": path.stat().st_size} for path in written}
+    files = {name: facts for share in world.gather_objects(own_files) for name, facts in share.items()}
     if world.is_first:
         manifest = {"format": FORMAT, "step": step, "state": state, "files": files}
         write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))

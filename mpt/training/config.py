@@ -7,7 +7,7 @@ from mpt.algorithms.config import AlgorithmConfig
 from mpt.data.config import DataConfig
 from mpt.errors import UsageError, require, require_at_least, require_choice
 from mpt.generation.config import SamplingConfig
-from mpt.models.config import ModelConfig
+from mpt.models.config import LoraConfig, ModelConfig
 from mpt.parallel.config import OptimConfig, ParallelConfig
 from mpt.rollout.config import RolloutConfig
 from mpt.rollout.reward_config import RewardConfig
@@ -99,6 +99,7 @@ class RunConfig:
     kernels: str = "auto"
     """triton, torch, or auto: Triton on CUDA and torch on a CPU."""
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)

@@ -1,5 +1,6 @@
 """Brings a run's models in, at its precision and on its layout, and writes the trained one out."""
 
+import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,12 +10,11 @@ import torch
 from mpt.data.prompt_encoder import read_chat_template
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError, require
-from mpt.models.export import export_model
 from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import Pretrained
-from mpt.models.roles import Role
+from mpt.models.roles import Actor, Role
 from mpt.parallel.layout import Layout
-from mpt.parallel.weights import RandomWeights, StoredShards, WeightSource
+from mpt.parallel.weights import RandomWeights, WeightSource
 from mpt.training.config import RunConfig
 from mpt.training.learner import Learner
 from mpt.training.runtime import DTYPES, choose_precision, keep_freed_memory
@@ -39,6 +39,7 @@ class ModelLoader:
         self.origin = Pretrained(str(config.model.path))
         self.origin.config.check_tp(layout.tp.size)
         self.tokenizer = Tokenizer.load(self.origin.path)
+        self._trained: dict[str, Pretrained] = {}
         if layout.device.type == "cpu":
             keep_freed_memory()
 
@@ -58,23 +59,28 @@ class ModelLoader:
     def fingerprint(self, origin: Pretrained) -> str:
         return "random" if self._is_random(origin) else origin.fingerprint
 
-    def frozen(self, role: type[AnyRole], origin: Pretrained) -> AnyRole:
-        return self._build(role, origin)[0].requires_grad_(False)
+    def reference(self, actor: Role, origin: Pretrained) -> GPTModel:
+        """The frozen model that `actor` is kept close to. `origin` is where its weights come from."""
+        return self._build(Actor, origin)[0].model.requires_grad_(False)
 
     def trained(self, name: str, role: type[AnyRole], origin: Pretrained, lr: float | None) -> tuple[AnyRole, Learner]:
         built, weights = self._build(role, origin)
+        self._trained[name] = origin
         learner = Learner(name, built.model, self.config.optim if lr is None else replace(self.config.optim, lr=lr))
         if built.model.dtype not in (torch.float32, self._stored_dtype(origin)):
             # The masters get the digits that the 16-bit weights lost.
             learner.optimizer.load("weight", weights)
         return built, learner
 
-    def export(self, weights: StoredShards, folder: Path) -> None:
-        """In fp32, unless both the start and the run were of one 16-bit type."""
-        dtype = torch.promote_types(self._stored_dtype(self.origin), self.options["dtype"])
-        export_model(weights, self.origin, dtype, folder)
+    def describe(self, folder: Path) -> None:
+        """Writes what makes a checkpoint exportable by itself: each trained model's configs, and the tokenizer."""
+        for name, origin in self._trained.items():
+            config = copy.deepcopy(origin.hf_config)
+            # An export is fp32, unless both the start and the run were of one 16-bit type.
+            config.dtype = torch.promote_types(self._stored_dtype(origin), self.options["dtype"])
+            origin.save_configs(folder / name, config)
         self.tokenizer.hf.chat_template = read_chat_template(self.config.data) or self.tokenizer.hf.chat_template
-        self.tokenizer.save(folder)
+        self.tokenizer.save(folder / "tokenizer")
 
     def _is_random(self, origin: Pretrained) -> bool:
         return self.config.model.random_init and origin is self.origin

@@ -12,13 +12,13 @@ from mpt.parallel.layout import Layout
 from mpt.training.checkpoint import Checkpoint, write_checkpoint
 from mpt.training.config import RunConfig
 from mpt.training.console import Console
-from mpt.training.files import publish, staging, sync
+from mpt.training.export import export_checkpoint
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
 from mpt.training.metrics import Metrics, Stopwatch
 from mpt.training.output import Output
 from mpt.training.runtime import peak_memory_gib
-from mpt.training.settings import checked_copy
+from mpt.training.settings import checked_copy, flat_settings
 
 Config = TypeVar("Config", bound=RunConfig)
 
@@ -64,7 +64,8 @@ class Trainer(ABC, Generic[Config]):
                 while self.step < config.train.steps:
                     rows.append(self._logged_step(output))
                 if world.is_first:
-                    self._export(output)
+                    export_checkpoint(output.checkpoint(self.step), output.export)
+                    self.console.say(f"The model is in {output.export}")
                 world.barrier()
         finally:
             self.output = None
@@ -72,9 +73,10 @@ class Trainer(ABC, Generic[Config]):
 
     def save_checkpoint(self, folder: str | Path) -> None:
         optimizers = {learner.name: learner.state() for learner in self.learners}
-        state = {"optimizers": optimizers, "best": self.best, "job": self.job_state()}
+        settings = flat_settings(self.config)
+        state = {"settings": settings, "optimizers": optimizers, "best": self.best, "job": self.job_state()}
         tensors = {group: shards for learner in self.learners for group, shards in learner.tensors().items()}
-        write_checkpoint(Path(folder), self.step, state, tensors, self.layout.world)
+        write_checkpoint(Path(folder), self.step, state, tensors, self.loader.describe, self.layout.world)
 
     def load_checkpoint(self, folder: str | Path, is_resume: bool = False) -> None:
         """From any layout. With `is_resume` the data must be the same, and the best evaluation is remembered."""
@@ -146,14 +148,6 @@ class Trainer(ABC, Generic[Config]):
             if is_best and is_missing:
                 Checkpoint(output.best).copy_to(numbered)
             output.prune()
-
-    def _export(self, output: Output) -> None:
-        weights = Checkpoint(output.checkpoint(self.step)).tensors(f"{self.learners[0].name}.weight")
-        self.loader.export(weights, staging(output.export))
-        for path in staging(output.export).iterdir():
-            sync(path)
-        publish(output.export)
-        self.console.say(f"The model is in {output.export}")
 
 
 def _newest_checkpoint(output: Output) -> Checkpoint | None:

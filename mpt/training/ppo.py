@@ -77,7 +77,7 @@ class PPOTrainer(Trainer[PPOConfig]):
         self.critic, critic_learner = loader.trained("critic", Critic, critic, config.critic.lr)
         self.learners = [actor_learner, critic_learner]
         has_reference = algorithm.kl_coef > 0 or algorithm.loss not in LOSSES
-        self.reference = loader.frozen(Actor, reference) if has_reference else None
+        self.reference = loader.reference(self.actor, reference) if has_reference else None
         self._reference_print = loader.fingerprint(reference) if has_reference else None
         engine = engine or build_rollout(config.rollout, self.actor, loader.tokenizer)
         self.collector = Collector(engine, loader.tokenizer, self.layout, positions)
@@ -191,14 +191,12 @@ class PPOTrainer(Trainer[PPOConfig]):
 
     def _add_model_outputs(self, samples: list[Sample]) -> None:
         microbatches = make_microbatches(samples, self.config.train.microbatch_tokens, self.layout)
-        roles = {"values": self.critic, "ref_logprobs": self.reference}
+        models = {"values": self.critic.model, "ref_logprobs": self.reference}
         if any("sampler_logprobs" not in sample.series for sample in samples):
-            roles["sampler_logprobs"] = self.actor
-        for name, role in roles.items():
-            if role is not None:
-                store_series(
-                    samples, name, forward_scores(role.model, microbatches, self.config.rollout.temperature)[:, 0]
-                )
+            models["sampler_logprobs"] = self.actor.model
+        for name, model in models.items():
+            if model is not None:
+                store_series(samples, name, forward_scores(model, microbatches, self.config.rollout.temperature)[:, 0])
         for sample in samples:
             sample.series["old_logprobs"] = sample.series["sampler_logprobs"]
 

@@ -1,0 +1,32 @@
+"""Commands whose arguments are a recipe or a file, and then `key=value` pairs."""
+
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from mpt.training.schema import schema_keys
+
+Config = TypeVar("Config")
+Settings = Annotated[
+    list[str] | None, typer.Argument(metavar="[RECIPE | FILE.yaml] [KEY=VALUE]...", show_default=False)
+]
+
+
+def add_keyed_command(app: typer.Typer, name: str, schema: type[Config], run: Callable[[Config], None]) -> None:
+    """`run` gets the checked config. Its docstring is the command's help, which then lists the schema's keys."""
+
+    class ListingKeys(typer.core.TyperCommand):
+        def format_epilog(self, ctx: Any, formatter: Any) -> None:
+            rows = [(f"{name}={key.default_text}", key.meaning) for name, key in schema_keys(schema).items()]
+            with formatter.section("Keys, with their defaults"):
+                formatter.write_dl(rows, col_max=36)
+
+    @app.command(name, cls=ListingKeys, help=run.__doc__)
+    def command(settings: Settings = None) -> None:
+        from mpt.training.settings import load_config
+
+        words = settings or []
+        has_source = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))
+        run(load_config(words[0] if has_source else None, words[has_source:], schema))
