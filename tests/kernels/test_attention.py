@@ -75,6 +75,15 @@ def assert_matches_dense(tensors, plan, backend, **options):
         torch.testing.assert_close(got, wanted.float(), rtol=1e-5, atol=2e-5)
 
 
+def assert_as_exact_as_plain_torch(tensors, plan, backend, **options):
+    exact = both_passes(dense_attention, [x.double() for x in tensors], plan, **options)
+    plain = both_passes(dense_attention, tensors, plan, **options)
+    actual = both_passes(attention, tensors, plan, backend=backend, **options)
+    for got, yardstick, wanted in zip(actual, plain, exact, strict=True):
+        assert got.dtype == tensors[0].dtype
+        assert (got - wanted).norm() <= (yardstick - wanted).norm()
+
+
 def slopes(heads, device):
     return 0.5 ** torch.arange(1, heads + 1, device=device)
 
@@ -138,12 +147,15 @@ def test_16_bit_error_is_within_that_of_plain_torch(size, window, dtype, backend
     plan = forest([(130, 70, 57), 4], device) if size < 256 else forest([(40, 20, 10)], device)
     tensors = random_tensors(plan, 2, 1, size, dtype)
     options = {"window": window, "alibi_slopes": slopes(2, device) if window else None}
-    exact = both_passes(dense_attention, [x.double() for x in tensors], plan, **options)
-    plain = both_passes(dense_attention, tensors, plan, **options)
-    actual = both_passes(attention, tensors, plan, backend=backend, **options)
-    for got, yardstick, wanted in zip(actual, plain, exact, strict=True):
-        assert got.dtype == dtype
-        assert (got - wanted).norm() <= (yardstick - wanted).norm()
+    assert_as_exact_as_plain_torch(tensors, plan, backend, **options)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_hopper_tiles_under_the_interpreter_too(size, device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr("mpt_kernels.backend.cuda_capability", lambda _: 90)
+    plan = forest([(200, 70, 5)], device)
+    assert_as_exact_as_plain_torch(random_tensors(plan, 1, 1, size, torch.float16), plan, "triton")
 
 
 @both_backends

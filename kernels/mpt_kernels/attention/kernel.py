@@ -61,13 +61,14 @@ def _bias_and_mask(
     end, positions, num_keys = layout
     if slope is not None or (EDGE and window is not None):
         query_position = tl.load(positions + queries, queries < num_keys, other=0)
-        distance = query_position - tl.load(positions + keys, keys < num_keys, other=0)
+        key_position = tl.load(positions + keys, keys < num_keys, other=0)
     if slope is not None:
-        products -= slope * distance.to(tl.float32)
+        # Converted before they broadcast, which is far fewer conversions, and exact up to 2 ** 24.
+        products -= slope * (query_position.to(tl.float32) - key_position.to(tl.float32))
     if EDGE:
         visible = (keys <= queries) & (queries < tl.load(end + keys, keys < num_keys, other=0))
         if window is not None:
-            visible &= distance < window
+            visible &= query_position - window < key_position
         products = tl.where(visible, products, float("-inf"))
     return products
 

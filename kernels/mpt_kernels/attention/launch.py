@@ -33,14 +33,14 @@ HOPPER_TILES = {
 }
 # These fit the 99 KB of shared memory that consumer cards have.
 AMPERE_TILES = {
-    64: (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
+    64: (Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
     128: (Tile(128, 32, 8, 3), Tile(64, 32, 4, 3), Tile(32, 64, 8, 2)),
-    256: (Tile(64, 32, 8, 2), Tile(32, 32, 8, 2), Tile(16, 32, 8, 2)),
+    256: (Tile(32, 32, 8, 2), Tile(32, 32, 8, 2), Tile(16, 32, 8, 2)),
 }
 FP32_TILES = {
     64: (Tile(32, 32, 4, 2),) * 3,
     128: (Tile(32, 16, 4, 2), Tile(32, 16, 4, 2), Tile(16, 32, 4, 2)),
-    256: (Tile(16, 16, 4, 1),) * 3,
+    256: (Tile(16, 16, 8, 1),) * 3,
 }
 
 
@@ -57,7 +57,7 @@ class _Launcher:
         slopes: torch.Tensor | None,
         window: int | None,
     ) -> None:
-        self.plan, self.window, self.device = plan, window, q.device
+        self.plan, self.window = plan, window
         _, heads, size = q.shape
         if q.dtype == torch.float32:
             table = FP32_TILES
@@ -66,16 +66,17 @@ class _Launcher:
         block_d = max(16, 1 << (size - 1).bit_length())
         self.forward_tile, self.query_tile, self.key_tile = table[max(block_d, 64)]
         self.operands = [value for x in (q, k, v) for value in (x, x.stride(0), x.stride(1))]
-        self.common = {"end": plan.device_end, "positions": plan.device_positions, "num_keys": plan.num_keys}
-        self.common |= {"slopes": slopes, "window": window, "scale": scale}
+        self.common: dict[str, Any] = {"end": plan.device_end, "positions": plan.device_positions}
+        self.common |= {"num_keys": plan.num_keys, "slopes": slopes, "window": window, "scale": scale}
         self.common |= {"HEADS": heads, "GROUP": heads // k.shape[1], "D": size, "BLOCK_D": block_d}
+        if slopes is not None or q.dtype == torch.float32:
+            self.common["maxnreg"] = 255  # Left to choose, the assembler spills these to fit in one more program.
 
     def schedule(self, build: Callable[..., Schedule], tile: Tile) -> Schedule:
         return self.plan.derive(build, tile.queries, tile.keys, self.window)
 
     def run(self, function: Any, tile: Tile, schedule: Schedule, per_tile: int, *tensors: Any, **rest: int) -> None:
-        # Triton launches on the current device, which need not be the tensors'.
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+        with torch.cuda.device_of(schedule.programs):  # Triton launches on the current device.
             function[(len(schedule.programs) * per_tile,)](
                 *self.operands,
                 *tensors,
