@@ -1,0 +1,9 @@
+"""Losses on pairs of a chosen and a rejected answer."""
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+
+def pairwise_loss(margins: Tensor) -> Tensor:
+    """The Bradley-Terry loss of each pair, from the chosen score less the rejected one. It cannot overflow."""
+    return -logsigmoid(margins.float())
