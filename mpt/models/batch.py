@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpt.models.dropout import Dropout
 from mpt_kernels.attention import AttentionPlan
 from mpt_kernels.decode import PageTables
 
@@ -26,6 +27,7 @@ class TokenBatch:
     """Where each token's key and value are written in the cache."""
     earlier_slots: Tensor | None = None
     """Cached tokens that come before the first row, when a long prompt is read in chunks."""
+    dropout: Dropout | None = None
 
     @staticmethod
     def packed(ids: np.ndarray, positions: np.ndarray, end: np.ndarray, device: torch.device) -> "TokenBatch":

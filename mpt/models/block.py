@@ -1,5 +1,7 @@
 """One transformer block, on rows `[T, hidden]`."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,11 +19,11 @@ from mpt_kernels.rotary import rotary_qkv
 
 
 class Norm(nn.Module):
-    def __init__(self, config: GPTConfig, layout: Layout, dtype: torch.dtype, kernels: Backend) -> None:
+    def __init__(self, config: GPTConfig, layout: Layout, dtype: torch.dtype, kernels: Backend, size: int = 0) -> None:
         super().__init__()
         self.config, self.kernels = config, kernels
-        self.weight = zero_parameter(layout, dtype, config.hidden_size)
-        self.bias = None if config.rms_norm else zero_parameter(layout, dtype, config.hidden_size)
+        self.weight = zero_parameter(layout, dtype, size or config.hidden_size)
+        self.bias = None if config.rms_norm else zero_parameter(layout, dtype, size or config.hidden_size)
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""
@@ -29,33 +31,51 @@ class Norm(nn.Module):
         return add_norm(x, residual, self.weight, self.bias, eps=eps, rms=rms, backend=self.kernels)
 
 
+def alibi_slopes(heads: int) -> list[float]:
+    """A geometric series for the largest power of two of heads; further heads fall between its terms."""
+    power = 1 << (heads.bit_length() - 1)
+    return [2 ** (-8 * (head + 1 if head < power else head - power + 0.5) / power) for head in range(heads)]
+
+
 class Attention(nn.Module):
     def __init__(self, config: GPTConfig, depth: int, layout: Layout, dtype: torch.dtype, kernels: Backend) -> None:
         super().__init__()
         self.kernels, self.head_dim, self.heads = kernels, config.head_dim, config.num_heads // layout.tp.size
-        self.scale = (config.attention_scale or config.head_dim**-0.5) / (depth + 1 if config.scale_by_depth else 1)
+        scale = (config.attention_scale or config.head_dim**-0.5) / (depth + 1 if config.scale_by_depth else 1)
+        window = config.windows[depth] if config.windows else None
+        self.options: dict[str, Any] = {"scale": scale, "window": window, "backend": kernels}
+        if config.alibi:
+            own = alibi_slopes(config.num_heads)[layout.tp.rank * self.heads :][: self.heads]
+            self.options["alibi_slopes"] = torch.tensor(own, dtype=torch.float32, device=layout.device)
         queries = Output(config.num_heads * config.head_dim)
         keys = Output(config.kv_heads * config.head_dim, copies=max(1, layout.tp.size // config.kv_heads))
         outputs = {"query": queries, "key": keys, "value": keys}
         bias = config.attention_bias
         self.qkv = ColumnParallelLinear(config.hidden_size, outputs, layout, bias=bias, dtype=dtype)
+        self.query_norm = Norm(config, layout, dtype, kernels, config.head_dim) if config.qk_norm else None
+        self.key_norm = Norm(config, layout, dtype, kernels, config.head_dim) if config.qk_norm else None
+        bias = bias if config.attention_out_bias is None else config.attention_out_bias
         self.out = RowParallelLinear(queries.features, config.hidden_size, layout, bias=bias, dtype=dtype)
 
     def forward(
         self, x: Tensor, batch: TokenBatch, rotary: Tensor | None, cache: tuple[Tensor, Tensor] | None
     ) -> Tensor:
         qkv = self.qkv(x, batch.sequence_parallel).unflatten(1, (-1, self.head_dim))
+        if self.query_norm is not None and self.key_norm is not None:
+            kv_heads = (qkv.shape[1] - self.heads) // 2
+            q, k, v = qkv.split_with_sizes((self.heads, kv_heads, kv_heads), 1)
+            qkv = torch.cat((self.query_norm(q, None)[0], self.key_norm(k, None)[0], v), 1)
         q, k, v = rotary_qkv(
             qkv, self.heads, rotary, batch.positions, cache=cache, slots=batch.slots, backend=self.kernels
         )
         if cache and isinstance(batch.visibility, PageTables):
-            mixed = decode_attention(q, *cache, batch.visibility, scale=self.scale, backend=self.kernels)
+            mixed = decode_attention(q, *cache, batch.visibility, **self.options)
         else:
             assert not isinstance(batch.visibility, PageTables)
             if cache and batch.earlier_slots is not None:
                 k = torch.cat((cache[0].flatten(0, 1)[batch.earlier_slots], k))
                 v = torch.cat((cache[1].flatten(0, 1)[batch.earlier_slots], v))
-            mixed = attention(q, k, v, batch.visibility, scale=self.scale, backend=self.kernels)
+            mixed = attention(q, k, v, batch.visibility, **self.options)
         return self.out(mixed.flatten(1), batch.sequence_parallel)
 
 
@@ -89,6 +109,7 @@ class MLP(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: GPTConfig, depth: int, layout: Layout, dtype: torch.dtype, kernels: Backend) -> None:
         super().__init__()
+        self.depth, self.post_norm = depth, config.post_norm
         self.attention_norm = Norm(config, layout, dtype, kernels)
         self.attention = Attention(config, depth, layout, dtype, kernels)
         self.mlp_norm = Norm(config, layout, dtype, kernels)
@@ -101,8 +122,18 @@ class Block(nn.Module):
         batch: TokenBatch,
         rotary: Tensor | None,
         cache: tuple[Tensor, Tensor] | None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None]:
         """The hidden state is `x + residual`, going in and coming out. The next norm does the adding."""
-        x, residual = self.attention_norm(x, residual)
-        x, stream = self.mlp_norm(self.attention(x, batch, rotary, cache), residual)
-        return self.mlp(x, batch.sequence_parallel), stream
+        dropout = batch.dropout
+        if self.post_norm:
+            x = residual = x if residual is None else x + residual
+        else:
+            x, residual = self.attention_norm(x, residual)
+        x = self.attention(x, batch, rotary, cache)
+        if dropout:
+            x = dropout(x, 2 * self.depth + 1)
+        normed, residual = (self.attention_norm if self.post_norm else self.mlp_norm)(x, residual)
+        x = self.mlp(normed, batch.sequence_parallel)
+        if dropout:
+            x = dropout(x, 2 * self.depth + 2)
+        return (self.mlp_norm(x, normed)[0], None) if self.post_norm else (x, residual)

@@ -32,6 +32,8 @@ class GPTConfig:
     activation: str = "gelu_tanh"
     gated_mlp: bool = False
     attention_bias: bool = True
+    attention_out_bias: bool | None = None
+    """None follows `attention_bias`."""
     mlp_bias: bool = True
     tied_embeddings: bool = True
     attention_scale: float | None = None
@@ -41,6 +43,23 @@ class GPTConfig:
     rotary_frequencies: tuple[float, ...] | None = None
     """Radians a position, for each pair of a head's features. None learns a table of positions instead."""
     rotary_amplitude: float = 1.0
+    alibi: bool = False
+    """Lowers attention scores with distance, in place of any table of positions."""
+    position_offset: int = 0
+    """Unused rows at the start of the learned table."""
+    windows: tuple[int | None, ...] = ()
+    """For each layer, how many positions a query sees, its own included. None or empty is all of them."""
+    qk_norm: bool = False
+    post_norm: bool = False
+    """Norms follow the residual additions instead of opening the branches."""
+    embedding_norm: bool = False
+    final_norm: bool = True
+    embedding_size: int | None = None
+    """The width of the embedding and the heads, if projections stand between them and the blocks."""
+    hidden_dropout: float = 0.0
+    """Only a record of what the checkpoint asks for: a batch brings its own dropout."""
+    attention_dropout: float = 0.0
+    """Likewise, and never applied."""
     init_std: float = 0.02
     eos_ids: tuple[int, ...] = ()
 

@@ -33,7 +33,10 @@ class Table(nn.Module):
 
 
 class GPTModel(nn.Module):
-    """This rank's shard of a decoder. With `scores`, it ends in that many numbers a token instead of a vocabulary."""
+    """This rank's shard of a decoder.
+
+    With `scores`, it ends in that many numbers a token instead of a vocabulary; with `value_head`, in both.
+    """
 
     rotary: Tensor | None
 
@@ -46,6 +49,7 @@ class GPTModel(nn.Module):
         kernels: str = "auto",
         weights: WeightSource | None = None,
         scores: int = 0,
+        value_head: bool = False,
         recompute: bool = False,
     ) -> None:
         super().__init__()
@@ -54,17 +58,24 @@ class GPTModel(nn.Module):
         self.kernels: Backend = resolve_backend(kernels, layout.device)
         self.padded_vocab_size = padded_vocab_size(config.vocab_size, layout.tp.size)
         first, last, hidden = layout.pp.is_first, layout.pp.is_last, config.hidden_size
-        self.is_tied = config.tied_embeddings and not scores
+        self.has_vocabulary, scores = value_head or not scores, scores or int(value_head)
+        self.is_tied = config.tied_embeddings and self.has_vocabulary
+        width = config.embedding_size or hidden
 
-        vocabulary = functools.partial(VocabParallelEmbedding, config.vocab_size, hidden, layout, dtype=dtype)
+        vocabulary = functools.partial(VocabParallelEmbedding, config.vocab_size, width, layout, dtype=dtype)
+        norm = functools.partial(Norm, config, layout, dtype, self.kernels)
         self.embedding = vocabulary() if first or (last and self.is_tied) else None
-        learns_positions = first and config.rotary_frequencies is None
-        self.positions = Table(config.max_positions, hidden, layout, dtype) if learns_positions else None
+        self.project_in = Table(hidden, width, layout, dtype) if first and width != hidden else None
+        self.embedding_norm = norm() if first and config.embedding_norm else None
+        learns_positions = first and config.rotary_frequencies is None and not config.alibi
+        rows = config.max_positions + config.position_offset
+        self.positions = Table(rows, hidden, layout, dtype) if learns_positions else None
         depths = layout.pp.share(config.num_layers)
         self.layers = nn.ModuleDict({str(depth): Block(config, depth, layout, dtype, self.kernels) for depth in depths})
-        self.final_norm = Norm(config, layout, dtype, self.kernels) if last else None
-        self.head = vocabulary() if last and not (self.is_tied or scores) else None
-        self.score = Table(scores, hidden, layout, dtype) if last and scores else None
+        self.final_norm = norm() if last and config.final_norm else None
+        self.project_out = Table(width, hidden, layout, dtype) if last and width != hidden else None
+        self.head = vocabulary() if last and self.has_vocabulary and not self.is_tied else None
+        self.score = Table(scores, width, layout, dtype) if last and scores else None
         # Not a buffer, which `Module.to` would round to 16 bits.
         self.rotary = _rotary_table(config, layout.device)
         fill_weights(self, layout, weights or RandomWeights(std=config.init_std))
@@ -98,9 +109,13 @@ class GPTModel(nn.Module):
             else:
                 x, residual = block(*arguments)
         if self.final_norm is not None:
-            return self.final_norm(x, residual)[0]
-        # A stage with no layers still hands on a tensor of its own, since its input is a receive buffer.
-        return x.clone() if residual is None else x + residual
+            x = self.final_norm(x, residual)[0]
+        elif residual is not None:
+            x = x + residual
+        elif x is incoming:
+            # A stage with no layers still hands on a tensor of its own, since its input is a receive buffer.
+            x = x.clone()
+        return x if self.project_out is None else F.linear(x, self.project_out.weight)
 
     def head_input(self, hidden: Tensor) -> Tensor:
         """All rows of a sequence-parallel result, for a head that returns only this rank's term of their gradient."""
@@ -165,10 +180,16 @@ class GPTModel(nn.Module):
     def _embed(self, batch: TokenBatch) -> tuple[Tensor, Tensor | None]:
         assert self.embedding is not None
         x, tp = self.embedding(batch.ids, batch.sequence_parallel), self.layout.tp
-        if self.positions is None:
-            return x, None
-        positions = batch.positions.view(tp.size, -1)[tp.rank] if batch.sequence_parallel else batch.positions
-        return x, embed(positions, self.positions.weight)
+        if self.project_in is not None:
+            x = F.linear(x, self.project_in.weight)
+        if self.embedding_norm is not None:
+            x = self.embedding_norm(x, None)[0]
+        placed = None
+        if self.positions is not None:
+            positions = batch.positions.view(tp.size, -1)[tp.rank] if batch.sequence_parallel else batch.positions
+            offset = self.config.position_offset
+            placed = embed(positions + offset if offset else positions, self.positions.weight)
+        return (batch.dropout(x if placed is None else x + placed, 0), None) if batch.dropout else (x, placed)
 
 
 def _rotary_table(config: GPTConfig, device: torch.device) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Samples as micro-batches on the device, and forward passes over them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,10 +9,14 @@ from torch import Tensor
 
 from mpt.data.packing import Extents, pack_samples
 from mpt.data.sample import Sample
+from mpt.errors import require
 from mpt.models.batch import TokenBatch, upload
+from mpt.models.dropout import Dropout, row_seeds
 from mpt.models.gpt import GPTModel
+from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.parallel.pipeline import run_forward
+from mpt_kernels.sampling.noise import row_keys
 
 # Matmul kernels are fastest on a multiple of this many rows.
 ROW_MULTIPLE = 8
@@ -26,6 +31,12 @@ class Microbatch:
         self.batch = TokenBatch.packed(pack.ids, pack.positions, pack.end, device)
         self.rows, self.targets = upload(pack.scored_rows, device), upload(pack.targets, device)
 
+    def add_dropout(self, rate: float, seed: int, tp: Axis) -> None:
+        require(0 <= rate < 1, f"A dropout rate must be at least 0 and below 1, not {rate}.")
+        seeds = upload(row_seeds(self.samples, len(self.batch.ids), seed), self.device)
+        keys = row_keys(seeds, self.batch.positions).view(tp.size, -1)[tp.rank]
+        self.batch = replace(self.batch, dropout=Dropout(rate, keys))
+
     def series(self, name: str) -> Tensor:
         """`[N]`: one of the samples' series."""
         runs = [sample.series[name][sample.loss_mask] for sample in self.samples]
@@ -39,15 +50,24 @@ class Microbatch:
         return lambda values: values.new_zeros(len(cells) * width).index_copy(0, index, values).view(-1, width)
 
 
-def make_microbatches(samples: Sequence[Sample], tokens: int, layout: Layout) -> list[Microbatch]:
-    """Balanced micro-batches of about `tokens` rows at most. With stages: at least one each, all of one length."""
+def make_microbatches(
+    samples: Sequence[Sample], tokens: int, layout: Layout, dropout: tuple[float, int] | None = None
+) -> list[Microbatch]:
+    """Balanced micro-batches of about `tokens` rows at most. With stages: at least one each, all of one length.
+
+    `dropout` is a rate and a seed. Its masks follow the group ids, which must then be the same on any layout.
+    """
     extents = Extents.of(samples)
     runs = extents.split(layout.pp.size, tokens)
     lengths = np.array([max(1, extents[run].total) for run in runs])
     if layout.pp.size > 1:
         lengths[:] = lengths.max()
     lengths += -lengths % np.lcm(ROW_MULTIPLE, layout.tp.size)
-    return [Microbatch(samples[run], int(length), layout.device) for run, length in zip(runs, lengths, strict=True)]
+    made = [Microbatch(samples[run], int(length), layout.device) for run, length in zip(runs, lengths, strict=True)]
+    if dropout and dropout[0]:
+        for microbatch in made:
+            microbatch.add_dropout(*dropout, layout.tp)
+    return made
 
 
 def scored_rows(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
@@ -61,7 +81,7 @@ def scored_values(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Te
 
 
 def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperature: float = 1.0) -> np.ndarray:
-    """For all scored tokens, on every rank: log-probs `[N, 1]`, or `[N, scores]` from a model with a score head."""
+    """For all scored tokens, on every rank: a column of log-probs, the score head's columns, or both in that order."""
     pp = model.layout.pp
 
     def stage(index: int, incoming: Tensor | None) -> Tensor:
@@ -69,9 +89,13 @@ def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperat
         hidden = model.run_stage(microbatch.batch, incoming)
         if not pp.is_last:
             return hidden
+        columns = []
+        if model.has_vocabulary:
+            rows = scored_rows(model, microbatch, hidden)
+            columns.append(model.token_logprobs(rows, microbatch.targets, temperature)[:, None])
         if model.score is not None:
-            return scored_values(model, microbatch, hidden)
-        return model.token_logprobs(scored_rows(model, microbatch, hidden), microbatch.targets, temperature)[:, None]
+            columns.append(scored_values(model, microbatch, hidden))
+        return torch.cat(columns, dim=1)
 
     shapes = [model.activation_shape(microbatch.batch) for microbatch in microbatches]
     results = run_forward(stage, shapes, model.dtype, model.layout)

@@ -1,7 +1,7 @@
 """Fills sharded tensors and stores them, in a form that does not depend on the layout."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,10 +21,11 @@ class WeightSource(Protocol):
         """Writes the shard's rectangle of the whole tensor into `shard.data`."""
 
 
-def fill_weights(model: nn.Module, layout: Layout, source: WeightSource) -> None:
+def fill_weights(model: nn.Module, layout: Layout, source: WeightSource, skip: Set[Tensor] = frozenset()) -> None:
     for part in model_parts(model, layout.tp):
-        for shard in part.shards(part.parameter.data.view(-1)):
-            source.fill(shard)
+        if part.parameter not in skip:
+            for shard in part.shards(part.parameter.data.view(-1)):
+                source.fill(shard)
 
 
 def unique_weights(model: nn.Module, layout: Layout, tied: nn.Parameter | None) -> Iterator[Shard]:
@@ -48,6 +49,16 @@ class RandomWeights:
             generator = torch.Generator(device).manual_seed(derive_seed(self.seed, shard.name))
             whole = torch.empty(shard.shape, device=device).normal_(std=self.std, generator=generator)
             shard.data.copy_(whole[shard.index])
+
+
+class PatchedWeights:
+    """`base`, but for the tensors whose names have one of the given endings."""
+
+    def __init__(self, base: WeightSource, patches: Mapping[str, WeightSource]) -> None:
+        self.base, self.patches = base, patches
+
+    def fill(self, shard: Shard) -> None:
+        next((source for end, source in self.patches.items() if shard.name.endswith(end)), self.base).fill(shard)
 
 
 def open_safetensors(path: Path) -> Any:

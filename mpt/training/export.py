@@ -19,7 +19,10 @@ def export_checkpoint(source: Path, target: Path, role: str | None = None) -> No
     origin, folder = Pretrained(source / role), staging(target)
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(source / "tokenizer", folder)
-    export_model(checkpoint.tensors(f"{role}.weight"), origin, origin.hf_config.dtype, folder)
+    weights = checkpoint.tensors(f"{role}.weight")
+    if origin.hf_config.architectures == [origin.family.causal_lm_class]:
+        weights.shapes.pop("score.weight", None)
+    export_model(weights, origin, origin.hf_config.dtype, folder)
     for path in folder.rglob("*"):
         sync(path)
     publish(target)

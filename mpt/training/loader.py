@@ -12,9 +12,9 @@ from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError, require
 from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import Pretrained
-from mpt.models.roles import Actor, Role
+from mpt.models.roles import Actor, RewardModel, Role
 from mpt.parallel.layout import Layout
-from mpt.parallel.weights import RandomWeights, WeightSource
+from mpt.parallel.weights import PatchedWeights, RandomWeights, WeightSource
 from mpt.training.config import RunConfig
 from mpt.training.learner import Learner
 from mpt.training.runtime import DTYPES, choose_precision, keep_freed_memory
@@ -39,7 +39,7 @@ class ModelLoader:
         self.origin = Pretrained(str(config.model.path))
         self.origin.config.check_tp(layout.tp.size)
         self.tokenizer = Tokenizer.load(self.origin.path)
-        self._trained: dict[str, Pretrained] = {}
+        self._trained: dict[str, Role] = {}
         if layout.device.type == "cpu":
             keep_freed_memory()
 
@@ -61,11 +61,16 @@ class ModelLoader:
 
     def reference(self, actor: Role, origin: Pretrained) -> GPTModel:
         """The frozen model that `actor` is kept close to. `origin` is where its weights come from."""
-        return self._build(Actor, origin)[0].model.requires_grad_(False)
+        return self._build(origin, *self._read(Actor, origin)).requires_grad_(False)
 
-    def trained(self, name: str, role: type[AnyRole], origin: Pretrained, lr: float | None) -> tuple[AnyRole, Learner]:
-        built, weights = self._build(role, origin)
-        self._trained[name] = origin
+    def trained(
+        self, name: str, role: type[AnyRole], origin: Pretrained, lr: float | None, value_head: bool = False
+    ) -> tuple[AnyRole, Learner]:
+        """`value_head` gives an actor a zeroed score head beside its vocabulary head."""
+        scores, weights = self._read(role, origin)
+        if value_head:
+            weights = PatchedWeights(weights, {"score.weight": RandomWeights(std=0)})
+        built = self._trained[name] = role(self._build(origin, scores, weights, value_head), origin)
         learner = Learner(name, built.model, self.config.optim if lr is None else replace(self.config.optim, lr=lr))
         if built.model.dtype not in (torch.float32, self._stored_dtype(origin)):
             # The masters get the digits that the 16-bit weights lost.
@@ -74,8 +79,11 @@ class ModelLoader:
 
     def describe(self, folder: Path) -> None:
         """Writes what makes a checkpoint exportable by itself: each trained model's configs, and the tokenizer."""
-        for name, origin in self._trained.items():
-            config = copy.deepcopy(origin.hf_config)
+        for name, role in self._trained.items():
+            origin = role.origin
+            assert origin
+            config, family = copy.deepcopy(origin.hf_config), origin.family
+            config.architectures = [family.causal_lm_class if role.model.has_vocabulary else family.classifier_class]
             # An export is fp32, unless both the start and the run were of one 16-bit type.
             config.dtype = torch.promote_types(self._stored_dtype(origin), self.options["dtype"])
             origin.save_configs(folder / name, config)
@@ -88,14 +96,14 @@ class ModelLoader:
     def _stored_dtype(self, origin: Pretrained) -> torch.dtype:
         return self.options["dtype"] if self._is_random(origin) else origin.dtype
 
-    def _build(self, role: type[AnyRole], origin: Pretrained) -> tuple[AnyRole, WeightSource]:
-        weights: WeightSource
+    def _read(self, role: type[Role], origin: Pretrained) -> tuple[int, WeightSource]:
+        random = RandomWeights(self.config.train.seed, origin.config.init_std)
         if self._is_random(origin):
-            scores, weights = role.scores, RandomWeights(self.config.train.seed, origin.config.init_std)
-        else:
-            scores, weights = role.read(origin)
-        recompute = self.config.train.recompute
-        model = GPTModel(
-            origin.config, self.layout, weights=weights, scores=scores, recompute=recompute, **self.options
-        )
-        return role(model, origin), weights
+            return role.scores, random
+        if issubclass(role, RewardModel) and not origin.scores:
+            return 1, PatchedWeights(origin.weights(scores=1, new_score=True), {"score.weight": random})
+        return role.read(origin)
+
+    def _build(self, origin: Pretrained, scores: int, weights: WeightSource, value_head: bool = False) -> GPTModel:
+        options = self.options | {"scores": scores, "value_head": value_head, "recompute": self.config.train.recompute}
+        return GPTModel(origin.config, self.layout, weights=weights, **options)

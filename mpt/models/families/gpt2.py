@@ -21,6 +21,8 @@ def read_config(hf: Any) -> GPTConfig:
         tied_embeddings=hf.tie_word_embeddings,
         attention_scale=None if hf.scale_attn_weights else 1.0,
         scale_by_depth=hf.scale_attn_by_inverse_layer_idx,
+        hidden_dropout=hf.resid_pdrop,
+        attention_dropout=hf.attn_pdrop,
         init_std=hf.initializer_range,
     )
 

@@ -44,6 +44,7 @@ def read_config(hf: Any) -> GPTConfig:
         tied_embeddings=hf.tie_word_embeddings,
         rotary_frequencies=frequencies,
         rotary_amplitude=amplitude,
+        attention_dropout=hf.attention_dropout or 0.0,
         init_std=hf.initializer_range,
     )
 
