@@ -1,6 +1,5 @@
 """What to sample, and the engine's limits."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,7 +22,11 @@ class SamplingConfig:
 
     def __post_init__(self) -> None:
         require(self.max_new_tokens >= 1, f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
-        require(0 <= self.temperature < math.inf, f"temperature must be 0 or more, not {self.temperature}.")
+        # Beyond these bounds, scaled logits overflow in fp32.
+        require(
+            self.temperature == 0 or 1e-6 <= self.temperature <= 1e6,
+            f"temperature must be 0 or from 1e-6 to 1e6, not {self.temperature}.",
+        )
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
         require(
             self.n_samples_per_prompt >= 1, f"samples_per_prompt must be at least 1, not {self.n_samples_per_prompt}."

@@ -9,12 +9,12 @@ import torch
 
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
-from mpt.generation.cache import KVCache
+from mpt.generation.cache import PAGE_SIZE, KVCache
 from mpt.generation.config import EngineConfig, SamplingConfig
 from mpt.generation.decode_step import MAX_BURST
 from mpt.generation.decoder import CudaGraphs, Decoder
 from mpt.generation.prefill import prefill
-from mpt.generation.scheduler import Generation, Prefix, Scheduler
+from mpt.generation.scheduler import Generation, Scheduler
 from mpt.models.gpt import GPTModel
 from mpt.seeds import derive_seed
 
@@ -41,30 +41,61 @@ class Engine:
     def is_idle(self) -> bool:
         return not (self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, prompt_ids: Sequence[int] | np.ndarray, sampling: SamplingConfig, seed: int) -> list[Generation]:
-        """Queues a prompt's samples. Each one's tokens depend only on the weights, `seed` and its index."""
-        prompt, config = np.asarray(prompt_ids, np.int64), self.model.config
-        require(len(prompt), "A prompt has no tokens.")
+    @property
+    def max_length(self) -> int:
+        """The most tokens that a prompt and its continuation can have together."""
+        return min(self.model.config.max_positions, (self.cache.limit - 1) * PAGE_SIZE)
+
+    def check(self, prompt_ids: Sequence[int] | np.ndarray, new_tokens: int) -> None:
+        config, length = self.model.config, len(prompt_ids)
+        require(length, "A prompt has no tokens.")
         require(
-            prompt.min() >= 0 and prompt.max() < config.vocab_size, f"Token ids must be in [0, {config.vocab_size})."
-        )
-        require(
-            len(prompt) + sampling.max_new_tokens <= config.max_positions,
-            f"A prompt of {len(prompt)} tokens and max_new_tokens={sampling.max_new_tokens} exceed "
+            length + new_tokens <= config.max_positions,
+            f"A prompt of {length} tokens and max_new_tokens={new_tokens} exceed "
             f"the model's {config.max_positions} positions.",
         )
+        require(
+            np.min(prompt_ids) >= 0 and np.max(prompt_ids) < config.vocab_size,
+            f"Token ids must be in [0, {config.vocab_size}).",
+        )
+        require(
+            length + new_tokens <= self.max_length,
+            f"A prompt of {length} tokens and max_new_tokens={new_tokens} exceed the {max(self.max_length, 0)} tokens "
+            "that the KV cache's budget holds. Raise rollout.cache_gib, or lower max_new_tokens.",
+        )
+
+    def add(
+        self,
+        prompt_ids: Sequence[int] | np.ndarray,
+        sampling: SamplingConfig,
+        seed: int,
+        first_index: int = 0,
+        generated: int = 0,
+        session: str | None = None,
+    ) -> list[Generation]:
+        """Queues a prompt's samples. Each one's tokens depend only on the weights, `seed` and its index.
+
+        The other arguments continue a sample: indices count from `first_index`, a stop string may begin in the
+        prompt's last `generated` tokens, and a `session` that ended by length needs no prefill to go on.
+        """
+        self.check(prompt_ids, sampling.max_new_tokens)
+        require(0 <= generated <= len(prompt_ids), f"generated must be from 0 to the prompt's length, not {generated}.")
         require(self.tokenizer or not sampling.stop, "Stop strings need a tokenizer.")
         stop_ids = frozenset(sampling.stop_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
-        prefix = Prefix(prompt[:-1])
+        prompt = np.array(prompt_ids, np.int64)
+        prefix = self.scheduler.prefix_of(prompt)
         group = [
-            Generation(prompt, sampling, derive_seed(seed, index), stop_ids, prefix)
+            Generation(
+                prompt,
+                sampling,
+                derive_seed(seed, first_index + index),
+                stop_ids,
+                prefix,
+                generated=generated,
+                session=(session, index) if session else None,
+            )
             for index in range(sampling.n_samples_per_prompt)
         ]
-        require(
-            group[0].most_pages <= self.cache.limit,
-            f"One sequence needs {group[0].most_pages * self.cache.page_bytes / 2**30:.3g} GiB of KV cache, which is "
-            "more than the budget. Raise cache_gib, or lower max_new_tokens.",
-        )
         self.scheduler.waiting += group
         self._has_newcomers = True
         return group
@@ -94,7 +125,9 @@ class Engine:
             prefill(self.model, self.cache, unread, self.config.prefill_tokens)
         if not (rows := scheduler.running):
             return []
-        history = self.decoder.decode(rows, min(self.burst, max(row.tokens_left for row in rows)))
+        # A row that idles past its budget overwrites its last slot, which a session will need again.
+        limits = [self.burst, max(row.tokens_left for row in rows), *(row.tokens_left for row in rows if row.session)]
+        history = self.decoder.decode(rows, min(limits))
         tokens, logprobs = history[:, 0].T.astype(np.int64).tolist(), history[:, 1].T.tolist()
         for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):
             self._extend(row, new_tokens[: row.tokens_left], new_logprobs)
@@ -113,6 +146,8 @@ class Engine:
         self.version = version
         while self.scheduler.running:
             self.scheduler.preempt_newest()
+        while self.scheduler.parked:
+            self.scheduler.evict_oldest()
         self._has_newcomers = True
 
     def free_memory(self) -> None:
@@ -136,12 +171,18 @@ class Engine:
             row.finish_reason = "length"
 
     def _tokens_to_stop_string(self, row: Generation, tokens: list[int]) -> int | None:
+        assert self.tokenizer
+        decode, stops = self.tokenizer.ids_to_text, row.sampling.stop
         # A token has at least a byte, so a stop string cannot reach further back than this.
-        context = row.tokens[-max(len(stop.encode()) for stop in row.sampling.stop) - STOP_CONTEXT_TOKENS :]
+        reach = min(max(len(stop.encode()) for stop in stops) + STOP_CONTEXT_TOKENS, row.generated + len(row.tokens))
+        # One token more, whose text is left out: some tokenizers drop the space that a text opens with.
+        context = (row.prompt_ids[-reach - 1 :].tolist() + row.tokens[-reach - 1 :])[-reach - 1 :]
+        start = len(decode(context[: len(context) - reach]))
 
-        def has_stopped(count: int) -> bool:
-            assert self.tokenizer
-            text = self.tokenizer.ids_to_text(context + tokens[:count])
-            return any(stop in text for stop in row.sampling.stop)
+        def matches(count: int) -> int:
+            text = decode(context + tokens[:count])[start:]
+            return sum(map(text.count, stops))
 
-        return next(filter(has_stopped, range(1, len(tokens) + 1))) if has_stopped(len(tokens)) else None
+        if not (found := matches(len(tokens))) or found <= (known := matches(0)):
+            return None
+        return next(count for count in range(1, len(tokens) + 1) if matches(count) > known)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -32,6 +33,14 @@ class Generation:
     versions: list[int] = field(default_factory=list)
     finish_reason: str | None = None
     pages: list[int] = field(default_factory=list)
+    generated: int = 0
+    """So many of the prompt's last tokens are earlier output of this sample."""
+    session: tuple[str, int] | None = None
+    """Under this key its pages stay in the cache, if it ends by length."""
+
+    @property
+    def all_ids(self) -> np.ndarray:
+        return np.concatenate((self.prompt_ids, np.array(self.tokens, np.int64)))
 
     @property
     def last_token(self) -> int:
@@ -62,21 +71,29 @@ class Scheduler:
         self.cache, self.max_batch = cache, max_batch
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
+        self.parked: dict[tuple[str, int], Generation] = {}
+        """Finished sequences that a session may continue, oldest first. They give way to any other."""
         self.preemptions = 0
+        self._prefixes: WeakValueDictionary[bytes, Prefix] = WeakValueDictionary()
+
+    def prefix_of(self, ids: np.ndarray) -> Prefix:
+        """The same object for all sequences that differ in their last token at most."""
+        return self._prefixes.setdefault(ids[:-1].tobytes(), Prefix(ids[:-1]))
 
     def demand(self) -> int:
         """Pages with which nothing would wait for memory."""
         live = [*self.running, *self.waiting]
         prefixes = sorted((pages_for(len(prefix.ids)) for prefix in {each.prefix for each in live}), reverse=True)
         own = sorted((each.most_pages - pages_for(len(each.prefix.ids)) for each in live), reverse=True)
-        return sum(prefixes[: self.max_batch]) + sum(own[: self.max_batch])
+        parked = sum(len(each.prefix.pages) + len(each.pages) for each in self.parked.values())
+        return sum(prefixes[: self.max_batch]) + sum(own[: self.max_batch]) + parked
 
     def schedule(self, steps: int) -> list[Prefix]:
         """Gives the running sequences pages for `steps` tokens and admits more. Returns the prefixes to read."""
-        free, served = self.cache.free, 0
+        served = 0
         while served < len(self.running):
             generation = self.running[served]
-            if (missing := generation.pages_missing(steps)) > len(free):
+            if not self._make_room(missing := generation.pages_missing(steps)):
                 self.preempt_newest()
                 self.preemptions += 1
             else:
@@ -87,15 +104,34 @@ class Scheduler:
     def preempt_newest(self) -> None:
         generation = self.running.pop()
         self._release(generation)
-        if generation.tokens:
-            generation.prefix = Prefix(np.concatenate((generation.prompt_ids, generation.tokens))[:-1])
+        generation.prefix = self.prefix_of(generation.all_ids)
         self.waiting.appendleft(generation)
 
     def retire_finished(self) -> None:
         for generation in self.running:
-            if generation.finish_reason:
+            if generation.session and generation.finish_reason == "length":
+                if replaced := self.parked.pop(generation.session, None):
+                    self._release(replaced)
+                self.parked[generation.session] = generation
+            elif generation.finish_reason:
                 self._release(generation)
         self.running = [generation for generation in self.running if not generation.finish_reason]
+
+    def evict_oldest(self) -> None:
+        self._release(self.parked.pop(next(iter(self.parked))))
+
+    def _make_room(self, pages: int) -> bool:
+        while len(self.cache.free) < pages and self.parked:
+            self.evict_oldest()
+        return len(self.cache.free) >= pages
+
+    def _resume(self, generation: Generation, earlier: Generation, spare_pages: int) -> None:
+        """Hands over the pages of `earlier` if they hold the text so far, and otherwise frees them."""
+        if np.array_equal(earlier.all_ids, generation.all_ids) and self._make_room(spare_pages):
+            generation.prefix, generation.pages, earlier.pages = earlier.prefix, earlier.pages, []
+            generation.prefix.users -= 1
+        else:
+            self._release(earlier)
 
     def _release(self, generation: Generation) -> None:
         prefix = generation.prefix
@@ -110,15 +146,19 @@ class Scheduler:
         headroom = sum(each.pages_missing(each.tokens_left) > 0 for each in self.running)
         while self.waiting and len(self.running) < self.max_batch:
             generation = self.waiting[0]
-            prefix = generation.prefix
-            prefix_pages, own_pages = 0 if prefix.users else pages_for(len(prefix.ids)), generation.pages_missing(steps)
-            if prefix_pages + own_pages + headroom > len(self.cache.free):
+            if generation.session and (earlier := self.parked.pop(generation.session, None)):
+                self._resume(generation, earlier, pages_for(steps) + headroom)
+            prefix, own_pages = generation.prefix, generation.pages_missing(steps)
+            # Counted as a user first, so that no eviction takes the prefix away.
+            prefix.users += 1
+            prefix_pages = pages_for(len(prefix.ids)) - len(prefix.pages)
+            if not self._make_room(prefix_pages + own_pages + headroom):
+                self._release(generation)
                 break
             if prefix_pages:
                 prefix.pages = self.cache.take(prefix_pages)
                 unread.append(prefix)
-            prefix.users += 1
-            generation.pages = self.cache.take(own_pages)
+            generation.pages += self.cache.take(own_pages)
             headroom += generation.pages_missing(generation.tokens_left) > 0
             self.running.append(self.waiting.popleft())
         return unread

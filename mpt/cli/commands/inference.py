@@ -1,0 +1,87 @@
+"""`mpt generate` and `mpt serve`."""
+
+import re
+import sys
+from typing import TYPE_CHECKING
+
+import typer
+
+from mpt.cli.keyed import add_keyed_command
+from mpt.data.config import DataConfig
+from mpt.errors import require
+from mpt.generation.commands_config import GenerateConfig, InferenceConfig, ServeConfig
+
+if TYPE_CHECKING:
+    from mpt.data.prompt_encoder import PromptEncoder
+    from mpt.models.roles import Actor
+
+# Every control character but tab and newline.
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def generate(config: GenerateConfig) -> None:
+    """Continue a prompt, printing the text as it comes."""
+    from mpt.generation.api import stream
+
+    actor, encoder = _load(config)
+    turns = {"system": config.system, "user": config.prompt}
+    chat = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+    names = ("max_new_tokens", "temperature", "top_p", "top_k", "stop", "ignore_eos")
+    pieces = stream(
+        actor,
+        chat if config.chat or config.system is not None else str(config.prompt),
+        seed=config.train.seed,
+        tokenizer=encoder.tokenizer,
+        data=encoder.config,
+        engine=config.rollout,
+        **{name: getattr(config.rollout, name) for name in names},
+    )
+    prints = actor.model.layout.world.is_first
+    for piece in pieces:
+        if prints:
+            print(printable(piece), end="", flush=True)
+    if prints:
+        print()
+
+
+def serve(config: ServeConfig) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    from mpt.generation.engine import Engine
+    from mpt.generation.server import serving
+
+    actor, encoder = _load(config)
+    engine = Engine(actor.model, encoder.tokenizer, config.rollout)
+    serving.serve(engine, encoder, str(config.model.path), config.server)
+
+
+def printable(text: str) -> str:
+    """Spells out what a terminal would act on."""
+    return CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def _load(config: InferenceConfig) -> tuple["Actor", "PromptEncoder"]:
+    from mpt.data.prompt_encoder import PromptEncoder
+    from mpt.data.tokenizer import Tokenizer
+    from mpt.models.pretrained import Pretrained
+    from mpt.models.roles import Actor
+    from mpt.parallel.layout import Layout
+    from mpt.training.runtime import DTYPES, choose_precision, keep_freed_memory
+
+    keep_freed_memory()
+    layout = Layout.create(config.parallel)
+    require(
+        layout.dp.size == 1,
+        f"There are {layout.world.size} processes, but parallel.tp x parallel.pp is {layout.replica.size}. "
+        "This command runs one copy of the model: make them equal, and start it again for each further copy.",
+    )
+    origin, precision = Pretrained(str(config.model.path)), choose_precision(config.train.precision, layout.device)
+    encoder = PromptEncoder(Tokenizer.load(origin.path), DataConfig(**vars(config.data)))
+    actor = Actor.from_pretrained(origin, layout, dtype=DTYPES[precision], kernels=config.kernels)
+    if layout.world.is_first:
+        print(f"{origin.path}: {layout}, {precision}, {actor.model.kernels} kernels", file=sys.stderr, flush=True)
+    return actor, encoder
+
+
+def add_to(app: typer.Typer) -> None:
+    add_keyed_command(app, "generate", GenerateConfig, generate)
+    add_keyed_command(app, "serve", ServeConfig, serve)

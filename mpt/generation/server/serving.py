@@ -1,0 +1,56 @@
+"""Starts and stops the server: the engine on the main thread of every rank, HTTP on a thread of the first."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+
+from aiohttp import web
+
+from mpt.data.prompt_encoder import PromptEncoder
+from mpt.errors import UsageError
+from mpt.generation.commands_config import ServerConfig
+from mpt.generation.engine import Engine
+from mpt.generation.server.routes import Routes
+from mpt.generation.server.worker import Worker
+
+TOKEN_VARIABLE = "MPT_SERVER_TOKEN"
+BACKLOG = 2048
+
+
+def serve(engine: Engine, encoder: PromptEncoder, name: str, config: ServerConfig) -> None:
+    """Every rank calls this. It returns on all of them when one gets SIGINT or SIGTERM."""
+    worker = Worker(engine)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: worker.send(worker.stop))
+    routes = Routes(worker, encoder, name, config.weights_dir, os.environ.get(TOKEN_VARIABLE, ""))
+    worker.replica.barrier()
+    with _listening(routes, config) if worker.replica.is_first else contextlib.nullcontext():
+        worker.run()
+
+
+@contextlib.contextmanager
+def _listening(routes: Routes, config: ServerConfig) -> Iterator[None]:
+    family, host = (socket.AF_INET6, f"[{config.host}]") if ":" in config.host else (socket.AF_INET, config.host)
+    try:
+        listener = socket.create_server((config.host, config.port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        raise UsageError(f"Cannot listen on server.host={config.host}, server.port={config.port}: {error}") from None
+    loop = asyncio.new_event_loop()
+    routes.worker.report = lambda news: loop.call_soon_threadsafe(routes.deliver, news)
+    # Cancelling the handler of a client that has gone is what frees its cache.
+    runner = web.AppRunner(routes.application(), handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.SockSite(runner, listener, backlog=BACKLOG).start())
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    print(f"Serving on http://{host}:{listener.getsockname()[1]}", flush=True)
+    try:
+        yield
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
