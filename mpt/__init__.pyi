@@ -5,6 +5,8 @@ from .models.roles import Critic as Critic
 from .models.roles import RewardModel as RewardModel
 from .parallel.config import ParallelConfig as ParallelConfig
 from .parallel.layout import Layout as Layout
-from .training.config import PPOConfig as PPOConfig
-from .training.ppo import PPOTrainer as PPOTrainer
+from .training.rl.config import GRPOConfig as GRPOConfig
+from .training.rl.config import PPOConfig as PPOConfig
+from .training.rl.trainer import GRPOTrainer as GRPOTrainer
+from .training.rl.trainer import PPOTrainer as PPOTrainer
 from .training.settings import load_config as load_config

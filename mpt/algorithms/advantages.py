@@ -1,7 +1,7 @@
 """Advantage estimators, as pure functions. Shapes: S samples, L completion tokens."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ class AdvantageInput:
     scores: Tensor
     """`[S]`: the rewards after clipping and scaling."""
     values: Tensor
+    """`[S, L]`: all zero in a job with no critic."""
     mask: Tensor
     groups: Tensor
     """`[S]`: samples with the same id answer the same prompt."""
@@ -42,6 +43,44 @@ def gae(batch: AdvantageInput, gamma: float = 1.0, lam: float = 0.95) -> tuple[T
     return result, result + batch.values
 
 
+def grpo(batch: AdvantageInput, scale: bool = True) -> tuple[Tensor, Tensor]:
+    """A sample's return less its group's mean, divided by the group's deviation if `scale`."""
+    returns = batch.rewards.sum(1)
+    centred, size = _centre(returns, batch.groups)
+    if scale:
+        variance = _group_sums(centred.square(), batch.groups) / (size - 1).clamp(min=1)
+        centred = centred / (variance.sqrt() + 1e-4)
+    return centred[:, None] * batch.mask, returns[:, None] * batch.mask
+
+
+def rloo(batch: AdvantageInput) -> tuple[Tensor, Tensor]:
+    """A sample's return less the mean of the others in its group."""
+    returns = batch.rewards.sum(1)
+    centred, size = _centre(returns, batch.groups)
+    return (centred * size / (size - 1).clamp(min=1))[:, None] * batch.mask, returns[:, None] * batch.mask
+
+
+def reinforce_pp(batch: AdvantageInput, gamma: float = 1.0, group_baseline: bool = False) -> tuple[Tensor, Tensor]:
+    """Each token's discounted return, whitened over the whole step."""
+    rewards = batch.rewards
+    if group_baseline:
+        baseline = batch.scores - _centre(batch.scores, batch.groups)[0]
+        rewards = rewards - token_rewards(baseline, torch.zeros_like(rewards), batch.mask)
+    _, returns = gae(replace(batch, rewards=rewards, values=torch.zeros_like(rewards)), gamma, lam=1.0)
+    return whiten(returns, batch.mask, batch.sum_over_ranks), returns
+
+
+def _group_sums(values: Tensor, groups: Tensor) -> Tensor:
+    ids, member_of = groups.unique(return_inverse=True)
+    return values.new_zeros(len(ids)).index_add_(0, member_of, values)[member_of]
+
+
+def _centre(values: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """In fp64, so that a group of equal values gives exact zeros and not noise that scaling would enlarge."""
+    size = _group_sums(torch.ones_like(values), groups)
+    return (values - _group_sums(values.double(), groups) / size).float(), size
+
+
 def whiten(values: Tensor, mask: Tensor, sum_over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
     """Mean 0 and deviation 1 over the unmasked entries of all ranks, of which some may have none."""
     kept = values[mask].double()
@@ -53,4 +92,6 @@ def whiten(values: Tensor, mask: Tensor, sum_over_ranks: Callable[[Tensor], Tens
     return ((values.double() - mean) * (variance + 1e-8).rsqrt()).float() * mask
 
 
-ADVANTAGES = {"gae": gae}
+ADVANTAGES: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
+    each.__name__: each for each in (gae, grpo, rloo, reinforce_pp)
+}

@@ -21,7 +21,9 @@ def choose_function(
     except TypeError as error:
         accepted = ", ".join(list(signature.parameters)[1:]) or "no arguments"
         raise UsageError(f"{key}_args does not fit {name}: {error}. It takes {accepted}.") from None
-    for argument, value in arguments.items():
-        if name in built_ins:
+    for argument, value in arguments.items() if name in built_ins else ():
+        if isinstance(signature.parameters[argument].default, bool):
+            require(isinstance(value, bool), f"{key}_args.{argument} must be true or false.")
+        else:
             require(type(value) in (int, float) and value >= 0, f"{key}_args.{argument} must be a number, 0 or more.")
     return functools.update_wrapper(functools.partial(function, **arguments), function)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpt.errors import require, require_at_least
+from mpt.errors import require, require_at_least, require_choice
 
 
 @dataclass
@@ -14,18 +14,20 @@ class AlgorithmConfig:
     """Updates in each pass."""
     kl_coef: float = 0.05
     """Weight of the penalty on each token's log-ratio to the reference. At 0 the built-in loss needs no reference."""
+    kl_in: str = "reward"
+    """Where that penalty goes: into each token's reward, or into the loss as the k3 estimate."""
     kl_target: float | None = None
     """Makes the coefficient adaptive, steering a sample's summed KL to this value."""
     kl_horizon: float = 10000
     """Samples over which the adaptive coefficient moves by up to 20%."""
     loss: str = "ppo"
-    """The policy loss: ppo, or file.py:name."""
+    """The policy loss: ppo, gspo, or file.py:name."""
     loss_args: dict[str, Any] = field(default_factory=dict)
-    """Keyword arguments of that loss. ppo takes clip (0.2) and entropy_coef (0)."""
+    """Keyword arguments of that loss, such as clip, clip_high and entropy_coef."""
     advantage: str = "gae"
-    """The advantage estimator: gae, or file.py:name."""
+    """The advantage estimator: gae, grpo, rloo, reinforce_pp, or file.py:name."""
     advantage_args: dict[str, Any] = field(default_factory=dict)
-    """Keyword arguments of that estimator. gae takes gamma (1) and lam (0.95)."""
+    """Keyword arguments of that estimator, such as gae's gamma and lam."""
     whiten_advantages: bool = True
     """Gives a step's advantages mean 0 and deviation 1, over all ranks."""
     value_clip: float | None = 0.2
@@ -36,10 +38,17 @@ class AlgorithmConfig:
     """Rewards are clipped to plus or minus this, before scaling."""
     reward_scale: Any = 1.0
     """Rewards are divided by this number; running divides by the deviation of all rewards so far."""
+    length_buffer: int = 0
+    """Over the last so many tokens of rollout.max_new_tokens, a completion's reward falls by length_penalty."""
+    length_penalty: float = 1.0
+    """What a completion of the full length loses."""
+    dynamic_sampling: int = 0
+    """Drops groups whose rewards are all equal, and samples up to this many more batches to replace them."""
 
     def __post_init__(self) -> None:
+        require_choice("algorithm.kl_in", self.kl_in, ("reward", "loss"))
         require_at_least(1, "algorithm", self, "epochs", "minibatches", "kl_horizon")
-        require_at_least(0, "algorithm", self, "kl_coef", "value_coef")
+        require_at_least(0, "algorithm", self, "kl_coef", "value_coef", "length_buffer", "dynamic_sampling")
         require_at_least(0, "algorithm", self, "kl_target", "value_clip", "reward_clip", inclusive=False)
         require(self.kl_target is None or self.kl_coef > 0, "algorithm.kl_target needs algorithm.kl_coef above 0.")
         require(

@@ -27,6 +27,10 @@ class LossInput:
     ref_logprobs: Tensor | None
     advantages: Tensor
     mask: Tensor
+    lengths: Tensor
+    """At each token, the number of trained tokens in its sample."""
+    kl_coef: float
+    """The weight that the loss is to give the KL penalty; 0 when the penalty is in the rewards."""
     token_count: int
     """Trained tokens in the whole minibatch, over all ranks."""
     sample_count: int
@@ -51,19 +55,62 @@ def kl_estimate(logprobs: Tensor, others: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
+def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None) -> Tensor:
+    """The loss of each token."""
+    clipped = ratio.clamp(1 - clip, 1 + (clip if clip_high is None else clip_high))
+    return -torch.minimum(ratio * advantages, clipped * advantages)
+
+
 @token_level
-def ppo_loss(batch: LossInput, clip: float = 0.2, entropy_coef: float = 0.0) -> LossResult:
-    """The clipped surrogate, less an entropy bonus, as a mean over the minibatch's tokens."""
-
-    def mean(values: Tensor) -> Tensor:
-        return (values * batch.mask).sum() / batch.token_count
-
+def ppo_loss(
+    batch: LossInput,
+    clip: float = 0.2,
+    clip_high: float | None = None,
+    entropy_coef: float = 0.0,
+    mean_of_samples: bool = False,
+    max_importance: float = 5.0,
+) -> LossResult:
+    """The clipped surrogate, as a mean over the minibatch's tokens, or over its samples' means."""
     ratio = bounded_log_ratio(batch.logprobs, batch.old_logprobs).exp()
-    clipped = ratio.clamp(1 - clip, 1 + clip)
-    loss = -mean(torch.minimum(ratio * batch.advantages, clipped * batch.advantages))
+    return _policy_loss(batch, ratio, clip, clip_high, entropy_coef, mean_of_samples, max_importance)
+
+
+def gspo_loss(
+    batch: LossInput,
+    clip: float = 3e-4,
+    clip_high: float | None = 4e-4,
+    entropy_coef: float = 0.0,
+    max_importance: float = 5.0,
+) -> LossResult:
+    """The clipped surrogate with one ratio a sample: the geometric mean of its tokens' ratios."""
+    log_ratios = bounded_log_ratio(batch.logprobs, batch.old_logprobs) / batch.lengths.clamp(min=1)
+    return _policy_loss(
+        batch, log_ratios.sum(1, keepdim=True).exp(), clip, clip_high, entropy_coef, True, max_importance
+    )
+
+
+def _policy_loss(
+    batch: LossInput,
+    ratio: Tensor,
+    clip: float,
+    clip_high: float | None,
+    entropy_coef: float,
+    mean_of_samples: bool,
+    max_importance: float,
+) -> LossResult:
+    # The decoupled form: 1 unless older weights sampled the token.
+    importance = bounded_log_ratio(batch.old_logprobs, batch.sampler_logprobs).exp().clamp(max=max_importance)
+    losses = importance * clipped_surrogate(ratio, batch.advantages, clip, clip_high)
+    if batch.kl_coef and batch.ref_logprobs is not None:
+        # Without the ratio, this term's gradient would not be that of the KL.
+        token_ratio = bounded_log_ratio(batch.logprobs, batch.old_logprobs).exp()
+        losses = losses + batch.kl_coef * importance * token_ratio * kl_estimate(batch.logprobs, batch.ref_logprobs)
     if entropy_coef:
-        loss = loss - entropy_coef * mean(batch.entropy)
-    return loss, {"clip_fraction": mean(ratio != clipped)}
+        losses = losses - entropy_coef * batch.entropy
+    per_token = batch.mask / batch.token_count
+    weights = batch.mask / (batch.lengths.clamp(min=1) * batch.sample_count) if mean_of_samples else per_token
+    is_clipped = (ratio < 1 - clip) | (ratio > 1 + (clip if clip_high is None else clip_high))
+    return (losses * weights).sum(), {"clip_fraction": (is_clipped * per_token).sum()}
 
 
 def value_errors(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:
@@ -74,4 +121,4 @@ def value_errors(values: Tensor, old_values: Tensor, returns: Tensor, clip: floa
     return errors / 2
 
 
-LOSSES = {"ppo": ppo_loss}
+LOSSES: dict[str, Callable[..., LossResult]] = {"ppo": ppo_loss, "gspo": gspo_loss}

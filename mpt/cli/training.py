@@ -12,4 +12,6 @@ def run_job(trainer_class: str, config: RunConfig) -> None:
 
     require(config.model.path, "Set model.path to a hub id or a folder, or name a recipe, as in: mpt ppo sentiment")
     Output(config).check()
-    pkgutil.resolve_name(trainer_class)(config).train()
+    trainer = pkgutil.resolve_name(trainer_class)(config)
+    trainer.train()
+    trainer.close()

@@ -26,38 +26,51 @@ class Layout:
     tied: Axis = field(default_factory=Axis)
     """The first and the last stage, which both hold tied embeddings."""
     world: Axis = field(default_factory=Axis)
+    """All ranks that hold the model."""
+    job: Axis = field(default_factory=Axis)
+    """All ranks, including those that hold other models instead."""
+    placement: int = 0
+    """0 on the main ranks, and 1 on those that were set apart."""
 
     @staticmethod
-    def create(config: ParallelConfig | None = None, device: torch.device | None = None) -> "Layout":
-        """Every rank must call this. TP ranks are adjacent, so that they share a node; stages are furthest apart."""
+    def create(
+        config: ParallelConfig | None = None,
+        device: torch.device | None = None,
+        apart: tuple[int, ParallelConfig] | None = None,
+    ) -> "Layout":
+        """Every rank must call this. `apart` gives the last so many ranks a grid of their own."""
         config = config or ParallelConfig()
-        timeout = timedelta(seconds=config.timeout)
         size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+        main = size - (apart[0] if apart else 0)
         require(
-            size % (config.tp * config.pp) == 0,
+            main > 0 and main % (config.tp * config.pp) == 0,
             f"parallel.tp={config.tp} and parallel.pp={config.pp} need a multiple of {config.tp * config.pp} "
-            f"processes, but there are {size}. Start them with torchrun --nproc-per-node.",
+            f"processes, but have {max(main, 0)}. Start them with torchrun --nproc-per-node.",
         )
+        grids = [np.arange(main).reshape(config.pp, -1, config.tp)]
+        grids += [np.arange(main, size).reshape(apart[1].pp, -1, apart[1].tp)] if apart else []
+        _check_tp_stays_on_a_node(grids)
         device = device or _claim_device()
         if size == 1:
             return Layout(device)
+        backend, timeout = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timedelta(seconds=config.timeout)
         if not dist.is_initialized():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+            dist.init_process_group(backend, timeout=timeout)
 
-        grid = np.arange(size).reshape(config.pp, -1, config.tp)
-        stages = grid.reshape(config.pp, -1).T
-        layout = Layout(
-            device,
-            tp=_join(grid.reshape(-1, config.tp), device, timeout),
-            pp=_join(stages, device, timeout),
-            dp=_join(grid.transpose(0, 2, 1).reshape(-1, grid.shape[1]), device, timeout),
-            replica=_join(grid.transpose(1, 0, 2).reshape(grid.shape[1], -1), device, timeout),
-            tied=_join(stages[:, sorted({0, config.pp - 1})], device, timeout),
-            world=_join(grid.reshape(1, -1), device, timeout),
-        )
+        def join(rows: list[list[int]]) -> Axis:
+            """Makes a group of each row of ranks, and returns the one that this rank is in."""
+            if not (rows := [row for row in rows if len(row) > 1]):
+                return Axis()
+            group, _ = dist.new_subgroups_by_enumeration(rows, timeout=timeout, backend=backend)
+            own = next((row for row in rows if dist.get_rank() in row), None)
+            return Axis(len(own), own.index(dist.get_rank()), group) if own else Axis()
+
+        tables = list(map(_group_table, grids))
+        axes = {name: join([row for table in tables for row in table[name].tolist()]) for name in tables[0]}
+        job = join([list(range(size))]) if apart else axes["world"]
         # NCCL needs every rank of a group in its first operation, which a stage-to-stage transfer would not be.
-        layout.pp.sum_(torch.zeros(1, device=device))
-        return layout
+        axes["pp"].sum_(torch.zeros(1, device=device))
+        return Layout(device, **axes, job=job, placement=int(job.rank >= main))
 
     def __str__(self) -> str:
         return f"TP {self.tp.size} x PP {self.pp.size} x DP {self.dp.size} on {self.device.type}"
@@ -72,10 +85,25 @@ def _claim_device() -> torch.device:
     return torch.device("cuda", index)
 
 
-def _join(rows: np.ndarray, device: torch.device, timeout: timedelta) -> Axis:
-    """Makes a group of each row of ranks, and returns the one that this rank is in."""
-    if rows.shape[1] == 1:
-        return Axis()
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    group, _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout, backend=backend)
-    return Axis(rows.shape[1], dist.get_rank(group), group) if dist.get_rank() in rows else Axis()
+def _group_table(grid: np.ndarray) -> dict[str, np.ndarray]:
+    """A row of ranks for each group. TP ranks are adjacent, so that they share a node; stages are furthest apart."""
+    pp, dp, tp = grid.shape
+    stages = grid.reshape(pp, -1).T
+    return {
+        "tp": grid.reshape(-1, tp),
+        "pp": stages,
+        "dp": grid.transpose(0, 2, 1).reshape(-1, dp),
+        "replica": grid.transpose(1, 0, 2).reshape(dp, -1),
+        "tied": stages[:, sorted({0, pp - 1})],
+        "world": grid.reshape(1, -1),
+    }
+
+
+def _check_tp_stays_on_a_node(grids: list[np.ndarray]) -> None:
+    if per_node := int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
+        for nodes in (grid // per_node for grid in grids):
+            require(
+                (nodes == nodes[..., :1]).all(),
+                f"A TP group of {nodes.shape[2]} ranks would span nodes of {per_node}, and wait on the network in "
+                "every layer. Choose a TP size that divides the ranks of a node, and use PP across nodes.",
+            )

@@ -17,6 +17,10 @@ def build_rollout(
         if model is None or tokenizer is None:
             raise UsageError("The hybrid engine needs both a model and a tokenizer.")
         return HybridEngine(config, model, tokenizer)
+    if config.engine == "remote":
+        from mpt.rollout.remote import RemoteEngine
+
+        return RemoteEngine(config, model, tokenizer)
     if ":" not in config.engine:
-        raise UsageError(f"Unknown rollout engine {config.engine!r}: choose {HybridEngine.name} or file.py:name.")
+        raise UsageError(f"Unknown rollout engine {config.engine!r}: choose hybrid_engine, remote or file.py:name.")
     return load_callable(config.engine)(config, model, tokenizer)

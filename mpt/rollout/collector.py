@@ -1,18 +1,21 @@
-"""Turns prompts into scored samples. Each replica takes a run of whole groups."""
+"""Turns prompts into samples. Each replica takes a run of whole groups."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from mpt.data.prompts import PromptSet
+from mpt.data.prompts import Prompt
 from mpt.data.sample import Sample
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.generation.config import SamplingConfig
 from mpt.parallel.layout import Layout
+from mpt.plugins import load_callable
+from mpt.rollout.config import RolloutConfig
 from mpt.rollout.interface import RolloutEngine, RolloutRequest
+from mpt.rollout.partial import PartialRequest, PartialRolloutManager
 from mpt.rollout.rewards import Completion, Scores
 from mpt.seeds import derive_seed
 
@@ -26,12 +29,13 @@ class Rollouts:
 
     def records(self, scores: Scores) -> Iterator[dict[str, Any]]:
         for index, (sample, completion) in enumerate(zip(self.samples, self.completions, strict=True)):
+            logprobs = sample.series.get("sampler_logprobs")
             record = {
                 "prompt": completion.prompt.content,
                 "completion": completion.text,
                 "prompt_ids": sample.prompt_ids.tolist(),
                 "completion_ids": sample.completion_ids.tolist(),
-                "logprobs": sample.series["sampler_logprobs"].tolist(),
+                "logprobs": None if logprobs is None else logprobs.tolist(),
                 "reward": scores.total[index],
                 "finish_reason": sample.finish_reason,
                 "group": sample.group,
@@ -45,54 +49,72 @@ class Rollouts:
 
 
 class Collector:
-    def __init__(self, engine: RolloutEngine, tokenizer: Tokenizer, layout: Layout, max_positions: int) -> None:
-        self.engine, self.tokenizer, self.layout, self.max_positions = engine, tokenizer, layout, max_positions
-        self._synced: int | None = None
+    def __init__(
+        self, config: RolloutConfig, engine: RolloutEngine, tokenizer: Tokenizer, layout: Layout, max_positions: int
+    ) -> None:
+        self.config, self.engine, self.tokenizer = config, engine, tokenizer
+        self.layout, self.max_positions = layout, max_positions
+        self.version: int | None = None
+        """Of the weights that the engine has."""
 
-    def forget_version(self) -> None:
-        """For weights that changed without their version changing."""
-        self._synced = None
-
-    def generate(
-        self, prompts: PromptSet, rows: Sequence[int], sampling: SamplingConfig, seed: int, version: int
-    ) -> Rollouts:
-        """`rows` are the prompts of all replicas. A sample's group id is its prompt's place among them."""
-        if self._synced != version:
+    def sync(self, version: int) -> None:
+        if self.version != version:
             self.engine.sync_weights(version)
-            self._synced = version
-        groups, group_size = self.layout.dp.share(len(rows)), sampling.n_samples_per_prompt
-        own = {group: prompts[rows[group]] for group in groups}
-        if not own:
-            return Rollouts([], [])
-        seeds = [derive_seed(seed, group) for group in groups]
-        request = RolloutRequest.of([prompt.ids for prompt in own.values()], self.tokenizer.pad_id, seeds)
-        batch = self.engine.generate(request, sampling)
-        require(
-            batch.batch_size == len(own) * group_size,
-            f"The rollout engine returned {batch.batch_size} rows for {len(own)} prompts x {group_size} samples.",
+            self.version = version
+
+    def new_manager(self) -> PartialRolloutManager:
+        config = self.config
+        return PartialRolloutManager(
+            self.engine,
+            new_tokens_per_chunk=config.new_tokens_per_chunk,
+            function=load_callable(config.function) if config.function else None,
+            tokenizer=self.tokenizer,
+            timeout=config.timeout,
         )
-        samples = batch.samples(np.repeat(groups, group_size).tolist(), sampling.max_new_tokens, self.tokenizer.eos_id)
-        # An engine with its own random numbers would leave a replica's ranks with different samples.
-        samples = self.layout.replica.broadcast_object(samples)
-        for index, sample in enumerate(samples):
-            self._check(sample, samples[index - index % group_size])
-            sample.columns = own[sample.group].columns
+
+    def generate(self, prompts: Mapping[int, Prompt], sampling: SamplingConfig, seed: int) -> Rollouts:
+        """This replica's prompts, by their group ids, each to its end."""
+        seeds = {group: derive_seed(seed, group) for group in prompts}
+        if not prompts:
+            samples = []
+        elif self.config.function:
+            samples = self.new_manager().finish([PartialRequest(g, prompts[g], sampling, seeds[g]) for g in prompts])
+        else:
+            request = RolloutRequest.of(
+                [each.ids for each in prompts.values()], self.tokenizer.pad_id, [*seeds.values()]
+            )
+            samples = self._single_turns(request, list(prompts), sampling)
+        return self.rollouts(samples, prompts)
+
+    def rollouts(self, samples: list[Sample], prompts: Mapping[int, Prompt]) -> Rollouts:
         texts = self.tokenizer.decode_batch([sample.completion_ids.tolist() for sample in samples])
-        completions = [
-            Completion(own[sample.group], sample.completion_ids.tolist(), text, sample.finish_reason)
-            for sample, text in zip(samples, texts, strict=True)
-        ]
+        completions = []
+        for sample, text in zip(samples, texts, strict=True):
+            prompt = prompts[sample.group]
+            # What an episode returned joins the row's columns.
+            sample.columns = prompt.columns | sample.columns if sample.columns else prompt.columns
+            seen = replace(prompt, columns=sample.columns)
+            completions.append(Completion(seen, sample.completion_ids.tolist(), text, sample.finish_reason))
         return Rollouts(samples, completions)
 
-    def _check(self, sample: Sample, first_of_group: Sample) -> None:
+    def _single_turns(self, request: RolloutRequest, groups: Sequence[int], sampling: SamplingConfig) -> list[Sample]:
+        batch, size = self.engine.generate(request, sampling), sampling.n_samples_per_prompt
         engine = f"The rollout engine {self.engine.name}"
-        require(len(sample.prompt_ids), f"{engine} returned a row with no prompt before response_start_idx.")
         require(
-            np.array_equal(sample.prompt_ids, first_of_group.prompt_ids),
-            f"{engine} must return each prompt's samples next to each other.",
+            batch.batch_size == len(groups) * size,
+            f"{engine} returned {batch.batch_size} rows for {len(groups)} prompts x {size} samples.",
         )
-        length = len(sample.prompt_ids) + len(sample.completion_ids)
-        require(length <= self.max_positions, f"{engine} returned {length} tokens; the model has {self.max_positions}.")
-        require(
-            np.isfinite(sample.series.get("sampler_logprobs", 0)).all(), f"{engine} returned a non-finite log-prob."
-        )
+        samples = batch.samples(np.repeat(groups, size).tolist(), sampling.max_new_tokens, self.tokenizer.eos_id)
+        for index, sample in enumerate(samples):
+            require(len(sample.prompt_ids), f"{engine} returned a row with no prompt before response_start_idx.")
+            require(
+                np.array_equal(sample.prompt_ids, samples[index - index % size].prompt_ids),
+                f"{engine} must return each prompt's samples next to each other.",
+            )
+            length = len(sample.prompt_ids) + len(sample.completion_ids)
+            require(length <= self.max_positions, f"{engine} gave {length} tokens; the model has {self.max_positions}.")
+            require(
+                np.isfinite(sample.series.get("sampler_logprobs", 0)).all(), f"{engine} gave a non-finite log-prob."
+            )
+        # An engine with its own random numbers would leave a replica's ranks with different samples.
+        return self.layout.replica.broadcast_object(samples)

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mpt.errors import UsageError, require_at_least
+from mpt.errors import UsageError, require, require_at_least
 from mpt.generation.config import EngineConfig, SamplingConfig
 
 
 @dataclass
 class RolloutConfig(EngineConfig):
     engine: str = "hybrid_engine"
-    """hybrid_engine generates on the training weights; file.py:name is a RolloutEngine of your own."""
+    """hybrid_engine generates on the training weights, remote on rollout.servers; or file.py:name."""
     prompts_per_step: int = 32
     """Prompts in a step, over all ranks."""
     samples_per_prompt: int = 1
@@ -29,10 +29,32 @@ class RolloutConfig(EngineConfig):
     """Token ids that end a completion, besides EOS."""
     ignore_eos: bool = False
     """Keeps sampling after EOS."""
+    save: bool = True
+    """Writes every step's samples under rollouts/."""
+    function: str | None = None
+    """file.py:name of an async function that runs a multi-turn episode."""
+    max_staleness: int = 0
+    """Above 0, generation runs ahead of training, and a sample may come from weights this many steps old."""
+    new_tokens_per_chunk: int = 256
+    """Tokens asked for at a time: the most that a failed server or a checkpoint can lose of a sample."""
+    servers: list[str] = field(default_factory=list)
+    """URLs of `mpt serve` processes, for the remote engine."""
+    weights_dir: str | None = None
+    """The folder through which those servers get new weights: their server.weights_dir."""
+    timeout: float = 600
+    """Seconds that a request to a server, or an episode's work between two generations, may take."""
+    retries: int = 5
+    """How often a failed request is tried again, on another server if there is one."""
 
     def __post_init__(self) -> None:
-        require_at_least(1, "rollout", self, "prompts_per_step")
-        require_at_least(0, "rollout", self, "temperature", inclusive=False)
+        require_at_least(1, "rollout", self, "prompts_per_step", "new_tokens_per_chunk")
+        require_at_least(0, "rollout", self, "max_staleness", "retries")
+        require_at_least(0, "rollout", self, "temperature", "timeout", inclusive=False)
+        require(
+            bool(self.servers) == (self.engine == "remote"), "rollout.engine=remote and rollout.servers go together."
+        )
+        for url in self.servers:
+            require(url.startswith(("http://", "https://")), f"rollout.servers must start with http://, unlike {url}.")
         try:
             super().__post_init__()
             self.sampling()

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mpt.data.sample import Sample
@@ -73,6 +75,26 @@ class RolloutBatch:
         require(((starts >= 0) & (starts <= self.seq_len)).all(), f"response_start_idx must be in [0, {self.seq_len}].")
         require(
             self.finish_reasons is None or len(self.finish_reasons) == rows, f"finish_reasons must have {rows} items."
+        )
+
+    @staticmethod
+    def of(request: RolloutRequest, samples: Sequence[Sample], pad_id: int) -> "RolloutBatch":
+        """Every response starts at the request's width. The samples have versions and the sampler's log-probs."""
+        copies, width = len(samples) // max(1, len(request.prompt_ids)), request.prompt_ids.shape[1]
+        ids, mask = (each.repeat_interleave(copies, 0) for each in (request.prompt_ids, request.prompt_attention_mask))
+
+        def table(rows: Sequence[Any], fill: float, dtype: type) -> Tensor:
+            return right_padded(rows, fill, dtype).to(ids.device)
+
+        tokens = table([sample.completion_ids for sample in samples], -1, np.int64)
+        logprobs = table([sample.series["sampler_logprobs"] for sample in samples], 0, np.float32)
+        return RolloutBatch(
+            input_ids=torch.cat((ids, tokens.masked_fill(tokens < 0, pad_id)), dim=1),
+            attention_mask=torch.cat((mask, (tokens >= 0).to(mask.dtype)), dim=1),
+            response_start_idx=torch.full((len(samples),), width, device=ids.device),
+            logprobs=F.pad(logprobs, (width, 0)),
+            weight_versions=F.pad(table([sample.versions for sample in samples], 0, np.int32), (width, 0)),
+            finish_reasons=[sample.finish_reason for sample in samples],
         )
 
     @property

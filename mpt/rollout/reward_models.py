@@ -26,11 +26,11 @@ class RewardText:
         self.cut = 0
 
     def encode(self, prompts: Sequence[str | Chat], completions: Sequence[str | Chat]) -> list[list[int]]:
-        rendered = [self._render(*pair) for pair in zip(prompts, completions, strict=True)]
+        rendered = [self.render(*pair) for pair in zip(prompts, completions, strict=True)]
         encoded = self.tokenizer.encode_batch([text for text, _ in rendered])
         return [self._fit(ids, templated) for ids, (_, templated) in zip(encoded, rendered, strict=True)]
 
-    def _render(self, prompt: str | Chat, completion: str | Chat) -> tuple[str, bool]:
+    def render(self, prompt: str | Chat, completion: str | Chat) -> tuple[str, bool]:
         """The text, and whether a template has already put the special tokens in."""
         answer = completion if isinstance(completion, str) else "".join(map(_text_of, completion))
         if isinstance(prompt, str):
@@ -45,15 +45,15 @@ class RewardText:
         except Exception as error:  # Templates refuse roles and orders that they do not know, each in its own way.
             raise UsageError(f"The chat template of reward.model failed on {chat!r:.200}: {error}") from error
 
+    def framed(self, ids: list[int], templated: bool) -> list[int]:
+        return ids if templated else self.tokenizer.with_bos(ids) + self.tokenizer.frame[1]
+
     def _fit(self, ids: list[int], templated: bool) -> list[int]:
-        if templated:
-            head = self.tokenizer.chat_bos(ids)
-        else:
-            head, tail = self.tokenizer.frame
-            ids = self.tokenizer.with_bos(ids) + tail
+        ids = self.framed(ids, templated)
         if len(ids) <= self.max_tokens:
             return ids
         self.cut += 1
+        head = self.tokenizer.chat_bos(ids) if templated else self.tokenizer.frame[0]
         return head + ids[len(ids) - (self.max_tokens - len(head)) :]
 
 

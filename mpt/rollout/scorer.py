@@ -12,6 +12,7 @@ from mpt.models.pretrained import Pretrained, is_supported
 from mpt.models.roles import RewardModel
 from mpt.models.scoring import forward_scores, make_microbatches
 from mpt.parallel.layout import Layout
+from mpt.parallel.offload import Offload
 from mpt.rollout.reward_config import RewardConfig
 from mpt.rollout.reward_models import ClassifierReward, RewardText, label_index, scores_from_logits
 from mpt.rollout.rewards import Completion, RewardFunctions, Scores
@@ -50,7 +51,7 @@ class Scorer:
         microbatch_tokens: int = 1,
         **model_options: Any,
     ) -> None:
-        self.layout = layout
+        self.layout, self._offload = layout, Offload()
         self.model: ShardedReward | ClassifierReward | None = None
         require(config.model or config.model_label is None, "reward.model_label is set, but reward.model is not.")
         if config.model and is_supported(config.model):
@@ -61,15 +62,25 @@ class Scorer:
             config, [*functions, *([(self.model, config.model_weight)] if self.model else [])]
         )
 
+    def offload_model(self) -> None:
+        """From now on the reward model waits in host memory between calls."""
+        if self.model:
+            # A copy, because transformers may leave weights mapped from their file, which cannot be resized.
+            weights = list(self.model.model.parameters())
+            for weight in weights:
+                weight.data = weight.data.clone()
+            self._offload = Offload(weights)
+            self._offload.park()
+
     def score(self, completions: list[Completion], group_size: int, step: int, max_steps: int) -> Scores:
         """The same result on all ranks of the replica."""
         groups = self.layout.replica.share(len(completions) // group_size)
         own = slice(groups.start * group_size, groups.stop * group_size)
-        if isinstance(self.model, ShardedReward):
-            self.model.prepare(completions, own)
-        shares = self.layout.replica.gather_objects(
-            self.functions.score(completions[own], global_step=step, max_steps=max_steps)
-        )
+        with self._offload.fetched():
+            if isinstance(self.model, ShardedReward):
+                self.model.prepare(completions, own)
+            scores = self.functions.score(completions[own], global_step=step, max_steps=max_steps)
+        shares = self.layout.replica.gather_objects(scores)
         return Scores(
             total=[score for share in shares for score in share.total],
             terms={name: [term for share in shares for term in share.terms[name]] for name in self.functions.names},

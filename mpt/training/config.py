@@ -1,21 +1,18 @@
 """The keys of a training run."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from mpt.algorithms.config import AlgorithmConfig
 from mpt.data.config import DataConfig
-from mpt.errors import UsageError, require, require_at_least, require_choice
-from mpt.generation.config import SamplingConfig
+from mpt.errors import require_at_least, require_choice
 from mpt.models.config import LoraConfig, ModelConfig
 from mpt.parallel.config import OptimConfig, ParallelConfig
-from mpt.rollout.config import RolloutConfig
-from mpt.rollout.reward_config import RewardConfig
 
 # These leave a run's meaning alone, so a resumed run may change them. The data is checked by its content instead.
 FREE_KEYS = (
     *("output", "kernels", "parallel", "checkpoint", "eval.every", "data.train", "data.eval", "reward.timeout"),
-    *("train.steps", "train.microbatch_tokens", "train.recompute", "train.save_rollouts"),
+    *("train.steps", "train.microbatch_tokens", "train.recompute", "rollout.save"),
+    *("train.offload", "critic.ranks", "critic.tp", "critic.pp"),
+    *("rollout.servers", "rollout.weights_dir", "rollout.timeout", "rollout.retries"),
     *("rollout.cache_gib", "rollout.max_batch", "rollout.prefill_tokens", "rollout.cuda_graphs"),
 )
 
@@ -32,8 +29,8 @@ class TrainConfig:
     """fp32, bf16 or fp16 weights and activations. auto is bf16 where the hardware has it, and otherwise fp32."""
     recompute: bool = False
     """Saves memory by running each block again in the backward pass."""
-    save_rollouts: bool = True
-    """Writes every step's samples under rollouts/."""
+    offload: bool = False
+    """Keeps frozen models and optimizer state in host memory whenever they are not in use."""
     init_from: str | None = None
     """A checkpoint of another run to carry on from, with its step, optimizer state and data position."""
 
@@ -60,34 +57,12 @@ class EvalConfig:
     every: int = 50
     """Steps between evaluations. The start and the last step always evaluate; at 0, only they do."""
     metric: str | None = None
-    """The metric that decides best_checkpoint. By default, the first set's mean reward."""
+    """The metric that decides best_checkpoint. By default, the first one that evaluation reports."""
     lower_is_better: bool = False
     """The best checkpoint has the lowest value of that metric, not the highest."""
-    function: Any = None
-    """Functions like reward.function that are only reported."""
-    samples_per_prompt: int = 1
-    """Completions of each prompt; pass@k is reported up to this k."""
-    pass_reward: float = 1.0
-    """A sample passes when its reward is at least this."""
-    temperature: float | None = None
-    """0 is greedy; null takes rollout.temperature."""
-    top_p: float | None = None
-    """null takes rollout.top_p."""
-    top_k: int | None = None
-    """null takes rollout.top_k."""
-    max_new_tokens: int | None = None
-    """null takes rollout.max_new_tokens."""
 
     def __post_init__(self) -> None:
         require_at_least(0, "eval", self, "every")
-
-    def sampling(self, rollout: RolloutConfig) -> SamplingConfig:
-        own = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "max_new_tokens")}
-        changes = {name: value for name, value in own.items() if value is not None}
-        try:
-            return rollout.sampling(n_samples_per_prompt=self.samples_per_prompt, **changes)
-        except UsageError as error:
-            raise UsageError(f"eval.{error}") from None
 
 
 @dataclass
@@ -112,35 +87,6 @@ class RunConfig:
 
 
 @dataclass
-class CriticConfig:
-    path: str | None = None
-    """The critic's start, with the actor's vocabulary; null takes model.path. A reward model brings its head."""
-    lr: float | None = None
-    """The critic's peak rate; null takes optim.lr."""
-
-    def __post_init__(self) -> None:
-        require_at_least(0, "critic", self, "lr")
-
-
-@dataclass
 class ReferenceConfig:
     path: str | None = None
-    """The frozen model of the KL penalty, with the actor's vocabulary; null takes model.path."""
-
-
-@dataclass
-class PPOConfig(RunConfig):
-    reward: RewardConfig = field(default_factory=RewardConfig)
-    rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
-    critic: CriticConfig = field(default_factory=CriticConfig)
-    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.eval.sampling(self.rollout)
-        samples = self.rollout.prompts_per_step * self.rollout.samples_per_prompt
-        require(
-            self.algorithm.minibatches <= samples,
-            f"algorithm.minibatches={self.algorithm.minibatches} is more than a step's {samples} samples.",
-        )
+    """The frozen model that the trained one is kept close to, with the same vocabulary; null takes model.path."""

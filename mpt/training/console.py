@@ -4,7 +4,13 @@ from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
 
-HEADLINES = {"reward/mean": "reward {:.3f}", "kl/ref": "kl {:.2f}", "perf/tokens_per_second": "{:,.0f} tok/s"}
+HEADLINES = {
+    "reward/mean": "reward {:.3f}",
+    "kl/ref": "kl {:.2f}",
+    "train/loss": "loss {:.3f}",
+    "train/accuracy": "accuracy {:.3f}",
+    "perf/tokens_per_second": "{:,.0f} tok/s",
+}
 
 
 class Console:

@@ -28,9 +28,9 @@ class Trainer(ABC, Generic[Config]):
 
     def __init__(self, config: Config, layout: Layout | None = None) -> None:
         self.config = config = checked_copy(config)
-        self.layout = layout or Layout.create(config.parallel)
+        self.layout = layout or self._create_layout()
         self.loader = ModelLoader(config, self.layout)
-        self.console, self.stopwatch = Console(self.layout.world.is_first), Stopwatch(self.layout.device)
+        self.console, self.stopwatch = Console(self.layout.job.is_first), Stopwatch(self.layout.device)
         self.learners: list[Learner] = []
         """The first is the one that is exported."""
         self.step = 0
@@ -54,42 +54,57 @@ class Trainer(ABC, Generic[Config]):
     @abstractmethod
     def restore_job(self, state: dict[str, Any], is_resume: bool) -> None: ...
 
+    def rank_state(self) -> Any:
+        """What only this rank knows and a resumed run needs, as JSON; or None."""
+
+    def restore_ranks(self, checkpoint: Checkpoint) -> None:
+        """On a resume, after `restore_job`: takes up `checkpoint.rank_states()`."""
+
+    def close(self) -> None:
+        """Frees what the job holds besides its models."""
+
+    def _create_layout(self) -> Layout:
+        return Layout.create(self.config.parallel)
+
     def train(self) -> list[Metrics]:
         """Resumes `output` if it has a checkpoint, and runs to `train.steps`. Returns the rows of the steps it ran."""
-        config, world, rows = self.config, self.layout.world, []
+        config, job, rows = self.config, self.layout.job, []
         self.output = output = Output(config)
         try:
-            with output.claim() if world.is_first else contextlib.nullcontext():
+            with output.claim() if job.is_first else contextlib.nullcontext():
                 self._start(output)
                 while self.step < config.train.steps:
                     rows.append(self._logged_step(output))
-                if world.is_first:
+                if job.is_first:
                     export_checkpoint(output.checkpoint(self.step), output.export)
                     self.console.say(f"The model is in {output.export}")
-                world.barrier()
+                job.barrier()
         finally:
             self.output = None
         return rows
 
     def save_checkpoint(self, folder: str | Path) -> None:
-        optimizers = {learner.name: learner.state() for learner in self.learners}
+        own = {learner.name: learner.state() for learner in self.learners} if self.layout.world.is_first else {}
+        optimizers = {name: state for share in self.layout.job.gather_objects(own) for name, state in share.items()}
         settings = flat_settings(self.config)
         state = {"settings": settings, "optimizers": optimizers, "best": self.best, "job": self.job_state()}
         tensors = {group: shards for learner in self.learners for group, shards in learner.tensors().items()}
-        write_checkpoint(Path(folder), self.step, state, tensors, self.loader.describe, self.layout.world)
+        write_checkpoint(Path(folder), self.step, state, self.rank_state(), tensors, self.loader.describe, self.layout)
 
     def load_checkpoint(self, folder: str | Path, is_resume: bool = False) -> None:
         """From any layout. With `is_resume` the data must be the same, and the best evaluation is remembered."""
         checkpoint = Checkpoint(folder)
         checkpoint.check_files()
         self.restore_job(checkpoint.state["job"], is_resume)
+        if is_resume:
+            self.restore_ranks(checkpoint)
         for learner in self.learners:
             learner.restore(checkpoint)
         self.step, self.best = checkpoint.step, checkpoint.state["best"] if is_resume else None
 
     def _start(self, output: Output) -> None:
-        train, world = self.config.train, self.layout.world
-        newest = world.broadcast_object(_newest_checkpoint(output) if world.is_first else None)
+        train, job = self.config.train, self.layout.job
+        newest = job.broadcast_object(_newest_checkpoint(output) if job.is_first else None)
         if newest and newest.step > self.step:
             require(not self.step, f"{output.folder} holds a run that is further along. Choose another output.")
             require(newest.step <= train.steps, f"{newest.folder} is past train.steps={train.steps}. Raise that key.")
@@ -98,7 +113,7 @@ class Trainer(ABC, Generic[Config]):
         elif train.init_from and not self.step:
             self.load_checkpoint(train.init_from)
         require(newest or self.step < train.steps, f"The run starts after step {self.step}: raise train.steps.")
-        if world.is_first:
+        if job.is_first:
             output.start_from(self.step, is_resume=newest is not None)
         if newest:
             # The job may have died between this step's best checkpoint and its numbered one.
@@ -116,14 +131,14 @@ class Trainer(ABC, Generic[Config]):
             if is_best := value is not None and (self.best is None or value > self.best):
                 self.best = value
         row = {"step": self.step, **metrics, "perf/peak_memory_gib": peak_memory_gib(self.layout.device)}
-        if self.layout.world.is_first:
+        if self.layout.job.is_first:
             output.append(output.metrics, row)
         self._save(output, is_best)
         return row
 
     def _logged_evaluation(self, output: Output) -> Metrics:
         evaluation = self.evaluate()
-        if evaluation and self.layout.world.is_first:
+        if evaluation and self.layout.job.is_first:
             self.console.evaluation(self.step, evaluation)
             output.append(output.evaluations, {"step": self.step, **evaluation})
         return evaluation
@@ -139,12 +154,12 @@ class Trainer(ABC, Generic[Config]):
         return self.step == self.config.train.steps or (every > 0 and self.step % every == 0)
 
     def _save(self, output: Output, is_best: bool) -> None:
-        world, numbered = self.layout.world, output.checkpoint(self.step)
-        is_missing = self._is_due(self.config.checkpoint.every) and not world.broadcast_object(numbered.exists())
+        job, numbered = self.layout.job, output.checkpoint(self.step)
+        is_missing = self._is_due(self.config.checkpoint.every) and not job.broadcast_object(numbered.exists())
         # The best one goes first, so that no numbered checkpoint remembers a best that was never saved.
         if is_best or is_missing:
             self.save_checkpoint(output.best if is_best else numbered)
-        if world.is_first:
+        if job.is_first:
             if is_best and is_missing:
                 Checkpoint(output.best).copy_to(numbered)
             output.prune()

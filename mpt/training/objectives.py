@@ -5,13 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mpt.algorithms.losses import LossInput, LossResult, kl_estimate, value_errors
 from mpt.errors import require
+from mpt.models.batch import upload
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch, scored_rows, scored_values
+from mpt.training.learner import Objective
 from mpt.training.minibatches import Minibatch
 from mpt_kernels.head import linear_logprobs, linear_token_loss
 
@@ -21,18 +24,23 @@ class PolicyObjective:
     loss: Callable[[LossInput], LossResult]
     temperature: float
     minibatch: Minibatch
+    kl_coef: float = 0.0
 
     def __call__(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> LossResult:
         names = ("old_logprobs", "sampler_logprobs", "ref_logprobs", "advantages")
         fixed = {name: microbatch.series(name) for name in names if all(name in s.series for s in microbatch.samples)}
         fixed["mask"] = torch.ones_like(microbatch.targets, dtype=torch.bool)
+        lengths = np.array([sample.loss_mask.sum() for sample in microbatch.samples], np.int64)
+        fixed["lengths"] = upload(lengths.repeat(lengths).astype(np.float32), microbatch.device)
         tokens = self.minibatch.token_count
         metrics: dict[str, Any] = {}
 
         def evaluate(shape: Callable[[Tensor], Tensor], logprobs: Tensor, entropy: Tensor, rows: slice) -> Tensor:
             values = {"logprobs": logprobs, "entropy": entropy} | {name: each[rows] for name, each in fixed.items()}
             shaped: dict[str, Any] = {"ref_logprobs": None} | {name: shape(each) for name, each in values.items()}
-            batch = LossInput(**shaped, token_count=tokens, sample_count=self.minibatch.sample_count)
+            batch = LossInput(
+                **shaped, kl_coef=self.kl_coef, token_count=tokens, sample_count=self.minibatch.sample_count
+            )
             loss, shares = _checked(self.loss(batch))
             for name, share in shares.items():
                 metrics[name] = metrics.get(name, 0) + (share.detach() if isinstance(share, Tensor) else share)
@@ -63,6 +71,16 @@ class ValueObjective:
         values = scored_values(model, microbatch, hidden).squeeze(1)
         errors = value_errors(values, microbatch.series("values"), microbatch.series("returns"), self.clip)
         return self.coef * errors.sum() / self.minibatch.token_count, {}
+
+
+def with_value_head(policy: PolicyObjective, value: ValueObjective) -> Objective:
+    """Both losses on one trunk."""
+
+    def objective(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> LossResult:
+        (policy_loss, metrics), (value_loss, _) = policy(model, microbatch, hidden), value(model, microbatch, hidden)
+        return policy_loss + value_loss, {**metrics, "loss": policy_loss, "critic/loss": value_loss}
+
+    return objective
 
 
 def _checked(result: Any) -> LossResult:

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mpt.errors import UsageError, require, suggestion
-from mpt.training.config import PPOConfig
+from mpt.training.rl.config import PPOConfig
 from mpt.training.schema import Key, schema_keys
 
 Config = TypeVar("Config")

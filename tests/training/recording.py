@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from mpt import PPOTrainer, load_config
+from mpt import GRPOTrainer, PPOConfig, PPOTrainer, load_config
 from tests.tiny import read_rows
 
 
@@ -22,7 +22,7 @@ def assemble(shards, world):
 
 
 def record_run(config, **trainer_options):
-    trainer = PPOTrainer(config, **trainer_options)
+    trainer = (PPOTrainer if isinstance(config, PPOConfig) else GRPOTrainer)(config, **trainer_options)
     world, updates = trainer.layout.world, {learner.name: [] for learner in trainer.learners}
 
     def watch(learner):
@@ -45,6 +45,9 @@ def record_run(config, **trainer_options):
     for learner in trainer.learners:
         watch(learner)
     rows = trainer.train()
+    trainer.close()
+    for share in trainer.layout.job.gather_objects(updates if world.is_first else {}):
+        updates = updates | share
     rollouts = [read_rows(Path(config.output, "rollouts", f"step_{row['step']}.jsonl")) for row in rows]
     return {"updates": updates, "metrics": rows, "rollouts": rollouts}
 

@@ -7,9 +7,9 @@ from mpt.data.prompts import PromptSet
 from mpt.rollout.collector import Collector
 from mpt.rollout.scorer import Scorer
 from mpt.seeds import derive_seed
-from mpt.training.config import PPOConfig
 from mpt.training.console import Console
 from mpt.training.metrics import Metrics, means
+from mpt.training.rl.config import RLConfig
 
 
 def pass_at(k: int, passed: Sequence[bool]) -> float:
@@ -18,9 +18,14 @@ def pass_at(k: int, passed: Sequence[bool]) -> float:
 
 
 class Evaluator:
-    def __init__(self, config: PPOConfig, sets: Mapping[str, PromptSet], scorer: Scorer, reported: Scorer) -> None:
+    def __init__(self, config: RLConfig, sets: Mapping[str, PromptSet], scorer: Scorer, reported: Scorer) -> None:
         """A lone set has the name "". The scores of `reported` are shown, but are no part of the reward."""
         self.config, self.sets, self.scorer, self.reported = config, sets, scorer, reported
+
+    def check_columns(self) -> None:
+        for prompts in self.sets.values():
+            self.scorer.functions.check(prompts[0])
+            self.reported.functions.check(prompts[0])
 
     def run(self, collector: Collector, step: int, console: Console) -> Metrics:
         config, metrics = self.config, Metrics()
@@ -29,7 +34,9 @@ class Evaluator:
         for name, prompts in self.sets.items():
             # The same seed at every step, so that evaluations differ only through the weights.
             seed = derive_seed(config.train.seed, "eval", name)
-            rollouts = collector.generate(prompts, range(len(prompts)), sampling, seed, step)
+            collector.sync(step)
+            own = {row: prompts[row] for row in collector.layout.dp.share(len(prompts))}
+            rollouts = collector.generate(own, sampling, seed)
             scores, extra = (
                 scorer.score(rollouts.completions, size, step, config.train.steps)
                 for scorer in (self.scorer, self.reported)

@@ -26,6 +26,10 @@ class Estimator:
         """What the adaptive controller has multiplied `kl_coef` by."""
         self.rewards = RunningMoments()
 
+    @property
+    def kl_coef(self) -> float:
+        return self.config.kl_coef * self.kl_factor
+
     def state(self) -> dict[str, Any]:
         return {"kl_factor": self.kl_factor, "rewards": asdict(self.rewards)}
 
@@ -33,18 +37,19 @@ class Estimator:
         self.kl_factor = state["kl_factor"] if self.config.kl_target else 1.0
         self.rewards = RunningMoments(**state["rewards"])
 
-    def estimate(self, samples: Sequence[Sample], has_reference: bool) -> Metrics:
+    def estimate(self, samples: Sequence[Sample], has_reference: bool, has_critic: bool) -> Metrics:
         """Adds advantages and returns to this rank's samples, which all have a score."""
 
         def table(name: str) -> torch.Tensor:
             return right_padded([sample.series[name] for sample in samples], 0, np.float32)
 
         config = self.config
-        mask, values = right_padded([sample.loss_mask for sample in samples], False, bool), table("values")
+        mask = right_padded([sample.loss_mask for sample in samples], False, bool)
+        values = table("values") if has_critic else torch.zeros(mask.shape)
         log_ratios = table("old_logprobs") - table("ref_logprobs") if has_reference else torch.zeros_like(values)
         scores, all_scores = self._shape_scores([sample.score for sample in samples])
-        kl_coef = config.kl_coef * self.kl_factor
-        rewards = token_rewards(scores, kl_coef * log_ratios, mask)
+        kl_coef = self.kl_coef
+        rewards = token_rewards(scores, log_ratios * (kl_coef if config.kl_in == "reward" else 0), mask)
         groups = torch.tensor([sample.group for sample in samples], dtype=torch.int64)
         result = self.advantage(AdvantageInput(rewards, scores, values, mask, groups, self._sum_over_ranks))
         advantages, returns = _checked(result, mask)
@@ -54,10 +59,10 @@ class Estimator:
             length = len(sample.loss_mask)
             sample.series |= {"advantages": own_advantages[:length], "returns": own_returns[:length]}
 
-        kl = log_ratios.sum(1).tolist() if has_reference else []
-        metrics = means(
-            {"kl/ref": kl, "critic/value": values[mask].tolist(), "critic/return": returns[mask].tolist()}, self.dp
-        )
+        observed = {"kl/ref": log_ratios.sum(1).tolist() if has_reference else []}
+        if has_critic:
+            observed |= {"critic/value": values[mask].tolist(), "critic/return": returns[mask].tolist()}
+        metrics = means(observed, self.dp)
         if config.kl_target and metrics["kl/ref"] is not None:
             adaptation = metrics["kl/ref"], config.kl_target, len(all_scores), config.kl_horizon
             self.kl_factor = adapt_kl_coef(self.kl_factor, *adaptation)

@@ -1,0 +1,129 @@
+"""One sample in the making, as a multi-turn function sees it."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from mpt.data.prompts import Prompt
+from mpt.data.sample import Sample
+from mpt.data.tokenizer import Chat, Tokenizer
+from mpt.errors import require
+from mpt.generation.config import SamplingConfig
+from mpt.rollout.chunks import Piece
+
+_MARK = "@@mpt@@"
+
+
+class BudgetSpent(BaseException):
+    """Ends an episode that asks for more than `max_new_tokens`. It passes through `except Exception`."""
+
+
+@dataclass
+class Progress:
+    """A completion so far, as plain data."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    sampled: list[bool] = field(default_factory=list)
+    finish_reason: str | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(sample: Sample) -> "Progress":
+        assert sample.versions is not None
+        arrays = sample.completion_ids, sample.series["sampler_logprobs"], sample.versions, sample.loss_mask
+        tokens, logprobs, versions, sampled = (array.tolist() for array in arrays)
+        return Progress(tokens, logprobs, versions, sampled, sample.finish_reason, sample.columns)
+
+    def extend(self, piece: Piece, sampled: bool) -> None:
+        self.tokens += piece.tokens
+        self.logprobs += piece.logprobs
+        self.versions += piece.versions
+        self.sampled += [sampled] * len(piece.tokens)
+
+    def sample(self, prompt_ids: np.ndarray, group: int) -> Sample:
+        return Sample(
+            prompt_ids,
+            np.array(self.tokens, np.int32),
+            np.array(self.sampled, bool),
+            group,
+            self.finish_reason or "length",
+            np.array(self.versions, np.int32),
+            {"sampler_logprobs": np.array(self.logprobs, np.float32)},
+            columns=self.columns,
+        )
+
+
+@dataclass(eq=False)
+class Episode:
+    """All tokens after the prompt count toward `max_new_tokens`, appended ones too."""
+
+    _prompt: Prompt
+    _sampling: SamplingConfig
+    _tokenizer: Tokenizer | None
+    _ask: Callable[[list[int], int, SamplingConfig], Awaitable[Piece]]
+    progress: Progress
+    was_cut: bool = False
+    """Whether the budget, and not the model, ended the last thing that was added."""
+    working_since: float | None = None
+
+    @property
+    def prompt(self) -> str | Chat:
+        return self._prompt.content
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The data row's other columns."""
+        return self._prompt.columns
+
+    @property
+    def tokens_left(self) -> int:
+        return self._sampling.max_new_tokens - len(self.progress.tokens)
+
+    async def generate(self, stop: Sequence[str] | None = None, max_new_tokens: int | None = None) -> str:
+        """Samples until EOS, a stop string or the limit, and returns the new text, stop string included."""
+        require(self.working_since is not None, "An episode can await only one generate() at a time.")
+        if not self.tokens_left:
+            self.was_cut = True
+            raise BudgetSpent
+        start, self.working_since = len(self.progress.tokens), None
+        try:
+            await self.sample_turn(start, min(max_new_tokens or self.tokens_left, self.tokens_left), stop)
+        finally:
+            self.working_since = time.monotonic()
+        return self._text().decode_batch([self.progress.tokens[start:]])[0]
+
+    async def sample_turn(self, start: int, limit: int, stop: Sequence[str] | None = None) -> None:
+        """Samples the turn that began at completion token `start` to its end, a chunk at a time."""
+        progress, prompt_ids = self.progress, self._prompt.ids.tolist()
+        sampling = self._sampling if stop is None else replace(self._sampling, stop=stop)
+        self.was_cut = True
+        while self.was_cut and (generated := len(progress.tokens) - start) < limit:
+            rest = replace(sampling, max_new_tokens=limit - generated)
+            piece = await self._ask(prompt_ids + progress.tokens, generated, rest)
+            progress.extend(piece, sampled=True)
+            self.was_cut = not piece.has_stopped
+
+    def append(self, text: str) -> None:
+        """Adds text that the model reads but is not trained on. What it sampled keeps its ids."""
+        ids = self._text().text_to_ids(text)
+        self.was_cut = len(ids) > self.tokens_left
+        ids = ids[: self.tokens_left]
+        self.progress.extend(Piece(ids, [0.0] * len(ids), [-1] * len(ids), False), sampled=False)
+
+    def append_messages(self, messages: Chat) -> None:
+        """Closes the assistant's turn, adds `messages` as the chat template writes them, and opens the next turn."""
+        tokenizer = self._text()
+        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+        text = tokenizer.render_chat([*before, *messages], add_generation_prompt=True).partition(_MARK)[2]
+        last = self.progress.tokens[-1:]
+        already_closed = tokenizer.ids_to_text(last) if last and not tokenizer.decode_batch([last])[0] else ""
+        self.append(text.removeprefix(already_closed))
+
+    def _text(self) -> Tokenizer:
+        require(self._tokenizer, "An episode needs a tokenizer.")
+        return self._tokenizer  # type: ignore[return-value]

@@ -1,0 +1,81 @@
+"""The engine whose generation runs on servers, apart from the trainer."""
+
+import itertools
+import os
+import shutil
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+
+from mpt.data.tokenizer import Tokenizer
+from mpt.errors import require
+from mpt.generation.config import SamplingConfig
+from mpt.models.roles import Actor
+from mpt.parallel.axis import Axis
+from mpt.parallel.layout import Layout
+from mpt.rollout.chunks import BackgroundLoop, Channel, Chunk, ChunkedEngine, Piece
+from mpt.rollout.config import RolloutConfig
+from mpt.rollout.interface import RolloutBatch, RolloutRequest
+from mpt.rollout.partial import PartialRequest, PartialRolloutManager
+from mpt.rollout.servers import TOKEN_VARIABLE, ServerPool
+
+POLL_SECONDS = 0.005
+
+
+class RemoteEngine(ChunkedEngine):
+    """Without a model it only generates, with whatever weights the servers have."""
+
+    name = "remote"
+
+    def __init__(self, config: RolloutConfig, model: Actor | None = None, tokenizer: Tokenizer | None = None) -> None:
+        if model:
+            require(config.weights_dir, "Set rollout.weights_dir to the servers' server.weights_dir.")
+            require(os.environ.get(TOKEN_VARIABLE), f"Set {TOKEN_VARIABLE} to the value that the servers have.")
+        self.config, self.model, self.pad_id = config, model, tokenizer.pad_id if tokenizer else 0
+        self.layout = model.model.layout if model else Layout()
+        self.background, self.pool = BackgroundLoop(), ServerPool(config)
+        self._channels = itertools.count()
+        self._manager = PartialRolloutManager(self, new_tokens_per_chunk=config.new_tokens_per_chunk)
+
+    def channel(self) -> Channel:
+        return _RemoteChannel(
+            self.background, self.layout.replica, partial(self.pool.generate, channel=next(self._channels))
+        )
+
+    def generate(self, request: RolloutRequest, sampling: SamplingConfig) -> RolloutBatch:
+        prompts = request.prompts
+        seeds = request.seeds or itertools.repeat(None, len(prompts))
+        requests = [PartialRequest(row, prompts[row], sampling, seed) for row, seed in enumerate(seeds)]
+        return RolloutBatch.of(request, self._manager.finish(requests), self.pad_id)
+
+    def sync_weights(self, step: int) -> None:
+        """Returns once the servers that answer have loaded the weights. They keep generating until then."""
+        require(self.model, "A remote engine needs the model to send its weights.")
+        assert self.model and self.config.weights_dir
+        world, root = self.layout.world, Path(self.config.weights_dir).expanduser()
+        folder = root / f"mpt_weights_{step}"
+        self.model.save_pretrained(folder)
+        self.pool.weights = folder.name, step
+        if world.is_first:
+            self.background.spawn(self.pool.reload_all()).result()
+        world.barrier()
+        # The one before stays, since a server that restarted may be loading it.
+        for old in root.glob("mpt_weights_*") if world.is_first else ():
+            if old.name not in (folder.name, f"mpt_weights_{step - 1}"):
+                shutil.rmtree(old)
+
+    def shutdown(self) -> None:
+        self.background.close(self.pool.close)
+
+
+class _RemoteChannel(Channel):
+    def __init__(self, background: BackgroundLoop, replica: Axis, ask: Callable[[Chunk], Awaitable[Piece]]) -> None:
+        super().__init__(background, replica)
+        self._ask = ask
+
+    async def generate(self, chunk: Chunk) -> Piece:
+        return await self._ask(chunk)
+
+    def advance(self) -> None:
+        time.sleep(POLL_SECONDS)

@@ -1,0 +1,238 @@
+"""PPO and GRPO: collect experience with the current policy, then learn from it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mpt.algorithms.choice import choose_function
+from mpt.algorithms.losses import LOSSES
+from mpt.data.sample import Sample
+from mpt.errors import require
+from mpt.models.gpt import GPTModel
+from mpt.models.pretrained import Pretrained
+from mpt.models.roles import Actor, Critic
+from mpt.models.scoring import forward_scores, make_microbatches, store_series
+from mpt.parallel.config import ParallelConfig
+from mpt.parallel.layout import Layout
+from mpt.parallel.offload import Offload
+from mpt.rollout.build import build_rollout
+from mpt.rollout.interface import RolloutEngine
+from mpt.seeds import derive_seed
+from mpt.training.checkpoint import Checkpoint
+from mpt.training.learner import Objective
+from mpt.training.loop import Trainer
+from mpt.training.metrics import Metrics, means
+from mpt.training.minibatches import Minibatch, deal_minibatches
+from mpt.training.objectives import PolicyObjective, ValueObjective, with_value_head
+from mpt.training.rl.config import CriticConfig, GRPOConfig, PPOConfig, RLConfig
+from mpt.training.rl.estimation import Estimator
+from mpt.training.rl.placement import Bridge
+from mpt.training.rl.source import Batches, Functions, Given, SampleSource
+
+
+@dataclass
+class Experience:
+    samples: list[Sample]
+    """This replica's samples that have a reward, with their advantages and returns."""
+    metrics: Metrics
+    kl_coef: float
+
+
+class RLTrainer(Trainer[RLConfig]):
+    """`prompts` and `eval_prompts` take the place of `data.train` and `data.eval`: strings, chats or dict rows.
+
+    `reward_fn` adds to `reward.function`, and `metric_fn` to `eval.function`. `engine` replaces `rollout.engine`.
+    """
+
+    schema: type[RLConfig]
+
+    def __init__(
+        self,
+        config: RLConfig,
+        *,
+        prompts: Iterable[Any] | None = None,
+        eval_prompts: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
+        reward_fn: Functions = (),
+        metric_fn: Functions = (),
+        engine: RolloutEngine | None = None,
+        layout: Layout | None = None,
+    ) -> None:
+        require(isinstance(config, self.schema), f"{type(self).__name__} needs a {self.schema.__name__}.")
+        super().__init__(config, layout)
+        config, loader, algorithm = self.config, self.loader, self.config.algorithm
+        self.loss = choose_function("algorithm.loss", algorithm.loss, algorithm.loss_args, LOSSES)
+        self.estimator, self.bridge = Estimator(algorithm, self.layout.dp), Bridge(self.layout)
+        self.critic_config = critic = config.critic if isinstance(config, PPOConfig) else None
+        critic_origin = loader.companion("critic.path", critic.path if critic else None)
+        reference = loader.companion("reference.path", config.reference.path)
+        self.source: SampleSource | None = None
+        self.actor: Actor | None = None
+        self.critic: Critic | None = None
+        self.reference: GPTModel | None = None
+        self._reference_print: str | None = None
+
+        if not self.layout.placement:
+            positions = min(origin.config.max_positions for origin in (loader.origin, critic_origin, reference))
+            given = Given(prompts, eval_prompts, reward_fn, metric_fn)
+            self.source = SampleSource(config, given, loader, positions, self.console)
+            self._load_policy(reference)
+            self.source.connect(engine or build_rollout(config.rollout, self.actor, loader.tokenizer))
+        if critic and not critic.on_actor and (self.layout.placement or not self.bridge.is_split):
+            self.critic, learner = loader.trained("critic", Critic, critic_origin, critic.lr)
+            self.learners.append(learner)
+        self._frozen, self._optimizer_state = self._offloads() if config.train.offload else (Offload(), Offload())
+        self._frozen.park()
+        name = type(self).__name__.removesuffix("Trainer")
+        self.console.say(f"{name} on {config.model.path}: {self.layout}, {loader.precision}, {loader.kernels} kernels")
+
+    def train_step(self) -> Metrics:
+        return self.learn(self.collect())
+
+    def collect(self) -> Experience:
+        """Generates and scores the next prompts, and estimates advantages."""
+        source, kl_coef, metrics = self.source, self.estimator.kl_coef, Metrics()
+        with self._optimizer_state.parked():
+            samples, batches = source.draw(self.step, self.stopwatch) if source else ([], Batches())
+            with self.stopwatch("forward"):
+                self._add_model_outputs(self.bridge.to_critic(samples))
+                self.bridge.return_values(samples)
+        with self.stopwatch("estimate"):
+            if source:
+                metrics = source.describe(batches, self.step)
+                metrics |= self.estimator.estimate(samples, bool(self.reference), bool(self.critic_config))
+            if source and self.output:
+                source.save(batches, self.output, self.step + 1)
+            return Experience(self.bridge.to_critic(samples), metrics, kl_coef)
+
+    def learn(self, experience: Experience) -> Metrics:
+        """Updates the actor and the critic, and completes the step. Returns all its metrics."""
+        config, algorithm, step = self.config, self.config.algorithm, self.step + 1
+        # A step with no usable sample makes no update, and reports these as null.
+        history = defaultdict[str, list[float | None]](
+            list, {f"{each.name}/{key}": [] for each in self.learners for key in ("loss", "grad_norm")}
+        )
+        for epoch in range(algorithm.epochs):
+            seed = derive_seed(config.train.seed, "minibatches", step, epoch)
+            for minibatch in deal_minibatches(experience.samples, algorithm.minibatches, seed, self.layout.dp):
+                with self.stopwatch("pack"):
+                    microbatches = make_microbatches(minibatch.samples, config.train.microbatch_tokens, self.layout)
+                for learner in self.learners:
+                    with self.stopwatch(learner.name):
+                        update = learner.update(
+                            microbatches, self._objective(learner.name, minibatch, experience), step
+                        )
+                    for name, result in update.items():
+                        history[name].append(result)
+        # Only before the first update does the distance to the sampler measure their disagreement alone.
+        history["kl/sampler"] = history["kl/sampler"][:1]
+        self.step = step
+        with self.stopwatch("wait"):
+            self.layout.job.barrier()
+        metrics = self.bridge.merge(experience.metrics | means(history) | self.stopwatch.take())
+        return metrics | {"perf/tokens_per_second": (metrics["perf/tokens"] or 0) / (metrics["time/step"] or 1)}
+
+    def evaluate(self) -> Metrics:
+        with self._optimizer_state.parked():
+            source = self.source
+            return self.bridge.merge(source.evaluator.run(source.collector, self.step, self.console) if source else {})
+
+    def close(self) -> None:
+        if self.source:
+            self.source.collector.engine.shutdown()
+
+    def job_state(self) -> dict[str, Any]:
+        if not self.source:
+            return {}
+        position = {"data": self.source.fingerprints, "data_position": self.source.stream.position}
+        return position | {"reference": self._reference_print, **self.estimator.state()}
+
+    def rank_state(self) -> Any:
+        return self.source.stream.unfinished() if self.source else None
+
+    def restore_job(self, state: dict[str, Any], is_resume: bool) -> None:
+        if not self.source:
+            return
+        data = self.source.fingerprints
+        changed = [key for key in data | state["data"] if data.get(key) != state["data"].get(key)]
+        require(
+            not (is_resume and changed),
+            f"The content of {' and '.join(changed)} has changed since the checkpoint. "
+            "Choose another output, with train.init_from to carry on from the checkpoint.",
+        )
+        is_deliberate = not is_resume and self.config.reference.path
+        require(
+            is_deliberate or len({state["reference"], self._reference_print} - {None}) <= 1,
+            "The reference model's weights are not those that the checkpoint was trained against. "
+            "Put the original back, or start another output with train.init_from and reference.path.",
+        )
+        self.source.stream.restore(state["data_position"], [])
+        self.source.collector.version = None
+        self.estimator.restore(state)
+
+    def restore_ranks(self, checkpoint: Checkpoint) -> None:
+        if self.source:
+            self.source.stream.restore(self.source.stream.position, checkpoint.rank_states())
+
+    def _create_layout(self) -> Layout:
+        parallel, critic = self.config.parallel, getattr(self.config, "critic", CriticConfig())
+        return Layout.create(
+            parallel, apart=(critic.ranks, ParallelConfig(critic.tp, critic.pp)) if critic.ranks else None
+        )
+
+    def _load_policy(self, reference: Pretrained) -> None:
+        algorithm, loader = self.config.algorithm, self.loader
+        value_head = bool(self.critic_config and self.critic_config.on_actor)
+        self.actor, learner = loader.trained("actor", Actor, loader.origin, None, value_head=value_head)
+        self.learners.append(learner)
+        if algorithm.kl_coef > 0 or algorithm.loss not in LOSSES:
+            self.reference = loader.reference(self.actor, reference)
+            self._reference_print = loader.fingerprint(reference)
+
+    def _offloads(self) -> tuple[Offload, Offload]:
+        """Of the reference and of the optimizers. A reward model offloads itself."""
+        trained = [weight for learner in self.learners for weight in learner.model.parameters()]
+        buckets = [bucket for learner in self.learners for bucket in learner.optimizer.buckets]
+        state = [tensor for bucket in buckets for kind, tensor in bucket.state.items() if kind != "gradient"]
+        if self.source:
+            self.source.scorer.offload_model()
+        return (
+            Offload(self.reference.parameters() if self.reference else (), spared=trained),
+            Offload(state, zeroed=[bucket.gradients for bucket in buckets], spared=trained),
+        )
+
+    def _add_model_outputs(self, samples: list[Sample]) -> None:
+        config, temperature = self.config, self.config.rollout.temperature
+        microbatches = make_microbatches(samples, config.train.microbatch_tokens, self.layout)
+        if self.critic:
+            store_series(samples, "values", forward_scores(self.critic.model, microbatches)[:, 0])
+        if self.reference:
+            with self._frozen.fetched():
+                store_series(samples, "ref_logprobs", forward_scores(self.reference, microbatches, temperature)[:, 0])
+        if not self.actor:
+            return
+        is_on_policy = not config.rollout.max_staleness and all("sampler_logprobs" in each.series for each in samples)
+        if not is_on_policy or self.actor.model.score is not None:
+            outputs = forward_scores(self.actor.model, microbatches, temperature)
+            for name, column in zip(("old_logprobs", "values"), outputs.T, strict=False):
+                store_series(samples, name, column)
+        for series in (sample.series for sample in samples):
+            known = series["old_logprobs" if "old_logprobs" in series else "sampler_logprobs"]
+            series |= {name: series.get(name, known) for name in ("old_logprobs", "sampler_logprobs")}
+
+    def _objective(self, role: str, minibatch: Minibatch, experience: Experience) -> Objective:
+        algorithm = self.config.algorithm
+        value = ValueObjective(algorithm.value_clip, algorithm.value_coef, minibatch)
+        if role == "critic":
+            return value
+        kl_coef = experience.kl_coef if algorithm.kl_in == "loss" else 0.0
+        policy = PolicyObjective(self.loss, self.config.rollout.temperature, minibatch, kl_coef)
+        return with_value_head(policy, value) if self.critic_config and self.critic_config.on_actor else policy
+
+
+class PPOTrainer(RLTrainer):
+    schema = PPOConfig
+
+
+class GRPOTrainer(RLTrainer):
+    schema = GRPOConfig
