@@ -1,46 +1,157 @@
-"""The `data.*` keys."""
+"""The `data.*` keys of each kind of job, and those of `mpt preprocess`."""
 
+import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpt.errors import UsageError
+from mpt.errors import UsageError, require, require_at_least
 
 OVERLONG_CHOICES = ("error", "drop", "cut_left", "cut_right")
 
 
 @dataclass
-class DataConfig:
+class SourceConfig:
+    """What the data of every job has."""
+
     train: Any = None
     """A file, a glob, a hub id (owner/name, owner/name:split or owner/name:subset:split), or a list of these."""
     eval: Any = None
-    """Prompts to evaluate on, given like data.train, or a mapping of names to several such sets."""
-    columns: dict[str, str] = field(default_factory=dict)
-    """Renames columns, from mpt's name to the file's: data.columns.prompt=question."""
+    """Data to evaluate on, given like data.train, or a mapping of names to several such sets."""
     shuffle: bool = True
-    """Visit the training rows in a new random order each epoch."""
-    max_prompt_tokens: int | None = None
-    """The longest prompt allowed. The room that the model's context leaves is always a limit too."""
-    overlong: str = "error"
-    """What happens to a prompt over the limit: error, drop, cut_left or cut_right."""
+    """Visit the training data in a new random order each epoch."""
     chat_template: str | None = None
     """A Jinja chat template, as a file or as text, to use instead of the tokenizer's."""
+
+    def sources(self) -> dict[str, Any]:
+        """Each set that is given, by its key."""
+        return keyed_sets(self.train, self.eval)
+
+
+@dataclass
+class RowConfig(SourceConfig):
+    columns: dict[str, str] = field(default_factory=dict)
+    """Renames columns, from mpt's name to the file's: data.columns.prompt=question."""
+    overlong: str = "error"
+    """What happens to a row over the length limit: error, drop, cut_left or cut_right."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, such as enable_thinking. A row's own column of this name overrides them."""
 
     def __post_init__(self) -> None:
-        if self.train is not None:
-            source_names(self.train, "data.train")
-        if isinstance(self.eval, Mapping):
-            for name, source in self.eval.items():
-                source_names(source, f"data.eval.{name}")
-        elif self.eval is not None:
-            source_names(self.eval, "data.eval")
-        if self.max_prompt_tokens is not None and self.max_prompt_tokens < 1:
-            raise UsageError(f"data.max_prompt_tokens must be at least 1, not {self.max_prompt_tokens}.")
+        for key, source in self.sources().items():
+            source_names(source, key)
         if self.overlong not in OVERLONG_CHOICES:
             raise UsageError(f"data.overlong must be one of {', '.join(OVERLONG_CHOICES)}, not {self.overlong!r}.")
+
+
+@dataclass
+class DataConfig(RowConfig):
+    """Prompts, for RL."""
+
+    max_prompt_tokens: int | None = None
+    """The longest prompt allowed. The room that the model's context leaves is always a limit too."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(1, "data", self, "max_prompt_tokens")
+
+
+@dataclass
+class ExampleConfig(RowConfig):
+    max_tokens: int | None = None
+    """The longest example allowed, prompt and answer together. The model's context is always a limit too."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(2, "data", self, "max_tokens")
+
+
+@dataclass
+class CorpusConfig(SourceConfig):
+    train: Any = None
+    """A folder from mpt preprocess or a .bin/.idx prefix; a list of them; or a blend such as [0.3, a, 0.7, b]."""
+    split: str | None = None
+    """Shares of each dataset's documents for training, validation and test, such as 900,50,50."""
+    sequence_length: int | None = None
+    """Tokens in a sequence; null takes the model's context."""
+    tokenizer: str | None = None
+    """The tokenizer that made the data; null takes the one that mpt preprocess stored, or else the model's."""
+    reset_position_ids: bool = False
+    """Positions start again after each end-of-document token."""
+    reset_attention_mask: bool = False
+    """Tokens attend only to their own document."""
+    eod_mask_loss: bool = False
+    """No loss on what follows an end-of-document token."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "data", self, "sequence_length")
+        for key, source in self.sources().items():
+            weighted_prefixes(source, key)
+        require(self.split is None or self.eval is None, "Set data.split or data.eval, not both.")
+        self.split_edges()
+
+    def split_edges(self) -> list[float]:
+        """Where the training, validation and test parts start and end, from 0 to 1."""
+        parts = "1" if self.split is None else self.split
+        is_valid = re.fullmatch(r" *\d*\.?\d+( *, *\d*\.?\d+){0,2} *", parts) and float(parts.split(",")[0])
+        require(is_valid, f"data.split={parts} must be up to three numbers, the first above 0, as in 900,50,50.")
+        shares = [float(part) for part in parts.split(",")]
+        return [sum(shares[:count]) / sum(shares) for count in range(4)]
+
+
+@dataclass
+class TextConfig:
+    train: Any = None
+    """The documents: a file, a glob, a hub id, or a list of these."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """Names the column that holds them, if it is not text: data.columns.text=content."""
+
+
+@dataclass
+class TokenizerConfig:
+    path: str | None = None
+    """A hub id, a folder (vocab.json and merges.txt are enough) or a sentencepiece model file."""
+    vocab_size: int | None = None
+    """Trains a sentencepiece tokenizer of this size on the documents instead."""
+
+
+@dataclass
+class PreprocessConfig:
+    output: str = "runs/tokens"
+    """A new folder for tokens.bin, tokens.idx and the tokenizer."""
+    workers: int | None = None
+    """Processes that tokenise; null takes one for each core."""
+    data: TextConfig = field(default_factory=TextConfig)
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+
+    def __post_init__(self) -> None:
+        require(self.workers is None or self.workers > 0, f"workers must be at least 1, not {self.workers}.")
+        require_at_least(1, "tokenizer", self.tokenizer, "vocab_size")
+
+
+def keyed_sets(train: Any, evaluation: Any) -> dict[str, Any]:
+    """The sets that are given, as data.train and data.eval or data.eval.NAME."""
+    if isinstance(evaluation, Mapping):
+        sets = {f"data.eval.{name}": each for name, each in evaluation.items()}
+    else:
+        sets = {} if evaluation is None else {"data.eval": evaluation}
+    return sets if train is None else {"data.train": train} | sets
+
+
+def weighted_prefixes(source: Any, key: str) -> list[tuple[str, float | None]]:
+    """The datasets of a blend. Without weights, each counts by its size."""
+    if isinstance(source, Mapping):
+        source = [item for prefix, weight in source.items() for item in (weight, prefix)]
+    if not (isinstance(source, Sequence) and any(isinstance(item, int | float) for item in source)):
+        return [(prefix, None) for prefix in source_names(source, key)]
+    weights = source[::2]
+    require(
+        len(source) % 2 == 0 and all(isinstance(each, int | float) and 0 < each < math.inf for each in weights),
+        f"{key} must have a weight above 0 before each dataset, as in [0.3, a, 0.7, b], not {source!r:.80}.",
+    )
+    return list(zip(source_names(source[1::2], key), weights, strict=True))
 
 
 def source_names(source: Any, key: str) -> list[str]:

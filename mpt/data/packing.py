@@ -5,7 +5,7 @@ token, and a completion of n tokens takes n rows.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -38,12 +38,23 @@ def pack_samples(samples: Sequence[Sample], length: int) -> Pack:
         for sample in members:
             completion = sample.completion_ids
             own = slice(row, row := row + len(completion))
-            ids[own] = np.concatenate((prompt[-1:], completion))[:-1]
+            ids[own] = np.concatenate((sample.prompt_ids[-1:], completion))[:-1]
             positions[own], end[own] = np.arange(len(completion)) + len(prompt) - 1, row
             targets[own] = np.where(sample.loss_mask, completion, -1)
+            # A completion token's own row comes one after the row that predicts it.
+            if sample.position_resets is not None:
+                starts = np.concatenate(([0], sample.position_resets + 1))
+                positions[own] -= np.repeat(starts + (starts > 0) * (len(prompt) - 1), _run_lengths(starts, own))
+            if sample.attention_resets is not None:
+                lengths = _run_lengths(np.concatenate(([0], sample.attention_resets + 1)), own)
+                end[own] = own.start + np.repeat(lengths.cumsum(), lengths)
         end[shared] = row
     scored_rows = np.flatnonzero(targets >= 0)
     return Pack(ids, positions, end, scored_rows, targets[scored_rows])
+
+
+def _run_lengths(starts: np.ndarray, rows: slice) -> np.ndarray:
+    return np.diff(starts, append=rows.stop - rows.start)
 
 
 @dataclass(frozen=True)
@@ -53,18 +64,19 @@ class Extents:
     groups: np.ndarray
     shared: np.ndarray
     own: np.ndarray
+    bound: np.ndarray
 
     @staticmethod
     def of(samples: Sequence[Sample]) -> "Extents":
-        rows = [(sample.group, len(sample.prompt_ids) - 1, len(sample.completion_ids)) for sample in samples]
-        return Extents(*np.array(rows, np.int64).reshape(-1, 3).T)
+        rows = [(each.group, len(each.prompt_ids) - 1, len(each.completion_ids), each.is_bound) for each in samples]
+        return Extents(*np.array(rows, np.int64).reshape(-1, 4).T)
 
     @staticmethod
     def joined(parts: Sequence["Extents"]) -> "Extents":
-        return Extents(*np.concatenate([(part.groups, part.shared, part.own) for part in parts], axis=1))
+        return Extents(*np.concatenate([(part.groups, part.shared, part.own, part.bound) for part in parts], axis=1))
 
     def __getitem__(self, index: np.ndarray | slice) -> "Extents":
-        return Extents(self.groups[index], self.shared[index], self.own[index])
+        return Extents(self.groups[index], self.shared[index], self.own[index], self.bound[index])
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -76,8 +88,13 @@ class Extents:
     def split(self, parts: int = 1, budget: int | None = None) -> list[slice]:
         """At least `parts` consecutive runs, as few as fit `budget` rows each, and the largest as small as it can be.
 
-        A group that is cut repeats its prompt. A sample over the budget is alone in its run. Runs can be empty.
+        A group that is cut repeats its prompt. Bound samples are never cut. What is over the budget is alone in
+        its run. Runs can be empty.
         """
+        if self.bound.any():
+            starts = np.flatnonzero(self.bound == 0)
+            units, edges = replace(self[starts], own=np.add.reduceat(self.own, starts)), [*starts.tolist(), len(self)]
+            return [slice(edges[run.start], edges[run.stop]) for run in units.split(parts, budget)]
         costs = self._costs()
         ends = np.cumsum(costs)
         # What a run that starts at a sample has to subtract from `ends` to get its own cost.

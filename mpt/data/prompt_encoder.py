@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mpt.data.config import DataConfig
+from mpt.data.config import RowConfig, SourceConfig
 from mpt.data.readers import is_unicode
 from mpt.data.tokenizer import Chat, Tokenizer, without_none
 from mpt.errors import UsageError
@@ -15,7 +15,7 @@ TEMPLATE_COLUMNS: tuple[str, ...] = ("tools", "chat_template_kwargs")
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: RowConfig) -> None:
         self.tokenizer = tokenizer
         self.config = config
         self.template = read_chat_template(config)
@@ -24,7 +24,7 @@ class PromptEncoder:
         """The text that the model reads. `row` holds the row's `TEMPLATE_COLUMNS`."""
         if content is None or content == [] or (isinstance(content, str) and not content.strip()):
             raise UsageError("the prompt is empty.")
-        text = content if isinstance(content, str) else self._render_chat(_checked_chat(content), row)
+        text = content if isinstance(content, str) else self.render_chat(checked_chat(content), row)
         if not is_unicode(text):
             raise UsageError("the prompt holds half of a surrogate pair, which is not valid Unicode.")
         return text
@@ -47,12 +47,13 @@ class PromptEncoder:
         endings = []
         for stand_in in ("0", "a"):  # The real question cannot end like both.
             changed = [*chat[:last], chat[last] | {"content": stand_in}, *chat[last + 1 :]]
-            other = self.tokenizer.text_to_ids(self._render_chat(changed, row))
+            other = self.tokenizer.text_to_ids(self.render_chat(changed, row))
             pairs = zip(reversed(ids), reversed(other), strict=False)
             endings.append(sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
         return min(endings)
 
-    def _render_chat(self, chat: Chat, row: Mapping[str, Any]) -> str:
+    def render_chat(self, chat: Chat, row: Mapping[str, Any], **fixed: Any) -> str:
+        """By default as a prompt: with the assistant's header, or with its last turn left open."""
         if not (self.template or self.tokenizer.hf.chat_template):
             raise UsageError("the prompt is a chat, but the tokenizer has no chat template. Set data.chat_template.")
         started = chat[-1]["role"] == "assistant"
@@ -62,12 +63,12 @@ class PromptEncoder:
         if tools := _structured(row, "tools", list):
             options["tools"] = tools
         try:
-            return self.tokenizer.render_chat(chat, chat_template=self.template, **options)
+            return self.tokenizer.render_chat(chat, **{"chat_template": self.template} | options | fixed)
         except Exception as error:  # A template is a program, and can fail in any way on a row that it dislikes.
             raise UsageError(f"the chat template failed ({type(error).__name__}: {error}).") from error
 
 
-def read_chat_template(config: DataConfig) -> str | None:
+def read_chat_template(config: SourceConfig) -> str | None:
     """The text of `data.chat_template`."""
     template = config.chat_template
     if template is None or "{{" in template or "{%" in template:
@@ -78,16 +79,16 @@ def read_chat_template(config: DataConfig) -> str | None:
         raise UsageError(f"data.chat_template is neither Jinja text nor a readable UTF-8 file: {error}") from None
 
 
-def _checked_chat(content: Any) -> Chat:
+def checked_chat(content: Any, what: str = "the prompt") -> Chat:
     if not isinstance(content, list):
-        raise UsageError(f"the prompt must be a string or a list of messages, not {content!r:.60}.")
+        raise UsageError(f"{what} must be a string or a list of messages, not {content!r:.60}.")
     for number, message in enumerate(content, 1):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise UsageError(f"message {number} needs a 'role' and a 'content', but is {message!r:.80}.")
         if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
             raise UsageError(f"message {number} needs text as its 'content', but is {message!r:.80}.")
     if not any(str(message.get("content") or "").strip() for message in content):
-        raise UsageError("the prompt is empty.")
+        raise UsageError(f"{what} is empty.")
     return content
 
 

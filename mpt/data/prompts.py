@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import os
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mpt.data.config import DataConfig
+from mpt.data.order import rows_at
 from mpt.data.prompt_encoder import TEMPLATE_COLUMNS, PromptEncoder
 from mpt.data.readers import read_tables
 from mpt.data.table import Table
@@ -58,8 +58,7 @@ class PromptSet:
 
     def indices(self, start: int, count: int, seed: int, shuffle: bool) -> list[int]:
         """Rows at positions `start` to `start + count` of the endless stream of epochs."""
-        places = (divmod(position, len(self)) for position in range(start, start + count))
-        return [int(_epoch_order(len(self), seed, epoch)[row]) if shuffle else row for epoch, row in places]
+        return rows_at(range(start, start + count), len(self), seed if shuffle else None)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -131,9 +130,7 @@ def load_prompts(source: Any, tokenizer: Tokenizer, config: DataConfig, max_toke
 
 def make_prompts(rows: Iterable[Any], tokenizer: Tokenizer, config: DataConfig, max_tokens: int) -> PromptSet:
     """From Python data: strings, message lists or dict rows, or a `datasets.Dataset`."""
-    if isinstance(rows, str | os.PathLike | Mapping) or not isinstance(rows, Iterable) or hasattr(rows, "iloc"):
-        raise UsageError(f"Prompts must be a list of strings, chats or dicts, or a Dataset, not {type(rows).__name__}.")
-    return PromptSet([Table.from_rows("the given prompts", enumerate(rows, 1))], tokenizer, config, max_tokens)
+    return PromptSet([Table.from_python("prompts", rows, "prompt")], tokenizer, config, max_tokens)
 
 
 def _split_off_prompts(table: Table) -> tuple[list[Any], dict[str, list[Any]]]:
@@ -154,12 +151,6 @@ def _split_off_prompts(table: Table) -> tuple[list[Any], dict[str, list[Any]]]:
         last = chat[-1] if chat and isinstance(chat, list) else None
         prompts.append(chat[:-1] if isinstance(last, dict) and last.get("role") == "assistant" else chat)
     return prompts, columns
-
-
-@functools.lru_cache(maxsize=4)
-def _epoch_order(size: int, seed: int, epoch: int) -> np.ndarray:
-    # Unlike Generator, RandomState promises the same numbers in every numpy version, which a resume relies on.
-    return np.random.RandomState([*divmod(seed % 2**64, 2**32), epoch]).permutation(size)
 
 
 def _stable_form(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Reads files, globs and hub datasets into tables. No value is converted on the way."""
 
+import contextlib
 import csv
 import glob
 import gzip
@@ -7,9 +8,10 @@ import itertools
 import json
 import os
 import re
+import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,28 +24,44 @@ _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:(?::(?P<subset>[\w.-]+))?
 
 def read_tables(source: Any) -> list[Table]:
     """A table for each file or hub dataset that a config value names, in order."""
-    tables = []
+    return list(stream_tables(source, sys.maxsize))
+
+
+def stream_tables(source: Any, size: int) -> Iterator[Table]:
+    """The same rows, read `size` at a time. Only a JSON list is held whole."""
     for name in source_names(source, "A data source"):
         path = os.path.expanduser(name)
         files = [path] if os.path.exists(path) else sorted(filter(os.path.isfile, glob.glob(path, recursive=True)))
         if files:
-            tables += [read_file(file) for file in files]
+            for file in files:
+                yield from _stream_file(file, size)
         elif _suffix(name) not in _READERS and (match := _HUB_ID.fullmatch(name)):
-            tables.append(_read_hub(name, **match.groupdict()))
+            yield from _read_hub(name, size, **match.groupdict())
         else:
             raise UsageError(f"No file matches {name} (the working folder is {Path.cwd()}).")
-    return tables
 
 
 def read_file(path: str) -> Table:
+    (table,) = _stream_file(path, sys.maxsize)
+    return table
+
+
+def _stream_file(path: str, size: int) -> Iterator[Table]:
     if os.path.isdir(path):
         raise UsageError(f"{path} is a folder. Name a file in it, or a glob such as {os.path.join(path, '*.jsonl')}.")
     if _suffix(path) not in _READERS:
         raise UsageError(f"{path}: unknown format. The name must end in one of {', '.join(_READERS)}.")
     try:
-        return _READERS[_suffix(path)](path)
+        yield from _READERS[_suffix(path)](path, size)
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {path}: {error}") from None
+
+
+def _tables_of_lines(path: str, rows: Iterator[tuple[int, Any]], size: int) -> Iterator[Table]:
+    """At least one table, so that an empty file too has a name in messages."""
+    yield Table.from_rows(path, itertools.islice(rows, size), "line")
+    while table := Table.from_rows(path, itertools.islice(rows, size), "line"):
+        yield table
 
 
 def _suffix(path: str) -> str:
@@ -69,8 +87,8 @@ def _filled_lines(path: str) -> Iterator[tuple[int, str]]:
     return ((number, line.removesuffix("\n")) for number, line in enumerate(_lines(path), 1) if not line.isspace())
 
 
-def _read_text(path: str) -> Table:
-    return Table.from_rows(path, ((number, {"text": line}) for number, line in _filled_lines(path)), "line")
+def _read_text(path: str, size: int) -> Iterator[Table]:
+    return _tables_of_lines(path, ((number, {"text": line}) for number, line in _filled_lines(path)), size)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -83,7 +101,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decode_json = json.JSONDecoder(object_pairs_hook=_unique_keys).decode
 
 
-def _read_json_lines(path: str) -> Table:
+def _read_json_lines(path: str, size: int) -> Iterator[Table]:
     def rows() -> Iterator[tuple[int, Any]]:
         for number, line in _filled_lines(path):
             try:
@@ -91,27 +109,30 @@ def _read_json_lines(path: str) -> Table:
             except ValueError as error:
                 raise _json_error(path, error, number) from None
 
-    return Table.from_rows(path, rows(), "line")
+    return _tables_of_lines(path, rows(), size)
 
 
-def _read_json(path: str) -> Table:
+def _read_json(path: str, size: int) -> Iterable[Table]:
+    opening = [line for _, line in itertools.islice(_filled_lines(path), 2)]
+    with contextlib.suppress(ValueError):
+        if len(opening) == 2:  # `datasets` and pandas save JSON Lines under this suffix.
+            _decode_json(opening[0])
+            return _read_json_lines(path, size)
     text = "".join(_lines(path))
     try:
         document = _decode_json(text)
     except ValueError as error:
-        if getattr(error, "msg", None) == "Extra data":  # `datasets` and pandas save JSON Lines under this suffix.
-            return _read_json_lines(path)
         raise _json_error(path, error, getattr(error, "lineno", None)) from None
     if isinstance(document, dict) and all(isinstance(values, list) for values in document.values()):
         if list(document) in (["data"], ["rows"], ["prompts"]):
             (document,) = document.values()
         elif len({len(values) for values in document.values()}) == 1:
-            return Table.from_columns(path, document)
+            return [Table.from_columns(path, document)]
     if isinstance(document, dict) and text.strip().count("\n") == 0:
-        return _read_json_lines(path)
+        return _read_json_lines(path, size)
     if not isinstance(document, list):
         raise UsageError(f"{path} must hold a list of rows, or columns as lists of one length.")
-    return Table.from_rows(path, enumerate(document, 1))
+    return [Table.from_rows(path, enumerate(document, 1))]
 
 
 def _json_error(path: str, error: ValueError, line: int | None) -> UsageError:
@@ -143,7 +164,7 @@ def _csv_records(path: str) -> Iterator[tuple[int, list[str]]]:
         raise UsageError(f"{path}, line {number}: a cell's quotes are unbalanced ({error}).") from None
 
 
-def _read_csv(path: str) -> Table:
+def _read_csv(path: str, size: int) -> Iterator[Table]:
     records = _csv_records(path)
     header_line, header = next(records, (1, []))
     names = [cell.strip() or f"column_{i}" for i, cell in enumerate(header, 1)]
@@ -159,25 +180,28 @@ def _read_csv(path: str) -> Table:
                 )
             yield number, dict(zip(names, cells, strict=False))
 
-    table = Table.from_rows(path, rows(), "line")
-    for name, cell in zip(names, header, strict=True):
-        if not cell.strip() and not any(table.columns.get(name, ())):  # a spreadsheet's empty margin
-            table.columns.pop(name, None)
-    return table
+    for table in _tables_of_lines(path, rows(), size):
+        for name, cell in zip(names, header, strict=True):
+            if not cell.strip() and not any(table.columns.get(name, ())):  # a spreadsheet's empty margin
+                table.columns.pop(name, None)
+        yield table
 
 
-def _read_parquet(path: str) -> Table:
+def _read_parquet(path: str, size: int) -> Iterator[Table]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            return Table.from_columns(path, file.read().to_pydict(maps_as_pydicts="strict"))
+            first = 1
+            for batch in file.iter_batches(size) if file.metadata.num_rows > size else [file.read()]:
+                yield Table.from_columns(path, batch.to_pydict(maps_as_pydicts="strict"), first)
+                first += len(batch)
     except pyarrow.ArrowException as error:
         raise UsageError(f"Cannot read {path} as Parquet: {error}") from None
 
 
-def _read_hub(name: str, repo: str, subset: str | None, split: str | None) -> Table:
+def _read_hub(name: str, size: int, repo: str, subset: str | None, split: str | None) -> Iterator[Table]:
     import datasets
 
     try:
@@ -187,10 +211,11 @@ def _read_hub(name: str, repo: str, subset: str | None, split: str | None) -> Ta
             f"{name} is no file, and the hub did not give it: {error}\n"
             "A hub dataset is written owner/name, owner/name:split or owner/name:subset:split."
         ) from None
-    return Table.from_columns(name, dataset[:])
+    for start in range(0, max(1, len(dataset)), size):
+        yield Table.from_columns(name, dataset[start : start + size], start + 1)
 
 
-_READERS: dict[str, Callable[[str], Table]] = {
+_READERS: dict[str, Callable[[str, int], Iterable[Table]]] = {
     ".jsonl": _read_json_lines,
     ".ndjson": _read_json_lines,
     ".json": _read_json,

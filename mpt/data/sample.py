@@ -15,7 +15,7 @@ class Sample:
     loss_mask: np.ndarray
     """False on tokens that are attended to but not trained on, such as a tool's output."""
     group: int
-    """Samples of one group have the same prompt, which is then computed once."""
+    """Samples of one group have the same prompt, but for its last token. It is then computed once."""
     finish_reason: str = "length"
     versions: np.ndarray | None = None
     """The version of the weights that sampled each token."""
@@ -23,6 +23,12 @@ class Sample:
     """Named fp32 values: sampler_logprobs, old_logprobs, ref_logprobs, values, advantages, returns."""
     score: float | None = None
     columns: dict[str, Any] = field(default_factory=dict)
+    is_bound: bool = False
+    """Stays in the micro-batch of the sample before it, as the second of a preference pair must."""
+    position_resets: np.ndarray | None = None
+    """Completion tokens, by index, at which positions start again from 0."""
+    attention_resets: np.ndarray | None = None
+    """Completion tokens, by index, that start a new document. Such a sample's prompt is one token."""
 
     @staticmethod
     def for_last_token(ids: np.ndarray, group: int) -> "Sample":

@@ -1,5 +1,6 @@
 """Rows in memory, with their origin for error messages."""
 
+import os
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -38,8 +39,17 @@ class Table:
         return cls(name, columns, numbers, unit)
 
     @classmethod
-    def from_columns(cls, name: str, columns: dict[str, list[Any]]) -> "Table":
-        return cls(name, columns, range(1, max(map(len, columns.values()), default=0) + 1))
+    def from_python(cls, what: str, rows: Any, column: str) -> "Table":
+        """From dict rows or a `datasets.Dataset`. Bare strings and chats go into `column`."""
+        if isinstance(rows, str | os.PathLike | Mapping) or not isinstance(rows, Iterable) or hasattr(rows, "iloc"):
+            kind = type(rows).__name__
+            raise UsageError(f"{what.title()} must be a list of strings, chats or dicts, or a Dataset, not {kind}.")
+        named = ({column: row} if isinstance(row, str | list) else row for row in rows)
+        return cls.from_rows(f"the given {what}", enumerate(named, 1))
+
+    @classmethod
+    def from_columns(cls, name: str, columns: dict[str, list[Any]], first: int = 1) -> "Table":
+        return cls(name, columns, range(first, first + max(map(len, columns.values()), default=0)))
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from mpt.errors import UsageError
 
 Chat = list[dict[str, Any]]
+_IDS_ONLY = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
 
 
 class Tokenizer:
@@ -31,7 +33,7 @@ class Tokenizer:
         """Added tokens count."""
         return len(self.hf)
 
-    @property
+    @functools.cached_property
     def eos_id(self) -> int | None:
         return self.hf.eos_token_id
 
@@ -59,8 +61,19 @@ class Tokenizer:
         """Adds no special token."""
         if not texts:
             return []
-        options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
-        return self.hf(texts, verbose=False, **options)["input_ids"]
+        return self.hf(texts, verbose=False, **_IDS_ONLY)["input_ids"]
+
+    def encode_with_cuts(self, texts: list[str], cuts: list[list[int]]) -> list[tuple[list[int], list[int]]]:
+        """Each text's ids, and how many of them lie wholly before each of its cuts, which count characters."""
+        if self.hf.is_fast and any(map(any, cuts)):
+            found = self.hf(texts, verbose=False, **_IDS_ONLY)
+            ends = ([end for _, end in each.offsets] for each in found.encodings)
+            counts = [[bisect_right(each, cut) for cut in own] for each, own in zip(ends, cuts, strict=True)]
+            return list(zip(found["input_ids"], counts, strict=True))
+        return [
+            (ids, [cut and common_length(ids, self.text_to_ids(text[:cut])) for cut in own])
+            for text, ids, own in zip(texts, self.encode_batch(texts), cuts, strict=True)
+        ]
 
     def decode_batch(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         """Skips special tokens and leaves whitespace as it is."""
@@ -70,6 +83,12 @@ class Tokenizer:
         """Opens plain text as the tokenizer intends, unless the text already spells that out."""
         opening = self.frame[0]
         return ids if ids[: len(opening)] == opening else opening + ids
+
+    def as_document(self, ids: list[int]) -> list[int]:
+        """Plain text that is complete: with BOS as the tokenizer intends, and with one EOS."""
+        if self.eos_id is None:
+            raise UsageError("the tokenizer has no EOS token to end a text with.")
+        return self.with_bos(ids if ids[-1:] == [self.eos_id] else [*ids, self.eos_id])
 
     def chat_bos(self, ids: Sequence[int]) -> list[int]:
         """The BOS that a rendered chat starts with, if any. Only the template decides whether there is one."""
@@ -94,6 +113,13 @@ class Tokenizer:
                 text += model.decode(ids[start:end]) + (self.hf.convert_ids_to_tokens(token) if shown else "")
                 start = end + 1
         return text + model.decode(ids[start:])
+
+
+def common_length(first: Any, second: Any) -> int:
+    """The length of the prefix that two strings, or two lists, share."""
+    if second[: len(first)] == first:
+        return len(first)
+    return next((i for i, (one, other) in enumerate(zip(first, second, strict=False)) if one != other), len(second))
 
 
 def without_none(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,121 @@
+"""Pretraining sequences, cut from indexed datasets and blended.
+
+The order is a function of the seed and the position alone. megatron-core's `GPTDataset` would tie it to the number of
+steps, and reuse a cached order after the files have changed.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpt.data.config import CorpusConfig
+from mpt.data.indexed import find_prefix, open_indexed
+from mpt.data.order import epoch_order
+from mpt.data.sample import Sample
+from mpt.errors import UsageError, require
+
+# A blend repeats its pattern of datasets after this many sequences.
+_BLEND_PERIOD = 100_000
+# How many documents, and how many tokens of each, are read before the first step.
+_PROBED = 2048
+
+
+@dataclass(frozen=True)
+class SequenceFormat:
+    config: CorpusConfig
+    length: int
+    eod: int | None
+    vocab_size: int
+
+    def sample(self, tokens: np.ndarray, group: int) -> Sample:
+        """From `length + 1` tokens. An EOD belongs to the document that it ends."""
+        config, is_eod = self.config, tokens[:-1] == self.eod
+        sample = Sample(tokens[:1], tokens[1:], ~(is_eod & config.eod_mask_loss), group)
+        starts = np.flatnonzero(is_eod[:-1])
+        sample.position_resets = starts if config.reset_position_ids else None
+        sample.attention_resets = starts if config.reset_attention_mask else None
+        return sample
+
+
+class _Documents:
+    """A part of one dataset. Each epoch joins its documents in a new order, cuts that up, and shuffles the pieces."""
+
+    def __init__(self, name: str, part: Sequence[float], form: SequenceFormat, seed: int | None) -> None:
+        self.name, self.form, self.seed = name, form, seed
+        self.dataset = open_indexed(find_prefix(name))
+        self.first, stop = (round(edge * len(self.dataset)) for edge in part)
+        self.lengths = self.dataset.sequence_lengths[self.first : stop].copy()
+        self.tokens = int(self.lengths.sum(dtype=np.int64))
+        self.size = max(0, self.tokens - 1) // form.length
+        self._epoch = -1
+
+    def sequence(self, position: int) -> np.ndarray:
+        epoch, place = divmod(position, self.size)
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, epoch_order(len(self.lengths), self.seed, 2 * epoch)
+            self._ends = np.cumsum(self.lengths[self._order], dtype=np.int64)
+            self._pieces = epoch_order(self.size, self.seed, 2 * epoch + 1)
+        start = int(self._pieces[place]) * self.form.length
+        stop = start + self.form.length + 1
+        first, last = self._ends.searchsorted([start, stop - 1], "right")
+        parts = []
+        for document, end in zip(self._order[first : last + 1], self._ends[first : last + 1], strict=True):
+            begin = end - self.lengths[document]
+            parts.append(self.dataset[self.first + int(document)][max(0, start - begin) : stop - begin])
+        return self._checked(parts)
+
+    def probe(self) -> np.ndarray:
+        """Tokens from all over the part. Reading every one could take hours."""
+        documents = range(0, len(self.lengths), -(-len(self.lengths) // _PROBED))
+        return self._checked([self.dataset[self.first + document][:_PROBED] for document in documents])
+
+    def _checked(self, parts: list[np.ndarray]) -> np.ndarray:
+        tokens = np.concatenate(parts).astype(np.int64)
+        if len(wrong := tokens[(tokens < 0) | (tokens >= self.form.vocab_size)]):
+            raise UsageError(
+                f"{self.name} has the token id {wrong[0]}, outside the model's vocabulary of {self.form.vocab_size}. "
+                "Preprocess the text with the model's tokenizer."
+            )
+        return tokens
+
+
+class Corpus:
+    def __init__(
+        self, blend: list[tuple[str, float | None]], part: Sequence[float], form: SequenceFormat, seed: int | None
+    ) -> None:
+        """`part` is where this set starts and ends in each dataset, from 0 to 1."""
+        self.form = form
+        self._sources = [_Documents(name, part, form, seed) for name, _ in blend]
+        for source in self._sources:
+            require(
+                source.size,
+                f"The part of {source.name} from {part[0]:.1%} to {part[1]:.1%} has {source.tokens} tokens, but a "
+                f"sequence takes {form.length + 1}. Lower data.sequence_length, or change data.split.",
+            )
+        weights = np.array([weight or source.size for (_, weight), source in zip(blend, self._sources, strict=True)])
+        self._counts = np.maximum(1, np.rint(weights / weights.sum() * _BLEND_PERIOD)).astype(np.int64)
+        # Each dataset's turns are evenly spaced, so that every stretch of the stream has the blend's proportions.
+        owners = np.repeat(np.arange(len(blend)), self._counts)
+        turns = np.concatenate([np.arange(count) for count in self._counts])
+        order = np.argsort((turns + 0.5) / self._counts[owners], kind="stable")
+        self._owners, self._turns = owners[order], turns[order]
+        digest = hashlib.sha256(self._counts)
+        for source in self._sources:
+            digest.update(source.lengths)
+            digest.update(source.probe())
+        self.fingerprint = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return sum(source.size for source in self._sources)
+
+    def share(self, positions: range, rank: int, ranks: int) -> list[Sample]:
+        """One rank's part of the sequences at these positions of the stream. It reads no others."""
+        own = positions[len(positions) * rank // ranks : len(positions) * (rank + 1) // ranks]
+        return [self.form.sample(self.sequence(position), position) for position in own]
+
+    def sequence(self, position: int) -> np.ndarray:
+        period, place = divmod(position, len(self._owners))
+        owner = self._owners[place]
+        return self._sources[owner].sequence(int(period * self._counts[owner] + self._turns[place]))

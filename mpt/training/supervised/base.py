@@ -1,0 +1,161 @@
+"""What the supervised jobs share: each step is one update on the next batch of a fixed set."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from mpt.algorithms.losses import LossResult
+from mpt.data.config import keyed_sets
+from mpt.data.example_formats import ExampleFormat
+from mpt.data.examples import BATCH_ROWS, ExampleSet
+from mpt.data.packing import Extents
+from mpt.data.readers import stream_tables
+from mpt.data.sample import Sample
+from mpt.data.table import Table
+from mpt.errors import require
+from mpt.models.gpt import GPTModel
+from mpt.models.roles import Role
+from mpt.models.scoring import Microbatch, make_microbatches
+from mpt.parallel.pipeline import run_forward
+from mpt.seeds import derive_seed
+from mpt.training.loop import Trainer
+from mpt.training.metrics import Metrics
+from mpt.training.supervised.config import SupervisedConfig
+
+Config = TypeVar("Config", bound=SupervisedConfig)
+Rows = Iterable[Any] | None
+EvalRows = Rows | Mapping[str, Iterable[Any]]
+
+
+class BatchSource(Protocol):
+    @property
+    def fingerprint(self) -> str: ...
+
+    def __len__(self) -> int: ...
+
+    def share(self, positions: range, rank: int, ranks: int) -> list[Sample]: ...
+
+
+class SupervisedTrainer(Trainer[Config]):
+    """A job fills `sets`, calls `_load_model`, and supplies `objective`."""
+
+    sets: Mapping[str, BatchSource]
+    """By key: data.train, and data.eval or data.eval.NAME."""
+    data_position = 0
+    dropout = 0.0
+
+    @abstractmethod
+    def objective(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int) -> LossResult:
+        """A micro-batch's sums of the loss and of each metric, divided by `count`."""
+
+    def count(self, samples: Sequence[Sample]) -> int:
+        """The number of terms that these samples add to the loss."""
+        return sum(int(sample.loss_mask.sum()) for sample in samples)
+
+    def prepare(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
+        """Adds to the samples what the objective needs from other models."""
+
+    def train_step(self) -> Metrics:
+        learner, train, step = self.learners[0], self.config.train, self.step + 1
+        with self.stopwatch("data"):
+            positions = range(self.data_position, self.data_position + train.batch_size)
+            dropout = self.dropout, derive_seed(train.seed, "dropout")
+            samples, microbatches = self._batch(self.sets["data.train"], positions, dropout)
+            shares = self.layout.dp.gather_objects((self.count(samples), Extents.of(samples).total))
+            count, tokens = map(sum, zip(*shares, strict=True))
+        with self.stopwatch("update"):
+            self.prepare(samples, microbatches)
+            update = learner.update(microbatches, lambda *inputs: self.objective(*inputs, max(1, count)), step)
+        self.step, self.data_position = step, positions.stop
+        metrics: Metrics = {name.replace(f"{learner.name}/", "train/"): value for name, value in update.items()}
+        metrics["train/epoch"] = self.data_position / len(self.sets["data.train"])
+        seconds = self.stopwatch.take()
+        return metrics | seconds | {"perf/tokens": tokens, "perf/tokens_per_second": tokens / seconds["time/step"]}
+
+    def evaluate(self) -> Metrics:
+        return {
+            f"{key.removeprefix('data.').replace('.', '/', 1)}/{name}": value
+            for key, source in self.sets.items()
+            if key != "data.train" and (key != "data.test" or self.step == self.config.train.steps)
+            for name, value in self._measure(source).items()
+        }
+
+    def job_state(self) -> dict[str, Any]:
+        data = {key: source.fingerprint for key, source in self.sets.items()}
+        return {"data": data, "data_position": self.data_position}
+
+    def restore_job(self, state: dict[str, Any], is_resume: bool) -> None:
+        data = self.job_state()["data"]
+        changed = [key for key in data | state["data"] if data.get(key) != state["data"].get(key)]
+        require(
+            not (is_resume and changed),
+            f"The content of {' and '.join(changed)} has changed since the checkpoint. "
+            "Choose another output, with train.init_from to carry on from the checkpoint.",
+        )
+        self.data_position = state["data_position"]
+
+    def _seed_of(self, key: str) -> int | None:
+        """Only the training set is shuffled."""
+        return self.config.train.seed if key == "data.train" and self.config.data.shuffle else None
+
+    def _read_examples(self, form: ExampleFormat, max_tokens: int, rows: Rows, eval_rows: EvalRows) -> None:
+        data, given = self.config.data, keyed_sets(rows, eval_rows)
+        files = keyed_sets(data.train if rows is None else None, data.eval if eval_rows is None else None)
+        require("data.train" in files | given, "Set data.train to a file of examples.")
+        tables: dict[str, Iterable[Table]] = {key: stream_tables(each, BATCH_ROWS) for key, each in files.items()}
+        tables |= {key: [Table.from_python("examples", each, "text")] for key, each in given.items()}
+        self.sets = sets = {key: ExampleSet(each, form, max_tokens, self._seed_of(key)) for key, each in tables.items()}
+        for key, examples in sets.items():
+            if examples.dropped or examples.cut:
+                self.console.say(f"{key}: {examples.dropped} overlong examples dropped, {examples.cut} cut")
+
+    def _load_model(self, job: str, name: str, role: type[Role], unit: str) -> Role:
+        config, loader, size = self.config, self.loader, len(self.sets["data.train"])
+        require(len(self.sets) > 1 or not config.eval.metric, "eval.metric needs data.eval.")
+        trained, learner = loader.trained(name, role, loader.origin, None)
+        self.learners = [learner]
+        self.console.say(f"{job} on {config.model.path}: {self.layout}, {loader.precision}, {loader.kernels} kernels")
+        steps, batch = config.train.steps, config.train.batch_size
+        self.console.say(f"{size:,} {unit}: {steps:,} steps of {batch:,} are {steps * batch / size:,.2f} epochs")
+        return trained
+
+    def _batch(
+        self, source: BatchSource, positions: range, dropout: tuple[float, int] | None = None
+    ) -> tuple[list[Sample], list[Microbatch]]:
+        samples = source.share(positions, self.layout.dp.rank, self.layout.dp.size)
+        return samples, make_microbatches(samples, self.config.train.microbatch_tokens, self.layout, dropout)
+
+    def _measure(self, source: BatchSource) -> dict[str, float]:
+        size, batches = self.config.train.batch_size, self.config.eval.batches
+        positions, totals = range(min(len(source), size * (batches or len(source)))), Counter[str]()
+        for start in positions[::size]:
+            samples, microbatches = self._batch(source, positions[start : start + size])
+            self.prepare(samples, microbatches)
+            totals.update(self._sums(microbatches))
+            totals["count"] += self.count(samples) * self.layout.pp.is_last
+        shares = self.layout.world.gather_objects(dict(totals) if self.layout.tp.is_first else {})
+        totals = Counter()
+        for share in shares:
+            totals.update(share)
+        count = max(1, totals.pop("count"))
+        return {name: total / count for name, total in totals.items()}
+
+    def _sums(self, microbatches: Sequence[Microbatch]) -> dict[str, float]:
+        """The last stage's sums of the loss and of each metric."""
+        model, names = self.learners[0].model, ["loss"]
+
+        def stage(index: int, incoming: Tensor | None) -> Tensor:
+            hidden = model.run_stage(microbatches[index].batch, incoming)
+            if not self.layout.pp.is_last:
+                return hidden
+            loss, metrics = self.objective(model, microbatches[index], hidden, 1)
+            names[1:] = metrics
+            return torch.stack([loss, *map(torch.as_tensor, metrics.values())])
+
+        shapes = [model.activation_shape(microbatch.batch) for microbatch in microbatches]
+        results = run_forward(stage, shapes, model.dtype, self.layout)
+        return dict(zip(names, torch.stack(results).sum(0).tolist(), strict=True)) if results else {}

@@ -1,0 +1,123 @@
+"""The jobs whose loss is next-token cross-entropy: SFT and pretraining."""
+
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from torch import Tensor
+
+from mpt.algorithms.losses import LossResult
+from mpt.data.config import weighted_prefixes
+from mpt.data.corpus import Corpus, SequenceFormat
+from mpt.data.example_formats import SFTFormat
+from mpt.data.indexed import stored_tokenizer
+from mpt.data.tokenizer import Tokenizer
+from mpt.errors import require
+from mpt.models.gpt import GPTModel
+from mpt.models.pretrained import read_json
+from mpt.models.roles import Actor
+from mpt.models.scoring import Microbatch, scored_rows
+from mpt.parallel.layout import Layout
+from mpt.training.supervised.base import EvalRows, Rows, SupervisedTrainer
+from mpt.training.supervised.config import PretrainConfig, SFTConfig
+from mpt_kernels.head import linear_token_loss
+
+Config = TypeVar("Config", SFTConfig, PretrainConfig)
+
+
+class LanguageTrainer(SupervisedTrainer[Config]):
+    def objective(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int) -> LossResult:
+        head = scored_rows(model, microbatch, hidden), model.head_weight, microbatch.targets
+        loss, _, entropy = linear_token_loss(*head, lambda logprobs, *_: -logprobs.sum() / count, **model.head_options)
+        return loss, {"entropy": entropy.sum() / count}
+
+    def _load_actor(self, job: str, unit: str) -> None:
+        self.actor = self._load_model(job, "actor", Actor, unit)
+        asked, rate = self.loader.origin.config, self.config.train.hidden_dropout
+        self.dropout = asked.hidden_dropout if rate is None else rate
+        if asked.attention_dropout and rate != 0:
+            self.console.say(
+                f"The model's config asks for attention dropout {asked.attention_dropout}; none is applied"
+            )
+
+
+class SFTTrainer(LanguageTrainer[SFTConfig]):
+    """`examples` and `eval_examples` take the place of `data.train` and `data.eval`: strings, chats or dict rows."""
+
+    def __init__(
+        self, config: SFTConfig, *, examples: Rows = None, eval_examples: EvalRows = None, layout: Layout | None = None
+    ) -> None:
+        super().__init__(config, layout)
+        form = SFTFormat(self.loader.tokenizer, self.config.data)
+        self._read_examples(form, self.loader.origin.config.max_positions, examples, eval_examples)
+        self._load_actor("SFT", "examples")
+
+
+class PretrainTrainer(LanguageTrainer[PretrainConfig]):
+    def __init__(self, config: PretrainConfig, *, layout: Layout | None = None) -> None:
+        require(config.data.train, "Set data.train to a folder from mpt preprocess, or to a .bin/.idx prefix.")
+        tokenizers = _data_tokenizers(config)
+        if config.model.random_init and config.model.path and tokenizers:
+            # The loader finds a model's tokenizer beside its config, and reads no more of a model without weights.
+            with tempfile.TemporaryDirectory() as folder:
+                _write_new_model(config.model.path, next(iter(tokenizers.values())), Path(folder))
+                super().__init__(replace(config, model=replace(config.model, path=folder)), layout)
+            self.config.model.path = str(config.model.path)
+        else:
+            super().__init__(config, layout)
+        for path, tokenizer in tokenizers.items():
+            require(
+                tokenizer.hf.get_vocab().items() <= self.loader.tokenizer.hf.get_vocab().items(),
+                f"The tokenizer in {path} is not the model's. Preprocess all the text with one: tokenizer.path=MODEL.",
+            )
+        self._read_corpora()
+        self._load_actor("Pretraining", "sequences")
+
+    def _read_corpora(self) -> None:
+        data, model, eod = self.config.data, self.loader.origin.config, self.loader.tokenizer.eos_id
+        form = SequenceFormat(data, data.sequence_length or model.max_positions, eod, model.vocab_size)
+        require(form.length <= model.max_positions, f"data.sequence_length is over the model's {model.max_positions}.")
+        needs_eod = data.reset_position_ids or data.reset_attention_mask or data.eod_mask_loss
+        require(
+            eod is not None or not needs_eod, "The data.reset_* and eod_mask_loss keys need a tokenizer with an EOS."
+        )
+        require(
+            data.reset_attention_mask or not (data.reset_position_ids and (model.alibi or any(model.windows))),
+            "With ALiBi or a window, data.reset_position_ids needs data.reset_attention_mask too.",
+        )
+        edges = data.split_edges()
+        parts = {key: (source, [0.0, 1.0]) for key, source in data.sources().items()}
+        for index, key in enumerate(("data.train", "data.eval", "data.test")):
+            if edges[index] < edges[index + 1]:
+                parts[key] = data.train, edges[index : index + 2]
+        self.sets = {
+            key: Corpus(weighted_prefixes(source, key), part, form, self._seed_of(key))
+            for key, (source, part) in parts.items()
+        }
+
+    def _seed_of(self, key: str) -> int | None:
+        # A capped evaluation should draw on the whole set, not on its first documents.
+        return super()._seed_of(key) if key == "data.train" else 0
+
+
+def _data_tokenizers(config: PretrainConfig) -> dict[str, Tokenizer]:
+    names = [name for key, source in config.data.sources().items() for name, _ in weighted_prefixes(source, key)]
+    paths = dict.fromkeys(filter(None, [config.data.tokenizer, *map(stored_tokenizer, names)]))
+    # The datasets of a large blend each hold a copy of one tokenizer, which is kept only once.
+    distinct: dict[frozenset[tuple[str, int]], tuple[str, Tokenizer]] = {}
+    for path in paths:
+        tokenizer = Tokenizer.load(path)
+        distinct.setdefault(frozenset(tokenizer.hf.get_vocab().items()), (path, tokenizer))
+    return dict(distinct.values())
+
+
+def _write_new_model(path: str, tokenizer: Tokenizer, folder: Path) -> None:
+    """The architecture at `path`, which may be the config file itself, fitted to the data's tokenizer."""
+    file = Path(path)
+    fields = read_json(str(file.parent), file.name) if file.is_file() else read_json(str(path), "config.json")
+    fields["vocab_size"] = max(fields.get("vocab_size") or 0, tokenizer.vocab_size)
+    fields |= {name: getattr(tokenizer.hf, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    tokenizer.save(folder)
+    (folder / "config.json").write_text(json.dumps(fields))
