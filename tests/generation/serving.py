@@ -46,13 +46,14 @@ def wait_for(condition, seconds=120):
 
 
 @contextlib.contextmanager
-def serving(model, *settings, processes=1, token=TOKEN):
+def serving(model, *settings, processes=1, token=TOKEN, threads=1):
     """An fp32 server on a free port, unless `settings` (`key=value`) say otherwise. Several processes use torchrun."""
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     command = [sys.executable, *(launcher if processes > 1 else []), "-m", "mpt", "serve", f"model.path={model}"]
     command += ["server.port=0", "train.precision=fp32", *settings]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "MPT_SERVER_TOKEN": token or ""}
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
+    environment["MPT_SERVER_TOKEN"] = token or ""
     if processes > 1:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.NamedTemporaryFile() as file:

@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from mpt.errors import require
+from mpt.models.files import read_json
 from mpt.models.gpt import GPTModel
-from mpt.models.pretrained import INDEX_FILE, Pretrained, read_json
+from mpt.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
 from mpt.parallel.weights import WeightSource
 
 
@@ -29,8 +30,11 @@ def _open(model: GPTModel, root: Path, path: str) -> WeightSource:
     require(folder.is_dir(), "there is no such folder under server.weights_dir.")
     for file in folder.iterdir():
         confined(file)
-    for name in set(read_json(str(folder), INDEX_FILE, required=False).get("weight_map", {}).values()):
-        confined(folder / name)
+    # The loader would also take pickled weights, which a request must never get to.
+    index = read_json(str(folder), INDEX_FILE, required=False)
+    for name in set(index.get("weight_map", {}).values()) or [WEIGHTS_FILE]:
+        require(name.endswith(".safetensors"), f"{name} is not a safetensors file.")
+        require(confined(folder / name).is_file(), f"it has no {name}.")
     origin = Pretrained(folder)
     config = replace(origin.config, eos_ids=model.config.eos_ids, init_std=model.config.init_std)
     changed = [name for name, value in vars(config).items() if value != getattr(model.config, name)]

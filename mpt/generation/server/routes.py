@@ -92,6 +92,8 @@ class Routes:
                     empty = Generation(prompt, SamplingConfig(1), 0, frozenset(), Prefix(prompt))
                     queue.put_nowait(Progress(ticket, choice, empty, 0, "length"))
             while unfinished:
+                # `get` does not pause while the queue has items, and other clients need their turn.
+                await asyncio.sleep(0)
                 progress = await queue.get()
                 unfinished -= bool(progress.finish_reason)
                 yield reply.piece(progress, await self._scores(job, progress.generation) if job.needs_scoring else None)

@@ -1,0 +1,300 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+import mpt.generation.engine
+from mpt import Layout, ParallelConfig, UsageError
+from mpt.generation import SamplingConfig
+from mpt.generation.server.scoring import score_tokens
+from mpt.models.pretrained import Pretrained
+from mpt.parallel.weights import fill_weights
+from tests.generation.oracle import drain, make_engine, next_logprobs, token_logprobs
+from tests.ranks import rank_device, run_ranks
+from tests.tiny import EOS, VOCAB, make_model, make_tokenizer, save_model
+
+MODES = [
+    {},
+    {"temperature": 0.6},
+    {"temperature": 1.5, "top_k": 7},
+    {"top_p": 0.6},
+    {"temperature": 0.8, "top_k": 20, "top_p": 0.8},
+    {"temperature": 0},
+]
+# Lengths on both sides of a page's edge, and a prompt that is asked for twice.
+PROMPTS = [random.Random(length).choices(range(len(VOCAB)), k=length) for length in (1, 2, 16, 17, 18, 50, 33, 17)]
+SAMPLINGS = [
+    SamplingConfig(budget, n_samples_per_prompt=1 + index % 3, stop_ids=[5], stop=["zz"], **MODES[index % len(MODES)])
+    for index, budget in enumerate((40, 1, 3, 33, 17, 30, 21, 9))
+]
+
+
+def run_crowd(engine):
+    groups = [engine.add(*request, seed) for seed, request in enumerate(zip(PROMPTS, SAMPLINGS, strict=True))]
+    drain(engine)
+    return [(each.tokens, each.logprobs, each.finish_reason) for group in groups for each in group]
+
+
+def assert_same(samples, expected):
+    for (tokens, logprobs, reason), wanted in zip(samples, expected, strict=True):
+        assert (tokens, reason) == (wanted[0], wanted[2])
+        assert logprobs == pytest.approx(wanted[1], abs=2e-5)
+
+
+@pytest.fixture(scope="module")
+def alone(tiny):
+    """Each sample of the crowd, made with nothing else in the engine."""
+    engine, samples = make_engine(tiny), []
+    for seed, (prompt, sampling) in enumerate(zip(PROMPTS, SAMPLINGS, strict=True)):
+        for index in range(sampling.n_samples_per_prompt):
+            (each,) = engine.add(prompt, replace(sampling, n_samples_per_prompt=1), seed, first_index=index)
+            drain(engine)
+            samples.append((each.tokens, each.logprobs, each.finish_reason))
+    return samples
+
+
+@pytest.fixture
+def prefills(monkeypatch):
+    """The lengths of the prefixes that get read."""
+    lengths, real = [], mpt.generation.engine.prefill
+
+    def spy(model, cache, prefixes, size):
+        lengths.extend(len(prefix.ids) for prefix in prefixes)
+        real(model, cache, prefixes, size)
+
+    monkeypatch.setattr(mpt.generation.engine, "prefill", spy)
+    return lengths
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_greedy_equals_transformers_on_real_models(name):
+    engine = make_engine(name, prefill_tokens=16)
+    texts = ["Once upon a", "The three laws of motion, first set down in the seventeenth century, say that a body at"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    batch = tokenizer(texts, padding=True, return_tensors="pt")
+    hf_model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    expected = hf_model.generate(**batch, max_new_tokens=16, do_sample=False)[:, -16:].tolist()
+    done = engine.generate(tokenizer(texts)["input_ids"], SamplingConfig(16, temperature=0), [0, 0])
+    assert [each.tokens for each in done] == expected
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("chunk", [1, 3, 100])
+def test_logprobs_over_a_cache_equal_the_full_pass(tmp_path, family, chunk):
+    engine, hf_model = make_engine(save_model(tmp_path, family), prefill_tokens=chunk), make_model(family)
+    for temperature in (0.5, 1.5):
+        sampling = SamplingConfig(6, temperature, top_k=5, ignore_eos=True)
+        for each in engine.generate([[7, EOS, 9, 3], PROMPTS[3]], sampling, [0, 1]):
+            expected = token_logprobs(hf_model, each.prompt_ids, each.tokens, temperature)
+            assert each.logprobs == pytest.approx(expected, abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"prefill_tokens": 7}, {"max_batch": 3}, {"pages": 9}, {"burst": 3}, {"burst": 16}, {"pages": 9, "burst": 5}],
+    ids=str,
+)
+def test_a_sample_is_the_same_however_it_is_scheduled(tiny, alone, options):
+    engine = make_engine(tiny, **options)
+    assert_same(run_crowd(engine), alone)
+    assert (engine.scheduler.preemptions > 0) == ("pages" in options)
+    assert len({tuple(tokens) for tokens, _, _ in alone}) > 10
+
+
+def crowd_on_ranks(path, low_path, tp, pp):
+    layout = Layout.create(ParallelConfig(tp, pp), rank_device())
+    crowds = [run_crowd(make_engine(path, layout, **options)) for options in ({}, {"pages": 9, "prefill_tokens": 7})]
+    engine = make_engine(low_path, layout)
+    low = engine.generate([[1, 2]], SamplingConfig(4, n_samples_per_prompt=30, ignore_eos=True), [0])
+    scores = score_tokens(engine.model, low[0].all_ids, 2, 3, 1.0)
+    return crowds, [(each.tokens, each.logprobs) for each in low], scores
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(2, 2), (1, 3)])
+def test_layouts_give_the_same_samples_and_never_a_padding_token(tiny, alone, tmp_path, tp, pp):
+    # Real logits near -50, so that a padding row's logit of 0 would always win.
+    low_model = make_model("gpt2", tie_word_embeddings=False)
+    with torch.no_grad():
+        norm = low_model.transformer.ln_f
+        norm.weight[0], norm.bias[0], low_model.lm_head.weight[:, 0] = 0, 1, -50
+        assert low_model(torch.tensor([[1, 2]])).logits.max() < -45
+    low_model.save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    first, *others = run_ranks(tp * pp, crowd_on_ranks, tiny, str(tmp_path), tp, pp)
+    assert all(other == first for other in others)
+    crowds, low, scores = first
+    for crowd in crowds:
+        assert_same(crowd, alone)
+    for tokens, logprobs in low:
+        assert logprobs == pytest.approx(token_logprobs(low_model, [1, 2], tokens), abs=1e-4)
+    assert [score.logprob for score in scores] == pytest.approx(low[0][1], abs=1e-4)
+    best = next_logprobs(low_model, [1, 2, *low[0][0]])[1:-1].topk(3).indices
+    assert [[token for token, _ in score.top] for score in scores] == best.tolist()
+
+
+@pytest.mark.parametrize("mode", MODES[:-1], ids=str)
+def test_sampled_tokens_follow_the_distribution(tiny, mode):
+    """Against transformers' filters, at two positions: the second given the likeliest first token."""
+    hf_model, prompt, sampling = make_model(), [4, 8], SamplingConfig(2, n_samples_per_prompt=3000, **mode)
+    done = make_engine(tiny, max_batch=3000).generate([prompt], replace(sampling, ignore_eos=True), [0])
+    tokens = torch.tensor([each.tokens for each in done])
+    first = int(tokens[:, 0].mode().values)
+    rows = next_logprobs(hf_model, [*prompt, first], sampling.temperature)[1:]
+    if sampling.top_k > 0:
+        rows = transformers.TopKLogitsWarper(sampling.top_k)(None, rows)
+    rows = transformers.TopPLogitsWarper(sampling.top_p)(None, rows)
+    for drawn, probabilities in zip((tokens[:, 0], tokens[tokens[:, 0] == first, 1]), rows.softmax(1), strict=True):
+        counts, expected = drawn.bincount(minlength=len(VOCAB)), probabilities * len(drawn)
+        assert not counts[probabilities == 0].any()
+        # Rare tokens share one cell.
+        cells = torch.where(expected >= 5, torch.arange(len(VOCAB)), len(VOCAB))
+        counts, expected = cells.bincount(counts.double()), cells.bincount(expected)
+        statistic = ((counts - expected).square() / expected)[expected > 0].sum()
+        freedom = (expected > 0).sum().double() - 1
+        assert torch.special.gammaincc(freedom / 2, statistic / 2) > 1e-3
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_traffic_leaks_no_page_and_changes_no_sample(tiny, seed):
+    rng, engine, made = random.Random(seed), make_engine(tiny, pages=14, burst=[1, 2, 5, 16][seed], max_batch=6), []
+    scheduler, cache = engine.scheduler, engine.cache
+    for turn in range(150):
+        action = rng.random()
+        if action < 0.2:
+            sampling = SamplingConfig(rng.randint(1, 20), n_samples_per_prompt=rng.randint(1, 2))
+            made += engine.add(rng.choice(PROMPTS), sampling, turn, session=rng.choice([None, "a", "b", "c"]))
+        elif action < 0.35 and scheduler.parked:
+            (name, _), earlier = rng.choice(list(scheduler.parked.items()))
+            made += engine.add(earlier.all_ids[:80], SamplingConfig(rng.randint(1, 16)), turn, session=name)
+        elif action < 0.45:
+            engine.cancel(rng.sample(made[-5:], min(len(made), 1)))
+        elif action < 0.5:
+            engine.weights_changed(turn) if turn % 3 else engine.free_memory()
+        else:
+            engine.step()
+        holders = [*scheduler.running, *scheduler.parked.values()]
+        held = [page for each in {*holders, *(each.prefix for each in holders)} for page in each.pages]
+        assert sorted(held + cache.free) == list(range(1, cache.capacity + 1))
+        assert cache.capacity <= 14
+    drain(engine)
+    engine.weights_changed(0)
+    assert len(cache.free) == cache.capacity
+    hf_model = make_model()
+    for each in made:
+        assert each.logprobs == pytest.approx(token_logprobs(hf_model, each.prompt_ids, each.tokens), abs=2e-5)
+
+
+@pytest.mark.parametrize("burst", [1, 16])
+def test_a_session_continues_without_prefill(tiny, prefills, burst):
+    engine, prompt = make_engine(tiny, burst=burst), PROMPTS[3]
+    whole = engine.generate([prompt], SamplingConfig(35, n_samples_per_prompt=2, ignore_eos=True), [3])[1]
+    prefills.clear()
+    engine.add([1], SamplingConfig(90, ignore_eos=True), 0)  # Keeps the bursts longer than the chunks.
+    tokens, logprobs = [], []
+    for _ in range(5):
+        (each,) = engine.add(prompt + tokens, SamplingConfig(7, ignore_eos=True), 3, 1, len(tokens), "s")
+        while not each.finish_reason:
+            engine.step()
+        tokens, logprobs = tokens + each.tokens, logprobs + each.logprobs
+    assert_same([(tokens, logprobs, "length")], [(whole.tokens, whole.logprobs, "length")])
+    assert prefills == [16]
+
+
+def test_a_session_is_read_again_after_other_text_new_weights_or_eviction(tiny, prefills):
+    engine, sampling = make_engine(tiny, pages=7), SamplingConfig(4, ignore_eos=True)
+
+    def extend(ids):
+        (each,) = engine.add(ids, sampling, 0, session="s")
+        drain(engine)
+        return each.all_ids
+
+    ids = extend(extend(PROMPTS[5])[1:])
+    engine.weights_changed(1)
+    ids = extend(ids)
+    engine.generate([PROMPTS[6]], SamplingConfig(40, ignore_eos=True), [0])
+    extend(ids)
+    assert prefills == [49, 52, 56, 32, 60]
+    assert engine.scheduler.preemptions == 0
+
+
+def test_requests_with_one_prompt_share_its_prefix(tiny, prefills):
+    engine, sampling = make_engine(tiny), SamplingConfig(5, n_samples_per_prompt=2, ignore_eos=True)
+    engine.add(PROMPTS[5], sampling, 0)
+    engine.step()
+    engine.add(PROMPTS[5], sampling, 1)
+    drain(engine)
+    assert prefills == [49]
+
+
+def test_new_weights_leave_nothing_of_the_old_cache(tiny, tmp_path):
+    engine, sampling, new_path = make_engine(tiny), SamplingConfig(10, ignore_eos=True), save_model(tmp_path, seed=1)
+    (each,) = engine.add(PROMPTS[4], sampling, 0)
+    for _ in range(4):
+        engine.step()
+    fill_weights(engine.model, engine.model.layout, Pretrained(new_path).weights())
+    engine.weights_changed(7)
+    (later,) = engine.generate([PROMPTS[4]], sampling, [1])
+    old, new = (token_logprobs(make_model(seed=seed), PROMPTS[4], each.tokens) for seed in (0, 1))
+    assert each.logprobs == pytest.approx(old[:4] + new[4:], abs=2e-5)
+    assert each.versions == [0] * 4 + [7] * 6
+    assert later.tokens == make_engine(new_path).generate([PROMPTS[4]], sampling, [1])[0].tokens
+
+
+@pytest.mark.parametrize("burst", [1, 16])
+def test_stop_strings_are_found_inside_and_across_tokens_and_chunks(tmp_path, burst):
+    vocab = ["<eos>", *(f"({index:03})" for index in range(1, len(VOCAB)))]
+    engine = make_engine(save_model(tmp_path, vocab=vocab), burst=burst)
+    sampling = SamplingConfig(12, ignore_eos=True)
+    tokens = engine.generate([[3, 4]], sampling, [0])[0].tokens
+    text = "".join(vocab[token] for token in tokens)
+    assert len(set(tokens[:7])) == 7
+
+    def stopped(stop, given=0, generated=0):
+        (each,) = engine.add([3, 4, *tokens[:given]], replace(sampling, stop=["never", stop]), 0, 0, generated)
+        drain(engine)
+        assert len(each.tokens) == len(each.logprobs) == len(each.versions)
+        return each.tokens if each.finish_reason == "stop" else None
+
+    assert stopped(text[1:4]) == tokens[:1]
+    assert stopped(text[16:19]) == tokens[:4]
+    assert stopped(text[12:28]) == tokens[:6]
+    assert stopped(text[12:28], given=5, generated=5) == tokens[5:6]
+    assert stopped(text[12:28], given=5, generated=2) is None
+    assert stopped(text[12:23], given=5, generated=5) is None
+    assert stopped(vocab[4] + text[:2]) is None
+
+
+def test_an_immediate_eos_is_an_answer_of_one_token(tiny):
+    engine, sampling = make_engine(tiny), SamplingConfig(3, temperature=50, n_samples_per_prompt=400)
+    ended = [each for each in engine.generate([[5]], sampling, [0]) if each.tokens[0] == EOS]
+    assert {(len(each.tokens), len(each.logprobs), each.finish_reason) for each in ended} == {(1, 1, "stop")}
+    ignoring = engine.generate([[5]], replace(sampling, ignore_eos=True), [0])
+    assert {(len(each.tokens), each.finish_reason) for each in ignoring} == {(3, "length")}
+
+
+def test_extreme_sampling_settings_give_finite_logprobs(tiny):
+    engine = make_engine(tiny)
+    for mode in ({"temperature": 1e-6}, {"temperature": 1e6}, {"top_p": 1e-300}, {"top_k": 2**31}):
+        (each,) = engine.generate([[5]], SamplingConfig(2, **{"top_p": 0.9} | mode), [0])
+        assert torch.tensor(each.logprobs).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "budget", "message"),
+    [
+        ([], 1, "no tokens"),
+        ([101], 1, "Token ids"),
+        ([-1], 1, "Token ids"),
+        ([1], 96, "96 pos"),
+        ([1], 48, "cache_gib"),
+    ],
+)
+def test_impossible_requests_are_refused(tiny, prompt, budget, message):
+    engine = make_engine(tiny, pages=4)
+    with pytest.raises(UsageError, match=message):
+        engine.add(prompt, SamplingConfig(budget), 0)
+    assert len(engine.generate([[1]], SamplingConfig(47, ignore_eos=True), [0])[0].tokens) == 47
