@@ -66,7 +66,8 @@ def _launch_swiglu(gate_up: Tensor, grad: Tensor | None) -> Tensor:
     gate_up, rows, width = unit_stride(gate_up), gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width if grad is None else 2 * width)
     grad_stride = 0 if grad is None else grad.stride(0)
-    swiglu_rows[rows, triton.cdiv(width, BLOCK)](gate_up, grad, out, gate_up.stride(0), grad_stride, width, BLOCK)
+    with torch.cuda.device_of(out):
+        swiglu_rows[rows, triton.cdiv(width, BLOCK)](gate_up, grad, out, gate_up.stride(0), grad_stride, width, BLOCK)
     return out
 
 
@@ -86,10 +87,11 @@ def _launch_gelu(
     row_blocks = triton.cdiv(rows, block_rows)
     out = x.new_empty(x.shape)
     shares = x.new_empty(row_blocks, width, dtype=torch.float32) if for_bias else None
-    bias_gelu_rows[row_blocks, triton.cdiv(width, block)](
-        x, None if bias is None else bias.contiguous(), grad, out, shares,
-        x.stride(0), 0 if grad is None else grad.stride(0), rows, tanh, width, block_rows, block,
-    )  # fmt: skip
+    with torch.cuda.device_of(out):
+        bias_gelu_rows[row_blocks, triton.cdiv(width, block)](
+            x, None if bias is None else bias.contiguous(), grad, out, shares,
+            x.stride(0), 0 if grad is None else grad.stride(0), rows, tanh, width, block_rows, block,
+        )  # fmt: skip
     return out, None if shares is None else shares.sum(0)
 
 

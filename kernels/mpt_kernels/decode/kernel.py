@@ -210,19 +210,20 @@ def attend(
     log_sums = q.new_empty(rows, query_heads, max_parts, dtype=torch.float32)
     part_counts, out = q.new_empty(rows, dtype=torch.int32), q.new_empty(q.shape)
     query_blocks = triton.cdiv(min(rows, tables.rows_per_tile) * query_heads // kv_heads, many)
-    attend_parts[rows * kv_heads, splits, 2 * query_blocks](
-        q, k_cache, v_cache, None if alibi_slopes is None else alibi_slopes.contiguous(),
-        prompt_pages, tables.prompt_lens.contiguous(), own_pages, tables.own_lens.contiguous(),
-        tables.tile_rows.contiguous(), partial, log_sums, part_counts,
-        q.stride(0), q.stride(1), prompt_pages.stride(0), own_pages.stride(0), max_parts, float(scale), window,
-        KV_HEADS=kv_heads, GROUP=query_heads // kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size,
-        FEW=16, MANY=many, BLOCK_N=block_n, BLOCK_D=block_d, BLOCK_TILE=triton.next_power_of_2(tables.rows_per_tile),
-        MIN_PART=MIN_PART_TOKENS,
-        WIDEN=q.dtype == torch.bfloat16 and triton.knobs.runtime.interpret,  # its bf16 dot is silently wrong
-        num_warps=warps, num_stages=stages,
-    )  # fmt: skip
-    merge_parts[(rows * query_heads,)](
-        partial, log_sums, part_counts, out, max_parts, query_heads, head_dim, block_d,
-        ALL_PARTS=2 * MAX_PARTS, BLOCK_PARTS=4, num_warps=1,
-    )  # fmt: skip
+    with torch.cuda.device_of(q):
+        attend_parts[rows * kv_heads, splits, 2 * query_blocks](
+            q, k_cache, v_cache, None if alibi_slopes is None else alibi_slopes.contiguous(),
+            prompt_pages, tables.prompt_lens.contiguous(), own_pages, tables.own_lens.contiguous(),
+            tables.tile_rows.contiguous(), partial, log_sums, part_counts,
+            q.stride(0), q.stride(1), prompt_pages.stride(0), own_pages.stride(0), max_parts, float(scale), window,
+            KV_HEADS=kv_heads, GROUP=query_heads // kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size,
+            FEW=16, MANY=many, BLOCK_N=block_n, BLOCK_D=block_d,
+            BLOCK_TILE=triton.next_power_of_2(tables.rows_per_tile), MIN_PART=MIN_PART_TOKENS,
+            WIDEN=q.dtype == torch.bfloat16 and triton.knobs.runtime.interpret,  # its bf16 dot is silently wrong
+            num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+        merge_parts[(rows * query_heads,)](
+            partial, log_sums, part_counts, out, max_parts, query_heads, head_dim, block_d,
+            ALL_PARTS=2 * MAX_PARTS, BLOCK_PARTS=4, num_warps=1,
+        )  # fmt: skip
     return out

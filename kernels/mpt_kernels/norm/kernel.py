@@ -104,7 +104,10 @@ def forward(
     rows, blocks, options = _tiling(x)
     normed, total = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
     parameters = weight.contiguous(), None if bias is None else bias.contiguous()
-    norm_forward[(blocks,)](*_strided(x), *_strided(residual), *parameters, normed, total, rows, eps, rms, **options)
+    with torch.cuda.device_of(x):
+        norm_forward[(blocks,)](
+            *_strided(x), *_strided(residual), *parameters, normed, total, rows, eps, rms, **options
+        )
     return normed, x if total is None else total
 
 
@@ -126,5 +129,6 @@ def backward(
         for wanted in (for_weight, for_bias)
     ]
     inputs = *_strided(d_normed), *_strided(d_total), *_strided(total), weight.contiguous()
-    norm_backward[(programs,)](*inputs, dx, *shares, rows, eps, rms, **options)
+    with torch.cuda.device_of(total):
+        norm_backward[(programs,)](*inputs, dx, *shares, rows, eps, rms, **options)
     return dx, *(None if share is None else share.sum(0) for share in shares)

@@ -1,5 +1,6 @@
 """Rotary embedding and cache write in Triton. A program handles a block of one token's heads."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -74,12 +75,13 @@ def rotate(
     out = q.new_empty(tokens, heads, head_dim)
     block_half = triton.next_power_of_2(head_dim // 2)
     block_heads = min(triton.next_power_of_2(heads), max(1, 1024 // block_half))
-    rotate_heads[tokens, triton.cdiv(heads, block_heads)](
-        q, k, v, q.stride()[:2], k.stride()[:2], v.stride()[:2], out,
-        None if table is None else table.contiguous(), positions.contiguous(),
-        *(cache or (None, None)), None if slots is None else slots.contiguous(),
-        0 if table is None else table.shape[0], 0 if cache is None else cache[0].shape[:2].numel(),
-        sign, query_heads, kv_heads, head_dim // 2, block_heads, block_half,
-        num_warps=max(1, block_heads * block_half // 256),
-    )  # fmt: skip
+    with torch.cuda.device_of(out):
+        rotate_heads[tokens, triton.cdiv(heads, block_heads)](
+            q, k, v, q.stride()[:2], k.stride()[:2], v.stride()[:2], out,
+            None if table is None else table.contiguous(), positions.contiguous(),
+            *(cache or (None, None)), None if slots is None else slots.contiguous(),
+            0 if table is None else table.shape[0], 0 if cache is None else cache[0].shape[:2].numel(),
+            sign, query_heads, kv_heads, head_dim // 2, block_heads, block_half,
+            num_warps=max(1, block_heads * block_half // 256),
+        )  # fmt: skip
     return out
