@@ -1,1 +1,30 @@
 """Fused Triton kernels for RLHF, each with a torch twin."""
+
+from mpt_kernels.activation import bias_gelu, swiglu
+from mpt_kernels.attention import AttentionPlan
+from mpt_kernels.attention import attention as packed_attention  # Its own name here is the subpackage's.
+from mpt_kernels.backend import resolve_backend
+from mpt_kernels.decode import PageTables, decode_attention, group_tiles, rows_per_tile
+from mpt_kernels.head import cross_entropy, head_logits, linear_logprobs, linear_token_loss
+from mpt_kernels.norm import add_norm
+from mpt_kernels.rotary import rotary_qkv
+from mpt_kernels.sampling import sample
+
+__all__ = [
+    "AttentionPlan",
+    "PageTables",
+    "add_norm",
+    "bias_gelu",
+    "cross_entropy",
+    "decode_attention",
+    "group_tiles",
+    "head_logits",
+    "linear_logprobs",
+    "linear_token_loss",
+    "packed_attention",
+    "resolve_backend",
+    "rotary_qkv",
+    "rows_per_tile",
+    "sample",
+    "swiglu",
+]

@@ -1,7 +1,8 @@
 """Runs bursts of decode steps around the pipeline, with no visit to the host inside a burst."""
 
+import functools
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
@@ -24,16 +25,28 @@ def _power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+@functools.cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each stream for good. Made in a capture, it would keep that graph's pool alive."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        ones = torch.ones(16, 16, dtype=torch.float16, device=device)
+        torch.addmm(ones[0], ones @ ones, ones)
+    return stream
+
+
 class CudaGraphs:
     """A `Capture`. Graphs never overlap and keep no result in their own memory, so they share one pool."""
 
     def __init__(self) -> None:
         self.pool = torch.cuda.graph_pool_handle()
-        self.stream = torch.cuda.Stream()
+        self.stream = _capture_stream(torch.cuda.current_device())
 
     def __call__(self, function: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        # Not `torch.cuda.graph`, which empties the allocator's cache each time.
+        # A capture can neither use the allocator's idle memory nor release it. `torch.cuda.graph` always empties it.
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[0]:
+            torch.cuda.empty_cache()
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
             # NCCL's watchdog thread makes CUDA calls, which the default mode would count as errors.
@@ -54,7 +67,6 @@ class Decoder:
 
     def __init__(self, model: GPTModel, cache: KVCache, new_capture: Callable[[], Capture] | None) -> None:
         self.model, self.cache, self.new_capture = model, cache, new_capture
-        self._parameters = list(model.parameters())
         self.reset()
 
     def reset(self) -> None:
@@ -121,8 +133,9 @@ class Decoder:
         return step
 
     def _drop_stale_graphs(self, rows: list[Generation]) -> None:
-        """A graph holds the addresses of the weights and the cache, and the width of its page tables."""
-        addresses = [tensor.data_ptr() for group in (self._parameters, *self.cache.layers) for tensor in group]
+        """A graph holds the addresses of the weights, the rotary table and the cache, and its page tables' width."""
+        held = chain(self.model.parameters(), [self.model.rotary], *self.cache.layers)
+        addresses = [tensor.data_ptr() for tensor in held if tensor is not None]
         addresses.append(self.cache.capacity)
         widths = (
             max(self._widths[0], _power_of_two(max(len(row.prefix.pages) for row in rows))),

@@ -1,0 +1,133 @@
+"""The graph path: on a CPU with only the capture left out, and on a GPU with real graphs."""
+
+import gc
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from mpt.generation.config import EngineConfig, SamplingConfig
+from mpt.generation.decoder import CudaGraphs, Decoder
+from mpt.generation.engine import Engine
+from mpt.parallel.config import OptimConfig
+from mpt.parallel.optimizer import ShardedAdam
+from tests.gpu_path.models import FAMILIES, build
+from tests.gpu_path.replays import CheckedGraph
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+PROMPTS = [np.arange(length) * 7 % 101 for length in (1, 5, 35)]
+SHORT = SamplingConfig(5, n_samples_per_prompt=2)
+
+
+def graphed_engine(model, **config):
+    """An engine on the graph path, and the list of all the graphs that it captures."""
+    engine, graphs = Engine(model, config=EngineConfig(**config)), []
+
+    def new_capture():
+        on_gpu = model.layout.device.type == "cuda"
+        capture = CudaGraphs() if on_gpu else lambda function: CheckedGraph(function, model.kernels == "triton")
+        return lambda function: graphs.append(capture(function)) or graphs[-1]
+
+    engine.burst, engine.decoder = 4, Decoder(model, engine.cache, new_capture)
+    return engine, graphs
+
+
+def assert_same_as_eager(engine, sampling=SHORT, prompts=PROMPTS):
+    eager = Engine(engine.model, config=EngineConfig(cuda_graphs=False))
+    actual, expected = (each.generate(prompts, sampling, range(len(prompts))) for each in (engine, eager))
+    assert [row.tokens for row in actual] == [row.tokens for row in expected]
+    torch.testing.assert_close(*([row.logprobs for row in rows] for rows in (actual, expected)), rtol=0, atol=2e-5)
+    return [row.tokens for row in actual]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("family", "filters"), [("gpt2", {}), ("llama", {"top_k": 40, "top_p": 0.95})])
+def test_buckets_give_the_same_tokens(family, filters, device):
+    # Rows wait for a place, cross a page and end early, so that buckets are part empty and get reloaded.
+    engine, graphs = graphed_engine(build(family, device), max_batch=7)
+    sampling = SamplingConfig(20, n_samples_per_prompt=3, stop_ids=range(8), **filters)
+    lengths = {len(tokens) for tokens in assert_same_as_eager(engine, sampling)}
+    assert len(lengths) > 3 and max(lengths) > 16
+    assert len(graphs) > 1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
+def test_replays_repeat_every_launch_and_address():
+    model = build("llama", layers=1, kernels="triton")
+    engine, graphs = graphed_engine(model)
+    engine.burst = 2
+    for prompts in (PROMPTS[2:], [PROMPTS[2][:20]]):
+        engine.generate(prompts, SamplingConfig(3, n_samples_per_prompt=2), [len(prompts[0])])
+    (graph,), (step,) = graphs, engine.decoder.steps.values()
+    assert graph.replays == 5
+    calls = {str(call[0]) for call in graph.first.calls}
+    assert {"attend_parts", "_draw"} <= calls
+    assert "aten.lift_fresh.default" not in calls, "a graph would keep this host data as it was"
+
+    watched = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), model.rotary)}
+    watched |= {keys.untyped_storage().data_ptr() for keys, _ in engine.cache.layers}
+    buffers = {each.data_ptr() for each in vars(step).values() if isinstance(each, torch.Tensor)}
+    assert graph.first.addresses - buffers == watched, "the step reads memory whose moving would go unnoticed"
+
+
+def test_a_planted_change_is_caught():
+    state, counter = [torch.ones(2)], itertools.count()
+    moving = CheckedGraph(lambda: state.append(state[-1] + 1), same_calls=True)
+    baked = CheckedGraph(lambda: state[0].add_(next(counter)), same_calls=True)
+    for graph, message in ((moving, "address"), (baked, "argument")):
+        graph()
+        with pytest.raises(AssertionError, match=message):
+            graph()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_graphs_survive_an_update(device):
+    model = build("llama", device)
+    optimizer = ShardedAdam(model, model.layout, OptimConfig())
+    engine, graphs = graphed_engine(model)
+    before, captured = assert_same_as_eager(engine), len(graphs)
+    for parameter in model.parameters():
+        parameter.grad.copy_(parameter.detach().cos() - 0.98)
+    optimizer.step(lr=0.1)
+    engine.weights_changed(1)
+    assert assert_same_as_eager(engine) != before
+    assert len(graphs) == captured > 0
+
+
+MOVES = {
+    "freed cache": lambda engine: engine.free_memory(),
+    "grown cache": lambda engine: engine.cache.reserve(2 * engine.cache.capacity),
+    "weights into buckets": lambda engine: ShardedAdam(engine.model, engine.model.layout, OptimConfig()),
+    "replaced weights": lambda engine: engine.model.load_state_dict(
+        {name: 2 * weight for name, weight in engine.model.state_dict().items()}, assign=True
+    ),
+    "rotary table": lambda engine: setattr(engine.model, "rotary", engine.model.rotary.flip(0)),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("move", MOVES)
+def test_graphs_are_dropped_when_their_memory_moves(move, device):
+    engine, graphs = graphed_engine(build("llama", device, layers=1))
+    assert_same_as_eager(engine)
+    captured = len(graphs)
+    MOVES[move](engine)
+    assert_same_as_eager(engine)
+    assert len(graphs) == 2 * captured > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_default_engine_replays_in_bf16_and_frees_its_graphs(family):
+    model = build(family, "cuda", torch.bfloat16)
+    engine, held = Engine(model), []
+    for _ in range(3):
+        # Four rows fill a bucket, so both engines launch the same shapes and round alike.
+        assert_same_as_eager(engine, SamplingConfig(16, n_samples_per_prompt=2), PROMPTS[:2])
+        assert engine.decoder._replays
+        engine.free_memory()
+        gc.collect()
+        torch.cuda.empty_cache()
+        held.append(torch.cuda.memory_reserved())
+    assert held[2] == held[1]

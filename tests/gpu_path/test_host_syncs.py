@@ -1,0 +1,115 @@
+"""The training micro-step, prefill and the decode step make no host sync and no tensor on the wrong device."""
+
+import numpy as np
+import pytest
+import torch
+
+from mpt.algorithms.losses import ppo_loss
+from mpt.data.sample import Sample
+from mpt.generation.config import EngineConfig, SamplingConfig
+from mpt.generation.engine import Engine
+from mpt.generation.prefill import prefill
+from mpt.models.scoring import make_microbatches
+from mpt.parallel.config import OptimConfig
+from mpt.training.learner import Learner
+from mpt.training.minibatches import Minibatch
+from mpt.training.objectives import PolicyObjective, ValueObjective
+from mpt_kernels import swiglu
+from tests.gpu_path.host_syncs import DeviceFault, no_syncs
+from tests.gpu_path.models import FAMILIES, build
+
+DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]
+SERIES = ("old_logprobs", "sampler_logprobs", "ref_logprobs", "advantages", "values", "returns")
+OBJECTIVES = {
+    "token-level": lambda minibatch: PolicyObjective(ppo_loss, 0.8, minibatch),
+    "whole samples": lambda minibatch: PolicyObjective(lambda batch: ppo_loss(batch, 0.2, 0.1), 0.8, minibatch),
+    "value": lambda minibatch: ValueObjective(0.2, 0.5, minibatch),
+}
+
+
+def micro_steps(family, device, make_objective, **options):
+    """Packs two micro-batches and runs both passes. Returns the launches."""
+    model = build(family, device, torch.bfloat16, layers=1, kernels="triton", **options)
+    learner = Learner("model", model, OptimConfig())
+    samples = [
+        Sample(np.arange(5 + group), np.arange(length), np.arange(length) != 1, group)
+        for group, length in ((0, 3), (0, 9), (1, 1), (1, 12))
+    ]
+    for sample in samples:
+        sample.series = dict.fromkeys(SERIES, -np.ones(len(sample.loss_mask), np.float32))
+    objective = make_objective(Minibatch(samples, 22, len(samples)))
+    with no_syncs(device) as launches:
+        microbatches = make_microbatches(samples, 20, model.layout)
+        shares = learner.backward(microbatches, objective)
+    assert len(microbatches) == 2 and shares["loss"].device.type == device
+    return launches
+
+
+def assert_launched(launches, *names):
+    assert launches is None or set(names) <= {launch.name for launch in launches}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_training(family, objective, device):
+    options = {"scores": 1, "recompute": True} if objective == "value" else {}
+    launches = micro_steps(family, device, OBJECTIVES[objective], **options)
+    assert_launched(launches, "attention_backward_keys", "norm_backward", *(() if options else ["_row_gradients"]))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("filters", [{}, {"top_k": 5, "top_p": 0.9}], ids=["plain", "filtered"])
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_generation(family, filters, device):
+    engine = Engine(build(family, device, torch.bfloat16, kernels="triton"), config=EngineConfig(cuda_graphs=False))
+    for length in (1, 7, 40):
+        engine.add(np.arange(length), SamplingConfig(4, n_samples_per_prompt=2, **filters), seed=length)
+    engine.cache.reserve(engine.scheduler.demand())
+    with no_syncs(device) as launches:
+        # The longest prompt is cut, so its later chunks read the cache.
+        prefill(engine.model, engine.cache, engine.scheduler.schedule(4), max_tokens=16)
+        engine.decoder.run_burst([engine.decoder._load(0, engine.scheduler.running)], steps=2)
+    assert_launched(launches, "attention_forward", "rotate_heads", "attend_parts", "_draw")
+
+
+SYNCS = {
+    "item": lambda x: x.sum().item(),
+    "if": lambda x: bool((x > 0).any()),
+    "to the host": lambda x: x.cpu(),
+    "boolean mask": lambda x: x[x > 0],
+    "nonzero": lambda x: x.nonzero(),
+    "blocking upload": lambda x: torch.ones(3).to(x.device),
+    "tensor from a list": lambda x: torch.tensor([1.0], device=x.device),
+    "sync in backward": lambda x: x.register_hook(lambda gradient: gradient * gradient.max().item()),
+}
+WRONG_DEVICES = {
+    "matmul": lambda x: x @ torch.ones(1, 2),
+    "index": lambda x: x[torch.arange(1)],
+    "gather": lambda x: x.gather(0, torch.zeros(1, 1, dtype=torch.int64)),
+    "kernel": lambda x: swiglu(torch.ones(2, 2), backend="triton"),
+}
+
+
+def run_with_fault(fault, device):
+    def loss(batch):
+        fault(batch.logprobs)
+        return ppo_loss(batch)
+
+    loss.is_token_level = True
+    micro_steps("gpt2", device, lambda minibatch: PolicyObjective(loss, 1.0, minibatch))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fault", SYNCS)
+def test_a_planted_sync_is_caught(fault, device):
+    with pytest.raises(DeviceFault if device == "meta" else RuntimeError, match="sync"):
+        run_with_fault(SYNCS[fault], device)
+
+
+@pytest.mark.parametrize("fault", WRONG_DEVICES)
+def test_a_planted_cpu_tensor_is_caught(fault, monkeypatch):
+    monkeypatch.setattr("mpt_kernels.backend._require_triton", lambda device_type: None)
+    with pytest.raises(DeviceFault, match="wrong device"):
+        run_with_fault(WRONG_DEVICES[fault], "meta")
