@@ -1,0 +1,152 @@
+"""Each Triton kernel against its twin, in values and gradients, on the machine at hand."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import mpt_kernels as ops
+
+# Relative errors in norm. The twin runs in fp32 on the same inputs, so a 16-bit kernel is allowed four roundings.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4 * 2.0**-11, torch.bfloat16: 4 * 2.0**-8}
+ROWS, HEADS, KV_HEADS, HEAD_SIZE, WIDTH, VOCAB, PADDED_VOCAB = 13, 4, 2, 64, 96, 300, 384
+
+
+@dataclass(frozen=True)
+class Outcome:
+    op: str
+    dtype: torch.dtype
+    value_error: float = 0.0
+    gradient_error: float | None = None
+    exception: str = ""
+
+    @property
+    def passed(self) -> bool:
+        errors = (self.value_error, self.gradient_error or 0.0)
+        return not self.exception and all(error <= TOLERANCES[self.dtype] for error in errors)
+
+
+class _Trial:
+    """One run of an op. Every trial draws the same inputs, rounded to `rounding` and held in `dtype`."""
+
+    def __init__(self, backend: str, device: torch.device, dtype: torch.dtype, rounding: torch.dtype) -> None:
+        self.backend, self.device, self.dtype, self.rounding = backend, device, dtype, rounding
+        self.generator = torch.Generator().manual_seed(0)
+        self.leaves: list[Tensor] = []
+
+    def constant(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=self.generator) * scale).to(self.rounding).to(self.device, self.dtype)
+
+    def leaf(self, *shape: int, scale: float = 1.0) -> Tensor:
+        self.leaves.append(self.constant(*shape, scale=scale).requires_grad_())
+        return self.leaves[-1]
+
+    def integers(self, limit: int, count: int = ROWS) -> Tensor:
+        return torch.randperm(limit, generator=self.generator)[:count].to(self.device)
+
+    def run(self, op: "Callable[[_Trial], Sequence[Tensor]]") -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        values = op(self)
+        if not self.leaves:
+            return values, ()
+        incoming = [self.constant(*value.shape).to(value.dtype) for value in values]
+        return values, torch.autograd.grad(values, self.leaves, incoming)
+
+
+def _attention(trial: _Trial) -> Sequence[Tensor]:
+    # Two samples on a prompt that is longer than a tile.
+    end, positions = np.repeat([170, 150, 170], [140, 10, 20]), np.r_[:150, 140:160]
+    q, k, v = (trial.leaf(len(end), heads, HEAD_SIZE) for heads in (2, 1, 1))
+    return [ops.packed_attention(q, k, v, ops.AttentionPlan(end, positions, trial.device), backend=trial.backend)]
+
+
+def _decode_attention(trial: _Trial) -> Sequence[Tensor]:
+    tile = ops.rows_per_tile(HEADS, KV_HEADS)
+    int32 = functools.partial(torch.tensor, dtype=torch.int32, device=trial.device)
+    prompts, own = (int32([[3, 1], [3, 1], [0, 2]]), int32([20, 20, 32])), (int32([[4], [6], [5]]), int32([1, 16, 7]))
+    tables = ops.PageTables(*prompts, *own, int32(ops.group_tiles(np.array([0, 0, 1]), tile)), tile)
+    q, (keys, values) = trial.constant(3, HEADS, HEAD_SIZE), trial.constant(2, 7, 16, KV_HEADS, HEAD_SIZE)
+    return [ops.decode_attention(q, keys, values, tables, backend=trial.backend)]
+
+
+def _head_operands(trial: _Trial) -> tuple[Tensor, Tensor, Tensor]:
+    return trial.leaf(ROWS, WIDTH), trial.leaf(PADDED_VOCAB, WIDTH, scale=0.2), trial.integers(VOCAB)
+
+
+def _linear_logprobs(trial: _Trial) -> Sequence[Tensor]:
+    results = ops.linear_logprobs(*_head_operands(trial), temperature=0.7, vocab_size=VOCAB, backend=trial.backend)
+    return [each for each in results if each is not None]
+
+
+def _linear_token_loss(trial: _Trial) -> Sequence[Tensor]:
+    def loss(logprobs: Tensor, entropy: Tensor, rows: slice) -> Tensor:
+        return (logprobs.square() + entropy).sum()
+
+    return ops.linear_token_loss(*_head_operands(trial), loss, vocab_size=VOCAB, backend=trial.backend)[:1]
+
+
+def _cross_entropy(trial: _Trial) -> Sequence[Tensor]:
+    logits, labels = trial.leaf(ROWS, PADDED_VOCAB), trial.integers(VOCAB)
+    return [ops.cross_entropy(logits, labels, vocab_size=VOCAB, backend=trial.backend)]
+
+
+def _sample(trial: _Trial) -> Sequence[Tensor]:
+    logits, temperature = trial.constant(4, PADDED_VOCAB).float(), torch.linspace(0, 1.5, 4, device=trial.device)
+    seeds, positions = trial.integers(1000, 4), trial.integers(1000, 4)
+    tokens, logprobs = ops.sample(logits, seeds, positions, temperature, vocab_size=VOCAB, backend=trial.backend)
+    return torch.nn.functional.one_hot(tokens, VOCAB), logprobs
+
+
+def _add_norm(trial: _Trial) -> Sequence[Tensor]:
+    x, residual, weight = trial.leaf(ROWS, WIDTH), trial.leaf(ROWS, WIDTH), trial.leaf(WIDTH)
+    layer_norm = ops.add_norm(x, residual, weight, trial.leaf(WIDTH), eps=1e-5, rms=False, backend=trial.backend)
+    return *layer_norm, ops.add_norm(x, None, weight, None, eps=1e-5, rms=True, backend=trial.backend)[0]
+
+
+def _rotary_qkv(trial: _Trial) -> Sequence[Tensor]:
+    qkv, angles = trial.leaf(ROWS, HEADS + 2 * KV_HEADS, HEAD_SIZE), trial.constant(32, HEAD_SIZE // 2).float()
+    table = torch.cat((angles.cos(), angles.sin()), dim=1)
+    return ops.rotary_qkv(qkv, HEADS, table, trial.integers(32), backend=trial.backend)
+
+
+def _cache_write(trial: _Trial) -> Sequence[Tensor]:
+    qkv, slots = trial.constant(ROWS, HEADS + 2 * KV_HEADS, HEAD_SIZE), trial.integers(32)
+    keys, values = trial.constant(2, 2, 16, KV_HEADS, HEAD_SIZE)
+    ops.rotary_qkv(qkv, HEADS, None, slots, cache=(keys, values), slots=slots, backend=trial.backend)
+    return keys, values
+
+
+def _swiglu(trial: _Trial) -> Sequence[Tensor]:
+    return [ops.swiglu(trial.leaf(ROWS, 2 * WIDTH), backend=trial.backend)]
+
+
+def _bias_gelu(trial: _Trial) -> Sequence[Tensor]:
+    return [ops.bias_gelu(trial.leaf(ROWS, WIDTH), trial.leaf(WIDTH), approximate="tanh", backend=trial.backend)]
+
+
+CHECKS = (
+    *(_attention, _decode_attention, _linear_logprobs, _linear_token_loss, _cross_entropy, _sample),
+    *(_add_norm, _rotary_qkv, _cache_write, _swiglu, _bias_gelu),
+)
+
+
+def check_kernels(device: torch.device, dtype: torch.dtype) -> Iterator[Outcome]:
+    """The twins run on the CPU, so that the device's own matmuls are checked too. An exception fails only its op."""
+    for op in CHECKS:
+        name = op.__name__.lstrip("_")
+        try:
+            with np.errstate(all="ignore"):  # The interpreter would warn about lanes that are masked out.
+                values, gradients = _Trial("triton", device, dtype, dtype).run(op)
+            twin_values, twin_gradients = _Trial("torch", torch.device("cpu"), torch.float32, dtype).run(op)
+            gradient_error = _error(gradients, twin_gradients) if gradients else None
+            yield Outcome(name, dtype, _error(values, twin_values), gradient_error)
+        except Exception as error:
+            yield Outcome(name, dtype, exception=repr(error))
+
+
+def _error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    pairs = [(a.detach().cpu().double(), b.detach().double()) for a, b in zip(actual, expected, strict=True)]
+    # torch's max keeps a NaN, which Python's can drop.
+    return torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()

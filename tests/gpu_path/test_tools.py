@@ -1,0 +1,87 @@
+"""`mpt doctor` and `tools/gpu_check.py` notice failures and carry on past them."""
+
+import json
+import math
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from mpt import machine
+from mpt.cli.main import build_app
+from mpt_kernels import checks
+
+
+@pytest.fixture
+def doctor(monkeypatch):
+    monkeypatch.setattr(machine, "OPTIONAL_LIBRARIES", {})
+    return lambda: CliRunner().invoke(build_app(), ["doctor"])
+
+
+def test_doctor_passes_and_says_where_it_checked(doctor, device):
+    result = doctor()
+    assert result.exit_code == 0, result.output
+    assert ("interpreter" in result.output) == (device.type == "cpu")
+    assert result.output.count(" ok ") >= len(checks.CHECKS)
+
+
+@pytest.mark.parametrize(
+    ("function", "spoil"),
+    [("swiglu", lambda x: x * 1.05), ("swiglu_backward", lambda x: x * math.nan), ("swiglu", lambda x: 1 / 0)],
+    ids=["value", "gradient", "exception"],
+)
+def test_doctor_fails_on_a_faulty_kernel(doctor, monkeypatch, function, spoil):
+    from mpt_kernels.activation import kernel
+
+    sound = getattr(kernel, function)
+    monkeypatch.setattr(kernel, function, lambda *arguments: spoil(sound(*arguments)))
+    monkeypatch.setattr(checks, "CHECKS", checks.CHECKS[-2:])
+    result = doctor()
+    assert result.exit_code == 1
+    rows = {tuple(line.split()[:2]) for line in result.output.splitlines()}
+    assert {("swiglu", "FAILED"), ("bias_gelu", "ok")} <= rows
+
+
+def test_a_broken_library_is_told_from_an_absent_one(monkeypatch, tmp_path):
+    (tmp_path / "needs_driver.py").write_text("raise OSError('no libcuda')")
+    (tmp_path / "needs_module.py").write_text("import no_such_extension")
+    monkeypatch.syspath_prepend(tmp_path)
+    modules = ("needs_driver", "needs_module", "no_such_library.part", "numpy")
+    monkeypatch.setattr(machine, "OPTIONAL_LIBRARIES", dict(zip(modules, modules, strict=True)))
+    states = list(machine.optional_libraries().values())
+    assert [state.split()[0] for state in states] == ["unusable:", "unusable:", "not", "usable,"]
+    assert "no libcuda" in states[0]
+
+
+@pytest.fixture
+def gpu_check(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
+    import gpu_check
+
+    return gpu_check
+
+
+def test_gpu_check_carries_on_past_failures(gpu_check, monkeypatch, tmp_path):
+    jobs = [
+        gpu_check.Job("crash", ["-c", "raise SystemExit('no luck')"], 60),
+        gpu_check.Job("hang", ["-c", "import time; time.sleep(99)"], 0.2),
+        gpu_check.Job("nonsense", ["-c", "print('x')"], 60, json.loads),
+        gpu_check.Job("sound", ["-c", "import os; print(os.environ['HF_HUB_OFFLINE'])"], 60),
+    ]
+    monkeypatch.setattr(gpu_check, "stages", lambda *_: [[job] for job in jobs])
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--toy", "--out", str(tmp_path)])
+    assert gpu_check.main() == 1
+    rows = [line.split() for line in (tmp_path / "table.txt").read_text().splitlines()[1:]]
+    assert [row[1] for row in rows] == ["FAILED", "TIMED", "FAILED", "ok"]
+    assert rows[0][-1] == "luck" and rows[3][-1] == "1"
+    assert gpu_check.run(jobs[3], tmp_path, dict(os.environ), deadline=time.monotonic()).status == "NOT RUN"
+
+
+@pytest.mark.parametrize("gpus", range(2, 17))
+def test_gpu_check_uses_every_gpu(gpu_check, gpus):
+    layouts = gpu_check.parallel_layouts(gpus)
+    assert {math.prod(layout) for layout in layouts} == {gpus}
+    assert [max(sizes) > 1 for sizes in zip(*layouts, strict=True)] == [gpus % 2 == 0, True, True]

@@ -1,0 +1,216 @@
+"""Checks mpt on this machine's GPUs, offline and in under 8 minutes: python tools/gpu_check.py [--toy] [--out DIR]
+
+Runs mpt doctor, the GPU tests, PPO on random weights and the benchmarks. It carries on past a failure, and ends with
+a table. To add a row, add a `Job` to `stages`.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from model_shapes import SHAPES, write_config, write_tokenizer
+
+ROOT = Path(__file__).resolve().parents[1]
+TOTAL_SECONDS = 455
+GRACE_SECONDS = 5
+# In bf16 the sampler and the training pass round differently. A real disagreement is far larger.
+MAX_SAMPLER_KL = 0.01
+
+
+def last_line(log: str) -> str:
+    return log.strip().rpartition("\n")[2]
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    arguments: Sequence[str | Path]
+    """For Python, in the repository's root."""
+    seconds: int
+    summarise: Callable[[str], str] = last_line
+    """The table's note, from the log of a job that exited with 0. An exception fails the job."""
+
+
+class Row(NamedTuple):
+    name: str
+    status: str
+    seconds: float
+    note: str
+
+
+def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
+    """A stage's jobs run side by side, so each benchmark has a stage to itself. What matters most comes first."""
+    size = ["--toy"] if toy else []
+    layouts = [(2, 1, 1)] if toy else parallel_layouts(gpus)
+
+    def kernels(label: str, seconds: int, *names: str) -> list[Job]:
+        arguments = ["kernels/benchmarks", *names, *size, "--no-compiled", "--out", out / f"kernels_{label}"]
+        return [Job(f"benchmark {label}", arguments, seconds, lambda _: count_timings(out / f"kernels_{label}"))]
+
+    checks = [Job("doctor", ["-m", "mpt", "doctor"], 150), tests_job(toy), ppo_job(1, 1, 1, toy, scratch)]
+    parallel = [ppo_job(*layout, toy, scratch) for layout in layouts]
+    arguments = ["tools/benchmark_decode.py", *size, "--out", out / "decode_step.json"]
+    decode = [Job("benchmark decode step", arguments, 80, lambda _: describe_decode(out / "decode_step.json"))]
+    if toy:
+        return [[*checks, *parallel, *decode, *kernels("sampling", 150, "sampling")]]
+    names = sorted(path.stem.removeprefix("bench_") for path in ROOT.glob("kernels/benchmarks/bench_*.py"))
+    return [checks, parallel, decode, *(kernels(name, 70, name) for name in names)]
+
+
+def parallel_layouts(gpus: int) -> list[tuple[int, int, int]]:
+    """(TP, PP, DP) over all GPUs, which between them use each kind of parallelism. The model allows TP 2."""
+    if gpus % 8 == 0:
+        return [(2, 2, gpus // 4)] if gpus else []
+    if gpus % 2:
+        return [(1, gpus, 1), (1, 1, gpus)] if gpus > 1 else []
+    return [(2, 1, 1), (1, 2, 1), (1, 1, 2)] if gpus == 2 else [(2, gpus // 2, 1), (2, 1, gpus // 2)]
+
+
+def tests_job(toy: bool) -> Job:
+    """The kernels' tests use a GPU if there is one, and elsewhere those that need one are marked."""
+    files = {path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text()}
+    files |= set(ROOT.glob("tests/kernels/test_*.py")) - {ROOT / "tests/kernels/test_benchmarks.py"}
+    selection = [*sorted(files), "-m", "not hub"]
+    if toy:
+        selection = ["tests/gpu_path/test_host_syncs.py", "-k", "test_generation"]
+    elif importlib.util.find_spec("xdist"):
+        selection.append(f"--numprocesses={min(12, os.cpu_count() or 1)}")
+    return Job("tests", ["-m", "pytest", "-v", "--tb=short", "--continue-on-collection-errors", *selection], 200)
+
+
+def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path) -> Job:
+    output, ranks = scratch / "runs" / f"{tp}x{pp}x{dp}", tp * pp * dp
+    settings = {
+        "output": output,
+        "model.path": scratch / "model",
+        "model.random_init": "true",
+        "data.train": scratch / "prompts.jsonl",
+        "reward.function": "tools/model_shapes.py:even_share",
+        "rollout.prompts_per_step": 2 if toy else 16,
+        "rollout.samples_per_prompt": 4,
+        "rollout.max_new_tokens": 4 if toy else 128,
+        "train.steps": 3,
+        "parallel.tp": tp,
+        "parallel.pp": pp,
+    }
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    arguments = [*(torchrun if ranks > 1 else []), "-m", "mpt", "ppo", *(f"{k}={v}" for k, v in settings.items())]
+    return Job(f"PPO, TP {tp} x PP {pp} x DP {dp}", arguments, 120 if ranks > 1 else 180, lambda _: judge_ppo(output))
+
+
+def judge_ppo(output: Path) -> str:
+    rows = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    for row in rows:
+        if not (row["kl/sampler"] < MAX_SAMPLER_KL and row["actor/grad_norm"] > 0 and row["critic/grad_norm"] > 0):
+            raise ValueError(f"the sampler disagrees with training, or a gradient is zero: {row}")
+    last = rows[-1]
+    speed = f"{last['time/step']:.2f} s a step, {last['perf/tokens_per_second']:.0f} tokens/s"
+    return f"{speed}, {last['perf/peak_memory_gib']:.1f} GiB, kl/sampler {last['kl/sampler']:.1e}"
+
+
+def count_timings(folder: Path) -> str:
+    statuses = [row["status"] for row in json.loads((folder / "results.json").read_text())["results"]]
+    return f"{statuses.count('ok')} timings, {statuses.count('unavailable')} peers left out"
+
+
+def describe_decode(file: Path) -> str:
+    ratios = [row["median_ms"] / row["floor_ms"] for row in json.loads(file.read_text())["results"]]
+    return f"{min(ratios):.2f} to {max(ratios):.2f} times the bandwidth floor"
+
+
+def write_inputs(scratch: Path, shape: str, longest_prompt: int) -> None:
+    write_tokenizer(write_config(scratch / "model", shape), shape)
+    rng, words = random.Random(0), range(1, SHAPES[shape][0])
+    prompts = (" ".join(map(str, rng.choices(words, k=rng.randint(2, longest_prompt)))) for _ in range(64))
+    (scratch / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+
+
+def run(job: Job, out: Path, environment: dict[str, str], deadline: float) -> Row:
+    start, log = time.monotonic(), out / ("_".join(job.name.replace(",", "").split()) + ".log")
+    if start >= deadline:
+        return Row(job.name, "NOT RUN", 0, "earlier jobs used up the time: run it with --only")
+    with log.open("w") as file:
+        command = [sys.executable, *job.arguments]
+        process = subprocess.Popen(command, stdout=file, stderr=file, cwd=ROOT, env=environment)
+    try:
+        status = "FAILED" if process.wait(min(job.seconds, deadline - start)) else "ok"
+    except subprocess.TimeoutExpired:
+        status = "TIMED OUT"
+        stop(process)
+    text = log.read_text(errors="replace")
+    try:
+        note = job.summarise(text) if status == "ok" else last_line(text)
+    except Exception as error:
+        status, note = "FAILED", repr(error)
+    shown = text if job.name.startswith("benchmark") else "" if status == "ok" else text[-3000:]
+    print(f"== {job.name}: {status} ({log})\n{shown}".rstrip(), flush=True)
+    return Row(job.name, status, time.monotonic() - start, note.strip("= "))
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    """Asks first, so that torchrun stops its workers and pytest reports what has failed so far."""
+    process.send_signal(signal.SIGINT if "pytest" in process.args else signal.SIGTERM)
+    try:
+        process.wait(GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+def job_environment(toy: bool) -> dict[str, str]:
+    paths = [str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **os.environ}
+    environment |= {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join(paths)}
+    environment.pop("TRITON_INTERPRET", None)
+    return environment | ({"CUDA_VISIBLE_DEVICES": ""} if toy else {})
+
+
+def count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def main() -> int:
+    deadline = time.monotonic() + TOTAL_SECONDS
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--toy", action="store_true", help="small jobs on the CPU, to check this tool itself")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the jobs that have this in their name")
+    parser.add_argument("--out", type=Path, default=ROOT / "runs" / "gpu_check", help="the folder for logs and results")
+    args = parser.parse_args()
+    gpus = 0 if args.toy else count_gpus()
+    if not (gpus or args.toy):
+        parser.error("torch sees no GPU. --toy runs small jobs on the CPU.")
+    out, environment, rows = args.out.resolve(), job_environment(args.toy), []
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2 if args.toy else 8) as pool:
+        write_inputs(scratch := Path(folder), *(("toy", 12) if args.toy else ("Qwen2.5-0.5B", 512)))
+        for stage in stages(gpus, args.toy, out, scratch):
+            jobs = [job for job in stage if args.only in job.name]
+            rows += pool.map(lambda job: run(job, out, environment, deadline), jobs)
+            shutil.rmtree(scratch / "runs", ignore_errors=True)  # Checkpoints take 12 bytes for each weight.
+    if not rows:
+        parser.error(f"no job has {args.only!r} in its name")
+    table = ["Toy sizes on the CPU: this says nothing about a GPU." if args.toy else f"GPUs: {gpus}"]
+    table += [f"{row.name:<26}{row.status:<11}{row.seconds:>4.0f} s  {row.note[:120]}" for row in rows]
+    print("", *table, sep="\n")
+    (out / "table.txt").write_text("\n".join(table) + "\n")
+    return int(any(row.status != "ok" for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

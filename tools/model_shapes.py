@@ -1,0 +1,39 @@
+"""Published models' shapes, for runs on random weights that download nothing. All are built as Llama."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+_FIELDS = ("vocab_size", "num_hidden_layers", "hidden_size", "intermediate_size")
+_FIELDS += ("num_attention_heads", "num_key_value_heads", "head_dim", "tie_word_embeddings")
+SHAPES = {
+    "toy": (256, 2, 32, 64, 4, 2, 16, True),
+    "Qwen2.5-0.5B": (151936, 24, 896, 4864, 14, 2, 64, True),
+    "Qwen3-1.7B": (151936, 28, 2048, 6144, 16, 8, 128, True),
+    "Llama-3.1-8B": (128256, 32, 4096, 14336, 32, 8, 128, False),
+}
+
+
+def write_config(folder: Path, shape: str) -> Path:
+    fields: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
+    fields |= {"model_type": "llama", "max_position_embeddings": 4096, "bos_token_id": 0, "eos_token_id": 0}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(fields))
+    return folder
+
+
+def write_tokenizer(folder: Path, shape: str) -> None:
+    """A made-up tokenizer, whose words are the numbers of its ids."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = {str(token) if token else "<eos>": token for token in range(SHAPES[shape][0])}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="<eos>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def even_share(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """A reward that needs no model."""
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
