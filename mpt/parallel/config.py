@@ -13,7 +13,7 @@ class ParallelConfig:
     pp: int = 1
     """Pipeline stages."""
     timeout: float = 1800
-    """Seconds that a rank waits for the others before the job fails."""
+    """Seconds without progress before a job of several ranks fails. Loading, saving and export get ten times that."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "parallel", self, "tp", "pp", "timeout")
@@ -38,14 +38,18 @@ class OptimConfig:
     warmup_steps: int = 0
     """Steps over which the rate rises linearly."""
     decay_steps: int | None = None
-    """The step at which a linear or cosine schedule reaches its floor."""
+    """Steps, warm-up included, after which a linear or cosine schedule stays at its floor."""
     min_lr_ratio: float = 0.0
     """That floor, as a share of the peak rate."""
+    implementation: str = "torch"
+    """Whose fused AdamW kernel makes the update: torch or apex."""
 
     def __post_init__(self) -> None:
         require_at_least(0, "optim", self, "lr", "beta1", "beta2", "weight_decay", "warmup_steps", "min_lr_ratio")
         require_at_least(0, "optim", self, "eps", "clip_norm", inclusive=False)
         require(max(self.beta1, self.beta2) < 1, "optim.beta1 and optim.beta2 must be below 1.")
+        require(self.min_lr_ratio <= 1, "optim.min_lr_ratio is a share of the peak rate, so at most 1.")
+        require_choice("optim.implementation", self.implementation, ("torch", "apex"))
         require_choice("optim.schedule", self.schedule, ("constant", "linear", "cosine"))
         if self.schedule == "constant":
             require(self.decay_steps is None, "optim.decay_steps needs optim.schedule=linear or cosine.")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from mpt.errors import UsageError
+from mpt.parallel.apex_adam import ApexAdam
 from mpt.parallel.buckets import Bucket, make_buckets
 from mpt.parallel.config import OptimConfig
 from mpt.parallel.layout import Layout
@@ -35,6 +36,28 @@ class Counters:
     updates_at_scale: int = 0
 
 
+class TorchAdam:
+    def __init__(self, config: OptimConfig, device: torch.device) -> None:
+        self.config, self.device = config, device
+
+    def update(self, tensors: list[list[Tensor]], updates: int, divisor: float, lr: float, weight_decay: float) -> None:
+        """`tensors` are the weights, the gradients and the two moments, after `updates` earlier updates."""
+        weights, gradients, first_moments, second_moments = tensors
+        steps = list(torch.full((len(weights),), float(updates), device=self.device))
+        adamw(
+            *(weights, gradients, first_moments, second_moments, [], steps),
+            fused=True,
+            grad_scale=None if divisor == 1 else torch.full((), divisor, device=self.device),
+            lr=lr,
+            beta1=self.config.beta1,
+            beta2=self.config.beta2,
+            eps=self.config.eps,
+            weight_decay=weight_decay,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
 class ShardedAdam:
     """For a model that trains with sequence parallelism, where every copy of a weight sees part of its gradient.
 
@@ -44,6 +67,7 @@ class ShardedAdam:
 
     def __init__(self, model: nn.Module, layout: Layout, config: OptimConfig, tied: nn.Parameter | None = None) -> None:
         self.layout, self.config, self.tied = layout, config, tied
+        self._adam = (ApexAdam if config.implementation == "apex" else TorchAdam)(config, layout.device)
         parts = [part for part in model_parts(model, layout.tp) if part.parameter.requires_grad]
         self.buckets = make_buckets(parts, tied, layout.dp)
         self.scales_loss = getattr(model, "dtype", None) == torch.float16
@@ -67,13 +91,13 @@ class ShardedAdam:
         norm = self.finish_gradients()
         if math.isfinite(norm):
             self._apply(lr, norm)
-        elif self.counters.loss_scale <= 1:
+        for bucket in self.buckets:
+            bucket.gradients.zero_()
+        if not math.isfinite(norm) and self.counters.loss_scale <= 1:
             advice = "Use train.precision=bf16" if self.scales_loss else "Check the loss, or lower optim.lr"
             raise UsageError(f"The gradient is {norm}; the weights were left as they were. {advice}.")
         if self.scales_loss:
             self._adjust_scale(math.isfinite(norm))
-        for bucket in self.buckets:
-            bucket.gradients.zero_()
         return norm if math.isfinite(norm) else None
 
     def finish_gradients(self) -> float:
@@ -82,7 +106,8 @@ class ShardedAdam:
         self._start_reductions()
         for reduction in self._reductions:
             reduction.wait()
-        self._reductions.clear()
+        # Zeros left in `_awaited` would let the next backward pass reduce buckets that it has not finished.
+        self._awaited, self._reductions = [], []
         copied = [(bucket.owned_gradient(part), part.copies) for bucket in self.buckets for part in bucket.parts]
         sum_copies([(gradient, copies) for gradient, copies in copied if len(gradient)], self.layout.tp)
         for bucket in self.buckets:
@@ -124,29 +149,18 @@ class ShardedAdam:
             self._reductions.append(self.layout.dp.start_sum_scatter(bucket.gradients, bucket.state["gradient"])[1])
 
     def _apply(self, lr: float, norm: float) -> None:
-        config, device = self.config, self.layout.device
+        config = self.config
         divisor = self.counters.loss_scale * max(1.0, norm / (config.clip_norm or math.inf))
         for decay in (True, False):
             spans = [
                 (bucket, slice(bucket.decayed) if decay else slice(bucket.decayed, None)) for bucket in self.buckets
             ]
-            weights, gradients, first_moments, second_moments = (
+            tensors = [
                 [view for bucket, span in spans if len(view := bucket.state[kind][span])]
                 for kind in ("weight", "gradient", "exp_avg", "exp_avg_sq")
-            )
-            steps = list(torch.full((len(weights),), float(self.counters.updates), device=device))
-            adamw(
-                *(weights, gradients, first_moments, second_moments, [], steps),
-                fused=True,
-                grad_scale=None if divisor == 1 else torch.full((), divisor, device=device),
-                lr=lr,
-                beta1=config.beta1,
-                beta2=config.beta2,
-                eps=config.eps,
-                weight_decay=config.weight_decay if decay else 0.0,
-                amsgrad=False,
-                maximize=False,
-            )
+            ]
+            if tensors[0]:
+                self._adam.update(tensors, self.counters.updates, divisor, lr, config.weight_decay if decay else 0.0)
         self.counters.updates += 1
         self._publish_weights()
 
