@@ -12,6 +12,13 @@ def run_job(trainer_class: str, config: RunConfig) -> None:
 
     require(config.model.path, "Set model.path to a hub id or a folder, or name a recipe, as in: mpt ppo sentiment")
     Output(config).check()
-    trainer = pkgutil.resolve_name(trainer_class)(config)
+    from mpt.parallel.rendezvous import join_job
+    from mpt.training.watchdog import watched
+
+    build = pkgutil.resolve_name(trainer_class)
+    join_job(config.parallel.timeout)
+    with watched(config.parallel.timeout, lambda: ("load", 0)):
+        trainer = build(config)
+        trainer.layout.job.barrier()
     trainer.train()
     trainer.close()

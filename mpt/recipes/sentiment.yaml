@@ -1,4 +1,4 @@
-# Teaches distilgpt2 to continue any opening in a positive tone. About a minute on two CPU cores.
+# mpt ppo sentiment: teaches distilgpt2 to continue any opening in a positive tone. Runs on a CPU.
 output: runs/sentiment
 model:
   path: distilbert/distilgpt2

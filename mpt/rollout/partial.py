@@ -109,7 +109,7 @@ class PartialRolloutManager:
             finally:
                 self.cancel()
             replies = dict(self.reply_queue.get() for _ in requests)
-            return [sample for request in requests for sample in replies[request.id]]
+            return [sample for request in requests for sample in replies[request[0]]]
 
         return self.drive(work)
 

@@ -46,6 +46,8 @@ class CheckpointConfig:
     """Steps between checkpoints. The last step always saves; at 0, only it does."""
     keep: int | None = 2
     """How many of the newest checkpoints stay, besides the best one; null keeps all."""
+    background: bool = True
+    """Writes while training goes on, from a copy in host memory of each rank's share of the checkpoint."""
 
     def __post_init__(self) -> None:
         require_at_least(0, "checkpoint", self, "every")

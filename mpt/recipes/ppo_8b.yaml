@@ -1,0 +1,26 @@
+# torchrun --nproc-per-node 8 -m mpt ppo ppo_8b: for one node of eight 80 GB GPUs.
+output: runs/ppo_8b
+model:
+  path: meta-llama/Llama-3.1-8B-Instruct
+data:
+  train: openai/gsm8k:main:train
+  eval: openai/gsm8k:main:test
+  columns: {prompt: question}
+  as_chat: true
+  max_prompt_tokens: 512
+reward:
+  function: ${here}/answers.py:correct
+rollout:
+  prompts_per_step: 512
+  max_new_tokens: 1024
+algorithm:
+  epochs: 1
+  minibatches: 4
+  kl_coef: 0.001
+critic:
+  lr: 1e-5
+parallel:
+  tp: 4
+train:
+  steps: 200
+  microbatch_tokens: 8192

@@ -1,0 +1,112 @@
+"""GRPO and its variants, against TRL's own trainer."""
+
+import datasets
+import pytest
+import torch
+import transformers
+
+from mpt import GRPOConfig, GRPOTrainer, load_config
+from tests.ranks import run_ranks
+from tests.tiny import PROMPTS, vowel_share
+from tests.training.recording import assert_gradients_close, assert_same_run, record_run
+from tests.training.test_layouts import record_on_ranks
+from tests.training.test_ppo_oracle import by_transformers_names
+
+
+def grpo_config(settings, **changes):
+    settings = {key: value for key, value in settings.items() if not key.startswith(("critic.", "algorithm."))}
+    return load_config(None, settings | {key.replace("__", "."): value for key, value in changes.items()}, GRPOConfig)
+
+
+def trl_updates(config, rows, folder, options):
+    """TRL scores these same samples, forms their advantages, and takes two updates on them."""
+    trl = pytest.importorskip("trl")
+    model = transformers.AutoModelForCausalLM.from_pretrained(config.model.path)
+    arguments = trl.GRPOConfig(
+        output_dir=folder,
+        per_device_train_batch_size=len(rows),
+        num_generations=config.rollout.samples_per_prompt,
+        num_iterations=2,
+        temperature=config.rollout.temperature,
+        beta=config.algorithm.kl_coef,
+        **{"bf16": False, "use_cpu": True, "gradient_checkpointing": False, "report_to": "none"} | options,
+    )
+    trainer = trl.GRPOTrainer(
+        model,
+        vowel_share,
+        arguments,
+        datasets.Dataset.from_dict({"prompt": PROMPTS}),
+        rollout_func=lambda *_: {
+            name: [row[name] for row in rows] for name in ("prompt_ids", "completion_ids", "logprobs")
+        },
+    )
+    trainer.ref_model.load_state_dict(
+        transformers.AutoModelForCausalLM.from_pretrained(config.reference.path).state_dict()
+    )
+    trainer.current_gradient_accumulation_steps = 1
+    batch = (
+        trainer._generate_and_score_completions([{"prompt": row["prompt"]} for row in rows]) if model.train() else None
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=config.optim.lr, eps=config.optim.eps, weight_decay=0)
+    for _ in range(2):
+        optimizer.zero_grad()
+        (loss := trainer.compute_loss(model, batch)).backward()
+        yield loss.item(), {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({}, {}),
+        ({"loss_args": {"mean_of_samples": True}}, {"loss_type": "grpo"}),
+        (
+            {"loss_args": {"clip_high": 0.28}, "advantage_args": {"scale": False}},
+            {"epsilon_high": 0.28, "scale_rewards": "none"},
+        ),
+        (
+            {"loss": "gspo", "loss_args": {"clip": 0.1, "clip_high": 0.15}},
+            {"importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 0.1, "epsilon_high": 0.15},
+        ),
+    ],
+    ids=["token mean", "sample mean", "clip-higher", "gspo"],
+)
+def test_losses_and_gradients_equal_trls(settings, tmp_path, ours, theirs):
+    optim = {"lr": 3e-3, "weight_decay": 0, "clip_norm": None}
+    config = grpo_config(settings, train__steps=1, optim=optim, algorithm={"epochs": 2, "kl_coef": 0.04} | ours)
+    run = record_run(config)
+    assert run["updates"]["actor"][1]["metrics"]["actor/clip_fraction"] > 0
+    expected = trl_updates(config, run["rollouts"][0], tmp_path / "trl", theirs)
+    for update, (loss, gradients) in zip(run["updates"]["actor"], expected, strict=True):
+        assert update["metrics"]["actor/loss"] == pytest.approx(loss, rel=1e-4, abs=1e-6)
+        assert_gradients_close(by_transformers_names(update["gradients"], config.model.path), gradients)
+
+
+def is_long(completion_ids, **_):
+    return [float(len(ids) > 3) for ids in completion_ids]
+
+
+def test_dapo_replaces_uninformative_groups_alike_on_any_layout(settings, tmp_path):
+    dapo = {"dynamic_sampling": 5, "length_buffer": 4, "length_penalty": 0.5, "minibatches": 2}
+    changes = {"algorithm": dapo, "reward__function": f"{__name__}:is_long", "rollout__samples_per_prompt": 2}
+    expected = record_run(grpo_config(settings, **changes))
+    assert expected["metrics"][0]["rollout/batches"] > 1
+    assert len(expected["rollouts"][0]) == 10 * expected["metrics"][0]["rollout/batches"]
+    config = grpo_config(settings, output=tmp_path / "sharded", parallel__tp=2, **changes)
+    assert_same_run(run_ranks(4, record_on_ranks, config)[0], expected)
+
+    samples = GRPOTrainer(grpo_config(settings, **changes)).collect().samples
+    lengths = [len(sample.completion_ids) for sample in samples]
+    assert [(first > 3) != (second > 3) for first, second in zip(lengths[::2], lengths[1::2], strict=True)] == [
+        True
+    ] * 5
+    assert [sample.score for sample in samples] == [(n > 3) - 0.5 * max(0, n - 5) / 4 for n in lengths]
+
+
+def test_an_excluded_sample_is_left_out_of_its_groups_baseline(settings):
+    config = grpo_config(settings, reward__function=None, algorithm__advantage="rloo")
+    samples = (
+        GRPOTrainer(config, reward_fn=lambda prompts, **_: [1.0, None, 4.0] * (len(prompts) // 3)).collect().samples
+    )
+    assert [sample.series["advantages"][0] for sample in samples] == [-3, 3] * 5
