@@ -21,7 +21,9 @@ from tests.tiny import ppo_config, ppo_settings
 def record_ppo(config):
     buckets.BUCKET_ELEMENTS = 2000  # Several reductions, between the backward pass's own collectives.
     with recording() as operations:
-        PPOTrainer(config, layout=Layout.create(config.parallel, rank_device())).train()
+        trainer = PPOTrainer(config, layout=Layout.create(config.parallel, rank_device()))
+        trainer.train()
+        trainer.close()
     return operations
 
 
