@@ -4,3 +4,11 @@ from .losses import LossInput as LossInput
 from .losses import kl_estimate as kl_estimate
 from .losses import ppo_loss as ppo_loss
 from .losses import token_level as token_level
+from .padded import GPTLMLoss as GPTLMLoss
+from .padded import LogExpLoss as LogExpLoss
+from .padded import LogSigLoss as LogSigLoss
+from .padded import PolicyLoss as PolicyLoss
+from .padded import ValueLoss as ValueLoss
+from .padded import calc_action_log_probs as calc_action_log_probs
+from .padded import compute_reward as compute_reward
+from .padded import masked_mean as masked_mean

@@ -1,10 +1,12 @@
 """The architecture that every family translates into, and the keys that choose a model."""
 
+import re
 from dataclasses import dataclass
 
-from mpt.errors import require, require_choice
+from mpt.errors import require, require_at_least, require_choice
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
+PROJECTIONS = ("attention.query", "attention.key", "attention.value", "attention.out", "mlp.gate", "mlp.up", "mlp.down")
 
 
 @dataclass
@@ -13,6 +15,11 @@ class ModelConfig:
     """Hub id or folder in Hugging Face format."""
     random_init: bool = False
     """Reads only the config and the tokenizer there, and draws the weights from train.seed."""
+    num_layers_unfrozen: int | None = None
+    """Trains only this many top blocks and what follows them; null trains everything."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "model", self, "num_layers_unfrozen")
 
 
 @dataclass(frozen=True)
@@ -92,3 +99,39 @@ class GPTConfig:
 class LoraConfig:
     rank: int = 0
     """Rank of the adapters; 0 trains the weights themselves."""
+    alpha: float | None = None
+    """An adapter's product is scaled by alpha / rank; null takes the rank."""
+    targets: list[str] | None = None
+    """Hugging Face's names of the projections to adapt, such as q_proj; null is all of a block's."""
+    path: str | None = None
+    """A PEFT adapter of model.path to start from. It brings its rank, alpha and targets."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "lora", self, "rank")
+        require_at_least(0, "lora", self, "alpha", inclusive=False)
+        require(self.targets != [], "lora.targets is empty. Name a projection, or set it to null for all.")
+        is_on = self.rank or self.path
+        require(is_on or not (self.alpha or self.targets), "lora.alpha and lora.targets need lora.rank above 0.")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Where a model has low-rank factors."""
+
+    rank: int
+    alpha: float
+    groups: tuple[tuple[str, ...], ...]
+    """Each group of `PROJECTIONS` is one Hugging Face module, and so has one `lora_A`, named after its first."""
+    layers: tuple[int, ...]
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def factors(self, name: str) -> tuple[str, str] | None:
+        """The names of the A and the B that add to the whole tensor `name`."""
+        if match := re.fullmatch(r"(layers\.(\d+)\.)(.+)\.weight", name):
+            for group in self.groups if int(match[2]) in self.layers else ():
+                if match[3] in group:
+                    return f"{match[1]}{group[0]}.lora_A", f"{match[1]}{match[3]}.lora_B"
+        return None

@@ -37,8 +37,12 @@ def row_seeds(samples: Sequence[Sample], length: int, seed: int) -> np.ndarray:
     """For each packed row. A group's samples differ by their tokens, since a rank may hold only some of them."""
     seeds, row = np.zeros(length, np.int64), 0
     for index, sample in enumerate(samples):
-        if index == 0 or sample.group != samples[index - 1].group:
-            seeds[row : (row := row + len(sample.prompt_ids) - 1)] = derive_seed(seed, sample.group)
+        is_first = index == 0 or sample.group != samples[index - 1].group
         content = zlib.crc32(sample.completion_ids.astype(np.int64).tobytes())
-        seeds[row : (row := row + len(sample.completion_ids))] = derive_seed(seed, sample.group, content)
+        for count, owner in (
+            (is_first * (len(sample.prompt_ids) - 1), "prompt"),
+            (len(sample.completion_ids), content),
+        ):
+            # Positions alone would not do: they can start again inside a sample.
+            seeds[row : (row := row + count)] = derive_seed(seed, sample.group, owner) + np.arange(count)
     return seeds

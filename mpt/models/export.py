@@ -1,26 +1,68 @@
-"""Writes stored shards as a Hugging Face folder, holding one output file's tensors at a time."""
+"""Writes whole tensors as a Hugging Face folder, holding one output file's tensors at a time."""
 
 import copy
 import json
 import math
 from pathlib import Path
+from typing import Protocol
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from mpt.models.families.family import Stored
+from mpt.models.config import Adapter
+from mpt.models.families.family import Shapes, Stored
 from mpt.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
-from mpt.parallel.weights import StoredShards, write_safetensors
+from mpt.parallel.weights import StoredShards, WeightSource, read_whole, write_safetensors
 
 FILE_BYTES = 4 << 30
 
 
-def export_model(weights: StoredShards, origin: Pretrained, dtype: torch.dtype, folder: Path) -> None:
-    """`origin` is the checkpoint that the model started from, which supplies the configs."""
+class WholeWeights(Protocol):
+    @property
+    def shapes(self) -> Shapes: ...
+
+    def whole(self, name: str, dtype: torch.dtype) -> Tensor: ...
+
+
+class MergedWeights:
+    """The tensors of `shapes`: from `trained` or else from `base`, with the adapter's products added."""
+
+    def __init__(self, shapes: Shapes, trained: StoredShards, base: WeightSource, adapter: Adapter | None) -> None:
+        self.shapes, self.trained, self.base, self.adapter = dict(shapes), trained, base, adapter
+
+    def whole(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        tensor = read_whole(self.trained if name in self.trained.shapes else self.base, name, self.shapes[name])
+        if self.adapter and (factors := self.adapter.factors(name)):
+            down, up = map(self.trained.whole, factors)
+            tensor.addmm_(up, down, alpha=self.adapter.scale)
+        return tensor.to(dtype)
+
+
+def export_model(
+    weights: WholeWeights, origin: Pretrained, dtype: torch.dtype, folder: Path, pad_id: int | None = None
+) -> None:
+    """`origin` is the checkpoint that the model started from, which supplies the configs.
+
+    `pad_id` is for a classifier. If it lies past the vocabulary, the embedding grows to hold it.
+    """
     folder.mkdir(parents=True, exist_ok=True)
+    config, shapes = copy.deepcopy(origin.hf_config), dict(weights.shapes)
+    config.dtype, config.architectures = dtype, [origin.family.causal_lm_class]
+    if "score.weight" in shapes:
+        config.architectures, config.num_labels = [origin.family.classifier_class], shapes["score.weight"][0]
+    if pad_id is not None:
+        config.pad_token_id, config.vocab_size = pad_id, max(config.vocab_size, pad_id + 1)
+        shapes["embedding.weight"] = (config.vocab_size, shapes["embedding.weight"][1])
+
+    def read(name: str) -> Tensor:
+        tensor = weights.whole(name, dtype)
+        return F.pad(tensor, (0, 0, 0, extra)) if (extra := shapes[name][0] - len(tensor)) else tensor
+
     files: list[list[Stored]] = [[]]
     total = used = 0
-    for tensor in origin.family.stored_tensors(weights.shapes, origin.config.num_layers):
-        size = sum(math.prod(weights.shapes[member]) for member in tensor.members) * dtype.itemsize
+    for tensor in origin.family.stored_tensors(shapes, origin.config):
+        size = math.prod(tensor.shape(shapes)) * dtype.itemsize
         if used and used + size > FILE_BYTES:
             files.append([])
             used = 0
@@ -30,20 +72,10 @@ def export_model(weights: StoredShards, origin: Pretrained, dtype: torch.dtype, 
     weight_map: dict[str, str] = {}
     for number, tensors in enumerate(files, 1):
         filename = WEIGHTS_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-        content = {tensor.name: _assemble(tensor, weights, dtype) for tensor in tensors}
+        content = {tensor.name: tensor.join(list(map(read, tensor.members))) for tensor in tensors}
         write_safetensors(content, folder / filename, {"format": "pt"})
         weight_map |= dict.fromkeys(content, filename)
         del content
     if len(files) > 1:
         (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))
-
-    config = copy.deepcopy(origin.hf_config)
-    config.dtype, config.architectures = dtype, [origin.family.causal_lm_class]
-    if "score.weight" in weights.shapes:
-        config.architectures, config.num_labels = [origin.family.classifier_class], weights.shapes["score.weight"][0]
     origin.save_configs(folder, config)
-
-
-def _assemble(tensor: Stored, weights: StoredShards, dtype: torch.dtype) -> torch.Tensor:
-    stacked = torch.cat([weights.whole(member, dtype) for member in tensor.members])
-    return stacked.T.contiguous() if tensor.transposed else stacked

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from mpt.errors import require
 from mpt.models.batch import TokenBatch
 from mpt.models.block import Block, Norm
-from mpt.models.config import GPTConfig
+from mpt.models.config import Adapter, GPTConfig
 from mpt.models.masks import PaddedBatch
 from mpt.parallel.functions import embed, gather_rows
 from mpt.parallel.layers import VocabParallelEmbedding, padded_vocab_size, zero_parameter
@@ -39,6 +39,9 @@ class GPTModel(nn.Module):
     """
 
     rotary: Tensor | None
+    adapter: Adapter | None = None
+    frozen_layers: int | None = None
+    """If the embeddings are frozen, the number of blocks after them in which nothing trains."""
 
     def __init__(
         self,
@@ -95,6 +98,10 @@ class GPTModel(nn.Module):
     @property
     def tied_weight(self) -> nn.Parameter | None:
         return self.embedding.weight if self.is_tied and self.embedding else None
+
+    @property
+    def trains_earlier_stages(self) -> bool:
+        return self.frozen_layers is None or self.frozen_layers < self.layout.pp.share(self.config.num_layers).start
 
     def activation_shape(self, batch: TokenBatch) -> tuple[int, int]:
         return len(batch.ids) // (self.layout.tp.size if batch.sequence_parallel else 1), self.config.hidden_size

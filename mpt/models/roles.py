@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from mpt.errors import require
-from mpt.models.export import export_model
+from mpt.models.export import MergedWeights, export_model
 from mpt.models.gpt import GPTModel
 from mpt.models.masks import PaddedBatch
-from mpt.models.pretrained import Pretrained
+from mpt.models.pretrained import Pretrained, whole_shapes
 from mpt.parallel.layout import Layout
 from mpt.parallel.weights import StoredShards, WeightSource, save_shards, unique_weights
 
@@ -49,7 +49,11 @@ class Role(nn.Module):
                 save_shards(shards, Path(scratch, "shards.safetensors"))
             scratches = layout.replica.gather_objects(scratch)
             if layout.world.is_first:
-                weights = StoredShards(Path(each, "shards.safetensors") for each in scratches)
+                stored = StoredShards(Path(each, "shards.safetensors") for each in scratches)
+                shapes = whole_shapes(
+                    self.model.config, 0 if self.model.has_vocabulary else stored.shapes["score.weight"][0]
+                )
+                weights = MergedWeights(shapes, stored, stored, self.model.adapter)
                 export_model(weights, self.origin, self.model.dtype, folder)
             layout.world.barrier()
 

@@ -20,6 +20,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, tp: Axis, gather_inpu
     return _Linear.apply(x, weight, bias, tp, gather_input and tp.size > 1)
 
 
+def add_low_rank(output: Tensor, low: Tensor, up: Tensor, scale: float) -> Tensor:
+    """`output += scale * low @ up.T`, in one launch."""
+    return output.addmm_(low, up.T, alpha=scale)
+
+
 def embed(ids: Tensor, weight: Tensor) -> Tensor:
     return _Embed.apply(ids, weight) if hasattr(weight, "main_grad") else F.embedding(ids, weight)
 
@@ -37,8 +42,8 @@ def gather_rows(rows: Tensor, tp: Axis, partial_gradient: bool) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tp: Axis, gather_input: bool) -> Tensor:
-        # Only this rank's rows are kept; the backward pass gathers them again.
-        ctx.save_for_backward(x)
+        # Only this rank's rows are kept, which the backward pass gathers again. A frozen weight needs none.
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
         ctx.weight, ctx.tp, ctx.gather_input = weight, tp, gather_input
         return F.linear(tp.gather(x) if gather_input else x, weight, bias)
 
@@ -58,11 +63,11 @@ class _Linear(torch.autograd.Function):
                 reducing = tp.start_sum_(grad_x)
         if gathering:
             gathering.wait()
-        grad, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
+        grad = grad.reshape(-1, grad.shape[-1])
         if needs_weight and hasattr(weight, "main_grad"):
-            add_product(weight.main_grad, grad.T, x)
+            add_product(weight.main_grad, grad.T, x.reshape(-1, x.shape[-1]))
         elif needs_weight:
-            grad_weight = grad.T @ x
+            grad_weight = grad.T @ x.reshape(-1, x.shape[-1])
         if reducing:
             reducing.wait()
         return grad_x, grad_weight, grad.sum(0) if needs_bias else None, None, None

@@ -4,19 +4,21 @@ Weights start at zero: `mpt.parallel.weights` fills them. A size that TP does no
 With `sequence_parallel`, the rows between a row-parallel layer and the next column-parallel one are split over TP.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from mpt.parallel.axis import Axis
-from mpt.parallel.functions import embed, linear, sum_partials
+from mpt.parallel.functions import add_low_rank, embed, gather_rows, linear, sum_partials
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Part
 
 # Sampling picks among blocks of this many tokens, and no block may straddle two ranks.
 VOCAB_BLOCK = 128
+ALONE = Axis()
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,57 @@ def _ceil_div(total: int, parts: int) -> int:
     return -(-total // parts)
 
 
-class ColumnParallelLinear(nn.Module):
+class ParallelLinear(nn.Module):
+    """The weights of a column- or row-parallel linear, and any LoRA factors.
+
+    Each group of adapted outputs has its own rows of `lora_A`. `lora_B` has a row for each output feature.
+    """
+
+    lora_A: nn.Parameter | None
+    lora_B: nn.Parameter | None
+    lora_mask: Tensor | None
+
+    def __init__(
+        self,
+        outputs: Mapping[str, Output],
+        widths: list[int],
+        columns: int,
+        layout: Layout,
+        bias: bool,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        self.tp, self.outputs, self.widths = layout.tp, dict(outputs), widths
+        self.weight = zero_parameter(layout, dtype, sum(widths), columns)
+        self.bias = zero_parameter(layout, dtype, sum(widths)) if bias else None
+        self.remove_factors()
+
+    def add_factors(self, rank: int, scale: float, groups: Sequence[tuple[str, ...]]) -> None:
+        rows, columns = self.weight.shape
+        self.lora_groups, self.lora_scale = list(groups), scale
+        self.lora_A = nn.Parameter(self.weight.new_zeros(len(groups) * rank, columns))
+        self.lora_B = nn.Parameter(self.weight.new_zeros(rows, rank))
+        if self.lora_groups != [tuple(self.outputs)]:
+            members = torch.tensor([[[name in group] for group in groups] for name in self.outputs])
+            self.lora_mask = members.repeat_interleave(torch.tensor(self.widths), 0).to(self.weight.device)
+
+    def remove_factors(self) -> None:
+        self.lora_A = self.lora_B = self.lora_mask = None
+        self.lora_groups, self.lora_scale = [], 0.0
+
+    def _adapt(self, output: Tensor, x: Tensor, tp: Axis, gather_input: bool) -> Tensor:
+        down, up = cast(Tensor, self.lora_A), cast(Tensor, self.lora_B)
+        # Gathering after the first factor moves only `rank` numbers a row.
+        low = linear(x, down, None, ALONE if gather_input else tp, False)
+        if gather_input:
+            low = gather_rows(low, tp, partial_gradient=True)
+        if self.lora_mask is not None:
+            # Block-diagonal, so that one matmul serves all the groups.
+            up = (up[:, None] * self.lora_mask).flatten(1)
+        return add_low_rank(output, low, up, self.lora_scale)
+
+
+class ColumnParallelLinear(ParallelLinear):
     """Each rank computes its share of the output features; of each of them in turn, if several are fused."""
 
     def __init__(
@@ -52,26 +104,31 @@ class ColumnParallelLinear(nn.Module):
         bias: bool = True,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        super().__init__()
-        self.tp = layout.tp
-        self.outputs = {"": Output(out_features)} if isinstance(out_features, int) else dict(out_features)
-        self.widths = [_ceil_div(output.features, self.tp.size // output.copies) for output in self.outputs.values()]
-        self.weight = zero_parameter(layout, dtype, sum(self.widths), in_features)
-        self.bias = zero_parameter(layout, dtype, sum(self.widths)) if bias else None
+        outputs = {"": Output(out_features)} if isinstance(out_features, int) else out_features
+        widths = [_ceil_div(output.features, layout.tp.size // output.copies) for output in outputs.values()]
+        super().__init__(outputs, widths, in_features, layout, bias, dtype)
 
     def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:
-        return linear(x, self.weight, self.bias, self.tp, sequence_parallel)
+        output = linear(x, self.weight, self.bias, self.tp, sequence_parallel)
+        return self._adapt(output, x, self.tp, sequence_parallel) if self.lora_groups else output
 
     def parts(self, local: Part) -> Iterator[Part]:
+        if local.parameter is self.lora_A:
+            rank = local.shape[0] // len(self.lora_groups)
+            for index, group in enumerate(self.lora_groups):
+                rows = range(index * rank, (index + 1) * rank)
+                yield replace(local, name=group[0], shape=(rank, local.shape[1]), rows=rows)
+            return
         start = 0
         for (name, output), width in zip(self.outputs.items(), self.widths, strict=True):
             shape = (output.features, *local.shape[1:])
             offset = (self.tp.rank // output.copies * width, *local.offset[1:])
-            yield Part(name, shape, offset, local.parameter, range(start, start + width), output.copies)
+            if local.parameter is not self.lora_B or any(name in group for group in self.lora_groups):
+                yield Part(name, shape, offset, local.parameter, range(start, start + width), output.copies)
             start += width
 
 
-class RowParallelLinear(nn.Module):
+class RowParallelLinear(ParallelLinear):
     """Takes each rank's share of the input features, and sums the results."""
 
     def __init__(
@@ -83,19 +140,22 @@ class RowParallelLinear(nn.Module):
         bias: bool = True,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        super().__init__()
-        self.tp, self.in_features = layout.tp, in_features
-        self.weight = zero_parameter(layout, dtype, out_features, _ceil_div(in_features, self.tp.size))
-        self.bias = zero_parameter(layout, dtype, out_features) if bias else None
+        columns = _ceil_div(in_features, layout.tp.size)
+        super().__init__({"": Output(out_features)}, [out_features], columns, layout, bias, dtype)
+        self.in_features = in_features
 
     def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:
-        if self.tp.size == 1:
-            return linear(x, self.weight, self.bias, self.tp, False)
-        total = sum_partials(linear(x, self.weight, None, Axis(), False), self.tp, sequence_parallel)
+        is_whole = self.tp.size == 1
+        output = linear(x, self.weight, self.bias if is_whole else None, ALONE, False)
+        if self.lora_groups:
+            output = self._adapt(output, x, ALONE, False)
+        if is_whole:
+            return output
+        total = sum_partials(output, self.tp, sequence_parallel)
         return total if self.bias is None else total + self.bias
 
     def parts(self, local: Part) -> Iterator[Part]:
-        if local.parameter is self.bias:
+        if local.parameter is self.bias or local.parameter is self.lora_B:
             yield local
         else:
             rows, columns = local.shape

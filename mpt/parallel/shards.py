@@ -96,7 +96,7 @@ def sum_copies(gradients: list[tuple[Tensor, int]], tp: Axis) -> None:
 def complete_copied_gradients(model: nn.Module, tp: Axis) -> None:
     """Makes each backward pass sum the gradients of copied weights, unless `ShardedAdam` does it once an update."""
     for part in model_parts(model, tp):
-        if part.copies > 1:
+        if part.copies > 1 and part.parameter.requires_grad:
             hook = functools.partial(_complete_gradient, weakref.ref(part.parameter), part.span(), part.copies, tp)
             part.parameter.register_hook(hook)
 

@@ -28,6 +28,12 @@ def fill_weights(model: nn.Module, layout: Layout, source: WeightSource, skip: S
                 source.fill(shard)
 
 
+def read_whole(source: WeightSource, name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    shard = Shard(name, shape, (0,) * len(shape), torch.empty(shape, dtype=dtype))
+    source.fill(shard)
+    return shard.data
+
+
 def unique_weights(model: nn.Module, layout: Layout, tied: nn.Parameter | None) -> Iterator[Shard]:
     """This rank's share of the weights. The shares of a replica's ranks hold each element once."""
     for part in model_parts(model, layout.tp):
@@ -36,18 +42,25 @@ def unique_weights(model: nn.Module, layout: Layout, tied: nn.Parameter | None) 
 
 
 class RandomWeights:
-    """Normal matrices, unit norms and zero biases. A tensor's values depend only on the seed and its name."""
+    """Normal matrices, unit norms, zero biases and adapters that add nothing yet.
 
-    def __init__(self, seed: int = 0, std: float = 0.02) -> None:
-        self.seed, self.std = seed, std
+    A tensor's values depend only on the seed, its name and the type of `device`, which by default is the shard's.
+    """
+
+    def __init__(self, seed: int = 0, std: float = 0.02, device: torch.device | None = None) -> None:
+        self.seed, self.std, self.device = seed, std, device
 
     def fill(self, shard: Shard) -> None:
-        device = shard.data.device
-        if len(shard.shape) == 1:
-            shard.data.fill_(0 if shard.name.endswith("bias") else 1)
+        device = self.device or shard.data.device
+        if shard.name.endswith(("bias", "lora_B")):
+            shard.data.zero_()
+        elif len(shard.shape) == 1:
+            shard.data.fill_(1)
         elif device.type != "meta":
+            # For lora_A, the variance of torch's default for a linear layer.
+            std = (3 * shard.shape[1]) ** -0.5 if shard.name.endswith("lora_A") else self.std
             generator = torch.Generator(device).manual_seed(derive_seed(self.seed, shard.name))
-            whole = torch.empty(shard.shape, device=device).normal_(std=self.std, generator=generator)
+            whole = torch.empty(shard.shape, device=device).normal_(std=std, generator=generator)
             shard.data.copy_(whole[shard.index])
 
 
@@ -114,10 +127,7 @@ class StoredShards:
         require(filled == shard.data.numel(), f"The checkpoint holds only a part of {shard.name}.")
 
     def whole(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
-        shape = self.shapes[name]
-        shard = Shard(name, shape, (0,) * len(shape), torch.empty(shape, dtype=dtype))
-        self.fill(shard)
-        return shard.data
+        return read_whole(self, name, self.shapes[name], dtype)
 
 
 def _relative(bounds: list[tuple[int, int]], origin: Iterable[int]) -> tuple[slice, ...]:

@@ -13,6 +13,7 @@ from mpt.parallel.config import OptimConfig
 from mpt.parallel.optimizer import STORED_KINDS, Counters, ShardedAdam
 from mpt.parallel.pipeline import run_backward
 from mpt.training.checkpoint import Checkpoint
+from mpt.training.frozen import FrozenBase, require_same_base
 from mpt.training.metrics import Metrics
 
 Objective = Callable[[GPTModel, Microbatch, Tensor], LossResult]
@@ -20,8 +21,9 @@ Objective = Callable[[GPTModel, Microbatch, Tensor], LossResult]
 
 
 class Learner:
-    def __init__(self, name: str, model: GPTModel, config: OptimConfig) -> None:
-        self.name, self.model, self.config = name, model, config
+    def __init__(self, name: str, model: GPTModel, config: OptimConfig, base: FrozenBase | None = None) -> None:
+        """`base` says where the weights that do not train, and that checkpoints leave out, come from."""
+        self.name, self.model, self.config, self.base = name, model, config, base
         self.optimizer = ShardedAdam(model, model.layout, config, model.tied_weight)
 
     def update(self, microbatches: Sequence[Microbatch], objective: Objective, step: int) -> Metrics:
@@ -42,6 +44,14 @@ class Learner:
         model, shares = self.model, dict[str, Any]()
 
         def stage(index: int, incoming: Tensor | None) -> Tensor:
+            if model.trains_earlier_stages or model.layout.pp.size == 1:
+                return run(index, incoming)
+            # No backward pass runs through frozen blocks, but the schedule still needs a gradient for each input.
+            if incoming is None:
+                return run(index, None).requires_grad_()
+            return run(index, incoming.detach()) + incoming[:0].sum()
+
+        def run(index: int, incoming: Tensor | None) -> Tensor:
             hidden = model.run_stage(microbatches[index].batch, incoming)
             if not model.layout.pp.is_last:
                 return hidden
@@ -58,12 +68,14 @@ class Learner:
         return {f"{self.name}.{kind}": self.optimizer.shards(kind) for kind in STORED_KINDS}
 
     def state(self) -> dict[str, Any]:
-        return asdict(self.optimizer.counters)
+        return asdict(self.optimizer.counters) | ({"base": asdict(self.base)} if self.base else {})
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        state = dict(checkpoint.state["optimizers"][self.name])
+        require_same_base(self.name, FrozenBase.from_json(state.pop("base", None)), self.base)
         for kind in STORED_KINDS:
             self.optimizer.load(kind, checkpoint.tensors(f"{self.name}.{kind}"))
-        counters = Counters(**checkpoint.state["optimizers"][self.name])
+        counters = Counters(**state)
         # A run forked into or out of fp16 starts its loss scale anew.
         if not (self.optimizer.scales_loss and counters.loss_scale > 1):
             counters.loss_scale = self.optimizer.counters.loss_scale

@@ -3,19 +3,23 @@
 import copy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from mpt.data.prompt_encoder import read_chat_template
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError, require
+from mpt.models.config import Adapter
 from mpt.models.gpt import GPTModel
+from mpt.models.peft_format import PeftAdapter, target_groups
 from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, RewardModel, Role
+from mpt.models.tuning import add_adapter, freeze_below, share_frozen, starting_point
 from mpt.parallel.layout import Layout
 from mpt.parallel.weights import PatchedWeights, RandomWeights, WeightSource
 from mpt.training.config import RunConfig
+from mpt.training.frozen import FrozenBase
 from mpt.training.learner import Learner
 from mpt.training.runtime import DTYPES, choose_precision, keep_freed_memory
 from mpt_kernels.backend import resolve_backend
@@ -39,6 +43,8 @@ class ModelLoader:
         self.origin = Pretrained(str(config.model.path))
         self.origin.config.check_tp(layout.tp.size)
         self.tokenizer = Tokenizer.load(self.origin.path)
+        self._imported = PeftAdapter(config.lora.path, self.origin) if config.lora.path else None
+        self._plan(self.origin)
         self._trained: dict[str, Role] = {}
         if layout.device.type == "cpu":
             keep_freed_memory()
@@ -57,22 +63,40 @@ class ModelLoader:
         return other
 
     def fingerprint(self, origin: Pretrained) -> str:
-        return "random" if self._is_random(origin) else origin.fingerprint
+        """Of the weights that a model from `origin` starts with."""
+        imported = self._imported_for(origin)
+        return self._base_print(origin) + (imported.files.fingerprint() if imported else "")
 
     def reference(self, actor: Role, origin: Pretrained) -> GPTModel:
-        """The frozen model that `actor` is kept close to. `origin` is where its weights come from."""
-        return self._build(origin, *self._read(Actor, origin)).requires_grad_(False)
+        """The frozen model that `actor` is kept close to. With one `origin`, they share what is frozen in both."""
+        weights = self._read(Actor, origin)[1]
+        if origin is actor.origin:
+            return starting_point(actor.model, weights, keep_adapter=self._imported_for(origin) is not None)
+        model = self._build(origin, 0, weights)
+        if imported := self._imported_for(origin):
+            add_adapter(model, imported.adapter, weights)
+        return model.requires_grad_(False)
 
     def trained(
         self, name: str, role: type[AnyRole], origin: Pretrained, lr: float | None, value_head: bool = False
     ) -> tuple[AnyRole, Learner]:
         """`value_head` gives an actor a zeroed score head beside its vocabulary head."""
+        frozen_layers, adapter = self._plan(origin)
         scores, weights = self._read(role, origin)
         if value_head:
             weights = PatchedWeights(weights, {"score.weight": RandomWeights(std=0)})
-        built = self._trained[name] = role(self._build(origin, scores, weights, value_head), origin)
-        learner = Learner(name, built.model, self.config.optim if lr is None else replace(self.config.optim, lr=lr))
-        if built.model.dtype not in (torch.float32, self._stored_dtype(origin)):
+        model = self._build(origin, scores, weights, value_head)
+        if adapter:
+            add_adapter(model, adapter, weights)
+        elif frozen_layers is not None:
+            freeze_below(model, frozen_layers)
+        for other in self._trained.values():
+            if other.origin is origin:
+                share_frozen(model, other.model)
+        built = self._trained[name] = role(model, origin)
+        optim = self.config.optim if lr is None else replace(self.config.optim, lr=lr)
+        learner = Learner(name, model, optim, self._frozen_base(model, origin))
+        if model.dtype != torch.float32 and (adapter or model.dtype != self._stored_dtype(origin)):
             # The masters get the digits that the 16-bit weights lost.
             learner.optimizer.load("weight", weights)
         return built, learner
@@ -85,7 +109,9 @@ class ModelLoader:
             config, family = copy.deepcopy(origin.hf_config), origin.family
             config.architectures = [family.causal_lm_class if role.model.has_vocabulary else family.classifier_class]
             # An export is fp32, unless both the start and the run were of one 16-bit type.
-            config.dtype = torch.promote_types(self._stored_dtype(origin), self.options["dtype"])
+            # Even then an adapter's product is too small to survive being added in 16 bits.
+            computed = torch.float32 if role.model.adapter else self.options["dtype"]
+            config.dtype = torch.promote_types(self._stored_dtype(origin), computed)
             origin.save_configs(folder / name, config)
         self.tokenizer.hf.chat_template = read_chat_template(self.config.data) or self.tokenizer.hf.chat_template
         self.tokenizer.save(folder / "tokenizer")
@@ -96,14 +122,48 @@ class ModelLoader:
     def _stored_dtype(self, origin: Pretrained) -> torch.dtype:
         return self.options["dtype"] if self._is_random(origin) else origin.dtype
 
+    def _base_print(self, origin: Pretrained) -> str:
+        return "random" if self._is_random(origin) else origin.fingerprint
+
+    def _imported_for(self, origin: Pretrained) -> PeftAdapter | None:
+        return self._imported if origin is self.origin else None
+
+    def _plan(self, origin: Pretrained) -> tuple[int | None, Adapter | None]:
+        """The blocks that `model.num_layers_unfrozen` freezes, and the adapter."""
+        lora, unfrozen, layers = self.config.lora, self.config.model.num_layers_unfrozen, origin.config.num_layers
+        require(
+            (unfrozen or 0) <= layers, f"model.num_layers_unfrozen={unfrozen}, but {origin.path} has {layers} blocks."
+        )
+        frozen = None if unfrozen is None else layers - unfrozen
+        if imported := self._imported_for(origin):
+            imported.check(lora, frozen or 0)
+            return frozen, imported.adapter
+        if not (rank := self._imported.adapter.rank if self._imported else lora.rank):
+            return frozen, None
+        groups = target_groups(origin.family, lora.targets)
+        return frozen, Adapter(rank, lora.alpha or rank, groups, tuple(range(frozen or 0, layers)))
+
+    def _frozen_base(self, model: GPTModel, origin: Pretrained) -> FrozenBase | None:
+        if model.frozen_layers is None:
+            return None
+        path = str(Path(origin.path).resolve()) if Path(origin.path).is_dir() else origin.path
+        drawn = (self.config.train.seed, self.layout.device.type) if self._is_random(origin) else (None, None)
+        return FrozenBase(path, self._base_print(origin), model.frozen_layers, model.adapter, *drawn)
+
     def _read(self, role: type[Role], origin: Pretrained) -> tuple[int, WeightSource]:
-        random = RandomWeights(self.config.train.seed, origin.config.init_std)
-        if self._is_random(origin):
-            return role.scores, random
-        if issubclass(role, RewardModel) and not origin.scores:
-            return 1, PatchedWeights(origin.weights(scores=1, new_score=True), {"score.weight": random})
-        return role.read(origin)
+        random, imported = RandomWeights(self.config.train.seed, origin.config.init_std), self._imported_for(origin)
+        patches = dict.fromkeys(("lora_A", "lora_B"), imported.weights if imported else random)
+        scores, weights = role.scores, cast(WeightSource, random)
+        if not self._is_random(origin):
+            if issubclass(role, RewardModel) and not origin.scores:
+                weights, patches["score.weight"] = origin.weights(scores, new_score=True), random
+            else:
+                scores, weights = role.read(origin)
+        if imported and scores and imported.scores:
+            require(imported.scores == scores, f"The head in lora.path has {imported.scores} outputs, not {scores}.")
+            patches["score.weight"] = imported.weights
+        return scores, PatchedWeights(weights, patches)
 
     def _build(self, origin: Pretrained, scores: int, weights: WeightSource, value_head: bool = False) -> GPTModel:
-        options = self.options | {"scores": scores, "value_head": value_head, "recompute": self.config.train.recompute}
-        return GPTModel(origin.config, self.layout, weights=weights, **options)
+        options: dict[str, Any] = self.options | {"recompute": self.config.train.recompute}
+        return GPTModel(origin.config, self.layout, weights=weights, scores=scores, value_head=value_head, **options)

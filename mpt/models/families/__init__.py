@@ -1,6 +1,17 @@
 """The supported architectures, by the `model_type` of their Hugging Face config."""
 
+from mpt.models.families.bloom import BLOOM
 from mpt.models.families.gpt2 import GPT2
 from mpt.models.families.llama import LLAMA
+from mpt.models.families.llama_variants import MISTRAL, QWEN2, QWEN3
+from mpt.models.families.opt import OPT
 
-FAMILIES = {"gpt2": GPT2, "llama": LLAMA}
+FAMILIES = {
+    "bloom": BLOOM,
+    "gpt2": GPT2,
+    "llama": LLAMA,
+    "mistral": MISTRAL,
+    "opt": OPT,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+}

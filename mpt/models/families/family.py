@@ -1,11 +1,16 @@
 """What a model family supplies: a translation of its config, and a table of its weights' names."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from mpt.errors import require
-from mpt.models.config import GPTConfig
+from mpt.models.config import PROJECTIONS, GPTConfig
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -24,7 +29,30 @@ class Stored:
 
     name: str
     members: tuple[str, ...]
-    transposed: bool
+    transposed: bool = False
+    run: int | None = None
+    """If the members take turns, the rows of each turn."""
+
+    def shape(self, shapes: Shapes) -> tuple[int, ...]:
+        size = (sum(shapes[member][0] for member in self.members), *shapes[self.members[0]][1:])
+        return size[::-1] if self.transposed else size
+
+    def join(self, members: Sequence[Tensor]) -> Tensor:
+        if self.run:
+            return torch.stack([member.unflatten(0, (-1, self.run)) for member in members], 1).flatten(0, 2)
+        stacked = members[0] if len(members) == 1 else torch.cat(list(members))
+        return stacked.T.contiguous() if self.transposed else stacked
+
+    def read(self, lazy: Any, member: str, index: tuple[slice, ...], shapes: Shapes) -> Tensor:
+        """A rectangle of `member`, out of a lazy slice of this tensor."""
+        (rows, *columns), place = index, self.members.index(member)
+        if self.run:
+            first, last, stride = rows.start // self.run, -(-rows.stop // self.run), self.run * len(self.members)
+            turns = lazy[first * stride : last * stride, *columns].unflatten(0, (last - first, -1, self.run))
+            return turns[:, place].flatten(0, 1)[rows.start % self.run :][: rows.stop - rows.start]
+        before = sum(shapes[earlier][0] for earlier in self.members[:place])
+        index = (slice(before + rows.start, before + rows.stop), *columns)
+        return lazy[index[::-1]].T if self.transposed else lazy[index]
 
 
 @dataclass(frozen=True)
@@ -41,22 +69,27 @@ class Family:
     """Hugging Face's modules in a block, and those of mpt that each stacks."""
     transposed: bool = False
     """Whether the blocks' matrices are stored `[in, out]`."""
+    stacks_by_head: bool = False
+    """Whether the fused query, key and value are stored head by head."""
     derived: tuple[str, ...] = ()
     """Endings of the names of buffers that some checkpoints carry and that the config determines."""
 
-    def stored_tensors(self, shapes: Mapping[str, tuple[int, ...]], layers: int) -> Iterator[Stored]:
+    def stored_tensors(self, shapes: Shapes, config: GPTConfig) -> Iterator[Stored]:
         """The Hugging Face tensors of a model whose whole tensors have these names and shapes."""
         modules: list[tuple[str, tuple[str, ...]]] = [("lm_head", ("head",)), ("score", ("score",))]
         modules += [(self.trunk_prefix + theirs, (ours,)) for theirs, ours in self.trunk.items()]
-        for depth in range(layers):
+        for depth in range(config.num_layers):
             for theirs, ours in self.block.items():
                 name = f"{self.trunk_prefix}{self.block_prefix}{depth}.{theirs}"
                 modules.append((name, tuple(f"layers.{depth}.{member}" for member in ours)))
         for name, members in modules:
-            for kind in ("weight", "bias"):
-                if shape := shapes.get(f"{members[0]}.{kind}"):
-                    transposed = self.transposed and len(shape) == 2 and members[0].startswith("layers.")
-                    yield Stored(f"{name}.{kind}", tuple(f"{member}.{kind}" for member in members), transposed)
+            run = config.head_dim if self.stacks_by_head and len(members) > 1 else None
+            if f"{members[0]}.lora_A" in shapes:
+                yield Stored(f"{name}.lora_A.weight", (f"{members[0]}.lora_A",))
+            for theirs, kind in (("weight", "weight"), ("bias", "bias"), ("lora_B.weight", "lora_B")):
+                if f"{members[0]}.{kind}" in shapes:
+                    transposed = self.transposed and kind == "weight" and members[0].endswith(PROJECTIONS)
+                    yield Stored(f"{name}.{theirs}", tuple(f"{member}.{kind}" for member in members), transposed, run)
 
 
 def read_activation(field: str, name: str) -> str:

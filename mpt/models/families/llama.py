@@ -10,22 +10,24 @@ from mpt.models.families.family import Family, read_activation
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
-def read_rotary(hf: Any) -> tuple[tuple[float, ...], float]:
+def read_rotary(hf: Any, head_dim: int) -> tuple[tuple[float, ...], float]:
     """The frequencies and the amplitude."""
     rope = hf.rope_parameters
     kind = rope.get("rope_type", "default")
     require(kind in ROPE_TYPES, f"mpt does not support rope_type={kind}; it has {', '.join(ROPE_TYPES)}.")
     require(rope.get("partial_rotary_factor", 1) == 1, "mpt does not support a partial_rotary_factor.")
     if kind == "default":
-        return tuple(rope["rope_theta"] ** (-pair / hf.head_dim) for pair in range(0, hf.head_dim, 2)), 1.0
+        return tuple(rope["rope_theta"] ** (-pair / head_dim) for pair in range(0, head_dim, 2)), 1.0
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](hf)
     return tuple(frequencies.tolist()), amplitude
 
 
-def read_config(hf: Any) -> GPTConfig:
-    frequencies, amplitude = read_rotary(hf)
+def read_shared(hf: Any, **fields: Any) -> GPTConfig:
+    """What Llama has in common with its variants, which supply the other `fields`."""
+    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    frequencies, amplitude = read_rotary(hf, head_dim)
     return GPTConfig(
         vocab_size=hf.vocab_size,
         num_layers=hf.num_hidden_layers,
@@ -33,26 +35,25 @@ def read_config(hf: Any) -> GPTConfig:
         ffn_size=hf.intermediate_size,
         num_heads=hf.num_attention_heads,
         num_kv_heads=hf.num_key_value_heads,
-        head_size=hf.head_dim,
+        head_size=head_dim,
         max_positions=hf.max_position_embeddings,
         rms_norm=True,
         norm_eps=hf.rms_norm_eps,
         activation=read_activation("hidden_act", hf.hidden_act),
         gated_mlp=True,
-        attention_bias=hf.attention_bias,
-        mlp_bias=hf.mlp_bias,
         tied_embeddings=hf.tie_word_embeddings,
         rotary_frequencies=frequencies,
         rotary_amplitude=amplitude,
         attention_dropout=hf.attention_dropout or 0.0,
         init_std=hf.initializer_range,
+        **fields,
     )
 
 
 LLAMA = Family(
     causal_lm_class="LlamaForCausalLM",
     classifier_class="LlamaForSequenceClassification",
-    read_config=read_config,
+    read_config=lambda hf: read_shared(hf, attention_bias=hf.attention_bias, mlp_bias=hf.mlp_bias),
     trunk_prefix="model.",
     trunk={"embed_tokens": "embedding", "norm": "final_norm"},
     block_prefix="layers.",

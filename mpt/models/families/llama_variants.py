@@ -1,0 +1,37 @@
+"""Mistral, Qwen2 and Qwen3: Llama with windows, other biases, or norms on the queries and keys."""
+
+from dataclasses import replace
+from typing import Any
+
+from mpt.errors import require_choice
+from mpt.models.config import GPTConfig
+from mpt.models.families.llama import LLAMA, read_shared
+
+
+def read_windowed(hf: Any, **fields: Any) -> GPTConfig:
+    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * hf.num_hidden_layers
+    for kind in kinds:
+        require_choice("layer_types", kind, ("full_attention", "sliding_attention"))
+    windows = tuple(hf.sliding_window if kind == "sliding_attention" else None for kind in kinds)
+    return read_shared(hf, windows=windows, mlp_bias=False, **fields)
+
+
+MISTRAL = replace(
+    LLAMA,
+    causal_lm_class="MistralForCausalLM",
+    classifier_class="MistralForSequenceClassification",
+    read_config=lambda hf: read_windowed(hf, attention_bias=False),
+)
+QWEN2 = replace(
+    LLAMA,
+    causal_lm_class="Qwen2ForCausalLM",
+    classifier_class="Qwen2ForSequenceClassification",
+    read_config=lambda hf: read_windowed(hf, attention_bias=True, attention_out_bias=False),
+)
+QWEN3 = replace(
+    LLAMA,
+    causal_lm_class="Qwen3ForCausalLM",
+    classifier_class="Qwen3ForSequenceClassification",
+    read_config=lambda hf: read_windowed(hf, attention_bias=hf.attention_bias, qk_norm=True),
+    block={**LLAMA.block, "self_attn.q_norm": ("attention.query_norm",), "self_attn.k_norm": ("attention.key_norm",)},
+)
