@@ -29,6 +29,21 @@ ARCHITECTURES = {
         "tie_word_embeddings": True,
     },
 }
+_LLAMA_SIZES = {key: value for key, value in ARCHITECTURES["llama"].items() if "bias" not in key}
+ARCHITECTURES |= {
+    "opt": {
+        "num_hidden_layers": 3,
+        "hidden_size": 32,
+        "ffn_dim": 45,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 96,
+        "pad_token_id": None,
+    },
+    "bloom": {"n_layer": 3, "hidden_size": 48, "n_head": 6},
+    "mistral": _LLAMA_SIZES | {"sliding_window": 4, "tie_word_embeddings": False},
+    "qwen2": _LLAMA_SIZES | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
+    "qwen3": _LLAMA_SIZES | {"head_dim": 16, "num_key_value_heads": 1},
+}
 PROMPTS = ["a", "the dog", "one two three four", "why?", "cats and dogs and more cats", "x<eos>y", "hello there"]
 
 
