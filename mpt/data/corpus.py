@@ -101,10 +101,10 @@ class Corpus:
         turns = np.concatenate([np.arange(count) for count in self._counts])
         order = np.argsort((turns + 0.5) / self._counts[owners], kind="stable")
         self._owners, self._turns = owners[order], turns[order]
-        digest = hashlib.sha256(self._counts)
+        digest = hashlib.sha256(self._counts.data)
         for source in self._sources:
             digest.update(source.lengths)
-            digest.update(source.probe())
+            digest.update(source.probe().data)
         self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:

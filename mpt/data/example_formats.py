@@ -31,6 +31,8 @@ class ExampleFormat(ABC):
     """Errors leave it to the caller to name the row."""
 
     texts_per_row = 1
+    without_prompt = 0
+    """Pairs so far that have no prompt. That is allowed, but is also what a misnamed column looks like."""
 
     def __init__(self, tokenizer: Tokenizer, config: ExampleConfig) -> None:
         self.tokenizer, self.config = tokenizer, config
@@ -79,6 +81,7 @@ class PairFormat(ExampleFormat):
     def texts(self, row: Row) -> list[Text]:
         sides = [_prompt_and_answer(row, _filled_column(row, name)) for name in ("chosen", "rejected")]
         require(type(sides[0][1]) is type(sides[1][1]), "chosen and rejected must both be strings, or both chats.")
+        self.without_prompt += not row.get("prompt")
         return [self.render(prompt + answer, row) for prompt, answer in sides]
 
     def render(self, content: str | Chat, row: Row) -> Text:

@@ -25,7 +25,7 @@ class ExampleSet:
         self.dropped = self.cut = 0
         self._limit = min(max_tokens, form.config.max_tokens or max_tokens)
         self._tokens, self._trained, self._offsets = array("i"), bytearray(), array("q", [0])
-        names = {}
+        names: dict[str, None] = {}
         for table in tables:
             names[table.name] = None
             for start in range(0, len(table), BATCH_ROWS):
@@ -95,7 +95,7 @@ class ExampleSet:
         removed = slice(bos, bos + excess) if config.overlong == "cut_left" else slice(self._limit, None)
         cut = [(np.delete(ids, removed), np.delete(trained, removed)) for ids, trained in example]
         if len(example) == 1:
-            is_useful = cut[0][1][1:].any()
+            is_useful = bool(cut[0][1][1:].any())
         else:
             # Both lose the same tokens of their prompt, or keep some of those in which they differ.
             shared = shared_length(example)

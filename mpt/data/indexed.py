@@ -26,7 +26,7 @@ def write_indexed(prefix: Path, batches: Iterable[tuple[np.ndarray, list[int]]],
     dtype, lengths = np.uint16 if vocab_size <= 1 << 16 else np.int32, array("i")
     with open(f"{prefix}.bin", "wb") as data, open(f"{prefix}.idx", "wb") as index:
         for tokens, sizes in batches:
-            data.write(tokens.astype(dtype))
+            data.write(tokens.astype(dtype).data)
             lengths.extend(sizes)
         count, edges = len(lengths), np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
         index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _TYPE_CODES[dtype], count, count + 1))

@@ -36,6 +36,7 @@ class PromptSet:
             raise UsageError("The model's context leaves no room for a prompt. Lower rollout.max_new_tokens.")
         self.dropped = 0
         self.cut = 0
+        self._asked_limit = config.max_prompt_tokens
         self._limit = min(max_tokens, config.max_prompt_tokens or max_tokens)
         self._contents: list[str | Chat] = []
         self._columns: dict[str, list[Any]] = {}
@@ -110,7 +111,7 @@ class PromptSet:
         if len(ids) <= self._limit:
             return ids
         if encoder.config.overlong == "error":
-            by_key = self._limit == encoder.config.max_prompt_tokens
+            by_key = self._limit == self._asked_limit
             raise UsageError(
                 f"the prompt has {len(ids)} tokens, over the limit of {self._limit}. "
                 f"{'Raise data.max_prompt_tokens' if by_key else 'Lower rollout.max_new_tokens'}, "

@@ -47,7 +47,7 @@ class TurnFinder:
             if chat[index]["role"] == "assistant":
                 start = self._start(chat[:index], text, render)
                 through = text if index == len(chat) - 1 else render(chat[: index + 1])
-                cuts += [start, self._end(through, text, start, index)]
+                cuts += [start, self._end(chat[: index + 1], through, text, start)]
         return text, cuts
 
     def _start(self, history: Chat, text: str, render: Callable[..., str]) -> int:
@@ -58,15 +58,18 @@ class TurnFinder:
         require(is_found, _AMBIGUOUS.format(len(history) + 1))
         return start
 
-    def _end(self, through: str, text: str, start: int, index: int) -> int:
+    def _end(self, chat: Chat, through: str, text: str, start: int) -> int:
         if text.startswith(through):
             last = max((match.end() for match in self._special.finditer(through, start)), default=0)
             return last if last and not through[last:].strip() else len(through)
         # Some templates give only the last turn its reasoning, or a closing token after its own.
         alone, within = self._special.search(through, start), self._special.search(text, start)
-        is_found = alone and within and through[: alone.end()].endswith(text[start : within.end()])
-        require(is_found, _AMBIGUOUS.format(index + 1))
-        return within.end()  # type: ignore[union-attr]
+        turn, content = text[start : within.end()] if within else "", chat[-1].get("content")
+        # That token ends the turn only if the message's last word comes before it.
+        words = re.findall(r"\w+", content) if isinstance(content, str) else []
+        is_whole = within and all(word in text[start : within.start()] for word in words[-1:])
+        require(is_whole and alone and through[: alone.end()].endswith(turn), _AMBIGUOUS.format(len(chat)))
+        return start + len(turn)
 
     def _find_marked(self, chat: Chat, row: Mapping[str, Any]) -> tuple[str, list[int]]:
         pieces = self.render(chat, row, chat_template=self._marked).split(_MARK)

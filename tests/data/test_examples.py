@@ -93,9 +93,17 @@ def test_turns_with_a_real_template():
     )
 
 
-def test_a_template_that_rewrites_the_past_is_refused():
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages | length }}" + each_message("{{ m.content }}</s>"),
+        each_message("<unk>{{ m.content }}{{ '<s>' if loop.last and m.role == 'assistant' else '</s>' }}"),
+    ],
+    ids=["the start changes", "a special token opens the turn"],
+)
+def test_a_template_that_rewrites_the_past_is_refused(template):
     with pytest.raises(UsageError, match=r"row 1: .* up to message 2 .* generation tags"):
-        shown([CHAT], chat_template="{{ messages | length }}" + each_message("{{ m.content }}</s>"))
+        shown([CHAT], chat_template=template)
 
 
 @pytest.mark.parametrize(

@@ -150,6 +150,11 @@ def test_a_checkpoint_refuses_data_from_another_tokenizer(jobs, tmp_path):
         make_trainer("pretrain", jobs["pretrain"] | {"model.path": model, "model.random_init": False})
 
 
+def test_pairs_without_a_prompt_are_counted(jobs, capsys):
+    make_trainer("reward", jobs["reward"], pairs=[{"question": "q", "chosen": "a", "rejected": "b"}, *PAIRS])
+    assert "1 pairs have no prompt column" in capsys.readouterr().out
+
+
 def test_a_classifier_with_several_labels_is_no_start_for_a_reward_model(jobs, tmp_path):
     with pytest.raises(UsageError, match="several labels"):
         make_trainer("reward", jobs["reward"] | {"model.path": save_model(tmp_path, labels=2)}, pairs=PAIRS)
@@ -169,6 +174,9 @@ def test_from_text_to_an_aligned_model_through_the_commands(tmp_path, monkeypatc
         return first, last
 
     run("preprocess", "tiny_preprocess")
+    Path("qwen2.json").write_text('{"model_type": "qwen2"}')
+    with pytest.raises(UsageError, match="would not load the data's tokenizer"):
+        run("pretrain", "tiny_pretrain", "model.path=qwen2.json")
     train("pretrain")
     assert train("sft", "model.path=runs/tiny_pretrain/hf", "optim.lr=1e-3")[0]["eval/loss"] < 2
     tuned, reward = "model.path=runs/tiny_sft/hf", "runs/tiny_reward/hf"

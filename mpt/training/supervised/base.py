@@ -1,5 +1,6 @@
 """What the supervised jobs share: each step is one update on the next batch of a fixed set."""
 
+import functools
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -69,7 +70,7 @@ class SupervisedTrainer(Trainer[Config]):
             count, tokens = map(sum, zip(*shares, strict=True))
         with self.stopwatch("update"):
             self.prepare(samples, microbatches)
-            update = learner.update(microbatches, lambda *inputs: self.objective(*inputs, max(1, count)), step)
+            update = learner.update(microbatches, functools.partial(self.objective, count=max(1, count)), step)
         self.step, self.data_position = step, positions.stop
         metrics: Metrics = {name.replace(f"{learner.name}/", "train/"): value for name, value in update.items()}
         metrics["train/epoch"] = self.data_position / len(self.sets["data.train"])
@@ -112,6 +113,8 @@ class SupervisedTrainer(Trainer[Config]):
         for key, examples in sets.items():
             if examples.dropped or examples.cut:
                 self.console.say(f"{key}: {examples.dropped} overlong examples dropped, {examples.cut} cut")
+        if form.without_prompt:
+            self.console.say(f"{form.without_prompt} pairs have no prompt column, so their sides are taken as whole")
 
     def _load_model(self, job: str, name: str, role: type[Role], unit: str) -> Role:
         config, loader, size = self.config, self.loader, len(self.sets["data.train"])

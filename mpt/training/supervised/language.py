@@ -1,5 +1,6 @@
 """The jobs whose loss is next-token cross-entropy: SFT and pretraining."""
 
+import contextlib
 import json
 import tempfile
 from dataclasses import replace
@@ -14,7 +15,7 @@ from mpt.data.corpus import Corpus, SequenceFormat
 from mpt.data.example_formats import SFTFormat
 from mpt.data.indexed import stored_tokenizer
 from mpt.data.tokenizer import Tokenizer
-from mpt.errors import require
+from mpt.errors import UsageError, require
 from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import read_json
 from mpt.models.roles import Actor
@@ -121,3 +122,12 @@ def _write_new_model(path: str, tokenizer: Tokenizer, folder: Path) -> None:
     fields |= {name: getattr(tokenizer.hf, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     tokenizer.save(folder)
     (folder / "config.json").write_text(json.dumps(fields))
+    # For some model types, transformers overrules the tokenizer's own class. Later jobs would get other tokens.
+    with contextlib.suppress(UsageError):
+        hf = Tokenizer.load(folder).hf
+        if type(hf) is type(tokenizer.hf) or type(hf).__name__ == "TokenizersBackend":
+            return
+    raise UsageError(
+        f"Beside model_type={fields.get('model_type')}, transformers would not load the data's tokenizer as a "
+        f"{type(tokenizer.hf).__name__}. Use that family's tokenizer, or another model_type, such as llama."
+    )
