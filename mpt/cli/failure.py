@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from mpt.errors import UsageError
 
-# Long enough for the first rank to report a mistake that all ranks share, and for torchrun to stop the others.
-FIRST_RANK_HEAD_START = 3.0
+# Long enough for one rank to report what all ranks know, and for torchrun to stop the others.
+HEAD_START = 3.0
 
 
 @contextlib.contextmanager
@@ -25,11 +25,14 @@ def ending_the_job_on_failure() -> Iterator[None]:
         rank = os.environ.get("RANK")
         # torch's pipeline stages wrap what is raised inside them.
         mistake = next((each for each in (error, error.__cause__) if isinstance(each, UsageError)), None)
-        if mistake and os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(FIRST_RANK_HEAD_START)
-        if not mistake:
-            traceback.print_exc()
-        print(f"mpt{f' rank {rank}' if rank else ''}: error: {mistake or repr(error)}", file=sys.stderr, flush=True)
+        # A training job's watchdog has chosen one rank of each node.
+        speaks = getattr(error, "speaks_for_node", None)
+        if speaks is False or (speaks is None and mistake and os.environ.get("LOCAL_RANK", "0") != "0"):
+            time.sleep(HEAD_START)
+        if speaks is not False:
+            if not mistake:
+                traceback.print_exc()
+            print(f"mpt{f' rank {rank}' if rank else ''}: error: {mistake or repr(error)}", file=sys.stderr, flush=True)
         sys.stdout.flush()
         # Not sys.exit: tearing down process groups can wait forever for ranks that are inside a collective.
         os._exit(2 if mistake else 1)

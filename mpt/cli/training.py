@@ -13,12 +13,12 @@ def run_job(trainer_class: str, config: RunConfig) -> None:
     require(config.model.path, "Set model.path to a hub id or a folder, or name a recipe, as in: mpt ppo sentiment")
     Output(config).check()
     from mpt.parallel.rendezvous import join_job
-    from mpt.training.watchdog import watched
+    from mpt.training.watchdog import SLOW_FACTOR, watched
 
     build = pkgutil.resolve_name(trainer_class)
-    join_job(config.parallel.timeout)
+    join_job(SLOW_FACTOR * config.parallel.timeout)
     with watched(config.parallel.timeout, lambda: ("load", 0)):
         trainer = build(config)
         trainer.layout.job.barrier()
-    trainer.train()
+    trainer.train(keep_rows=False)
     trainer.close()

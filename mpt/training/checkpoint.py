@@ -1,21 +1,27 @@
 """A checkpoint folder: `manifest.json`, and a safetensors file for each role, kind of tensor and rank."""
 
 import functools
+import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from mpt.errors import UsageError, require
-from mpt.parallel.layout import Layout
-from mpt.parallel.shards import Shard
-from mpt.parallel.weights import StoredShards, save_shards
-from mpt.training.files import link_or_copy, publish, staging, sync, write_atomically
+from mpt.parallel.axis import Axis
+from mpt.parallel.weights import StoredShards
+from mpt.training.files import link_or_copy, publish, staging, write_atomically
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 RANK_STATE = "rank_state"
+
+
+class DamagedCheckpoint(UsageError):
+    """Its files are not the ones that were written."""
 
 
 class Checkpoint:
@@ -23,21 +29,22 @@ class Checkpoint:
         self.folder = Path(folder)
         try:
             manifest = json.loads((self.folder / MANIFEST).read_bytes())
-        except (OSError, ValueError) as error:
-            raise UsageError(f"{folder} is not a readable checkpoint: {error}") from None
-        version = manifest.get("format")
+            version, checksum = manifest["format"], manifest.pop("xxh3", None)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpoint(f"{folder} is not a readable checkpoint: {error}") from None
         require(version == FORMAT, f"{folder} has checkpoint format {version}; this mpt reads {FORMAT}. Upgrade mpt.")
+        if checksum != _checksum(manifest):
+            raise DamagedCheckpoint(f"{self.folder / MANIFEST} does not match its checksum.")
         self.step: int = manifest["step"]
         self.state: dict[str, Any] = manifest["state"]
-        self.files: dict[str, dict[str, int]] = manifest["files"]
+        self.files: dict[str, dict[str, Any]] = manifest["files"]
 
-    def check_files(self) -> None:
-        for name, expected in self.files.items():
-            path = self.folder / name
-            require(
-                path.is_file() and path.stat().st_size == expected["bytes"],
-                f"{path} is missing or cut short. Move {self.folder} away to resume from an earlier checkpoint.",
-            )
+    def check_files(self, ranks: Axis | None = None) -> None:
+        """Each file is read by one of `ranks`. If any is damaged, all raise."""
+        ranks = ranks or Axis()
+        own = sorted(self.files, key=lambda name: -self.files[name]["bytes"])[ranks.rank :: ranks.size]
+        if damage := next(filter(None, ranks.gather_objects(next(filter(None, map(self._damage, own)), None))), None):
+            raise DamagedCheckpoint(damage)
 
     def tensors(self, group: str) -> StoredShards:
         return StoredShards(self.folder / name for name in self.files if name.startswith(f"{group}."))
@@ -51,40 +58,26 @@ class Checkpoint:
         shutil.copytree(self.folder, staging(target), copy_function=link_or_copy)
         publish(target)
 
+    def _damage(self, name: str) -> str | None:
+        path, expected = self.folder / name, self.files[name]
+        try:
+            if (size := path.stat().st_size) != expected["bytes"]:
+                return f"{path} has {size} bytes instead of {expected['bytes']}."
+            return None if file_facts(path) == expected else f"{path} does not match its checksum."
+        except OSError as error:
+            return f"{path} cannot be read: {error.strerror}."
 
-def write_checkpoint(
-    target: Path,
-    step: int,
-    state: Mapping[str, Any],
-    rank_state: Any,
-    groups: Mapping[str, Iterable[Shard]],
-    describe: Callable[[Path], None],
-    layout: Layout,
-) -> None:
-    """Every rank writes its own shards. The first adds `state`, and publishes the folder once all is on disk."""
-    folder, job, written = staging(target), layout.job, []
-    if job.is_first:
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-    # The first rank of each placement describes its models, one after the other.
-    for placement in range(2):
-        if layout.world.is_first and layout.placement == placement:
-            describe(folder)
-            written = [path for path in folder.glob("*/**/*") if path.is_file()]
-        job.barrier()
-    for group, shards in groups.items():
-        if own := list(shards):
-            written.append(folder / f"{group}.{job.rank:05}.safetensors")
-            save_shards(own, written[-1])
-    if rank_state is not None:
-        written.append(folder / f"{RANK_STATE}.{job.rank:05}.json")
-        written[-1].write_text(json.dumps(rank_state))
-    for path in written:
-        sync(path)
-    own_files = {str(path.relative_to(folder)): {"bytes": path.stat().st_size} for path in written}
-    files = {name: facts for share in job.gather_objects(own_files) for name, facts in share.items()}
-    if job.is_first:
-        manifest = {"format": FORMAT, "step": step, "state": state, "files": files}
-        write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
-        publish(target)
-    job.barrier()
+
+def file_facts(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, xxhash.xxh3_64)
+    return {"bytes": path.stat().st_size, "xxh3": digest.hexdigest()}
+
+
+def write_manifest(folder: Path, step: int, state: Mapping[str, Any], files: Mapping[str, Any]) -> None:
+    manifest = {"format": FORMAT, "step": step, "state": state, "files": files}
+    write_atomically(folder / MANIFEST, json.dumps(manifest | {"xxh3": _checksum(manifest)}, indent=1))
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(manifest).encode())

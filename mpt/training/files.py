@@ -24,13 +24,14 @@ def write_atomically(path: Path, text: str) -> None:
     staging(path).replace(path)
 
 
-def publish(target: Path) -> None:
+def publish(target: Path, staged: Path | None = None) -> None:
     """Puts the staged folder in place of `target`."""
-    sync(staging(target))
+    staged = staged or staging(target)
+    sync(staged)
     replaced = target.with_name(f".{target.name}.replaced")
     if target.exists():
         target.rename(replaced)
-    staging(target).rename(target)
+    staged.rename(target)
     sync(target.parent)
     remove(replaced)
 

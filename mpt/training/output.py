@@ -37,6 +37,10 @@ class Output:
         before, now = flat_settings(load_config(self.settings, schema=type(self.config))), flat_settings(self.config)
         free = tuple(f"{key}." for key in FREE_KEYS)
         changed = [key for key in now if now[key] != before[key] and not f"{key}.".startswith(free)]
+        require(
+            self.saved() or self.best.exists() or not self.export.exists(),
+            f"{self.folder} holds a finished run whose checkpoints are gone. Choose another output.",
+        )
         fork = f", with train.init_from={self.saved()[-1]} to carry on from this run" if self.saved() else ""
         changes = ", ".join(f"{key}={before[key]} (now {now[key]})" for key in changed)
         require(not changed, f"{self.folder} holds a run with {changes}. Choose another output{fork}.")

@@ -6,10 +6,25 @@ import torch
 
 from mpt import PPOTrainer
 from mpt.training.checkpoint import Checkpoint
-from tests.tiny import ppo_config, read_rows
+from tests.tiny import ppo_config, ppo_settings, read_rows
 from tests.training.recording import results_only
 
 GROUPS = [f"{role}.{kind}" for role in ("actor", "critic") for kind in ("weight", "exp_avg", "exp_avg_sq")]
+
+
+def small_settings(folder):
+    """A short PPO run of a GQA + SwiGLU model, with every controller that has state."""
+    return ppo_settings(folder, num_hidden_layers=2) | {
+        "rollout.prompts_per_step": 3,
+        "rollout.samples_per_prompt": 2,
+        "rollout.max_new_tokens": 4,
+        "algorithm.epochs": 1,
+        "algorithm.minibatches": 1,
+        "algorithm.kl_target": 0.5,
+        "algorithm.kl_horizon": 20,
+        "algorithm.reward_scale": "running",
+        "train.microbatch_tokens": 256,
+    }
 
 
 def train(settings, **changes):

@@ -1,0 +1,44 @@
+"""How the processes of a job find each other, and the key-value store that they then share."""
+
+import os
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from mpt.errors import require
+
+
+def join_job(timeout: float) -> None:
+    """Under torchrun, makes the default process group unless there is one. Layouts make their own groups from it."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        limit = timedelta(seconds=timeout)
+        store, rank, size = next(dist.rendezvous("env://", timeout=limit))
+        own = dist.PrefixStore(f"attempt{_agree_on_attempt(store, rank, size, timeout)}", store)
+        dist.init_process_group("gloo", store=own, rank=rank, world_size=size, timeout=limit)
+
+
+def fresh_store(name: str) -> dist.Store:
+    """A new connection, to keys that nobody has used. Ranks meet if each has asked for `name` equally often."""
+    assert dist.group.WORLD
+    store = dist.group.WORLD.get_group_store().clone()  # type: ignore[attr-defined]
+    return dist.PrefixStore(f"{name}{store.add(f'{name}/users/{dist.get_rank()}', 1)}", store)
+
+
+def _agree_on_attempt(store: dist.Store, rank: int, size: int, timeout: float) -> int:
+    """torchrun's store outlives a restart, with the dead ranks' addresses in it, and its restart count differs by node.
+
+    So the first rank draws a new number, and each other rank asks for it under a ticket that is new too.
+    """
+    if rank:
+        attempt = int(store.get(f"mpt/answer{store.add('mpt/tickets', 1)}"))
+        store.add(f"mpt/joined{attempt}", 1)
+        return attempt
+    attempt, answered, deadline = store.add("mpt/attempts", 1), 0, time.monotonic() + timeout
+    while missing := size - 1 - store.add(f"mpt/joined{attempt}", 0):
+        require(time.monotonic() < deadline, f"{missing} of {size} ranks did not start within {timeout:g} s.")
+        while answered < store.add("mpt/tickets", 0):
+            answered += 1
+            store.set(f"mpt/answer{answered}", str(attempt))
+        time.sleep(0.02)
+    return attempt

@@ -1,0 +1,49 @@
+"""What a failure means, in the terms of a run's phases and keys."""
+
+import errno
+import os
+import re
+
+from mpt.errors import UsageError
+
+_LOST_PEER = re.compile(r"gloo/transport|ncclRemoteError|NCCL communicator was aborted")
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|MemoryError|ALLOC_FAILED")
+_NO_SPACE = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))))
+
+_SPLIT = "raise parallel.tp or parallel.pp"
+_GENERATING = (
+    f"Lower rollout.cache_gib, rollout.max_batch or rollout.prefill_tokens, set train.offload=true, or {_SPLIT}"
+)
+_UPDATING = f"Lower train.microbatch_tokens, set train.recompute=true, or {_SPLIT}"
+MEMORY_ADVICE = {
+    "load": f"Use more ranks, {_SPLIT}, or train less of the model with lora.rank",
+    "generate": _GENERATING,
+    "reward": f"Lower train.microbatch_tokens, set train.offload=true, or {_SPLIT}",
+    "forward": f"Lower train.microbatch_tokens, set train.offload=true, or {_SPLIT}",
+    "eval": f"Lower train.microbatch_tokens or, in RL, rollout.cache_gib or rollout.max_batch, or {_SPLIT}",
+    "save": "Set checkpoint.background=false, which needs no copy of the checkpoint in host memory",
+    "export": "The last checkpoint is complete: run mpt export on it where there is more host memory",
+}
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """True of what a collective raises because another rank is gone, which is never the cause."""
+    return not isinstance(error, UsageError) and _cause_like(_LOST_PEER, error) is not None
+
+
+def explained(error: Exception, phase: str) -> Exception:
+    """A lack of memory or of disk space as a UsageError that says what to do; anything else as it is."""
+    if cause := _cause_like(_NO_SPACE, error):
+        advice = "Free space for output, then run the same command again: the last checkpoint is intact"
+        return UsageError(f"No room on the disk in phase {phase}. {advice}. ({cause})")
+    if not isinstance(error, UsageError) and (cause := _cause_like(_NO_MEMORY, error)):
+        return UsageError(f"Out of memory in phase {phase}. {MEMORY_ADVICE.get(phase, _UPDATING)}. ({cause})")
+    # torch's pipeline stages wrap what is raised inside them.
+    return error.__cause__ if isinstance(error.__cause__, UsageError) and type(error) is RuntimeError else error
+
+
+def _cause_like(pattern: re.Pattern[str], error: BaseException | None) -> str | None:
+    # By text, since Rust and C++ libraries raise plain exceptions for all of these.
+    while error and not pattern.search(text := f"{type(error).__name__}: {error}"):
+        error = error.__cause__
+    return text.removeprefix("UsageError: ") if error else None
