@@ -7,7 +7,7 @@ from torch import Tensor
 from mpt.models.gpt import GPTModel
 
 PAGE_SIZE = 16
-# Rows that only fill a batch write here.
+# Rows that only fill a batch, or that have used up their budget, write here.
 SCRATCH_PAGE = 0
 CPU_BUDGET_BYTES = 4 << 30
 GPU_BUDGET_SHARE = 0.8
@@ -31,8 +31,7 @@ class KVCache:
         config, layout = model.config, model.layout
         self.model, self.budget_gib = model, budget_gib
         self.page_shape = (PAGE_SIZE, max(1, config.kv_heads // layout.tp.size), config.head_dim)
-        most_layers = -(-config.num_layers // layout.pp.size)
-        self.page_bytes = 2 * most_layers * int(np.prod(self.page_shape)) * model.dtype.itemsize
+        self.page_bytes = 2 * model.most_layers * int(np.prod(self.page_shape)) * model.dtype.itemsize
         self.release()
 
     def release(self) -> None:

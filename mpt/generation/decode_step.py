@@ -25,7 +25,7 @@ class StepShape(NamedTuple):
 
 
 class DecodeStep:
-    """After `load`, each `run` samples a token for every row and advances the rows on the device."""
+    """After `load`, a `run` of each lap samples a token for every row and advances the rows on the device."""
 
     def __init__(self, model: GPTModel, cache: KVCache, shape: StepShape) -> None:
         self.model, self.cache, self.shape = model, cache, shape
@@ -37,6 +37,8 @@ class DecodeStep:
 
         self.tokens, self.seeds = buffer(torch.int64), buffer(torch.int64)
         self.prompt_lens, self.own_lens, self.own_limits = buffer(torch.int32), buffer(torch.int32), buffer(torch.int32)
+        self.own_counts = buffer(torch.int32)
+        """Like `own_lens`, but it runs on past the limits."""
         self.tile_rows, self.top_k = buffer(torch.int32), buffer(torch.int32)
         self.temperature, self.top_p = buffer(torch.float32), buffer(torch.float32)
         self.prompt_pages = buffer(torch.int32, shape.rows, shape.prompt_pages)
@@ -53,7 +55,7 @@ class DecodeStep:
             (self.tokens, [row.last_token for row in rows], 0),
             (self.seeds, [row.seed for row in rows], 0),
             (self.prompt_lens, [len(row.prefix.ids) for row in rows], 0),
-            (self.own_lens, [row.own_length for row in rows], 0),
+            (self.own_counts, [row.own_length for row in rows], 0),
             (self.own_limits, [row.own_length + row.tokens_left for row in rows], 1),
             (self.temperature, [row.sampling.temperature for row in rows], 1),
             (self.top_k, [min(max(row.sampling.top_k, 0), vocab_size) for row in rows], 0),
@@ -65,19 +67,21 @@ class DecodeStep:
         _write(self.own_pages, _table([row.pages for row in rows], self.own_pages.shape))
         self.steps_done.zero_()
 
-    def run(self) -> None:
+    def run(self, lap: int = 0) -> None:
         model = self.model
-        # A row that has used up its budget stays on its last slot; what it samples from then on is discarded.
-        written = torch.minimum(self.own_lens, self.own_limits - 1)
-        torch.add(written, 1, out=self.own_lens)
+        if lap == 0:
+            torch.minimum(self.own_counts.add_(1), self.own_limits, out=self.own_lens)
+        written = self.own_lens - 1
         pages = self.own_pages.gather(1, (written // PAGE_SIZE).long()[:, None]).squeeze(1)
+        # A row that has used up its budget leaves its pages alone; what it samples from then on is discarded.
+        pages.masked_fill_(self.own_counts > self.own_limits, SCRATCH_PAGE)
         tables = PageTables(
             self.prompt_pages, self.prompt_lens, self.own_pages, self.own_lens, self.tile_rows, self.rows_per_tile
         )
         positions, slots = self.prompt_lens + written, pages.long() * PAGE_SIZE + written % PAGE_SIZE
         batch = TokenBatch(self.tokens, positions, tables, cache=self.cache.layers, slots=slots)
-        hidden = model.run_stage(batch, None if model.layout.pp.is_first else self.hidden)
-        if not model.layout.pp.is_last:
+        hidden = model.run_stage(batch, None if model.layout.starts_model(lap) else self.hidden, lap)
+        if not model.layout.ends_model(lap):
             self.hidden.copy_(hidden)
             return
         tokens, logprobs = sample(

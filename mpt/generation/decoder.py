@@ -11,6 +11,7 @@ from mpt.generation.cache import KVCache, pages_for
 from mpt.generation.decode_step import DecodeStep, StepShape
 from mpt.generation.scheduler import Generation
 from mpt.models.gpt import GPTModel
+from mpt.parallel.pipeline import run_ring
 
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 """Records a function's device work without running it, and returns a function that replays it."""
@@ -62,7 +63,7 @@ class CudaGraphs:
 class Decoder:
     """The batch is cut into a lane for each stage, so that all stages work at once.
 
-    With `new_capture`, shapes are rounded up to buckets, and each lane and bucket is captured on first use.
+    With `new_capture`, shapes are rounded up to buckets, and each lane, lap and bucket is captured on first use.
     """
 
     def __init__(self, model: GPTModel, cache: KVCache, new_capture: Callable[[], Capture] | None) -> None:
@@ -71,7 +72,7 @@ class Decoder:
 
     def reset(self) -> None:
         self.steps: dict[tuple[int, StepShape], DecodeStep] = {}
-        self._replays: dict[DecodeStep, Callable[[], None]] = {}
+        self._replays: dict[tuple[DecodeStep, int], Callable[[], None]] = {}
         self._capture = self.new_capture() if self.new_capture else None
         self._addresses: list[int] = []
         self._widths = (1, 1)
@@ -92,32 +93,36 @@ class Decoder:
         return pp.broadcast_(history, pp.size - 1).numpy()
 
     def run_burst(self, lanes: list[DecodeStep | None], steps: int) -> None:
-        """At each tick every stage steps one lane and passes it on: activations, or tokens back to the first stage."""
-        pp = self.model.layout.pp
-        turns = steps * pp.size
+        """In each turn a stage steps one lane and passes it on: activations, or tokens back to the first stage."""
+        layout = self.model.layout
+        turns = [(lane, lap) for lap in range(layout.virtual_stages) for lane in lanes] * steps
 
-        def lane_at(tick: int, stage: int, last_turn: int = turns) -> DecodeStep | None:
-            return lanes[(tick - stage) % pp.size] if 0 <= tick - stage < last_turn else None
+        def inbox(turn: int) -> torch.Tensor | None:
+            lane, lap = turns[turn]
+            if not lane or layout.pp.size == 1:
+                return None
+            return lane.hidden if not layout.starts_model(lap) else lane.tokens if turn >= len(lanes) else None
 
-        def sent_by(tick: int, stage: int) -> torch.Tensor | None:
-            if stage < pp.size - 1:
-                return lane.hidden if (lane := lane_at(tick, stage)) else None
-            return lane.tokens if (lane := lane_at(tick, stage, turns - pp.size)) else None
+        def work(turn: int, _: torch.Tensor | None) -> torch.Tensor | None:
+            lane, lap = turns[turn]
+            if lane:
+                self._run(lane, lap)
+            if not lane or layout.pp.size == 1:
+                return None
+            return (
+                lane.hidden if not layout.ends_model(lap) else lane.tokens if turn < len(turns) - len(lanes) else None
+            )
 
-        for tick in range(turns + pp.size - 1):
-            if lane := lane_at(tick, pp.rank):
-                self._run(lane)
-            if pp.size > 1:
-                pp.shift(sent_by(tick, pp.rank), sent_by(tick, (pp.rank - 1) % pp.size))
+        run_ring(layout.pp, len(turns), inbox, work)
 
-    def _run(self, step: DecodeStep) -> None:
-        if replay := self._replays.get(step):
+    def _run(self, step: DecodeStep, lap: int) -> None:
+        if replay := self._replays.get((step, lap)):
             replay()
             return
         # The first, real run also compiles the kernels and opens NCCL's connections, which a capture cannot do.
-        step.run()
+        step.run(lap)
         if self._capture:
-            self._replays[step] = self._capture(step.run)
+            self._replays[step, lap] = self._capture(functools.partial(step.run, lap))
 
     def _load(self, lane: int, rows: list[Generation]) -> DecodeStep:
         filters = any(row.sampling.top_k > 0 for row in rows), any(row.sampling.top_p < 1 for row in rows)

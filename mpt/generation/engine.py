@@ -125,9 +125,7 @@ class Engine:
             prefill(self.model, self.cache, unread, self.config.prefill_tokens)
         if not (rows := scheduler.running):
             return []
-        # A row that idles past its budget overwrites its last slot, which a session will need again.
-        limits = [self.burst, max(row.tokens_left for row in rows), *(row.tokens_left for row in rows if row.session)]
-        history = self.decoder.decode(rows, min(limits))
+        history = self.decoder.decode(rows, min(self.burst, max(row.tokens_left for row in rows)))
         tokens, logprobs = history[:, 0].T.astype(np.int64).tolist(), history[:, 1].T.tolist()
         for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):
             self._extend(row, new_tokens[: row.tokens_left], new_logprobs)

@@ -3,25 +3,17 @@
 from collections.abc import Iterator
 
 import numpy as np
-from torch import Tensor
 
 from mpt.generation.cache import KVCache, slots_of
 from mpt.generation.scheduler import Prefix
 from mpt.models.batch import TokenBatch, upload
 from mpt.models.gpt import GPTModel
-from mpt.parallel.pipeline import run_forward
 from mpt_kernels.attention import AttentionPlan
 
 
 def prefill(model: GPTModel, cache: KVCache, prefixes: list[Prefix], max_tokens: int) -> None:
-    batches = list(_chunks(model, cache, prefixes, max_tokens))
-
-    def stage(index: int, incoming: Tensor | None) -> Tensor:
-        hidden = model.run_stage(batches[index], incoming)
-        # Only the cache matters, so the last stage keeps no chunk's result.
-        return hidden.new_empty(0) if model.layout.pp.is_last else hidden
-
-    run_forward(stage, [model.activation_shape(batch) for batch in batches], model.dtype, model.layout)
+    # Only the cache matters, so the last stage keeps no chunk's result.
+    model.run_batches(list(_chunks(model, cache, prefixes, max_tokens)), lambda _, hidden: hidden.new_empty(0))
 
 
 def _chunks(model: GPTModel, cache: KVCache, prefixes: list[Prefix], max_tokens: int) -> Iterator[TokenBatch]:

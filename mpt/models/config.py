@@ -85,6 +85,12 @@ class GPTConfig:
     def head_dim(self) -> int:
         return self.head_size or self.hidden_size // self.num_heads
 
+    @property
+    def head_cost(self) -> float:
+        """The vocabulary head's FLOPs, in layers."""
+        widths = 2 * (self.num_heads + self.kv_heads) * self.head_dim + (2 + self.gated_mlp) * self.ffn_size
+        return self.vocab_size * (self.embedding_size or self.hidden_size) / (widths * self.hidden_size)
+
     def check_tp(self, tp: int) -> None:
         heads, kv_heads = self.num_heads, self.kv_heads
         workable = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]

@@ -1,7 +1,8 @@
 """The one model behind every family and role, for training and for generation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from mpt.models.masks import PaddedBatch
 from mpt.parallel.functions import embed, gather_rows
 from mpt.parallel.layers import VocabParallelEmbedding, padded_vocab_size, zero_parameter
 from mpt.parallel.layout import Layout
-from mpt.parallel.pipeline import run_forward
+from mpt.parallel.pipeline import deal_layers, run_forward
 from mpt.parallel.shards import complete_copied_gradients
 from mpt.parallel.weights import RandomWeights, WeightSource, fill_weights
 from mpt_kernels.backend import Backend, resolve_backend
@@ -73,7 +74,13 @@ class GPTModel(nn.Module):
         learns_positions = first and config.rotary_frequencies is None and not config.alibi
         rows = config.max_positions + config.position_offset
         self.positions = Table(rows, hidden, layout, dtype) if learns_positions else None
-        depths = layout.pp.share(config.num_layers)
+        stages = layout.pp.size
+        dealt = deal_layers(config.num_layers, config.head_cost * self.has_vocabulary, stages * layout.virtual_stages)
+        self.chunks = dealt[layout.pp.rank :: stages]
+        """The depths of this rank's blocks, for each lap."""
+        self.most_layers = max(sum(map(len, dealt[rank::stages])) for rank in range(stages))
+        """Of any stage."""
+        depths = chain(*self.chunks)
         self.layers = nn.ModuleDict({str(depth): Block(config, depth, layout, dtype, self.kernels) for depth in depths})
         self.final_norm = norm() if last and config.final_norm else None
         self.project_out = Table(width, hidden, layout, dtype) if last and width != hidden else None
@@ -99,30 +106,39 @@ class GPTModel(nn.Module):
     def tied_weight(self) -> nn.Parameter | None:
         return self.embedding.weight if self.is_tied and self.embedding else None
 
-    @property
-    def trains_earlier_stages(self) -> bool:
-        return self.frozen_layers is None or self.frozen_layers < self.layout.pp.share(self.config.num_layers).start
+    def trains_earlier_chunks(self, lap: int) -> bool:
+        return self.frozen_layers is None or self.frozen_layers < self.chunks[lap].start
 
     def activation_shape(self, batch: TokenBatch) -> tuple[int, int]:
         return len(batch.ids) // (self.layout.tp.size if batch.sequence_parallel else 1), self.config.hidden_size
 
-    def run_stage(self, batch: TokenBatch, incoming: Tensor | None = None) -> Tensor:
-        """This stage's layers. The last stage's result has been through the final norm."""
+    def run_stage(self, batch: TokenBatch, incoming: Tensor | None = None, lap: int = 0) -> Tensor:
+        """This rank's layers of one lap. The result of the model's last chunk has been through the final norm."""
         x, residual = self._embed(batch) if incoming is None else (incoming, None)
-        for index, block in enumerate(self.layers.values()):
+        start, is_end = sum(map(len, self.chunks[:lap])), self.layout.ends_model(lap)
+        for index, block in islice(enumerate(self.layers.values()), start, start + len(self.chunks[lap])):
             arguments = (x, residual, batch, self.rotary, batch.cache[index] if batch.cache else None)
             if self.recompute and torch.is_grad_enabled():
                 x, residual = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
             else:
                 x, residual = block(*arguments)
-        if self.final_norm is not None:
+        if is_end and self.final_norm is not None:
             x = self.final_norm(x, residual)[0]
         elif residual is not None:
             x = x + residual
         elif x is incoming:
             # A stage with no layers still hands on a tensor of its own, since its input is a receive buffer.
             x = x.clone()
-        return x if self.project_out is None else F.linear(x, self.project_out.weight)
+        return F.linear(x, self.project_out.weight) if is_end and self.project_out is not None else x
+
+    def run_batches(self, batches: Sequence[TokenBatch], head: Callable[[int, Tensor], Tensor]) -> list[Tensor]:
+        """Through all stages, without gradients. The last one returns `head` of each batch's index and hidden rows."""
+
+        def stage(index: int, lap: int, incoming: Tensor | None) -> Tensor:
+            hidden = self.run_stage(batches[index], incoming, lap)
+            return head(index, hidden) if self.layout.ends_model(lap) else hidden
+
+        return run_forward(stage, list(map(self.activation_shape, batches)), self.dtype, self.layout)
 
     def head_input(self, hidden: Tensor) -> Tensor:
         """All rows of a sequence-parallel result, for a head that returns only this rank's term of their gradient."""
@@ -179,8 +195,7 @@ class GPTModel(nn.Module):
         require(
             not torch.is_grad_enabled(), "With pipeline stages, call a model under torch.no_grad(), or use a trainer."
         )
-        shapes = [self.activation_shape(batch)]
-        ends = run_forward(lambda _, incoming: self.run_stage(batch, incoming), shapes, self.dtype, self.layout)
+        ends = self.run_batches([batch], lambda _, hidden: hidden)
         result = padded.unpack(head(ends[0])).cpu() if pp.is_last else torch.empty(0)
         return pp.broadcast_object(result, pp.size - 1).to(self.layout.device)
 

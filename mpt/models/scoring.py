@@ -15,7 +15,6 @@ from mpt.models.dropout import Dropout, row_seeds
 from mpt.models.gpt import GPTModel
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
-from mpt.parallel.pipeline import run_forward
 from mpt_kernels.sampling.noise import row_keys
 
 # Matmul kernels are fastest on a multiple of this many rows.
@@ -50,6 +49,13 @@ class Microbatch:
         return lambda values: values.new_zeros(len(cells) * width).index_copy(0, index, values).view(-1, width)
 
 
+def microbatch_runs(extents: Extents, tokens: int, layout: Layout) -> list[slice]:
+    runs = extents.split(layout.pp.size, tokens)
+    # The interleaved schedule takes whole rounds. Runs that no sample is left for stay empty.
+    missing = -len(runs) % layout.pp.size if layout.virtual_stages > 1 else 0
+    return extents.split(len(runs) + missing, tokens) if missing else runs
+
+
 def make_microbatches(
     samples: Sequence[Sample], tokens: int, layout: Layout, dropout: tuple[float, int] | None = None
 ) -> list[Microbatch]:
@@ -58,7 +64,7 @@ def make_microbatches(
     `dropout` is a rate and a seed. Its masks follow the group ids, which must then be the same on any layout.
     """
     extents = Extents.of(samples)
-    runs = extents.split(layout.pp.size, tokens)
+    runs = microbatch_runs(extents, tokens, layout)
     lengths = np.array([max(1, extents[run].total) for run in runs])
     if layout.pp.size > 1:
         lengths[:] = lengths.max()
@@ -84,12 +90,8 @@ def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperat
     """For all scored tokens, on every rank: a column of log-probs, the score head's columns, or both in that order."""
     pp = model.layout.pp
 
-    def stage(index: int, incoming: Tensor | None) -> Tensor:
-        microbatch = microbatches[index]
-        hidden = model.run_stage(microbatch.batch, incoming)
-        if not pp.is_last:
-            return hidden
-        columns = []
+    def head(index: int, hidden: Tensor) -> Tensor:
+        microbatch, columns = microbatches[index], []
         if model.has_vocabulary:
             rows = scored_rows(model, microbatch, hidden)
             columns.append(model.token_logprobs(rows, microbatch.targets, temperature)[:, None])
@@ -97,8 +99,7 @@ def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperat
             columns.append(scored_values(model, microbatch, hidden))
         return torch.cat(columns, dim=1)
 
-    shapes = [model.activation_shape(microbatch.batch) for microbatch in microbatches]
-    results = run_forward(stage, shapes, model.dtype, model.layout)
+    results = model.run_batches([microbatch.batch for microbatch in microbatches], head)
     return pp.broadcast_object(torch.cat(results).cpu().numpy() if pp.is_last else np.zeros(0), pp.size - 1)
 
 

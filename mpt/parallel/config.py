@@ -12,11 +12,14 @@ class ParallelConfig:
     """Tensor-parallel ranks. Data parallelism takes what remains of the world."""
     pp: int = 1
     """Pipeline stages."""
+    virtual_stages: int = 1
+    """Chunks of layers on each stage. More shrink the pipeline's bubble, and send as many times more between stages."""
     timeout: float = 1800
     """Seconds without progress before a job of several ranks fails. Loading, saving and export get ten times that."""
 
     def __post_init__(self) -> None:
-        require_at_least(1, "parallel", self, "tp", "pp", "timeout")
+        require_at_least(1, "parallel", self, "tp", "pp", "virtual_stages", "timeout")
+        require(self.pp > 1 or self.virtual_stages == 1, "parallel.virtual_stages above 1 needs parallel.pp above 1.")
 
 
 @dataclass

@@ -31,6 +31,14 @@ class Layout:
     """All ranks, including those that hold other models instead."""
     placement: int = 0
     """0 on the main ranks, and 1 on those that were set apart."""
+    virtual_stages: int = 1
+    """The chunks of a model on each pipeline stage: one for each lap that a micro-batch makes round the stages."""
+
+    def starts_model(self, lap: int) -> bool:
+        return lap == 0 and self.pp.is_first
+
+    def ends_model(self, lap: int) -> bool:
+        return lap == self.virtual_stages - 1 and self.pp.is_last
 
     @staticmethod
     def create(
@@ -70,10 +78,12 @@ class Layout:
         job = join([list(range(size))]) if apart else axes["world"]
         # NCCL needs every rank of a group in its first operation, which a stage-to-stage transfer would not be.
         axes["pp"].sum_(torch.zeros(1, device=device))
-        return Layout(device, **axes, job=job, placement=int(job.rank >= main))
+        own = apart[1] if apart and job.rank >= main else config
+        return Layout(device, **axes, job=job, placement=int(job.rank >= main), virtual_stages=own.virtual_stages)
 
     def __str__(self) -> str:
-        return f"TP {self.tp.size} x PP {self.pp.size} x DP {self.dp.size} on {self.device.type}"
+        laps = f" ({self.virtual_stages} virtual stages each)" if self.virtual_stages > 1 else ""
+        return f"TP {self.tp.size} x PP {self.pp.size}{laps} x DP {self.dp.size} on {self.device.type}"
 
 
 def _claim_device() -> torch.device:

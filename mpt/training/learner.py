@@ -43,17 +43,17 @@ class Learner:
         """Accumulates gradients without waiting for the device. The last stage returns its shares of the metrics."""
         model, shares = self.model, dict[str, Any]()
 
-        def stage(index: int, incoming: Tensor | None) -> Tensor:
-            if model.trains_earlier_stages or model.layout.pp.size == 1:
-                return run(index, incoming)
+        def stage(index: int, lap: int, incoming: Tensor | None) -> Tensor:
+            if model.layout.pp.size == 1 or model.trains_earlier_chunks(lap):
+                return run(index, lap, incoming)
             # No backward pass runs through frozen blocks, but the schedule still needs a gradient for each input.
             if incoming is None:
-                return run(index, None).requires_grad_()
-            return run(index, incoming.detach()) + incoming[:0].sum()
+                return run(index, lap, None).requires_grad_()
+            return run(index, lap, incoming.detach()) + incoming[:0].sum()
 
-        def run(index: int, incoming: Tensor | None) -> Tensor:
-            hidden = model.run_stage(microbatches[index].batch, incoming)
-            if not model.layout.pp.is_last:
+        def run(index: int, lap: int, incoming: Tensor | None) -> Tensor:
+            hidden = model.run_stage(microbatches[index].batch, incoming, lap)
+            if not model.layout.ends_model(lap):
                 return hidden
             loss, metrics = objective(model, microbatches[index], hidden)
             for name, share in {"loss": loss, **metrics}.items():

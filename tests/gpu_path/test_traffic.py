@@ -27,11 +27,13 @@ def record_ppo(config):
     return operations
 
 
-@pytest.mark.parametrize(("tp", "pp", "dp"), [(2, 2, 2), (1, 3, 1)])
-def test_a_ppo_step_cannot_deadlock(tmp_path, tp, pp, dp):
+@pytest.mark.parametrize(("tp", "pp", "dp", "laps"), [(2, 2, 2, 1), (1, 3, 1, 1), (1, 2, 2, 2), (1, 3, 1, 2)])
+def test_a_ppo_step_cannot_deadlock(tmp_path, tp, pp, dp, laps):
     changes = {"train.steps": 1, "algorithm.epochs": 1, "rollout.max_new_tokens": 6, "train.microbatch_tokens": 16}
     changes |= {"data.eval": str(tmp_path / "prompts.jsonl"), "eval.max_new_tokens": 2, "eval.top_k": 5}
-    config = ppo_config(ppo_settings(tmp_path) | changes, parallel__tp=tp, parallel__pp=pp)
+    config = ppo_config(
+        ppo_settings(tmp_path) | changes, parallel__tp=tp, parallel__pp=pp, parallel__virtual_stages=laps
+    )
     records = run_ranks(tp * pp * dp, record_ppo, config)
     replay(records)
     assert (tmp_path / "output" / "checkpoints" / "best_checkpoint").exists()

@@ -9,7 +9,6 @@ from torch import Tensor
 from mpt.data.sample import Sample
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import make_microbatches, scored_rows
-from mpt.parallel.pipeline import run_forward
 from mpt_kernels.head import head_logits
 
 ROWS_AT_A_TIME = 128
@@ -31,14 +30,11 @@ def score_tokens(model: GPTModel, ids: np.ndarray, start: int, top: int, tempera
         logprobs = (logits / (temperature or 1)).log_softmax(1)
         return torch.cat((logprobs.gather(1, targets[:, None]), *logprobs.topk(min(top, vocab_size))), dim=1)
 
-    def stage(_: int, incoming: Tensor | None) -> Tensor:
-        hidden = model.run_stage(microbatch.batch, incoming)
-        if not layout.pp.is_last:
-            return hidden
+    def head(_: int, hidden: Tensor) -> Tensor:
         rows = scored_rows(model, microbatch, hidden).split(ROWS_AT_A_TIME)
         return torch.cat(list(map(score_rows, rows, microbatch.targets.split(ROWS_AT_A_TIME))))
 
-    tables = run_forward(stage, [model.activation_shape(microbatch.batch)], model.dtype, layout)
+    tables = model.run_batches([microbatch.batch], head)
     table = layout.pp.broadcast_object(tables[0].tolist() if tables else [], layout.pp.size - 1)
     width = min(top, vocab_size)
     return [Score(own, list(zip(map(int, rest[width:]), rest[:width], strict=True))) for own, *rest in table]
