@@ -1,0 +1,21 @@
+"""`mpt export`."""
+
+import os
+
+import typer
+
+from mpt.cli.keyed import add_keyed_command
+from mpt.errors import require
+from mpt.interop.config import ExportConfig
+
+
+def export(config: ExportConfig) -> None:
+    """Convert a checkpoint to Hugging Face format, or weights to and from Megatron's, on one CPU."""
+    require(os.environ.get("WORLD_SIZE", "1") == "1", "mpt export runs in one process. Start it without torchrun.")
+    from mpt.training.convert import convert
+
+    print(f"The model is in {convert(config)}")
+
+
+def add_to(app: typer.Typer) -> None:
+    add_keyed_command(app, "export", ExportConfig, export)

@@ -1,0 +1,108 @@
+"""transformer-engine's FP8 matmuls in the blocks' linears, for passes that compute gradients.
+
+Its `Linear` holds no weight and does no communication here: each call lends it mpt's parameters. Current scaling keeps
+no history, so checkpoints gain no state and a recomputed block gives the same result.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpt.errors import UsageError, require
+from mpt.models.config import GPTConfig
+from mpt.models.gpt import GPTModel
+from mpt.parallel.functions import gather_rows, sum_partials
+from mpt.parallel.layers import ALONE, ColumnParallelLinear, RowParallelLinear
+from mpt.parallel.layout import Layout
+
+# Every dimension of an FP8 matmul is a multiple of this.
+ALIGNMENT = 16
+Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def check_fp8(config: GPTConfig, layout: Layout) -> None:
+    """Needs no weights, so it can come before any load."""
+    te, _ = _import_engine()
+    is_capable, reason = te.is_fp8_available(return_reason=True) if _is_gpu(layout) else (False, "This is a CPU.")
+    require(is_capable, f"train.fp8=true needs a GPU with FP8, such as Ada or Hopper. {reason}")
+    tp = layout.tp.size
+    heads = config.num_heads // tp
+    sizes = {
+        "hidden size": config.hidden_size,
+        "MLP width": -(-config.ffn_size // tp),
+        "attention width": heads * config.head_dim,
+        "QKV width": (heads + 2 * max(1, config.kv_heads // tp)) * config.head_dim,
+    }
+    for name, size in sizes.items():
+        require(
+            size % ALIGNMENT == 0,
+            f"train.fp8=true needs multiples of {ALIGNMENT}, but at parallel.tp={tp} a rank's {name} is {size}.",
+        )
+
+
+def use_fp8(model: GPTModel) -> None:
+    """For a model that passed `check_fp8` and that `ShardedAdam` will train: weight gradients go to `main_grad`."""
+    for layer in model.layers.modules():
+        if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
+            is_column = isinstance(layer, ColumnParallelLinear)
+            layer.__class__ = _Fp8Column if is_column else _Fp8Row
+            layer.fp8_matmul = _make_matmul(layer.weight, is_column and layer.bias is not None)  # type: ignore[assignment]
+
+
+class _Fp8Column(ColumnParallelLinear):
+    fp8_matmul: Matmul
+
+    def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:
+        # With TP, training is always sequence-parallel.
+        if not torch.is_grad_enabled() or (self.tp.size > 1 and not sequence_parallel):
+            return super().forward(x, sequence_parallel)
+        output = self.fp8_matmul(gather_rows(x, self.tp, partial_gradient=True), self.weight, self.bias)
+        # The adapter adds in place, which autograd forbids on a view that a custom function made.
+        return self._adapt(output.clone(), x, self.tp, sequence_parallel) if self.lora_groups else output
+
+
+class _Fp8Row(RowParallelLinear):
+    fp8_matmul: Matmul
+
+    def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:
+        if not torch.is_grad_enabled() or (self.tp.size > 1 and not sequence_parallel):
+            return super().forward(x, sequence_parallel)
+        output = self.fp8_matmul(x, self.weight, None)
+        if self.lora_groups:
+            output = self._adapt(output.clone(), x, ALONE, False)
+        total = sum_partials(output, self.tp, scatter=True)
+        return total if self.bias is None else total + self.bias
+
+
+def _make_matmul(like: Tensor, has_bias: bool) -> Matmul:
+    """A closure, so that transformer-engine's module stays out of the model's parameters and copies."""
+    te, recipes = _import_engine()
+    (rows, columns), recipe = like.shape, recipes.Float8CurrentScaling()
+    options = {"bias": has_bias, "params_dtype": like.dtype, "parallel_mode": None, "fuse_wgrad_accumulation": True}
+    linear = te.Linear(columns, rows, device="meta", **options)
+
+    def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        lent, extra = {"weight": weight} | ({} if bias is None else {"bias": bias}), -len(x) % ALIGNMENT
+        with te.autocast(enabled=True, recipe=recipe):
+            output = torch.func.functional_call(linear, lent, F.pad(x, (0, 0, 0, extra)) if extra else x)
+        return output[: len(x)] if extra else output
+
+    return matmul
+
+
+def _is_gpu(layout: Layout) -> bool:
+    return layout.device.type == "cuda"
+
+
+def _import_engine() -> tuple[Any, Any]:
+    try:
+        te = importlib.import_module("transformer_engine.pytorch")
+        recipes = importlib.import_module("transformer_engine.common.recipe")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UsageError(f"train.fp8=true needs transformer-engine[pytorch], which did not load: {error}") from None
+    require(hasattr(te, "autocast"), "train.fp8=true needs a newer transformer-engine, one that has te.autocast.")
+    return te, recipes

@@ -1,0 +1,152 @@
+"""Weights with the names and the layout of megatron-core's `GPTModel` at TP 1 and PP 1."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpt.errors import require
+from mpt.interop.config import MegatronConfig
+from mpt.interop.torch_dist import TorchDistFiles, find_torch_dist
+from mpt.models.config import GPTConfig
+from mpt.models.export import WholeWeights
+from mpt.models.families.family import Shapes, Stored
+from mpt.models.files import StoredReader, TensorFiles
+from mpt.models.pretrained import Pretrained, whole_shapes
+from mpt.parallel.weights import read_whole, write_safetensors
+
+WEIGHTS_FILE = "megatron.safetensors"
+INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")
+# Each name lacks its last word, "weight" or "bias".
+TRUNK = {
+    "embedding.word_embeddings.": "embedding",
+    "embedding.position_embeddings.": "positions",
+    "decoder.final_layernorm.": "final_norm",
+    "output_layer.": "head",
+}
+BLOCK = {
+    "input_layernorm.": ("attention_norm",),
+    "self_attention.linear_qkv.": ("attention.query", "attention.key", "attention.value"),
+    "self_attention.q_layernorm.": ("attention.query_norm",),
+    "self_attention.k_layernorm.": ("attention.key_norm",),
+    "self_attention.linear_proj.": ("attention.out",),
+    "pre_mlp_layernorm.": ("mlp_norm",),
+    "mlp.linear_fc1.": ("mlp.gate", "mlp.up"),
+    "mlp.linear_fc2.": ("mlp.down",),
+}
+# transformer-engine fuses each norm into the next linear. torch_dist folders use its names with either spec.
+FUSED_NORMS = {
+    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
+    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+}
+
+
+@dataclass(frozen=True)
+class Grouped(Stored):
+    """Each of `groups` runs of rows holds its share of every member in turn."""
+
+    groups: int = 1
+    unused_rows: int = 0
+    """Rows at the start of mpt's tensor that Megatron's lacks."""
+
+    def shape(self, shapes: Shapes) -> tuple[int, ...]:
+        rows, *columns = super().shape(shapes)
+        return (rows - self.unused_rows, *columns)
+
+    def join(self, members: Sequence[Tensor]) -> Tensor:
+        runs = [member.unflatten(0, (self.groups, -1)) for member in members]
+        return torch.cat(runs, 1).flatten(0, 1)[self.unused_rows :]
+
+    def read(self, lazy: Any, member: str, index: tuple[slice, ...], shapes: Shapes) -> Tensor:
+        whole = lazy[: self.shape(shapes)[0]]
+        whole = F.pad(whole, (0, 0, self.unused_rows, 0)) if self.unused_rows else whole
+        runs = whole.unflatten(0, (self.groups, -1)).split([shapes[each][0] // self.groups for each in self.members], 1)
+        return runs[self.members.index(member)].flatten(0, 1)[index]
+
+
+def check_expressible(origin: Pretrained) -> None:
+    config, model_type = origin.config, origin.hf_config.model_type
+    out_bias = config.attention_bias if config.attention_out_bias is None else config.attention_out_bias
+    uneven_biases = out_bias != config.mlp_bias or (out_bias and not config.attention_bias)
+    features = {
+        "ALiBi": config.alibi,
+        "a norm on the embeddings": config.embedding_norm,
+        "norms after the branches": config.post_norm,
+        "no final norm": not config.final_norm,
+        "projected embeddings": config.embedding_size not in (None, config.hidden_size),
+        "attention scaled by depth": config.scale_by_depth,
+        "biases in only one of the attention and the MLP": uneven_biases,
+    }
+    found = ", ".join(feature for feature, is_used in features.items() if is_used)
+    require(not found, f"megatron-core's GPTModel cannot express this {model_type} model, which has {found}.")
+
+
+def fuse_norm(name: str) -> str:
+    return next((name.replace(local, fused) for local, fused in FUSED_NORMS.items() if local in name), name)
+
+
+def megatron_tensors(shapes: Shapes, config: GPTConfig) -> Iterator[Grouped]:
+    """With the local spec's names."""
+    modules: dict[str, tuple[str, ...]] = {theirs: (ours,) for theirs, ours in TRUNK.items()}
+    for depth, (theirs, members) in itertools.product(range(config.num_layers), BLOCK.items()):
+        modules[f"decoder.layers.{depth}.{theirs}"] = tuple(f"layers.{depth}.{member}" for member in members)
+    for (name, members), kind in itertools.product(modules.items(), ("weight", "bias")):
+        if held := tuple(f"{member}.{kind}" for member in members if f"{member}.{kind}" in shapes):
+            groups = config.kv_heads if "linear_qkv" in name else 1
+            unused_rows = config.position_offset if members == ("positions",) else 0
+            yield Grouped(name + kind, held, groups=groups, unused_rows=unused_rows)
+
+
+def write_megatron(
+    weights: WholeWeights, origin: Pretrained, dtype: torch.dtype, options: MegatronConfig, folder: Path
+) -> None:
+    """A file for each block, and one for the rest, so that only that much is in memory."""
+    check_expressible(origin)
+    require("score.weight" not in weights.shapes, "megatron-core's GPTModel has no score head. Use format=hf.")
+
+    def filename(tensor: Grouped) -> str:
+        block = re.match(r"decoder\.layers\.(\d+)", tensor.name)
+        return f"megatron-{f'layer-{int(block[1]):03}' if block else 'trunk'}.safetensors"
+
+    weight_map: dict[str, str] = {}
+    for file, tensors in itertools.groupby(megatron_tensors(weights.shapes, origin.config), filename):
+        content = {}
+        for tensor in tensors:
+            joined = tensor.join([weights.whole(member, dtype) for member in tensor.members])
+            if tensor.name in VOCABULARY:
+                joined = F.pad(joined, (0, 0, 0, -len(joined) % options.vocab_multiple))
+            content[tensor.name if options.spec == "local" else fuse_norm(tensor.name)] = joined
+        write_safetensors(content, folder / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(content, file)
+    (folder / INDEX_FILE).write_text(json.dumps({"weight_map": weight_map}, indent=1))
+
+
+def holds_megatron(folder: Path) -> bool:
+    return bool(find_torch_dist(folder)) or any((folder / name).is_file() for name in (WEIGHTS_FILE, INDEX_FILE))
+
+
+class MegatronWeights:
+    """The weights in a torch_dist folder, or in safetensors with either spec's names, as mpt's whole tensors."""
+
+    def __init__(self, folder: Path, origin: Pretrained) -> None:
+        check_expressible(origin)
+        config, found = origin.config, find_torch_dist(folder)
+        files: Any = TorchDistFiles(found, fuse_norm) if found else TensorFiles(str(folder), (WEIGHTS_FILE,), fuse_norm)
+        for name in files.shapes.keys() & set(VOCABULARY):
+            rows, *columns = files.shapes[name]
+            files.shapes[name] = (min(rows, config.vocab_size), *columns)
+        self.shapes = whole_shapes(config)
+        stored = [replace(tensor, name=fuse_norm(tensor.name)) for tensor in megatron_tensors(self.shapes, config)]
+        self.reader = StoredReader(files, stored, self.shapes, ("_extra_state",))
+        self.dtype: torch.dtype = files.open("decoder.layers.0.mlp.linear_fc2.weight")[:1].dtype
+
+    def whole(self, name: str, dtype: torch.dtype) -> Tensor:
+        return read_whole(self.reader, name, self.shapes[name], dtype)
