@@ -5,6 +5,7 @@ A model is cut into PP x `virtual_stages` chunks, dealt round the ranks. So a mi
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -107,7 +108,7 @@ def _run_1f1b(stage: Stage, indices: Tensor, activation: Tensor, layout: Layout)
     pp, laps = layout.pp, layout.virtual_stages
     activation.requires_grad_()
     # Given shapes, a stage does not probe for them with a pass that would add to the gradients.
-    chunks: list = [
+    chunks = [
         PipelineStage(
             _StageModule(stage, lap, layout.starts_model(lap)),
             lap * pp.size + pp.rank,
@@ -119,6 +120,6 @@ def _run_1f1b(stage: Stage, indices: Tensor, activation: Tensor, layout: Layout)
         )
         for lap in range(laps)
     ]
-    kind, own = (ScheduleInterleaved1F1B, chunks) if laps > 1 else (Schedule1F1B, chunks[0])
-    schedule = kind(own, len(indices), loss_fn=lambda loss, _: loss, scale_grads=False)
+    kind: Any = ScheduleInterleaved1F1B if laps > 1 else Schedule1F1B
+    schedule = kind(chunks if laps > 1 else chunks[0], len(indices), loss_fn=lambda loss, _: loss, scale_grads=False)
     schedule.step(*([indices] if pp.is_first else []), index=indices, target=indices, return_outputs=False)

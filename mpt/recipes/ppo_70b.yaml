@@ -1,4 +1,4 @@
-# torchrun --nnodes 8 --nproc-per-node 8 ... -m mpt ppo ppo_70b: for eight or more nodes of eight 80 GB GPUs.
+# torchrun --nnodes 8 --nproc-per-node 8 ... -m mpt ppo ppo_70b: for 8, 12, 16 or more nodes of eight 80 GB GPUs.
 output: runs/ppo_70b
 model:
   path: meta-llama/Llama-3.1-70B-Instruct

@@ -1,0 +1,58 @@
+"""`mpt plan`."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from mpt.cli.keyed import Settings, read_settings
+from mpt.errors import require, require_choice
+from mpt.training.rl.config import GRPOConfig, PPOConfig
+from mpt.training.supervised.config import DPOConfig, PretrainConfig, RewardModelConfig, SFTConfig
+
+JOBS: dict[str, type] = {
+    "ppo": PPOConfig,
+    "grpo": GRPOConfig,
+    "sft": SFTConfig,
+    "reward": RewardModelConfig,
+    "dpo": DPOConfig,
+    "pretrain": PretrainConfig,
+}
+
+
+def plan(
+    gpus: Annotated[int, typer.Option(min=1, help="GPUs in all.")],
+    gpu_gib: Annotated[float, typer.Option(help="Memory of each.")],
+    settings: Settings = None,
+    job: Annotated[str | None, typer.Option(help=f"{', '.join(JOBS)}. By default the recipe's, or ppo.")] = None,
+    node_gpus: Annotated[int, typer.Option(min=1, help="GPUs a node.")] = 8,
+    tokens: Annotated[
+        int | None,
+        typer.Option(min=1, help="Length of a prompt in RL, or of an example. By default the data's limit, or 512."),
+    ] = None,
+) -> None:
+    """Show a run's memory, traffic and pipeline bubble, and recommend a layout. Needs no weights and no GPU."""
+    require(gpu_gib > 0, f"--gpu-gib must be above 0, not {gpu_gib}.")
+    job = job or _job_of(settings[0] if settings else "")
+    require_choice("--job", job, tuple(JOBS))
+    config: object = read_settings(settings, JOBS[job])
+    from mpt.planning.job import Cluster, Job
+    from mpt.planning.plan import Planner
+    from mpt.planning.report import report
+
+    planner = Planner(Job(config, tokens), Cluster(gpus, gpu_gib, node_gpus))
+    print(f"{job}: ", end="")
+    for line in report(planner):
+        print(line)
+
+
+def _job_of(source: str) -> str:
+    """A recipe's first line shows its command."""
+    from mpt.training.settings import RECIPES, recipe_names
+
+    text = (RECIPES / f"{source}.yaml").read_text() if source in recipe_names() else ""
+    return found[1] if (found := re.search(r"mpt (\w+)", text)) else "ppo"
+
+
+def add_to(app: typer.Typer) -> None:
+    app.command()(plan)

@@ -1,0 +1,110 @@
+"""What a rank holds for the whole run: the trainer's own models and optimizers, built on the meta device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mpt.algorithms.losses import LOSSES
+from mpt.data.tokenizer import loading
+from mpt.generation.engine import Engine
+from mpt.models.gpt import GPTModel
+from mpt.models.peft_format import PeftAdapter
+from mpt.models.pretrained import Pretrained, is_supported
+from mpt.models.roles import Actor, Critic, RewardModel
+from mpt.parallel.layout import Layout
+from mpt.planning.job import Job
+from mpt.training.learner import Learner
+from mpt.training.loader import ModelLoader
+from mpt.training.supervised.config import DPOConfig, RewardModelConfig
+
+
+class _ShapeLoader(ModelLoader):
+    """Opens no tokenizer and no weights: on the meta device, random ones cost nothing."""
+
+    def __init__(self, job: Job, layout: Layout) -> None:
+        config = job.config
+        # These two need a GPU, and keep the same tensors.
+        train, optim = replace(config.train, fp8=False), replace(config.optim, implementation="torch")
+        self.config, self.layout, self.origin = (
+            replace(config, train=train, optim=optim),
+            layout,
+            job.origin(config.model.path),
+        )
+        self.options, self._trained = {"dtype": job.dtype}, {}
+        self._imported = PeftAdapter(config.lora.path, self.origin) if config.lora.path else None
+
+    def _is_random(self, origin: Pretrained) -> bool:
+        return True
+
+
+@dataclass
+class Holdings:
+    models: dict[str, GPTModel] = field(default_factory=dict)
+    learners: list[Learner] = field(default_factory=list)
+    sizes: dict[tuple[str, str], int] = field(default_factory=dict)
+    """Bytes by role and kind. What roles share counts for the first of them."""
+    _seen: set[torch.UntypedStorage] = field(default_factory=set)
+
+    def add(self, role: str, model: nn.Module, learner: Learner | None = None) -> None:
+        self._count(role, "weights", model.parameters())
+        if isinstance(model, GPTModel):
+            self.models[role] = model
+            self._count("rotary", "tables", [] if model.rotary is None else [model.rotary])
+        if learner:
+            self.learners.append(learner)
+            buckets = learner.optimizer.buckets
+            self._count(role, "gradients", (bucket.gradients for bucket in buckets))
+            self._count(role, "optimizer", (tensor for bucket in buckets for tensor in bucket.state.values()))
+
+    def _count(self, role: str, kind: str, tensors: Iterable[Tensor]) -> None:
+        new = {tensor.untyped_storage() for tensor in tensors} - self._seen
+        self._seen |= new
+        self.sizes[role, kind] = self.sizes.get((role, kind), 0) + sum(storage.nbytes() for storage in new)
+
+
+def build_holdings(job: Job, layout: Layout, is_apart: bool = False) -> Holdings:
+    """`is_apart` gives those of `critic.ranks`."""
+    config, critic, loader, held = job.config, job.critic, _ShapeLoader(job, layout), Holdings()
+    if not is_apart:
+        name, role = ("reward", RewardModel) if isinstance(config, RewardModelConfig) else ("actor", Actor)
+        trained, learner = loader.trained(name, role, loader.origin, None, bool(critic and critic.on_actor))
+        held.add(name, trained.model, learner)
+    if critic and not critic.on_actor and is_apart == bool(critic.ranks):
+        learner = loader.trained("critic", Critic, job.origin(critic.path or config.model.path), None)[1]
+        held.add("critic", learner.model, learner)
+    if is_apart:
+        return held
+    needs_reference = job.is_rl and (config.algorithm.kl_coef > 0 or config.algorithm.loss not in LOSSES)
+    if needs_reference or isinstance(config, DPOConfig):
+        held.add("reference", loader.reference(trained, job.origin(config.reference.path or config.model.path)))
+    if job.is_rl and config.reward.model:
+        held.add("reward model", _reward_model(job, layout))
+    return held
+
+
+def _reward_model(job: Job, layout: Layout) -> nn.Module:
+    if is_supported(path := job.config.reward.model):
+        origin = job.origin(path)
+        return GPTModel(origin.config, layout, dtype=job.dtype, scores=origin.hf_config.num_labels)
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    with loading("a reward model", path), layout.device:
+        return AutoModelForSequenceClassification.from_config(AutoConfig.from_pretrained(path, trust_remote_code=False))
+
+
+def cache_bytes(job: Job, actor: GPTModel, budget: float) -> tuple[int, float]:
+    """The KV cache that the engine makes within `budget` bytes, and the share of its demand that this meets."""
+    rollout = job.config.rollout
+    engine = Engine(actor, config=replace(rollout, cache_gib=2**20))
+    prompts = min(-(-rollout.prompts_per_step // actor.layout.dp.size), rollout.max_batch)
+    for prompt in range(prompts):
+        ids = np.resize(divmod(prompt, actor.config.vocab_size), job.tokens)
+        engine.add(ids, rollout.sampling(stop=()), 0)
+    cache, demand = engine.cache, engine.scheduler.demand()
+    # No budget is less than one sample needs.
+    cache.budget_gib = max(budget, engine.scheduler.waiting[0].most_pages * cache.page_bytes) / 2**30
+    cache.reserve(demand)
+    return sum(tensor.nbytes for layer in cache.layers for tensor in layer), cache.capacity / demand

@@ -1,0 +1,117 @@
+"""A run's work when every sample has its full length, and the ranks that share it."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpt.data.packing import Extents
+from mpt.errors import require
+from mpt.models.pretrained import Pretrained
+from mpt.models.scoring import microbatch_runs
+from mpt.parallel.axis import Axis
+from mpt.parallel.layout import Layout
+from mpt.training.rl.config import CriticConfig, RLConfig
+from mpt.training.runtime import DTYPES
+from mpt.training.supervised.config import DPOConfig, PretrainConfig, RewardModelConfig
+
+ASSUMED_TOKENS = 512
+
+
+class _AbsentPeers(Axis):
+    def start_gather(self, part: Tensor, out: Tensor | None = None) -> Any:
+        done = torch.futures.Future[None]()
+        done.set_result(None)
+        return out, done
+
+
+class Grid(NamedTuple):
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    laps: int = 1
+
+    def layout(self, stage: int = 0) -> Layout:
+        """Of a stage's first rank, on the meta device. Its other ranks hold tensors of the same sizes."""
+        axes = Axis(self.tp), Axis(self.pp, stage), _AbsentPeers(self.dp)
+        return Layout(torch.device("meta"), *axes, virtual_stages=self.laps)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The micro-batches of the busiest replica."""
+
+    count: int
+    filled: int
+    """Those that are not empty."""
+    rows: int
+    """Of the longest."""
+    scored: int
+    """Its rows that reach the head."""
+
+    def bubble(self, grid: Grid) -> float:
+        """The share of an update in which a stage waits, if all chunks cost the same."""
+        return 1 - self.filled / (self.count + (grid.pp - 1) / grid.laps)
+
+
+class Job:
+    """`tokens` is the length of a prompt in RL, and otherwise that of an example."""
+
+    def __init__(self, config: Any, tokens: int | None = None) -> None:
+        require(config.model.path, "Set model.path to a hub id or a folder with a config.json, or name a recipe.")
+        self.config, self.is_rl = config, isinstance(config, RLConfig)
+        self.origin = functools.cache(Pretrained)
+        self.model = self.origin(config.model.path).config
+        self.dtype = DTYPES.get(config.train.precision, torch.bfloat16)
+        self.critic: CriticConfig | None = getattr(config, "critic", None)
+        self.new_tokens = config.rollout.max_new_tokens if self.is_rl else 0
+        room = self.model.max_positions - self.new_tokens
+        keyed = (vars(config.data).get(key) for key in ("max_prompt_tokens", "max_tokens", "sequence_length"))
+        usual = room if isinstance(config, PretrainConfig) else ASSUMED_TOKENS
+        self.tokens = tokens or min(room, next(filter(None, keyed), usual))
+        require(
+            0 < self.tokens <= room,
+            f"Samples do not fit the model's {self.model.max_positions} positions. "
+            "Lower --tokens or rollout.max_new_tokens.",
+        )
+        self.minibatches = config.algorithm.minibatches if self.is_rl else 1
+        self.updates = self.minibatches * (config.algorithm.epochs if self.is_rl else 1)
+        self.samples = self._samples()
+
+    def share(self, grid: Grid, microbatch_tokens: int, parts: int = 1) -> Pass:
+        """Of one of `parts` equal parts of a step's samples."""
+        part = self.samples[: -(-len(self.samples) // parts)]
+        own = part[part.split(grid.dp)[0]]
+        runs = [own[run] for run in microbatch_runs(own, microbatch_tokens, grid.layout())]
+        return Pass(len(runs), sum(map(bool, runs)), runs[0].total, int(runs[0].own.sum()))
+
+    def _samples(self) -> Extents:
+        config, is_paired = self.config, isinstance(self.config, DPOConfig | RewardModelConfig)
+        if self.is_rl:
+            groups, size = config.rollout.prompts_per_step, config.rollout.samples_per_prompt
+        else:
+            groups, size = config.train.batch_size, 1 + is_paired
+        shared, own = (self.tokens - 1, self.new_tokens) if self.is_rl else (0, self.tokens)
+        index = np.arange(groups * size)
+        return Extents(index // size, np.full_like(index, shared), np.full_like(index, own), index % size * is_paired)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    gpus: int
+    gpu_gib: float
+    node_gpus: int = 8
+
+    def grid(self, ranks: int, tp: int, pp: int, laps: int = 1) -> Grid:
+        require(
+            ranks > 0 and ranks % (tp * pp) == 0,
+            f"TP {tp} x PP {pp} needs a multiple of {tp * pp} GPUs, but has {max(ranks, 0)}.",
+        )
+        require(
+            self.gpus <= self.node_gpus or self.node_gpus % tp == 0,
+            f"A TP group of {tp} ranks would span nodes of {self.node_gpus}.",
+        )
+        return Grid(tp, pp, ranks // (tp * pp), laps)

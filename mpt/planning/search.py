@@ -1,0 +1,84 @@
+"""Finds the layout that fits and wastes least."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from mpt.errors import UsageError
+from mpt.parallel.pipeline import deal_layers
+from mpt.planning.activations import update_bytes
+from mpt.planning.job import Grid
+from mpt.planning.plan import Choice, Planner, Ranks
+
+# Matmuls with fewer rows leave a GPU idle.
+FEWEST_MICROBATCH_TOKENS = 2048
+RECOMPUTE_COST = 4 / 3
+MOST_GPUS = 1 << 14
+
+
+def recommend(planner: Planner) -> tuple[Choice, list[Ranks]] | None:
+    """Least waste first; then no offload, the fewest ranks a replica, and the largest micro-batches."""
+    ranked = []
+    for choice in _choices(planner):
+        with contextlib.suppress(UsageError):
+            grid = planner.grid(choice)
+            if _least_bytes(planner, choice, grid) <= planner.usable:
+                simplicity = bool(choice.offload), grid.tp * grid.pp, grid.laps, -choice.microbatch_tokens
+                ranked.append((round(_waste(planner, choice, grid), 1), simplicity, choice))
+    for *_, choice in sorted(ranked):
+        # The other models may not split as the actor does.
+        with contextlib.suppress(UsageError):
+            if planner.fits(planner.plan_apart(choice)) and planner.fits(plans := planner.plan(choice)):
+                return choice, plans
+    return None
+
+
+def enough_gpus(planner: Planner) -> tuple[int, Choice] | None:
+    """The first doubling of the GPUs, those of `critic.ranks` aside, on which the run fits."""
+    if planner.apart and not _critic_can_fit(planner):
+        return None
+    gpus = max(1, planner.cluster.gpus - planner.apart)
+    # A power of two, since an odd count may never split.
+    gpus = 1 << gpus.bit_length()
+    while gpus <= MOST_GPUS:
+        if found := recommend(Planner(planner.job, replace(planner.cluster, gpus=gpus + planner.apart))):
+            return gpus + planner.apart, found[0]
+        gpus *= 2
+    return None
+
+
+def _critic_can_fit(planner: Planner) -> bool:
+    with contextlib.suppress(UsageError):
+        return planner.fits(planner.plan_apart(planner.given._replace(microbatch_tokens=1, recompute=True)))
+    return False
+
+
+def _choices(planner: Planner) -> Iterator[Choice]:
+    layers, given = planner.job.model.num_layers, planner.given.microbatch_tokens
+    sizes = [given >> shift for shift in range(4) if not shift or given >> shift >= FEWEST_MICROBATCH_TOKENS]
+    for tp, pp, laps in product(range(1, planner.cluster.node_gpus + 1), range(1, layers + 1), (1, 2, 4)):
+        if (planner.cluster.gpus - planner.apart) % (tp * pp) == 0 and (laps == 1 or 1 < pp <= layers / (2 * laps)):
+            for rest in product(sizes, (False, True), (False, True) if planner.job.is_rl else [None]):
+                yield Choice(tp, pp, laps, *rest)
+
+
+def _least_bytes(planner: Planner, choice: Choice, grid: Grid) -> float:
+    """A perfect split of one process's needs, which rules most layouts out without building them."""
+    job, (whole,) = planner.job, planner.holdings(Grid(), False)
+    held = sum(size / (grid.dp if kind == "optimizer" else 1) for (_, kind), size in whole.sizes.items())
+    update = job.share(grid, choice.microbatch_tokens, job.minibatches)
+    passing = update_bytes(whole.learners[0].model, update, choice.recompute)
+    return (max(held, passing) if choice.offload else held + passing) / (grid.tp * grid.pp)
+
+
+def _waste(planner: Planner, choice: Choice, grid: Grid) -> float:
+    """An update's length on the busiest rank, over that of a perfectly even split with nothing computed twice."""
+    job, model = planner.job, planner.job.model
+    update = job.share(grid, choice.microbatch_tokens, job.minibatches)
+    chunks = deal_layers(model.num_layers, model.head_cost, grid.pp * grid.laps)
+    costs = [
+        sum(map(len, chunks[rank :: grid.pp])) + model.head_cost * (rank == grid.pp - 1) for rank in range(grid.pp)
+    ]
+    rows = update.rows * update.filled * grid.dp * job.minibatches / job.samples.total
+    return rows * max(costs) * grid.pp / sum(costs) / (1 - update.bubble(grid)) * RECOMPUTE_COST**choice.recompute

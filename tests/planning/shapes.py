@@ -1,0 +1,50 @@
+"""The config.json of models that the recipes name, and ranks that have no peers."""
+
+import contextlib
+import json
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mpt.parallel.axis import Axis
+from mpt.parallel.layout import Layout, _group_table
+
+_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_LLAMA = {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 131072}
+_QWEN = {"model_type": "qwen2", "vocab_size": 151936, "max_position_embeddings": 32768, "tie_word_embeddings": True}
+SHAPES = {
+    "0.5b": _QWEN | dict(zip(_KEYS, (896, 4864, 24, 14, 2), strict=True)),
+    "8b": _LLAMA | dict(zip(_KEYS, (4096, 14336, 32, 32, 8), strict=True)),
+    "70b": _LLAMA | dict(zip(_KEYS, (8192, 28672, 80, 64, 8), strict=True)),
+}
+
+
+def config_folder(folder, fields):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(fields))
+    return str(folder)
+
+
+class _ReadsOne(TorchDispatchMode):
+    """A meta tensor has no values, yet torch's schedules and the gradient norm each read one."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return 1 if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta else op(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def lone_rank(grid, stage):
+    """The layout of a stage's first rank, on the meta device, with torch's fake process group."""
+    size, rank = grid.tp * grid.pp * grid.dp, stage * grid.tp * grid.dp
+    dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=size)
+    try:
+        axes = {}
+        for name, rows in _group_table(torch.arange(size).reshape(grid.pp, grid.dp, grid.tp).numpy()).items():
+            if len(own := next((row for row in rows.tolist() if rank in row), [])) > 1:
+                axes[name] = Axis(len(own), own.index(rank), dist.new_group(own))
+        with _ReadsOne():
+            yield Layout(torch.device("meta"), **axes, virtual_stages=grid.laps)
+    finally:
+        dist.destroy_process_group()

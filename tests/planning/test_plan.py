@@ -1,0 +1,146 @@
+"""The planner's exact figures against a real trainer's tensors, and the command."""
+
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from mpt import Layout, PPOTrainer
+from mpt.cli.main import build_app
+from mpt.parallel.config import ParallelConfig
+from mpt.planning.job import Cluster, Job
+from mpt.planning.plan import Planner
+from tests.planning.shapes import SHAPES, config_folder
+from tests.ranks import run_ranks
+from tests.tiny import ppo_config, ppo_settings, save_model
+
+
+def size_of(tensors):
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor is not None]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def measure(config):
+    """What a real trainer holds in an update and while it generates, by kind."""
+    critic = config.critic
+    apart = (critic.ranks, ParallelConfig(critic.tp, critic.pp)) if critic.ranks else None
+    layout = Layout.create(config.parallel, Layout().device, apart)
+    prompts = [letter * 20 for letter in "abcdefgh"]
+    trainer = PPOTrainer(config, prompts=prompts, layout=layout)
+    reward = trainer.source and trainer.source.scorer.model
+    models = [*(each.model for each in trainer.learners), *filter(None, [trainer.reference, reward and reward.model])]
+    buckets = [bucket for each in trainer.learners for bucket in each.optimizer.buckets]
+
+    def held():
+        weights = [weight for model in models for weight in model.parameters()]
+        gradients = [bucket.gradients for bucket in buckets]
+        state = [tensor for bucket in buckets for tensor in bucket.state.values()]
+        optimizer = size_of(weights + gradients + state) - size_of(weights + gradients)
+        return {"weights": size_of(weights), "gradients": size_of(gradients), "optimizer": optimizer}
+
+    found = {"update": held()}
+    if trainer.source:
+        with trainer._optimizer_state.parked():
+            trainer.source.stream.take(0)
+            cache = trainer.source.collector.engine.engine.cache
+            found["generate"] = held() | {"cache": size_of(each for layer in cache.layers for each in layer)}
+    trainer.close()
+    return layout.placement, layout.pp.rank, found
+
+
+def measure_all(configs):
+    return list(map(measure, configs))
+
+
+def assert_exact(config, results):
+    planner = Planner(Job(config, tokens=20), Cluster(len(results), 80))
+    plans = planner.plan(planner.given)
+    for placement, stage, found in results:
+        for phase, kinds in found.items():
+            planned = plans[placement].stages[stage][phase]
+            assert {kind: sum(v for name, v in planned.items() if name.endswith(kind)) for kind in kinds} == kinds
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plan")
+    changes = {"reward.model": save_model(folder / "reward", "gpt2", labels=1), "rollout.prompts_per_step": 4}
+    return ppo_settings(folder) | changes | {"rollout.max_new_tokens": 2, "train.precision": "bf16"}
+
+
+SHARED = {"reference.path": None, "critic.path": None}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"train.precision": "fp32", "rollout.max_batch": 5},
+        {"train.offload": True, "rollout.cache_gib": 2e-5},
+        SHARED | {"lora.rank": 2, "train.offload": True},
+        SHARED | {"model.num_layers_unfrozen": 1, "critic.on_actor": True},
+        {"algorithm.kl_coef": 0},
+    ],
+    ids=str,
+)
+def test_weights_optimizer_and_cache_are_exact(settings, changes):
+    config = ppo_config(settings | changes)
+    assert_exact(config, [measure(config)])
+
+
+def test_they_are_exact_on_every_rank(settings):
+    layouts = [
+        {"parallel.pp": 2, "parallel.virtual_stages": 2},
+        SHARED | {"parallel.tp": 2, "parallel.pp": 2, "lora.rank": 2},
+        {"critic.ranks": 2, "critic.tp": 2, "train.offload": True},
+    ]
+    configs = [ppo_config(settings | layout) for layout in layouts]
+    for config, results in zip(configs, zip(*run_ranks(4, measure_all, configs), strict=True), strict=True):
+        assert_exact(config, results)
+
+
+def plan(folder, shape, *words):
+    result = CliRunner().invoke(build_app(), ["plan", *words, f"model.path={config_folder(folder, SHAPES[shape])}"])
+    return result.output if result.exit_code == 0 else str(result.exception)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shape", "gpus"),
+    [("gsm8k_ppo", "0.5b", 1), ("gsm8k_grpo", "0.5b", 1), ("ppo_8b", "8b", 8), ("ppo_70b", "70b", 64)],
+)
+def test_recipes_fit_the_gpus_that_they_name(tmp_path, recipe, shape, gpus):
+    # The cards that are sold as 80 GB have 79 GiB or a little more.
+    text = plan(tmp_path, shape, recipe, f"--gpus={gpus}", "--gpu-gib=79")
+    assert text.count("Fits:") and "Does not fit" not in text and "cannot run" not in text, text
+    assert ("critic weights" in text) == ("ppo" in recipe)
+
+
+def test_a_classifier_of_another_family_is_whole_on_every_rank(tmp_path):
+    reward = config_folder(tmp_path / "reward", {"model_type": "distilbert"})
+    model = config_folder(tmp_path, SHAPES["0.5b"] | {"num_hidden_layers": 1})
+    config = ppo_config({"model.path": model, "reward.model": reward, "parallel.tp": 2})
+    planner = Planner(Job(config), Cluster(2, 80))
+    # DistilBERT with a head for two labels has this many weights.
+    assert planner.plan(planner.given)[0].stages[0]["reward"]["reward model weights"] == 4 * 66_955_010
+
+
+def test_a_recommendation_can_be_pasted(tmp_path):
+    words = "--job=dpo", "--gpus=4", "--gpu-gib=8"
+    text = plan(tmp_path, "0.5b", *words, "parallel.tp=4")
+    assert "cannot split 14 query heads" in text
+    keys = re.search("Recommended: (.*)", text)[1]
+    text = plan(tmp_path, "0.5b", *words, *keys.split())
+    assert f"As configured: {keys}\n" in text
+    assert "Fits:" in text and "reference weights" in text
+
+
+def test_it_says_what_would_fit(tmp_path):
+    text = plan(tmp_path, "0.5b", "--job=sft", "--gpus=1", "--gpu-gib=8")
+    assert "Does not fit" in text and "No layout fits" in text and "lora.rank=16" in text
+    assert re.search(r"It fits \d+ of them, with parallel.tp=", text)
+
+
+@pytest.mark.parametrize(
+    ("word", "message"), [("--job=rl", "--job"), ("--tokens=40000", "32768 positions"), ("--gpu-gib=0", "above 0")]
+)
+def test_mistakes_are_named(tmp_path, word, message):
+    assert message in plan(tmp_path, "0.5b", "--gpus=1", "--gpu-gib=8", word)

@@ -1,0 +1,148 @@
+"""Real updates on the meta device, with the Triton path's launches intercepted, against the planner's estimates."""
+
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.jit import KernelInterface
+
+from mpt import load_config
+from mpt.algorithms.losses import ppo_loss
+from mpt.data.sample import Sample
+from mpt.models.scoring import forward_scores, make_microbatches
+from mpt.planning.activations import forward_bytes, update_bytes
+from mpt.planning.holdings import build_holdings
+from mpt.planning.job import Cluster, Grid, Job
+from mpt.planning.plan import Planner
+from mpt.training.minibatches import Minibatch
+from mpt.training.objectives import PolicyObjective, ValueObjective
+from tests.gpu_path.host_syncs import tensors_in
+from tests.gpu_path.test_host_syncs import SERIES
+from tests.planning.shapes import SHAPES, config_folder, lone_rank
+
+LLAMA = SHAPES["8b"] | {"num_hidden_layers": 4, "vocab_size": 32000}
+MODELS = {
+    "llama": LLAMA,
+    "qwen2": SHAPES["0.5b"] | {"num_hidden_layers": 3},
+    "qwen3": LLAMA | {"model_type": "qwen3", "hidden_size": 2048, "intermediate_size": 6144, "vocab_size": 4096},
+    "gpt2": {"model_type": "gpt2", "n_layer": 3, "n_positions": 2048, "vocab_size": 4096},
+    "opt": {"model_type": "opt", "num_hidden_layers": 3, "vocab_size": 4096},
+    "bloom": {"model_type": "bloom", "n_layer": 3, "hidden_size": 1024, "n_head": 16, "vocab_size": 4096},
+}
+
+
+class Meter(TorchDispatchMode):
+    """The peak of the bytes that were allocated inside and are still alive, and the bytes sent on each group."""
+
+    def __init__(self):
+        super().__init__()
+        self.live = self.peak = 0
+        self.sent = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result, given = op(*args, **kwargs or {}), tensors_in(args, kwargs)
+        for storage in {each.untyped_storage() for each in tensors_in(result) if each.is_meta}:
+            if all(storage is not each.untyped_storage() for each in given):
+                self._change(storage.nbytes())
+                weakref.finalize(storage, self._change, -storage.nbytes())
+        if op.namespace == "c10d" and op._opname != "recv_":
+            group = dist.ProcessGroup.unbox(args[[each.name for each in op._schema.arguments].index("process_group")])
+            ring = (group.size() - 1) / group.size()
+            factor = {"send": 1, "allreduce_": 2 * ring}.get(op._opname, ring)
+            self.sent[group.group_name] = self.sent.get(group.group_name, 0) + factor * max(x.nbytes for x in given)
+        return result
+
+    def _change(self, size):
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+@pytest.fixture(autouse=True)
+def gpu_path(monkeypatch):
+    # CUDA adds this product in place; the meta device would make a temporary.
+    for module in ("mpt.parallel.functions", "mpt_kernels.head.linear"):
+        monkeypatch.setattr(f"{module}.add_product", lambda total, a, b: None)
+    monkeypatch.setattr("mpt.models.gpt.resolve_backend", lambda backend, device: "triton")
+    # Launches are dropped, since a record of them would keep their tensors alive.
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: lambda *args, **kwargs: None)
+
+
+def make_job(folder, fields, samples, **keys):
+    keys = {key.replace("__", "."): value for key, value in keys.items()}
+    settings = {"model.path": config_folder(folder, fields), "rollout.prompts_per_step": samples}
+    settings |= {"rollout.max_new_tokens": 768, "algorithm.minibatches": 1, "algorithm.epochs": 1}
+    return Job(load_config(None, settings | keys), tokens=257)
+
+
+def pack(job, count, layout):
+    ids = np.zeros(job.new_tokens, np.int64)
+    samples = [Sample(np.zeros(job.tokens, np.int64), ids, ids == 0, group) for group in range(count)]
+    for sample in samples:
+        sample.series = dict.fromkeys(SERIES, np.zeros(len(ids), np.float32))
+    minibatch = Minibatch(samples, count * len(ids), count)
+    objectives = {"actor": PolicyObjective(ppo_loss, 1.0, minibatch), "critic": ValueObjective(0.2, 0.5, minibatch)}
+    return make_microbatches(samples, job.config.train.microbatch_tokens, layout), objectives
+
+
+@pytest.mark.parametrize(
+    ("model", "grid", "stage", "keys"),
+    [
+        *((model, Grid(), 0, {}) for model in MODELS),
+        ("llama", Grid(tp=4), 0, {}),
+        ("llama", Grid(), 0, {"train__recompute": True}),
+        ("llama", Grid(tp=8), 0, {"train__recompute": True}),
+        ("gpt2", Grid(tp=2), 0, {"train__recompute": True}),
+        ("qwen2", Grid(tp=2), 0, {"lora__rank": 16}),
+        ("llama", Grid(), 0, {"lora__rank": 16, "lora__targets": ["q_proj", "v_proj"]}),
+        ("llama", Grid(), 0, {"model__num_layers_unfrozen": 2}),
+        ("llama", Grid(tp=2, pp=2), 0, {}),
+        ("llama", Grid(pp=2, laps=2), 0, {}),
+        ("llama", Grid(pp=2), 1, {"train__recompute": True}),
+    ],
+    ids=str,
+)
+def test_activations_are_within_a_fifth_of_the_measured_peak(tmp_path, model, grid, stage, keys):
+    count = 4 if grid.pp == 1 else 8 * grid.laps
+    job = make_job(tmp_path, MODELS[model], count, **keys)
+    batch = job.share(grid, 4096)
+    with lone_rank(grid, stage) as layout:
+        microbatches, objectives = pack(job, count, layout)
+        assert (batch.count, batch.rows) == (len(microbatches), len(microbatches[0].batch.ids))
+        for learner in build_holdings(job, layout).learners:
+            with Meter() as meter:
+                learner.backward(microbatches, objectives[learner.name])
+            estimate = update_bytes(learner.model, batch, job.config.train.recompute)
+            assert estimate == pytest.approx(meter.peak, rel=0.2), learner.name
+
+
+def test_forward_passes_are_within_a_fifth_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros(0))
+    for name, grid in (("llama", Grid()), ("llama", Grid(tp=4)), ("qwen2", Grid()), ("gpt2", Grid(tp=2))):
+        job = make_job(tmp_path / name, MODELS[name], 4)
+        with lone_rank(grid, 0) as layout:
+            for learner in build_holdings(job, layout).learners:
+                with Meter() as meter:
+                    forward_scores(learner.model, pack(job, 4, layout)[0])
+                assert forward_bytes(learner.model, job.share(grid, 4096)) == pytest.approx(meter.peak, rel=0.2), name
+
+
+@pytest.mark.parametrize("stage", [0, 15])
+def test_one_of_512_ranks_updates_a_70b_model(tmp_path, stage):
+    grid = Grid(tp=8, pp=16, dp=4)
+    job = make_job(tmp_path, SHAPES["70b"], 64, critic__ranks=8, algorithm__kl_coef=0)
+    planner = Planner(job, Cluster(520, 80))
+    with lone_rank(grid, stage) as layout:
+        assert layout.world.size == 512
+        (learner,) = (held := build_holdings(job, layout)).learners
+        microbatches, objectives = pack(job, 16, layout)
+        with Meter() as meter:
+            learner.backward(microbatches, objectives["actor"])
+            learner.optimizer.step(1e-6)
+        sent = {axis: meter.sent[getattr(layout, axis.lower()).group.group_name] for axis in ("TP", "PP", "DP")}
+    assert learner.optimizer.counters.updates == 1
+    assert len(learner.model.layers) == (4 if stage else 6)
+    assert update_bytes(learner.model, job.share(grid, 4096), False) == pytest.approx(meter.peak, rel=0.2)
+    assert planner._traffic(held, grid, recompute=False, generates=False) == pytest.approx(sent, rel=0.06)
