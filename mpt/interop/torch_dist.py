@@ -4,6 +4,7 @@ import contextlib
 import io
 import pickle
 import re
+import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,12 +35,20 @@ RECORDS = {
     "pathlib._local": ("PosixPath",),
     "builtins": ("getattr",),  # Some releases of Python 3.11 pickle an enum's members with it.
 }
+# With these arguments of Megatron-LM's, tensors of the usual shapes mean something that no family here expresses.
+OTHER_MEANINGS = (
+    *("apply_layernorm_1p", "layernorm_zero_centered_gamma", "rotary_interleaved"),
+    *("apply_residual_connection_post_layernorm", "squared_relu"),
+)
 
 
 class _Record:
     """Takes the place of each listed class and function. It keeps named fields, and does nothing."""
 
     def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setitem__(self, *_: Any) -> None:
         pass
 
     def __setstate__(self, state: Any) -> None:
@@ -54,6 +63,24 @@ class _MetadataUnpickler(pickle.Unpickler):
         if is_dtype or name in RECORDS.get(module, ()):
             return _Record
         raise pickle.UnpicklingError(f"it names {f'{module}.{name}'!r}, and mpt runs no pickled code")
+
+
+class _ArgumentsUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _Record
+
+    def persistent_load(self, _: Any) -> None:
+        """Tensors are not needed."""
+
+
+def _check_arguments(path: Path) -> None:
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        content = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+        state = _ArgumentsUnpickler(io.BytesIO(content)).load()
+    arguments = state.get("args") if isinstance(state, dict) else None
+    flags = [f"--{name.replace('_', '-')}" for name in OTHER_MEANINGS if getattr(arguments, name, False)]
+    flags += ["--rotary-percent"] * (getattr(arguments, "rotary_percent", 1) != 1)
+    require(not flags, f"{path.parent} was trained with {' and '.join(flags)}, which mpt's models cannot express.")
 
 
 @dataclass(frozen=True)
@@ -84,6 +111,8 @@ class TorchDistFiles:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._chunks: dict[str, list[_Chunk]] = {}
         self._stored_shapes: dict[str, tuple[int, ...]] = {}
+        if (folder / "common.pt").is_file():
+            _check_arguments(folder / "common.pt")
         with _reading(folder / METADATA_FILE), (folder / METADATA_FILE).open("rb") as file:
             metadata = _MetadataUnpickler(file).load()
             places = {(key.fqn, getattr(key, "offset", None)): place for key, place in metadata.storage_data.items()}

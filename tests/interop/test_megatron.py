@@ -1,9 +1,11 @@
 """Weights to and from megatron-core, proved by its own forward pass and its own saver."""
 
+import argparse
 import json
 import os
 import pickle
 import shutil
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -189,6 +191,13 @@ def assert_refused(folder, saved, message):
     with pytest.raises(UsageError, match=message):
         export(folder, folder.with_name("out"), architecture=saved[0] / "hf")
     assert not list(folder.parent.glob("*out*"))
+
+
+@pytest.mark.parametrize("arguments", [{"rotary_interleaved": True}, {"rotary_percent": 0.5}], ids=str)
+def test_arguments_that_change_the_weights_meaning_are_refused(arguments, copied, saved):
+    namespace = argparse.Namespace(params_dtype=torch.bfloat16, **arguments)
+    torch.save({"args": namespace, "rng": OrderedDict(state=torch.ones(2))}, copied / "common.pt")
+    assert_refused(copied, saved, "trained with --rotary-")
 
 
 def test_code_in_the_metadata_does_not_run(copied, saved, tmp_path):
