@@ -1,0 +1,149 @@
+"""Times whole training steps of mpt and of TRL, in turn, in fresh processes, on the same work.
+
+    python tools/benchmark.py [WORKLOAD ...] [--ppo-peer FOLDER] [--out FOLDER]
+
+TRL dropped PPO after 1.12, so the PPO rows need `pip install --no-deps --target FOLDER trl==1.12.0`.
+"""
+
+import argparse
+import dataclasses
+import importlib
+import itertools
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT))
+
+from tools import model_shapes  # noqa: E402
+from tools.step_benchmark.workloads import CPU, GPU, WORDS, WORKLOADS, Workload  # noqa: E402
+
+# Without these, glibc costs the peer much of its time in page faults.
+PEER_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
+GOOD_SENTIMENT = 0.85
+
+
+def run_here(task: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    work, steps = Workload(**task["work"]), task["steps"]
+    with tempfile.TemporaryDirectory() as scratch:
+        path, words = work.model, WORDS
+        if work.model in model_shapes.SHAPES:
+            path, words = str(model_shapes.write_config(Path(scratch), work.model)), list(map(str, range(1, 200)))
+            model_shapes.write_tokenizer(Path(scratch), work.model)
+        rows = work.rows(steps, words)
+        if work.is_sentiment:
+            rows = [{"prompt": line} for line in (ROOT / "mpt/recipes/sentiment_train.txt").read_text().splitlines()]
+        side = importlib.import_module(f"tools.step_benchmark.with_{task['side']}")
+        result = side.run(work, path, rows, steps, task["seed"], task["settings"])
+    on_gpu = torch.cuda.is_available()
+    peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return result | {"peak_gib": peak / 2**30}
+
+
+def measure(side: str, work: Workload, options: argparse.Namespace, settings: list[str]) -> dict[str, Any]:
+    """The first step warms up. The time of a step is the median of the others."""
+    environment = os.environ | (PEER_ALLOCATOR if side == "trl" and not settings else {})
+    if side == "trl" and work.job == "ppo" and options.ppo_peer:
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, (options.ppo_peer, os.environ.get("PYTHONPATH"))))
+    task = {"side": side, "work": dataclasses.asdict(work), "steps": options.steps + 1, "seed": options.seed}
+    start = time.time()
+    command = [sys.executable, __file__, "--task", json.dumps(task | {"settings": settings})]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if child.returncode:
+        return {"error": (child.stderr.strip().splitlines() or [f"exit code {child.returncode}"])[-1]}
+    result = json.loads(child.stdout.splitlines()[-1])
+    marks = result.pop("marks")
+    seconds = [after - before for before, after in itertools.pairwise(marks)]
+    good = [step for step, reward in enumerate(result["rewards"], 1) if (reward or 0) >= GOOD_SENTIMENT]
+    if work.is_sentiment and good:
+        result |= {"steps_to_goal": good[0], "seconds_to_goal": marks[good[0]] - marks[0]}
+    return result | {"start_seconds": marks[0] - start, "seconds": seconds, "step": statistics.median(seconds[1:])}
+
+
+def report(name: str, work: Workload, results: dict[str, dict[str, Any]]) -> None:
+    print(f"{name}:")
+    for side, result in results.items():
+        if "error" in result:
+            print(f"  {side:9} failed: {result['error']}")
+            continue
+        timed = result["seconds"][1:]
+        facts = [f"{result['step']:6.2f} s a step ({min(timed):.2f} to {max(timed):.2f})"]
+        facts += [f"start {result['start_seconds']:.1f} s", f"peak {result['peak_gib']:.2f} GiB"]
+        if floor := result.get("floor_seconds"):
+            facts.append(f"{result['step'] / floor:.2f}x the FLOP floor of {floor:.2f} s")
+        if "steps_to_goal" in result:
+            facts.append(
+                f"reward {GOOD_SENTIMENT} after {result['steps_to_goal']} steps, {result['seconds_to_goal']:.1f} s"
+            )
+        print(f"  {side:9}", ", ".join(facts))
+        if phases := result.get("phases", [])[1:]:
+            medians = {phase: statistics.median(step[phase] for step in phases) for phase in phases[0]}
+            print(
+                " " * 11, ", ".join(f"{phase} {s:.2f}" for phase, s in medians.items() if phase != "step" and s > 0.005)
+            )
+    if all("step" in results.get(side, ()) for side in ("mpt", "trl")):
+        ratio = results["trl"]["step"] / results["mpt"]["step"]
+        print(
+            f"  {ratio:.2f}x TRL {results['trl']['version']}; the target of {work.target}x is",
+            "met" if ratio >= work.target else "MISSED",
+        )
+    sys.stdout.flush()
+
+
+def plot(everything: dict[str, dict[str, dict[str, Any]]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    names = [name for name, sides in everything.items() if all("step" in sides.get(s, ()) for s in ("mpt", "trl"))]
+    ours, theirs = ([everything[name][side]["step"] for name in names] for side in ("mpt", "trl"))
+    figure = Figure(figsize=(7, 1.2 + 0.45 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    axes.barh([row + 0.2 for row in range(len(names))], theirs, 0.4, label="TRL", color="#9aa0a6")
+    bars = axes.barh([row - 0.2 for row in range(len(names))], ours, 0.4, label="mpt", color="#1a66cc")
+    axes.bar_label(bars, [f"{peer / own:.1f}x" for own, peer in zip(ours, theirs, strict=True)], padding=3)
+    axes.set(yticks=range(len(names)), yticklabels=names, xlabel="seconds a step", ylim=(len(names) - 0.5, -0.5))
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; or cpu, or gpu")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--sides", default="mpt,trl", help="of mpt, trl and autocast, which is TRL with fp32 weights")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a key for mpt")
+    parser.add_argument("--change", type=json.loads, default={}, help='workload fields, as in {"prompts": 20}')
+    parser.add_argument("--ppo-peer", help="a folder that holds TRL 1.12")
+    parser.add_argument("--out", type=Path, help="a folder for steps.json and steps.png")
+    parser.add_argument("--task", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.task:
+        print(json.dumps(run_here(options.task)))
+        return 0
+    sides = {"mpt": ("mpt", options.set), "trl": ("trl", []), "autocast": ("trl", ["autocast"])}
+    everything = {}
+    for name in (each for word in options.names or ["cpu"] for each in {"cpu": CPU, "gpu": GPU}.get(word, [word])):
+        work = dataclasses.replace(WORKLOADS[name], **options.change)
+        everything[name] = {
+            side: measure(sides[side][0], work, options, sides[side][1]) for side in options.sides.split(",")
+        }
+        report(name, work, everything[name])
+    if options.out:
+        options.out.mkdir(parents=True, exist_ok=True)
+        (options.out / "steps.json").write_text(json.dumps(everything, indent=1))
+        plot(everything, options.out / "steps.png")
+    return any("error" in result for results in everything.values() for result in results.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

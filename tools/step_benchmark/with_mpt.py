@@ -1,0 +1,70 @@
+"""A workload on mpt, through its Python interface and with its defaults."""
+
+import time
+from typing import Any
+
+import torch
+
+import mpt
+from tools.model_shapes import even_share
+from tools.step_benchmark.workloads import Workload
+
+
+def run(
+    work: Workload, path: str, rows: list[dict[str, Any]], steps: int, seed: int, settings: list[str]
+) -> dict[str, Any]:
+    trainer = _trainer(work, path, rows, seed, settings)
+    marks, metrics = [time.time()], []
+    for _ in range(steps):
+        metrics.append(trainer.train_step())
+        marks.append(time.time())
+    config = trainer.loader.origin.config
+    return {
+        "marks": marks,
+        "rewards": [row.get("reward/mean") for row in metrics],
+        "phases": [{name[5:]: value for name, value in row.items() if name.startswith("time/")} for row in metrics],
+        "floor_seconds": needed_flops(work, config, metrics[-1]) / matmul_rate(trainer.layout.device),
+    }
+
+
+def _trainer(work: Workload, path: str, rows: list[dict[str, Any]], seed: int, settings: list[str]) -> Any:
+    keys = [f"model.path={path}", f"lora.rank={work.lora_rank}", f"optim.lr={work.lr}", f"train.seed={seed}"]
+    keys += ["train.precision=bf16", "data.shuffle=false", f"model.random_init={path != work.model}"]
+    if work.is_sentiment:
+        return mpt.PPOTrainer(mpt.load_config("sentiment", [f"train.seed={seed}", *settings]))
+    if work.job in ("ppo", "grpo"):
+        keys += [f"rollout.prompts_per_step={work.prompts}", f"rollout.samples_per_prompt={work.samples}"]
+        keys += [f"rollout.max_new_tokens={work.new_tokens}", f"rollout.ignore_eos={not work.honours_eos}"]
+        keys += [f"algorithm.{name}={getattr(work, name)}" for name in ("epochs", "minibatches", "kl_coef")]
+        trainer = mpt.PPOTrainer if work.job == "ppo" else mpt.GRPOTrainer
+        return trainer(mpt.load_config(None, keys + settings, trainer.schema), prompts=rows, reward_fn=even_share)
+    keys += [f"train.batch_size={work.prompts}", *settings]
+    if work.job == "sft":
+        return mpt.SFTTrainer(mpt.load_config(None, keys, mpt.SFTConfig), examples=rows)
+    if work.job == "reward":
+        return mpt.RewardTrainer(mpt.load_config(None, keys, mpt.RewardModelConfig), pairs=rows)
+    return mpt.DPOTrainer(mpt.load_config(None, keys, mpt.DPOConfig), pairs=rows)
+
+
+def needed_flops(work: Workload, config: Any, metrics: dict[str, Any]) -> float:
+    """The weights' matmuls of an RL step, with each prompt computed once a pass. Attention is left out."""
+    if "rollout/length" not in metrics:
+        return 0
+    heads = 2 * (config.num_heads + config.kv_heads) * config.head_dim
+    trunk = config.num_layers * config.hidden_size * (heads + (2 + config.gated_mlp) * config.ffn_size)
+    answers = metrics["rollout/length"] * work.prompts * work.samples
+    rows = (metrics["perf/tokens"] - answers) / work.samples + answers
+    # Sampling and the reference take a forward pass each; an epoch takes three, or two with frozen weights.
+    training = work.epochs * (2 if work.lora_rank else 3)
+    policy = (2 + training) * (rows * trunk + answers * config.hidden_size * config.vocab_size)
+    return 2 * (policy + (work.job == "ppo") * (1 + training) * rows * trunk)
+
+
+def matmul_rate(device: torch.device) -> float:
+    size = 8192 if device.type == "cuda" else 2048
+    matrix, best = torch.randn(size, size, device=device, dtype=torch.bfloat16), float("inf")
+    for _ in range(8):
+        start = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best

@@ -1,0 +1,79 @@
+"""The work that mpt and the peer both do."""
+
+import random
+from dataclasses import dataclass, replace
+from typing import Any
+
+SMOL, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+# Each of these is one token, with or without a space before it.
+WORDS = ["the", "of", "and", "to", "in", "is", "that", "it", "for", "on", "with", "as", "was", "at", "by", "from", "be"]
+QUESTIONS = ("What is {}?", "Write one sentence about {}.", "Explain {} to a child.", "List three facts about {}.")
+TOPICS = ("rain", "a violin", "Rome", "an atom", "chess", "bread", "the moon", "a compiler", "tea")
+
+
+@dataclass(frozen=True)
+class Workload:
+    job: str
+    model: str
+    """A hub id, or one of `tools.model_shapes` for random weights."""
+    prompts: int
+    samples: int
+    prompt_tokens: tuple[int, int]
+    new_tokens: int
+    """For the supervised jobs, the longest completion; lengths are spread evenly below it."""
+    target: float
+    epochs: int = 1
+    minibatches: int = 1
+    lora_rank: int = 0
+    honours_eos: bool = False
+    peer_microbatch: int = 16
+    """Sequences, or pairs, in one of the peer's passes: its fastest setting."""
+    lr: float = 1e-6
+    kl_coef: float = 0.04
+    is_sentiment: bool = False
+    """The sentiment recipe's prompts and reward."""
+
+    def rows(self, steps: int, words: list[str]) -> list[dict[str, Any]]:
+        rng = random.Random(0)
+
+        def text(low: int, high: int) -> str:
+            return " ".join(rng.choices(words, k=rng.randint(low, high)))
+
+        def row() -> dict[str, Any]:
+            if self.honours_eos:
+                return {"prompt": [{"role": "user", "content": rng.choice(QUESTIONS).format(rng.choice(TOPICS))}]}
+            answers = {"sft": ["completion"], "reward": ["chosen", "rejected"], "dpo": ["chosen", "rejected"]}
+            prompt = {"prompt": text(*self.prompt_tokens)}
+            return prompt | {name: " " + text(4, self.new_tokens) for name in answers.get(self.job, ())}
+
+        return [row() for _ in range(steps * self.prompts)]
+
+
+PPO = Workload("ppo", DISTIL, 32, 1, (16, 64), 32, 2, epochs=2, minibatches=2)
+LONG_PROMPT = Workload("grpo", SMOL, 2, 8, (192, 256), 32, 6)
+LONG_ANSWER = Workload("grpo", SMOL, 2, 8, (24, 32), 128, 2.5)
+CPU = {
+    "ppo": PPO,
+    "grpo-long-prompt": LONG_PROMPT,
+    "grpo-long-answer": LONG_ANSWER,
+    "grpo-other-shape": Workload("grpo", SMOL, 6, 4, (20, 120), 48, 2),
+    "grpo-eos": Workload("grpo", SMOL, 4, 4, (0, 0), 128, 2, honours_eos=True),
+    "grpo-lora": Workload("grpo", SMOL, 4, 4, (48, 96), 64, 2, lora_rank=16),
+    **{
+        job: Workload(job, SMOL, 8 if job != "sft" else 16, 1, (16, 96), 160, 1.5, peer_microbatch=4)
+        for job in ("sft", "reward", "dpo")
+    },
+}
+CPU |= {f"{job}-lora": replace(CPU[job], lora_rank=16) for job in ("sft", "reward", "dpo")}
+GPU = {
+    "ppo-0.5b": Workload("ppo", "Qwen2.5-0.5B", 64, 1, (64, 256), 128, 5, epochs=2, minibatches=2),
+    "grpo-0.5b": Workload("grpo", "Qwen2.5-0.5B", 16, 8, (64, 256), 256, 5),
+    "grpo-1.7b": Workload("grpo", "Qwen3-1.7B", 16, 8, (64, 256), 256, 5),
+}
+WORKLOADS = {
+    **CPU,
+    **GPU,
+    "sentiment": replace(PPO, new_tokens=16, lr=5e-5, kl_coef=0.02, is_sentiment=True),
+    "toy": Workload("grpo", "toy", 2, 2, (4, 8), 4, 0),
+}
