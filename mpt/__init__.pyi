@@ -1,5 +1,7 @@
 from .data.tokenizer import Tokenizer as Tokenizer
 from .errors import UsageError as UsageError
+from .generation.api import generate as generate
+from .generation.api import stream as stream
 from .models.roles import Actor as Actor
 from .models.roles import Critic as Critic
 from .models.roles import RewardModel as RewardModel
@@ -10,3 +12,11 @@ from .training.rl.config import PPOConfig as PPOConfig
 from .training.rl.trainer import GRPOTrainer as GRPOTrainer
 from .training.rl.trainer import PPOTrainer as PPOTrainer
 from .training.settings import load_config as load_config
+from .training.supervised.config import DPOConfig as DPOConfig
+from .training.supervised.config import PretrainConfig as PretrainConfig
+from .training.supervised.config import RewardModelConfig as RewardModelConfig
+from .training.supervised.config import SFTConfig as SFTConfig
+from .training.supervised.language import PretrainTrainer as PretrainTrainer
+from .training.supervised.language import SFTTrainer as SFTTrainer
+from .training.supervised.preferences import DPOTrainer as DPOTrainer
+from .training.supervised.preferences import RewardTrainer as RewardTrainer

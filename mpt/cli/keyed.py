@@ -14,19 +14,31 @@ Settings = Annotated[
 ]
 
 
-def add_keyed_command(app: typer.Typer, name: str, schema: type[Config], run: Callable[[Config], None]) -> None:
-    """`run` gets the checked config. Its docstring is the command's help, which then lists the schema's keys."""
+def listing_keys(config_class: type) -> type[typer.core.TyperCommand]:
+    """A kind of command whose help ends with the keys of `config_class`."""
 
     class ListingKeys(typer.core.TyperCommand):
+        schema = config_class
+
         def format_epilog(self, ctx: Any, formatter: Any) -> None:
-            rows = [(f"{name}={key.default_text}", key.meaning) for name, key in schema_keys(schema).items()]
+            rows = [(f"{name}={key.default_text}", key.meaning) for name, key in schema_keys(self.schema).items()]
             with formatter.section("Keys, with their defaults"):
                 formatter.write_dl(rows, col_max=36)
 
-    @app.command(name, cls=ListingKeys, help=run.__doc__)
-    def command(settings: Settings = None) -> None:
-        from mpt.training.settings import load_config
+    return ListingKeys
 
-        words = settings or []
-        has_source = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))
-        run(load_config(words[0] if has_source else None, words[has_source:], schema))
+
+def read_settings(words: list[str] | None, schema: type[Config]) -> Config:
+    from mpt.training.settings import load_config
+
+    words = words or []
+    has_source = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))
+    return load_config(words[0] if has_source else None, words[has_source:], schema)
+
+
+def add_keyed_command(app: typer.Typer, name: str, schema: type[Config], run: Callable[[Config], None]) -> None:
+    """`run` gets the checked config. Its docstring is the command's help."""
+
+    @app.command(name, cls=listing_keys(schema), help=run.__doc__)
+    def command(settings: Settings = None) -> None:
+        run(read_settings(settings, schema))

@@ -50,6 +50,8 @@ class RowConfig(SourceConfig):
 class DataConfig(RowConfig):
     """Prompts, for RL."""
 
+    as_chat: bool = False
+    """Makes each plain-text prompt a user's message, so that the chat template applies."""
     max_prompt_tokens: int | None = None
     """The longest prompt allowed. The room that the model's context leaves is always a limit too."""
 

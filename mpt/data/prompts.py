@@ -34,6 +34,7 @@ class PromptSet:
     def __init__(self, tables: list[Table], tokenizer: Tokenizer, config: DataConfig, max_tokens: int) -> None:
         if max_tokens < 1:
             raise UsageError("The model's context leaves no room for a prompt. Lower rollout.max_new_tokens.")
+        self._as_chat = config.as_chat
         self.dropped = 0
         self.cut = 0
         self._asked_limit = config.max_prompt_tokens
@@ -74,6 +75,8 @@ class PromptSet:
 
     def _add(self, table: Table, encoder: PromptEncoder) -> None:
         contents, columns = _split_off_prompts(table)
+        if self._as_chat:
+            contents = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in contents]
         kept = array("q")
         for row, ids in self._fitting_ids(table, contents, encoder):
             kept.append(row)

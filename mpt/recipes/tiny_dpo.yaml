@@ -1,4 +1,4 @@
-# Teaches distilgpt2 with DPO to prefer the positive ending of a synthetic review.
+# mpt dpo tiny_dpo: teaches distilgpt2 with DPO to prefer the positive ending of a synthetic review.
 output: runs/tiny_dpo
 model:
   path: distilbert/distilgpt2

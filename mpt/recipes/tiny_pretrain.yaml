@@ -1,4 +1,4 @@
-# Pretrains a two-layer Llama on synthetic reviews. First: mpt preprocess tiny_preprocess
+# mpt pretrain tiny_pretrain: pretrains a two-layer Llama on synthetic reviews. First: mpt preprocess tiny_preprocess
 output: runs/tiny_pretrain
 model:
   path: ${here}/tiny_model.json

@@ -1,4 +1,4 @@
-# Turns distilgpt2 into a reward model that prefers the positive ending of a synthetic review.
+# mpt reward tiny_reward: turns distilgpt2 into a reward model that prefers the positive ending of a synthetic review.
 output: runs/tiny_reward
 model:
   path: distilbert/distilgpt2

@@ -1,4 +1,4 @@
-# Fine-tunes distilgpt2 on the positive endings of 60 synthetic reviews.
+# mpt sft tiny_sft: fine-tunes distilgpt2 on the positive endings of 60 synthetic reviews.
 output: runs/tiny_sft
 model:
   path: distilbert/distilgpt2

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from mpt.data.config import DataConfig
+from mpt.data.config import SourceConfig
 from mpt.errors import require_at_least, require_choice
 from mpt.models.config import LoraConfig, ModelConfig
 from mpt.parallel.config import OptimConfig, ParallelConfig
 
 # These leave a run's meaning alone, so a resumed run may change them. The data is checked by its content instead.
 FREE_KEYS = (
-    *("output", "kernels", "parallel", "checkpoint", "eval.every", "data.train", "data.eval", "reward.timeout"),
+    *("output", "log", "kernels", "parallel", "checkpoint", "eval.every", "data.train", "data.eval", "reward.timeout"),
     *("train.steps", "train.microbatch_tokens", "train.recompute", "rollout.save"),
-    *("train.offload", "critic.ranks", "critic.tp", "critic.pp"),
+    *("optim.implementation", "train.offload", "critic.ranks", "critic.tp", "critic.pp"),
     *("rollout.servers", "rollout.weights_dir", "rollout.timeout", "rollout.retries"),
     *("rollout.cache_gib", "rollout.max_batch", "rollout.prefill_tokens", "rollout.cuda_graphs"),
 )
@@ -29,8 +29,8 @@ class TrainConfig:
     """fp32, bf16 or fp16 weights and activations. auto is bf16 where the hardware has it, and otherwise fp32."""
     recompute: bool = False
     """Saves memory by running each block again in the backward pass."""
-    offload: bool = False
-    """Keeps frozen models and optimizer state in host memory whenever they are not in use."""
+    fp8: bool = False
+    """Runs the blocks' matmuls in FP8 in training passes, with transformer-engine."""
     init_from: str | None = None
     """A checkpoint of another run to carry on from, with its step, optimizer state and data position."""
 
@@ -68,6 +68,14 @@ class EvalConfig:
 
 
 @dataclass
+class LogConfig:
+    tensorboard: bool = False
+    """Also writes the metrics for TensorBoard, under tensorboard/ in the output."""
+    wandb: str | None = None
+    """Also sends the metrics and the keys to this Weights & Biases project."""
+
+
+@dataclass
 class RunConfig:
     """What every training job has."""
 
@@ -77,12 +85,13 @@ class RunConfig:
     """triton, torch, or auto: Triton on CUDA and torch on a CPU."""
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
-    data: DataConfig = field(default_factory=DataConfig)
+    data: SourceConfig = field(default_factory=SourceConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    log: LogConfig = field(default_factory=LogConfig)
 
     def __post_init__(self) -> None:
         require_choice("kernels", self.kernels, ("auto", "triton", "torch"))

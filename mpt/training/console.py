@@ -1,5 +1,7 @@
-"""What a run prints: plain lines, from the first rank only."""
+"""What a run prints, from the first rank only: a line a step, or on a terminal a bar with a line now and then."""
 
+import shutil
+import sys
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
@@ -11,27 +13,44 @@ HEADLINES = {
     "train/accuracy": "accuracy {:.3f}",
     "perf/tokens_per_second": "{:,.0f} tok/s",
 }
+BAR_WIDTH = 16
+MILESTONES = 10
+CLEAR_LINE = "\r\x1b[K"
+
+
+def is_milestone(step: int, steps: int) -> bool:
+    """True at the first step, and about ten more times in a run."""
+    return step == 1 or step * MILESTONES // steps > (step - 1) * MILESTONES // steps
 
 
 class Console:
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self._recent_seconds: deque[float] = deque(maxlen=20)
+        self._bar = ""
 
     def say(self, text: str) -> None:
         if self.enabled:
-            print(text, flush=True)
+            print(f"{CLEAR_LINE if self._bar else ''}{text}\n{self._bar}", end="", flush=True)
 
     def step(self, step: int, steps: int, metrics: Mapping[str, float | None]) -> None:
         self._recent_seconds.append(seconds := metrics["time/step"] or 0.0)
         left = timedelta(seconds=round(sum(self._recent_seconds) / len(self._recent_seconds) * (steps - step)))
         shown = [form.format(metrics[name]) for name, form in HEADLINES.items() if metrics.get(name) is not None]
-        self.say("  ".join([f"step {step:{len(str(steps))}}/{steps}", *shown, f"{seconds:.1f} s", f"ETA {left}"]))
+        count = f"step {step:{len(str(steps))}}/{steps}"
+        line = "  ".join([count, *shown, f"{seconds:.1f} s", f"ETA {left}"])
+        if not (self.enabled and sys.stdout.isatty()):
+            self.say(line)
+            return
+        bar = f"[{'#' * (BAR_WIDTH * step // steps):{BAR_WIDTH}}] {count}  ETA {left}  {'  '.join(shown)}"
+        self._bar = bar[: shutil.get_terminal_size().columns - 1] if step < steps else ""
+        print(CLEAR_LINE + (f"{line}\n" if is_milestone(step, steps) else "") + self._bar, end="", flush=True)
 
     def evaluation(self, step: int, metrics: Mapping[str, float | None]) -> None:
         shown = (f"{name.removeprefix('eval/')} {value:.3f}" for name, value in metrics.items() if value is not None)
         self.say("  ".join([f"eval at step {step}:", *shown]))
 
-    def sample(self, prompt: object, completion: str) -> None:
+    def sample(self, prompt: str | list[dict], completion: str) -> None:
+        text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
         # repr, so that a model's escape codes are shown and not acted on.
-        self.say(f"  {repr(prompt)[-80:]} -> {completion!r:.160}")
+        self.say(f"  {text[-60:]!r} -> {completion[:160]!r}")

@@ -10,12 +10,14 @@ import torch
 from mpt.data.prompt_encoder import read_chat_template
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError, require
+from mpt.interop.fp8 import check_fp8, use_fp8
 from mpt.models.config import Adapter
 from mpt.models.gpt import GPTModel
 from mpt.models.peft_format import PeftAdapter, target_groups
 from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, RewardModel, Role
 from mpt.models.tuning import add_adapter, freeze_below, share_frozen, starting_point
+from mpt.parallel.apex_adam import check_apex
 from mpt.parallel.layout import Layout
 from mpt.parallel.weights import PatchedWeights, RandomWeights, WeightSource
 from mpt.training.config import RunConfig
@@ -38,10 +40,13 @@ class ModelLoader:
         except ValueError as error:
             raise UsageError(f"kernels={config.kernels}: {error}") from None
         # Nodes can differ in what they support.
-        self.precision = layout.world.broadcast_object(choose_precision(config.train.precision, layout.device))
+        self.precision = layout.job.broadcast_object(choose_precision(config.train.precision, layout.device))
         self.options: dict[str, Any] = {"dtype": DTYPES[self.precision], "kernels": self.kernels}
+        if config.optim.implementation == "apex":
+            check_apex(layout.device)
         self.origin = Pretrained(str(config.model.path))
-        self.origin.config.check_tp(layout.tp.size)
+        if not layout.placement:
+            self._check_fits(self.origin)
         self.tokenizer = Tokenizer.load(self.origin.path)
         self._imported = PeftAdapter(config.lora.path, self.origin) if config.lora.path else None
         self._plan(self.origin)
@@ -49,15 +54,16 @@ class ModelLoader:
         if layout.device.type == "cpu":
             keep_freed_memory()
 
-    def companion(self, key: str, path: str | None) -> Pretrained:
-        """A model that will be given the main model's token ids."""
-        if path is None or path == self.origin.path:
-            return self.origin
-        other = Pretrained(path)
-        other.config.check_tp(self.layout.tp.size)
+    def companion(self, key: str, path: str | None, is_loaded: bool = True) -> Pretrained:
+        """A model that will be given the main model's token ids. `is_loaded` is false if other ranks will hold it."""
+        other = self.origin if path is None or path == self.origin.path else Pretrained(path)
+        if is_loaded:
+            self._check_fits(other)
+        if other is self.origin:
+            return other
         require(
             other.config.vocab_size >= self.origin.config.vocab_size
-            and self.tokenizer.hf.get_vocab().items() <= Tokenizer.load(path).hf.get_vocab().items(),
+            and self.tokenizer.hf.get_vocab().items() <= Tokenizer.load(other.path).hf.get_vocab().items(),
             f"{key}={path} has another vocabulary than model.path, whose token ids it would be given.",
         )
         return other
@@ -90,6 +96,8 @@ class ModelLoader:
             add_adapter(model, adapter, weights)
         elif frozen_layers is not None:
             freeze_below(model, frozen_layers)
+        if self.config.train.fp8:
+            use_fp8(model)
         for other in self._trained.values():
             if other.origin is origin:
                 share_frozen(model, other.model)
@@ -115,6 +123,11 @@ class ModelLoader:
             origin.save_configs(folder / name, config)
         self.tokenizer.hf.chat_template = read_chat_template(self.config.data) or self.tokenizer.hf.chat_template
         self.tokenizer.save(folder / "tokenizer")
+
+    def _check_fits(self, origin: Pretrained) -> None:
+        origin.config.check_tp(self.layout.tp.size)
+        if self.config.train.fp8:
+            check_fp8(origin.config, self.layout)
 
     def _is_random(self, origin: Pretrained) -> bool:
         return self.config.model.random_init and origin is self.origin

@@ -15,11 +15,11 @@ from typing import Any
 class Key:
     section: type
     field: dataclasses.Field
+    default: Any
 
     @property
     def default_text(self) -> str:
-        factory = self.field.default_factory
-        return json.dumps(self.field.default if factory is dataclasses.MISSING else factory()).strip('"')
+        return json.dumps(self.default).strip('"')
 
     @property
     def is_text(self) -> bool:
@@ -39,12 +39,14 @@ def schema_keys(schema: type) -> dict[str, Key]:
     return dict(_walk(schema, ""))
 
 
-def _walk(schema: type, prefix: str) -> Iterator[tuple[str, Key]]:
+def _walk(schema: type, prefix: str, defaults: Any = None) -> Iterator[tuple[str, Key]]:
     for field in dataclasses.fields(schema):
+        own = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        default = getattr(defaults, field.name, own)
         if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
-            yield from _walk(field.type, f"{prefix}{field.name}.")
+            yield from _walk(field.type, f"{prefix}{field.name}.", default)
         else:
-            yield prefix + field.name, Key(schema, field)
+            yield prefix + field.name, Key(schema, field, default)
 
 
 @functools.cache

@@ -4,11 +4,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mpt.algorithms.config import AlgorithmConfig
+from mpt.data.config import DataConfig
 from mpt.errors import UsageError, require, require_at_least
 from mpt.generation.config import SamplingConfig
 from mpt.rollout.config import RolloutConfig
 from mpt.rollout.reward_config import RewardConfig
-from mpt.training.config import EvalConfig, ReferenceConfig, RunConfig
+from mpt.training.config import EvalConfig, ReferenceConfig, RunConfig, TrainConfig
+
+
+@dataclass
+class RLTrainConfig(TrainConfig):
+    offload: bool = False
+    """Keeps frozen models and optimizer state in host memory whenever they are not in use."""
 
 
 @dataclass
@@ -39,6 +46,8 @@ class SampledEvalConfig(EvalConfig):
 
 @dataclass
 class RLConfig(RunConfig):
+    data: DataConfig = field(default_factory=DataConfig)
+    train: RLTrainConfig = field(default_factory=RLTrainConfig)
     eval: SampledEvalConfig = field(default_factory=SampledEvalConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)

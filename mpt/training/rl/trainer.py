@@ -17,9 +17,12 @@ from mpt.parallel.config import ParallelConfig
 from mpt.parallel.layout import Layout
 from mpt.parallel.offload import Offload
 from mpt.rollout.build import build_rollout
+from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
 from mpt.seeds import derive_seed
 from mpt.training.checkpoint import Checkpoint
+from mpt.training.console import is_milestone
+from mpt.training.continuity import require_same_data, require_same_reference
 from mpt.training.learner import Objective
 from mpt.training.loop import Trainer
 from mpt.training.metrics import Metrics, means
@@ -64,8 +67,9 @@ class RLTrainer(Trainer[RLConfig]):
         self.loss = choose_function("algorithm.loss", algorithm.loss, algorithm.loss_args, LOSSES)
         self.estimator, self.bridge = Estimator(algorithm, self.layout.dp), Bridge(self.layout)
         self.critic_config = critic = config.critic if isinstance(config, PPOConfig) else None
-        critic_origin = loader.companion("critic.path", critic.path if critic else None)
-        reference = loader.companion("reference.path", config.reference.path)
+        holds_critic = critic and not critic.on_actor and (self.layout.placement or not self.bridge.is_split)
+        critic_origin = loader.companion("critic.path", critic.path if critic else None, is_loaded=bool(holds_critic))
+        reference = loader.companion("reference.path", config.reference.path, is_loaded=not self.layout.placement)
         self.source: SampleSource | None = None
         self.actor: Actor | None = None
         self.critic: Critic | None = None
@@ -78,7 +82,7 @@ class RLTrainer(Trainer[RLConfig]):
             self.source = SampleSource(config, given, loader, positions, self.console)
             self._load_policy(reference)
             self.source.connect(engine or build_rollout(config.rollout, self.actor, loader.tokenizer))
-        if critic and not critic.on_actor and (self.layout.placement or not self.bridge.is_split):
+        if critic and holds_critic:
             self.critic, learner = loader.trained("critic", Critic, critic_origin, critic.lr)
             self.learners.append(learner)
         self._frozen, self._optimizer_state = self._offloads() if config.train.offload else (Offload(), Offload())
@@ -103,6 +107,8 @@ class RLTrainer(Trainer[RLConfig]):
                 metrics |= self.estimator.estimate(samples, bool(self.reference), bool(self.critic_config))
             if source and self.output:
                 source.save(batches, self.output, self.step + 1)
+                for completion in batches[0][0].completions[: is_milestone(self.step + 1, self.config.train.steps)]:
+                    self.console.sample(completion.prompt.content, completion.text)
             return Experience(self.bridge.to_critic(samples), metrics, kl_coef)
 
     def learn(self, experience: Experience) -> Metrics:
@@ -153,19 +159,8 @@ class RLTrainer(Trainer[RLConfig]):
     def restore_job(self, state: dict[str, Any], is_resume: bool) -> None:
         if not self.source:
             return
-        data = self.source.fingerprints
-        changed = [key for key in data | state["data"] if data.get(key) != state["data"].get(key)]
-        require(
-            not (is_resume and changed),
-            f"The content of {' and '.join(changed)} has changed since the checkpoint. "
-            "Choose another output, with train.init_from to carry on from the checkpoint.",
-        )
-        is_deliberate = not is_resume and self.config.reference.path
-        require(
-            is_deliberate or len({state["reference"], self._reference_print} - {None}) <= 1,
-            "The reference model's weights are not those that the checkpoint was trained against. "
-            "Put the original back, or start another output with train.init_from and reference.path.",
-        )
+        require_same_data(state["data"], self.source.fingerprints, is_resume)
+        require_same_reference(state.get("reference"), self._reference_print, is_resume, self.config.reference.path)
         self.source.stream.restore(state["data_position"], [])
         self.source.collector.version = None
         self.estimator.restore(state)
@@ -209,9 +204,10 @@ class RLTrainer(Trainer[RLConfig]):
         if self.reference:
             with self._frozen.fetched():
                 store_series(samples, "ref_logprobs", forward_scores(self.reference, microbatches, temperature)[:, 0])
-        if not self.actor:
+        if not (self.actor and self.source):
             return
-        is_on_policy = not config.rollout.max_staleness and all("sampler_logprobs" in each.series for each in samples)
+        # Another engine's weights or numerics may differ from the actor's, which the decoupled loss then corrects.
+        is_on_policy = isinstance(self.source.collector.engine, HybridEngine) and not config.rollout.max_staleness
         if not is_on_policy or self.actor.model.score is not None:
             outputs = forward_scores(self.actor.model, microbatches, temperature)
             for name, column in zip(("old_logprobs", "values"), outputs.T, strict=False):

@@ -21,8 +21,8 @@ from mpt.errors import require
 from mpt.models.gpt import GPTModel
 from mpt.models.roles import Role
 from mpt.models.scoring import Microbatch, make_microbatches
-from mpt.parallel.pipeline import run_forward
 from mpt.seeds import derive_seed
+from mpt.training.continuity import require_same_data
 from mpt.training.loop import Trainer
 from mpt.training.metrics import Metrics
 from mpt.training.supervised.config import SupervisedConfig
@@ -90,13 +90,7 @@ class SupervisedTrainer(Trainer[Config]):
         return {"data": data, "data_position": self.data_position}
 
     def restore_job(self, state: dict[str, Any], is_resume: bool) -> None:
-        data = self.job_state()["data"]
-        changed = [key for key in data | state["data"] if data.get(key) != state["data"].get(key)]
-        require(
-            not (is_resume and changed),
-            f"The content of {' and '.join(changed)} has changed since the checkpoint. "
-            "Choose another output, with train.init_from to carry on from the checkpoint.",
-        )
+        require_same_data(state["data"], self.job_state()["data"], is_resume)
         self.data_position = state["data_position"]
 
     def _seed_of(self, key: str) -> int | None:
@@ -151,14 +145,10 @@ class SupervisedTrainer(Trainer[Config]):
         """The last stage's sums of the loss and of each metric."""
         model, names = self.learners[0].model, ["loss"]
 
-        def stage(index: int, incoming: Tensor | None) -> Tensor:
-            hidden = model.run_stage(microbatches[index].batch, incoming)
-            if not self.layout.pp.is_last:
-                return hidden
+        def head(index: int, hidden: Tensor) -> Tensor:
             loss, metrics = self.objective(model, microbatches[index], hidden, 1)
             names[1:] = metrics
             return torch.stack([loss, *map(torch.as_tensor, metrics.values())])
 
-        shapes = [model.activation_shape(microbatch.batch) for microbatch in microbatches]
-        results = run_forward(stage, shapes, model.dtype, self.layout)
+        results = model.run_batches([microbatch.batch for microbatch in microbatches], head)
         return dict(zip(names, torch.stack(results).sum(0).tolist(), strict=True)) if results else {}

@@ -47,7 +47,7 @@ class FineTuningOptimConfig(OptimConfig):
 
 @dataclass
 class SupervisedConfig(RunConfig):
-    data: ExampleConfig = field(default_factory=ExampleConfig)  # type: ignore[assignment]
+    data: ExampleConfig = field(default_factory=ExampleConfig)
     train: BatchConfig = field(default_factory=BatchConfig)
     eval: ValidationConfig = field(default_factory=ValidationConfig)
 

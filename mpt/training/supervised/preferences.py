@@ -20,6 +20,7 @@ from mpt.models.roles import Actor, RewardModel
 from mpt.models.scoring import Microbatch, forward_scores, scored_rows, scored_values, store_series
 from mpt.parallel.layout import Layout
 from mpt.rollout.reward_models import RewardText
+from mpt.training.continuity import require_same_reference
 from mpt.training.supervised.base import Config, EvalRows, Rows, SupervisedTrainer
 from mpt.training.supervised.config import DPOConfig, RewardModelConfig
 
@@ -119,9 +120,4 @@ class DPOTrainer(PairTrainer[DPOConfig]):
 
     def restore_job(self, state: dict[str, Any], is_resume: bool) -> None:
         super().restore_job(state, is_resume)
-        is_deliberate = not is_resume and self.config.reference.path
-        require(
-            is_deliberate or state.get("reference") in (None, self._reference_print),
-            "The reference model's weights are not those that the checkpoint was trained against. "
-            "Put the original back, or start another output with train.init_from and reference.path.",
-        )
+        require_same_reference(state.get("reference"), self._reference_print, is_resume, self.config.reference.path)

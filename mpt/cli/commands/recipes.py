@@ -1,0 +1,35 @@
+"""`mpt recipes`."""
+
+import re
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mpt.errors import require, require_choice
+
+
+def recipes(
+    name: Annotated[str | None, typer.Argument(help="A recipe to copy out.")] = None,
+    folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path(),
+) -> None:
+    """List the recipes, or copy one out with its data and code."""
+    from mpt.training.settings import RECIPES, recipe_names
+
+    if name is None:
+        for each in recipe_names():
+            print(f"{each:12} {(RECIPES / f'{each}.yaml').read_text().splitlines()[0].removeprefix('# ')}")
+        return
+    require_choice("recipe", name, recipe_names())
+    files = [f"{name}.yaml", *dict.fromkeys(re.findall(r"\$\{here\}/([\w.]+)", (RECIPES / f"{name}.yaml").read_text()))]
+    for file in files:
+        require(not (folder / file).exists(), f"{folder / file} exists already. Name another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        source = RECIPES / file
+        print((shutil.copytree if source.is_dir() else shutil.copyfile)(source, folder / file))
+
+
+def add_to(app: typer.Typer) -> None:
+    app.command()(recipes)
