@@ -63,7 +63,7 @@ def main(output):
         "optim.lr": 3e-3,
     }
     walks = [{"text": random_walk(edges, rng)} for _ in range(1000)]
-    mpt.SFTTrainer(mpt.load_config(None, imitation, mpt.SFTConfig), rows=walks).train()
+    mpt.SFTTrainer(mpt.load_config(None, imitation, mpt.SFTConfig), examples=walks).train()
 
     ppo = {
         "output": output / "ppo",
@@ -71,7 +71,7 @@ def main(output):
         "rollout": {"prompts_per_step": 20, "samples_per_prompt": 8, "max_new_tokens": MAX_LENGTH - 1},
         "algorithm.kl_coef": 0.001,
         "optim.lr": 5e-4,
-        "train": {"steps": 80, "precision": "fp32"},
+        "train": {"steps": 40, "precision": "fp32"},
         "eval": {"every": 10, "samples_per_prompt": 16},
     }
     starts = list(edges)

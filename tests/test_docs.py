@@ -1,0 +1,106 @@
+"""The README, the docs, the examples and the recipes work as written. Tiny models stand in for those of the hub."""
+
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from mpt import load_config
+from mpt.cli.keyed import read_settings
+from mpt.models.families import FAMILIES
+from mpt.training.schema import schema_keys
+from mpt.training.settings import RECIPES, recipe_names
+from tests.generation.serving import serving
+from tests.tiny import read_rows, save_model
+from tools.write_key_reference import PAGE, page, schemas
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HUB_MODEL = re.compile(r"distilbert/distilgpt2|openai-community/gpt2|HuggingFaceTB/SmolLM2-135M-Instruct")
+COMMAND = re.compile(r"(?:^|[ `])mpt (\w+) ([^`\n|&#]*)", re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), max_position_embeddings=256)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def blocks(path, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("path", [path for path in PAGES if blocks(path, "python")], ids=lambda path: path.name)
+def test_python_blocks_run(path, model):
+    for block in (HUB_MODEL.sub(model, block) for block in blocks(path, "python")):
+        scope = {}
+        if address := re.search(r"http://127\.0\.0\.1:\d+", block):
+            with serving(model) as server:
+                exec(block.replace(address[0], server.url), scope)
+        else:
+            exec(block, scope)
+        assert scope.keys() - {"__builtins__"}
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_commands_keys_and_links_exist(path):
+    text, known = path.read_text().replace("\\\n", ""), schemas()
+    for command, arguments in COMMAND.findall(text):
+        words = (
+            [word for word in shlex.split(arguments) if "=" in word or word in recipe_names()]
+            if "=" in arguments
+            else []
+        )
+        if command in known and words:
+            assert isinstance(read_settings(words, known[command]), known[command])
+    keys = {key for schema in known.values() for key in schema_keys(schema)}
+    sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
+    for key in re.findall(rf"`((?:{sections})\.[a-z_0-9]+)[`=]", text):
+        assert key in keys or key.endswith((".jsonl", ".safetensors")) or path.name == "migrating.md", key
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (path.parent / link).exists(), link
+
+
+def test_the_key_reference_is_current():
+    assert PAGE.read_text() == page(), "Run python tools/write_key_reference.py"
+
+
+@pytest.mark.parametrize("name", recipe_names())
+def test_recipes_load_with_the_command_in_their_first_line(name):
+    text = (RECIPES / f"{name}.yaml").read_text()
+    command, recipe = re.match(r"# .*?mpt (\w+) (\w+)", text).groups()
+    assert recipe == name
+    assert load_config(name, schema=schemas()[command]).output.startswith("runs/")
+    assert all((RECIPES / file).exists() for file in re.findall(r"\$\{here\}/([\w.]+)", text))
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("ppo", "The model is in runs/dogs/hf"),
+        ("custom_loss", "mean weight 1.000"),
+        ("custom_engine", "step 2/2"),
+        ("own_model", "step 20: loss 3."),
+        ("new_family", "logits match"),
+    ],
+)
+def test_examples_run(name, printed, model, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, f"model.path={model}", "train.steps=2", "train.precision=fp32"])
+    with mock.patch.dict(FAMILIES):
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert printed in capsys.readouterr().out
+
+
+def test_ppo_finds_shortest_paths_from_random_walks(tmp_path):
+    runpy.run_path(str(ROOT / "examples" / "random_walks.py"))["main"](tmp_path)
+    scores = [row["eval/reward"] for row in read_rows(tmp_path / "ppo" / "eval.jsonl")]
+    assert scores[0] < 0.8
+    assert scores[-1] >= 0.95
