@@ -16,7 +16,7 @@ from mpt.errors import require
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.parallel.rendezvous import join_job
-from mpt.training.checkpoint import Checkpoint
+from mpt.training.checkpoint import MANIFEST, Checkpoint
 from mpt.training.config import RunConfig
 from mpt.training.console import Console
 from mpt.training.export import export_checkpoint
@@ -123,8 +123,11 @@ class Trainer(ABC, Generic[Config]):
             self.layout.job.barrier()
 
     def save_checkpoint(self, folder: str | Path) -> None:
-        self.stopwatch.phase = "save"
-        Saver(self.layout).save(Path(folder), self._contents(), background=False)
+        """Replaces an earlier checkpoint in `folder`, but nothing else."""
+        self.stopwatch.phase, target = "save", Path(folder).resolve()
+        is_free = not target.is_file() and ((target / MANIFEST).exists() or not any(target.glob("*")))
+        require(is_free, f"{folder} exists and is not a checkpoint. Choose a new folder.")
+        Saver(self.layout).save(target, self._contents(), background=False)
 
     def load_checkpoint(self, folder: str | Path, is_resume: bool = False) -> None:
         """From any layout. With `is_resume` the data must be the same, and the best evaluation is remembered."""

@@ -69,3 +69,13 @@ def test_two_jobs_cannot_share_a_folder(settings):
     with Output(ppo_config(settings)).claim(), pytest.raises(UsageError, match="Another job is writing"):
         train(settings)
     assert train(settings, train__steps=1) == [1]
+
+
+def test_save_checkpoint_replaces_only_a_checkpoint(settings, tmp_path):
+    trainer = PPOTrainer(ppo_config(settings))
+    trainer.save_checkpoint(tmp_path / "own")
+    trainer.train_step()
+    trainer.save_checkpoint(tmp_path / "own")
+    with pytest.raises(UsageError, match="exists and is not a checkpoint"):
+        trainer.save_checkpoint(tmp_path)
+    assert Checkpoint(tmp_path / "own").step == 1
