@@ -29,6 +29,7 @@ from mpt.training.runtime import peak_memory_gib
 from mpt.training.saving import Contents, Saver
 from mpt.training.settings import checked_copy, flat_settings
 from mpt.training.termination import Termination
+from mpt.training.trackers import Track, check_installed, tracking
 from mpt.training.watchdog import SLOW_FACTOR, watched
 
 Config = TypeVar("Config", bound=RunConfig)
@@ -39,6 +40,7 @@ class Trainer(ABC, Generic[Config]):
 
     def __init__(self, config: Config, layout: Layout | None = None) -> None:
         self.config = config = checked_copy(config)
+        check_installed(config.log)
         if layout is None:
             join_job(SLOW_FACTOR * config.parallel.timeout)
         self.layout = layout or self._create_layout()
@@ -98,10 +100,15 @@ class Trainer(ABC, Generic[Config]):
             if job.is_first:
                 held.enter_context(output.claim())
             saver = held.enter_context(Saver(self.layout))
-            self._start(output, saver)
+            is_resume = self._start(output, saver)
+            track: Track = held.enter_context(tracking(config, output.folder, self.step)) if job.is_first else _ignore
+            if not is_resume and (evaluation := self._logged_evaluation(output)):
+                self._deciding_value(evaluation)
+                track(self.step, evaluation)
             must_stop = self._agree(termination.is_requested)
             while self.step < config.train.steps and not must_stop:
                 row, is_best = self._logged_step(output)
+                track(self.step, row)
                 rows += [row] * keep_rows
                 must_stop = self._agree(termination.is_requested)
                 self._save(output, saver, is_best, is_last=must_stop or self.step == config.train.steps)
@@ -150,7 +157,8 @@ class Trainer(ABC, Generic[Config]):
             learner.restore(checkpoint)
         self.step, self.best = checkpoint.step, checkpoint.state["best"] if is_resume else None
 
-    def _start(self, output: Output, saver: Saver) -> None:
+    def _start(self, output: Output, saver: Saver) -> bool:
+        """Returns whether the run resumes."""
         train, job = self.config.train, self.layout.job
         newest = newest_intact(output, job, self.console)
         if newest and newest.step > self.step:
@@ -171,8 +179,7 @@ class Trainer(ABC, Generic[Config]):
                 output.prune()
             # The job may have died between this step's best checkpoint and its numbered one.
             self._save(output, saver, is_best=False, is_last=self.step == train.steps)
-        elif evaluation := self._logged_evaluation(output):
-            self._deciding_value(evaluation)
+        return newest is not None
 
     def _logged_step(self, output: Output) -> tuple[Metrics, bool]:
         """The step's row, and whether its evaluation is the best so far."""
@@ -228,3 +235,6 @@ class Trainer(ABC, Generic[Config]):
         # The best one goes first, so that no numbered checkpoint remembers a best that was never saved.
         if is_best or is_missing:
             saver.save(output.best if is_best else numbered, self._contents(), keys.background and not is_last, tidy)
+
+
+def _ignore(*_: object) -> None: ...
