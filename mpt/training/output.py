@@ -97,6 +97,10 @@ def json_line(row: Mapping[str, Any]) -> str:
     return json.dumps(row, default=str) + "\n"
 
 
+def read_log(log: Path) -> list[dict[str, Any]]:
+    return list(map(json.loads, _rows(log)))
+
+
 def _write(path: Path, mode: str, texts: Iterable[str]) -> None:
     with path.open(mode) as file:
         file.writelines(texts)
