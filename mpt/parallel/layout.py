@@ -11,6 +11,7 @@ import torch.distributed as dist
 from mpt.errors import require
 from mpt.parallel.axis import Axis
 from mpt.parallel.config import ParallelConfig
+from mpt.parallel.rendezvous import join_job
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,7 @@ class Layout:
         if size == 1:
             return Layout(device)
         backend, timeout = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timedelta(seconds=config.timeout)
-        if not dist.is_initialized():
-            dist.init_process_group(backend, timeout=timeout)
+        join_job(config.timeout)
 
         def join(rows: list[list[int]]) -> Axis:
             """Makes a group of each row of ranks, and returns the one that this rank is in."""

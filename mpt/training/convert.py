@@ -14,7 +14,7 @@ from mpt.interop.megatron import MegatronWeights, check_expressible, holds_megat
 from mpt.models.export import MergedWeights, WholeWeights, export_model
 from mpt.models.pretrained import Pretrained, whole_shapes
 from mpt.parallel.weights import StoredShards
-from mpt.training.checkpoint import MANIFEST
+from mpt.training.checkpoint import MANIFEST, Checkpoint
 from mpt.training.export import SavedModel, export_checkpoint
 from mpt.training.files import publish, staging, sync, write_atomically
 
@@ -37,6 +37,8 @@ def convert(config: ExportConfig) -> Path:
         f"source={source} is a whole run. Name one of the folders in {source / 'checkpoints'}.",
     )
     _check_replaceable(target, source)
+    if is_checkpoint:
+        Checkpoint(source).check_files()
     folder = staging(target)
     shutil.rmtree(folder, ignore_errors=True)
     try:

@@ -5,19 +5,9 @@ from typing import Annotated
 
 import typer
 
+from mpt.cli.jobs import JOBS
 from mpt.cli.keyed import Settings, read_settings
 from mpt.errors import require, require_choice
-from mpt.training.rl.config import GRPOConfig, PPOConfig
-from mpt.training.supervised.config import DPOConfig, PretrainConfig, RewardModelConfig, SFTConfig
-
-JOBS: dict[str, type] = {
-    "ppo": PPOConfig,
-    "grpo": GRPOConfig,
-    "sft": SFTConfig,
-    "reward": RewardModelConfig,
-    "dpo": DPOConfig,
-    "pretrain": PretrainConfig,
-}
 
 
 def plan(
@@ -35,7 +25,7 @@ def plan(
     require(gpu_gib > 0, f"--gpu-gib must be above 0, not {gpu_gib}.")
     job = job or _job_of(settings[0] if settings else "")
     require_choice("--job", job, tuple(JOBS))
-    config: object = read_settings(settings, JOBS[job])
+    config: object = read_settings(settings, JOBS[job].schema)
     from mpt.planning.job import Cluster, Job
     from mpt.planning.plan import Planner
     from mpt.planning.report import report

@@ -1,0 +1,25 @@
+"""The training jobs, by the names of their commands."""
+
+from typing import NamedTuple
+
+from mpt.training.config import RunConfig
+from mpt.training.rl.config import GRPOConfig, PPOConfig
+from mpt.training.supervised.config import DPOConfig, PretrainConfig, RewardModelConfig, SFTConfig
+
+
+class JobKind(NamedTuple):
+    schema: type[RunConfig]
+    trainer: str
+    """The name under which `mpt` exports it, so that torch loads only when a job runs."""
+    help: str
+    recipe: str
+
+
+JOBS = {
+    "ppo": JobKind(PPOConfig, "PPOTrainer", "Train a model with PPO.", "sentiment"),
+    "grpo": JobKind(GRPOConfig, "GRPOTrainer", "Train with GRPO, RLOO, REINFORCE++, DAPO or GSPO.", "larger"),
+    "sft": JobKind(SFTConfig, "SFTTrainer", "Fine-tune on texts, chats or completions.", "tiny_sft"),
+    "reward": JobKind(RewardModelConfig, "RewardTrainer", "Train a reward model on preference pairs.", "tiny_reward"),
+    "dpo": JobKind(DPOConfig, "DPOTrainer", "Train on preference pairs with DPO.", "tiny_dpo"),
+    "pretrain": JobKind(PretrainConfig, "PretrainTrainer", "Pretrain on tokenised text.", "tiny_pretrain"),
+}
