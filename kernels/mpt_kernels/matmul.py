@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-# A piece of the product this large is still in the cache when it is added.
-_CPU_PIECE_ELEMENTS = 1 << 19
+# Bounds the temporaries. Smaller pieces cost more, since each one lays out the second operand again.
+_CPU_PIECE_ELEMENTS = 1 << 22
 _CPU_MIN_PIECE_ROWS = 256
 
 

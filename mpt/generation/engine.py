@@ -16,10 +16,14 @@ from mpt.generation.decoder import CudaGraphs, Decoder
 from mpt.generation.prefill import prefill
 from mpt.generation.scheduler import Generation, Scheduler
 from mpt.models.gpt import GPTModel
+from mpt.parallel.layers import ParallelLinear
 from mpt.seeds import derive_seed
+from mpt_kernels.packed import can_pack, pack, unpack
 
 # Tokens before a stop string's first byte that can still change how it is decoded.
 STOP_CONTEXT_TOKENS = 4
+# On a CPU, decoding reads a second copy of the weights, if that pays for its making and is of a modest size.
+PACKING_PAYS_AFTER, MOST_PACKED_WEIGHTS = 12, 1 << 30
 
 
 class Engine:
@@ -36,6 +40,7 @@ class Engine:
         tokenizer_eos = () if tokenizer is None or tokenizer.eos_id is None else (tokenizer.eos_id,)
         self.eos_ids = frozenset((*model.config.eos_ids, *tokenizer_eos))
         self._has_newcomers = False
+        self._packed: list[torch.Tensor] = []
 
     @property
     def is_idle(self) -> bool:
@@ -125,11 +130,14 @@ class Engine:
             prefill(self.model, self.cache, unread, self.config.prefill_tokens)
         if not (rows := scheduler.running):
             return []
-        history = self.decoder.decode(rows, min(self.burst, max(row.tokens_left for row in rows)))
+        most_left = max(row.tokens_left for row in rows)
+        if most_left >= PACKING_PAYS_AFTER and not self._packed:
+            self._pack_weights()
+        history = self.decoder.decode(rows, min(self.burst, most_left))
         tokens, logprobs = history[:, 0].T.astype(np.int64).tolist(), history[:, 1].T.tolist()
         for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):
             self._extend(row, new_tokens[: row.tokens_left], new_logprobs)
-        scheduler.retire_finished()
+        self._retire()
         return rows
 
     def cancel(self, generations: Sequence[Generation]) -> None:
@@ -137,11 +145,12 @@ class Engine:
             for generation in unfinished:
                 generation.finish_reason = "cancelled"
             self.scheduler.waiting = deque(each for each in self.scheduler.waiting if not each.finish_reason)
-            self.scheduler.retire_finished()
+            self._retire()
 
     def weights_changed(self, version: int) -> None:
         """Unfinished samples keep their tokens, and are read again with the new weights."""
         self.version = version
+        self._unpack_weights()
         while self.scheduler.running:
             self.scheduler.preempt_newest()
         while self.scheduler.parked:
@@ -153,6 +162,23 @@ class Engine:
         self.weights_changed(self.version)
         self.cache.release()
         self.decoder.reset()
+
+    def _retire(self) -> None:
+        self.scheduler.retire_finished()
+        # The weights of an idle engine may change without its being told.
+        if self.is_idle:
+            self._unpack_weights()
+
+    def _pack_weights(self) -> None:
+        model = self.model
+        if can_pack(next(model.parameters(), torch.empty(0))) and model.num_weights <= MOST_PACKED_WEIGHTS:
+            self._packed = [layer.weight for layer in model.modules() if isinstance(layer, ParallelLinear)]
+            self._packed += [model.head_weight] if model.layout.pp.is_last else []
+            pack(self._packed)
+
+    def _unpack_weights(self) -> None:
+        unpack(self._packed)
+        self._packed = []
 
     def _extend(self, row: Generation, tokens: list[int], logprobs: list[float]) -> None:
         if not row.stop_ids.isdisjoint(tokens):

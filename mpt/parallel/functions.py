@@ -11,12 +11,13 @@ from torch import Tensor
 
 from mpt.parallel.axis import Axis
 from mpt_kernels.matmul import add_product
+from mpt_kernels.packed import inference_linear
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, tp: Axis, gather_input: bool) -> Tensor:
     """`x @ weight.T + bias` where each rank of `tp` needs all rows of `x`: it has them, or gathers them first."""
     if not torch.is_grad_enabled():
-        return F.linear(tp.gather(x) if gather_input else x, weight, bias)
+        return inference_linear(tp.gather(x) if gather_input else x, weight, bias)
     return _Linear.apply(x, weight, bias, tp, gather_input and tp.size > 1)
 
 

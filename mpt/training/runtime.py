@@ -7,6 +7,8 @@ import sys
 
 import torch
 
+from mpt_kernels.packed import has_native_bf16
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -16,8 +18,7 @@ def choose_precision(precision: str, device: torch.device) -> str:
         return precision
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    features = torch.cpu.get_capabilities()
-    return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+    return "bf16" if has_native_bf16() else "fp32"
 
 
 def keep_freed_memory() -> None:

@@ -15,12 +15,16 @@ from mpt_kernels.attention.plan import AttentionPlan
 
 # Fewer rows a chunk cost more calls; more rows compute more masked scores.
 MIN_ROWS, MAX_ROWS = 32, 64
+# The masks that a plan keeps for its other layers and passes are at most this wide.
+KEPT_MASK_WIDTH = 1024
 
 
-@dataclass(frozen=True)
+@dataclass
 class Chunk:
     rows: slice  # of q
     keys: slice | torch.Tensor  # of k and v; a slice where there are no gaps, which spares a gather
+    keeps_mask: bool
+    mask: torch.Tensor | None = None
 
 
 def _split_into_chunks(plan: AttentionPlan, window: int | None) -> list[Chunk]:
@@ -38,13 +42,17 @@ def _split_into_chunks(plan: AttentionPlan, window: int | None) -> list[Chunk]:
             seen &= plan.positions[start:stop].min() - plan.positions[root:stop] < window
         keys = root + np.flatnonzero(seen)
         rows = slice(start - plan.first_query, stop - plan.first_query)
-        chunks.append(Chunk(rows, slice(int(keys[0]), stop) if len(keys) == stop - keys[0] else plan.upload(keys)))
+        places = slice(int(keys[0]), stop) if len(keys) == stop - keys[0] else plan.upload(keys)
+        chunks.append(Chunk(rows, places, keeps_mask=len(keys) <= KEPT_MASK_WIDTH))
         start = stop
     return chunks
 
 
 class _Chunks:
-    """The operands of one call. Query heads that share a KV head are stacked into the rows of one matmul."""
+    """The operands of one call, widened once and ordered by KV head.
+
+    A row's query heads that share a KV head are adjacent, so a chunk's queries are one matrix for each KV head.
+    """
 
     def __init__(
         self,
@@ -56,41 +64,57 @@ class _Chunks:
         slopes: torch.Tensor | None,
         window: int | None,
     ) -> None:
-        self.q, self.k, self.v = q, k, v
         self.plan, self.scale, self.slopes, self.window = plan, scale, slopes, window
-        self.dtype = torch.promote_types(q.dtype, torch.float32)
-        self.tokens = torch.arange(plan.num_keys, dtype=torch.int32, device=q.device)
+        self.dtype, self.kv_heads = torch.promote_types(q.dtype, torch.float32), k.shape[1]
+        self.q, self.k, self.v = self.widen(q).mul_(scale), self.widen(k)[:, :, 0], self.widen(v)[:, :, 0]
         self.all = plan.derive(_split_into_chunks, window)
 
-    def stack(self, x: torch.Tensor, chunk: Chunk) -> torch.Tensor:
-        """A copy of the chunk's rows of x [Tq, Hq, D], as [Hkv, group x rows, D]."""
-        rows = x[chunk.rows].transpose(0, 1).to(self.dtype, memory_format=torch.contiguous_format, copy=True)
-        return rows.view(self.k.shape[1], -1, x.shape[2])
+    def widen(self, x: torch.Tensor) -> torch.Tensor:
+        """A copy of x [T, H, D], as [Hkv, T, H / Hkv, D]."""
+        by_head = x.unflatten(1, (self.kv_heads, -1)).transpose(0, 1)
+        return by_head.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
 
-    def unstack(self, stacked: torch.Tensor) -> torch.Tensor:
-        return stacked.view(self.q.shape[1], -1, self.q.shape[2]).transpose(0, 1)
-
-    def load(self, chunk: Chunk) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Scaled queries, keys and values [Hkv, keys, D], and probabilities [Hkv, group x rows, keys]."""
-        q = self.stack(self.q, chunk).mul_(self.scale)
-        k, v = (_take(x, chunk.keys).to(self.dtype).transpose(0, 1) for x in (self.k, self.v))
+    def load(self, chunk: Chunk) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Scaled queries [Hkv, rows x group, D], keys [Hkv, keys, D] and probabilities [Hkv, rows x group, keys]."""
+        q, k = self.q[:, chunk.rows].flatten(1, 2), _take(self.k, chunk.keys)
         scores = torch.bmm(q, k.mT)
-        by_head = scores.view(self.q.shape[1], -1, k.shape[1])
+        by_row = scores.view(self.kv_heads, -1, self.q.shape[2], k.shape[1])
+        if self.slopes is not None:
+            by_row.addcmul_(self.slopes.view(self.kv_heads, 1, -1, 1), self._distance(chunk).to(self.dtype), value=-1)
+        by_row.add_(self._mask(chunk))  # Several times faster than masked_fill_ on every head.
+        return q, k, scores.softmax(-1)
+
+    def _distance(self, chunk: Chunk) -> torch.Tensor:
+        positions = self.plan.device_positions
+        return positions[self.plan.first_query :][chunk.rows, None, None] - positions[chunk.keys]
+
+    def _mask(self, chunk: Chunk) -> torch.Tensor:
+        if chunk.mask is not None:
+            return chunk.mask
         plan = self.plan
-        queries = self.tokens[plan.first_query :][chunk.rows, None]
-        visible = (self.tokens[chunk.keys] <= queries) & (queries < plan.device_end[chunk.keys])
-        if self.slopes is not None or self.window is not None:
-            distance = plan.device_positions[plan.first_query :][chunk.rows, None] - plan.device_positions[chunk.keys]
-            if self.slopes is not None:
-                by_head.addcmul_(self.slopes[:, None, None], distance.to(self.dtype), value=-1)
-            if self.window is not None:
-                visible &= distance < self.window
-        by_head.add_(torch.where(visible, 0.0, -torch.inf))  # Several times faster than masked_fill_ on every head.
-        return q, k, v, scores.softmax(-1)
+        tokens = plan.derive(_token_numbers)
+        queries = tokens[plan.first_query :][chunk.rows, None, None]
+        visible = (tokens[chunk.keys] <= queries) & (queries < plan.device_end[chunk.keys])
+        if self.window is not None:
+            visible &= self._distance(chunk) < self.window
+        mask = torch.where(visible, 0.0, -torch.inf)
+        chunk.mask = mask if chunk.keeps_mask else None
+        return mask
+
+
+def _token_numbers(plan: AttentionPlan) -> torch.Tensor:
+    return torch.arange(plan.num_keys, dtype=torch.int32, device=plan.device)
 
 
 def _take(x: torch.Tensor, keys: slice | torch.Tensor) -> torch.Tensor:
-    return x[keys] if isinstance(keys, slice) else x.index_select(0, keys)
+    return x[:, keys] if isinstance(keys, slice) else x.index_select(1, keys)
+
+
+def _narrow(wide: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Undoes `widen`."""
+    out = like.new_empty(like.shape)
+    out.unflatten(1, (len(wide), -1)).copy_(wide.transpose(0, 1))
+    return out
 
 
 def _accumulate(total: torch.Tensor, keys: slice | torch.Tensor, part: torch.Tensor) -> None:
@@ -110,12 +134,12 @@ class TwinAttention(torch.autograd.Function):
         ctx.save_for_backward(q, k, v)
         ctx.settings = settings
         chunks = _Chunks(q, k, v, *settings)
-        out = q.new_empty(q.shape)
         with _without_autocast(q.device):
             for chunk in chunks.all:
-                _, _, values, probabilities = chunks.load(chunk)
-                out[chunk.rows] = chunks.unstack(torch.bmm(probabilities, values))
-        return out
+                queries, _, probabilities = chunks.load(chunk)
+                # The chunk's queries are no longer needed, so its result takes their place.
+                queries.copy_(torch.bmm(probabilities, _take(chunks.v, chunk.keys)))
+        return _narrow(chunks.q, q)
 
     @staticmethod
     @once_differentiable
@@ -123,16 +147,22 @@ class TwinAttention(torch.autograd.Function):
         q, k, v = ctx.saved_tensors
         chunks = _Chunks(q, k, v, *ctx.settings)
         chunks.plan.require_backward()
-        grad_q = q.new_empty(q.shape)
-        grad_k, grad_v = k.new_zeros((2, k.shape[1], k.shape[0], k.shape[2]), dtype=chunks.dtype)
+        grad_q, grad_k, grad_v = chunks.widen(grad_out), torch.zeros_like(chunks.k), torch.zeros_like(chunks.v)
         with _without_autocast(q.device):
             for chunk in chunks.all:
-                queries, keys, values, probabilities = chunks.load(chunk)
-                grad = chunks.stack(grad_out, chunk)
-                grad_scores = torch.bmm(grad, values.mT).mul_(probabilities)
+                queries, keys, probabilities = chunks.load(chunk)
+                grad = grad_q[:, chunk.rows].flatten(1, 2)
+                grad_scores = torch.bmm(grad, _take(chunks.v, chunk.keys).mT).mul_(probabilities)
                 grad_scores.addcmul_(probabilities, grad_scores.sum(-1, keepdim=True), value=-1)
-                grad_q[chunk.rows] = chunks.unstack(torch.bmm(grad_scores, keys).mul_(chunks.scale))
                 _accumulate(grad_k, chunk.keys, torch.bmm(grad_scores.mT, queries))
                 _accumulate(grad_v, chunk.keys, torch.bmm(probabilities.mT, grad))
-        grad_k, grad_v = (k.new_empty(k.shape).copy_(x.transpose(0, 1)) for x in (grad_k, grad_v))
-        return grad_q, grad_k, grad_v, None, None, None, None
+                torch.mul(torch.bmm(grad_scores, keys), chunks.scale, out=grad)
+        return (
+            _narrow(grad_q, q),
+            _narrow(grad_k[:, :, None], k),
+            _narrow(grad_v[:, :, None], v),
+            None,
+            None,
+            None,
+            None,
+        )

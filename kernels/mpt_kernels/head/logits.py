@@ -7,6 +7,8 @@ matmul subtracts an estimate of each row's top logit before its one rounding, wh
 import torch
 from torch import Tensor
 
+from mpt_kernels.packed import shifted_product
+
 # Tokenizers give the low ids to frequent tokens, so the best of these is seldom far below the best of all.
 _PROBE_ROWS = 512
 # A head this small is multiplied in fp32, which also keeps padding rows out of the probe.
@@ -23,7 +25,7 @@ def write_logits(hidden: Tensor, weight: Tensor, out: Tensor) -> Tensor | None:
     if out.dtype != torch.float32:
         probe = torch.mm(hidden, weight[:_PROBE_ROWS].T, out=hidden.new_empty(len(hidden), _PROBE_ROWS))
         shift = probe.amax(1)
-        torch.addmm(-shift[:, None], hidden, weight.T, out=out)
+        shifted_product(hidden, weight, -shift[:, None], out)
         return shift.float()
     if weight.is_cpu or weight.dtype == torch.float32:
         torch.mm(hidden.float(), weight.float().T, out=out)

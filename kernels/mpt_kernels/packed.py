@@ -1,0 +1,49 @@
+"""Weights laid out ahead of time for a CPU's bf16 matmul, which otherwise spends half of a decode step doing that.
+
+The ops are those that torch's own compiler uses for frozen weights. Where they are missing, nothing is packed.
+"""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_OPS = torch.ops.mkldnn
+_TYPICAL_ROWS = 16
+
+
+def can_pack(weight: Tensor) -> bool:
+    has_ops = all(hasattr(_OPS, name) for name in ("_reorder_linear_weight", "_linear_pointwise"))
+    return weight.is_cpu and weight.dtype == torch.bfloat16 and has_ops and has_native_bf16()
+
+
+def has_native_bf16() -> bool:
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def pack(weights: Iterable[Tensor]) -> None:
+    """Gives each weight a packed copy, which `inference_linear` reads. `unpack` them before they change."""
+    for weight in weights:
+        vars(weight)["packed"] = _OPS._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+
+
+def unpack(weights: Iterable[Tensor]) -> None:
+    for weight in weights:
+        vars(weight).pop("packed", None)
+
+
+def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ weight.T + bias`, with no gradient."""
+    if (packed := getattr(weight, "packed", None)) is None:
+        return F.linear(x, weight, bias)
+    return _OPS._linear_pointwise.default(x, packed, bias, "none", [], "")
+
+
+def shifted_product(x: Tensor, weight: Tensor, shift: Tensor, out: Tensor) -> None:
+    """`x @ weight.T + shift [rows, 1]`, rounded once, into `out`."""
+    if (packed := getattr(weight, "packed", None)) is None:
+        torch.addmm(shift, x, weight.T, out=out)
+    else:
+        out.copy_(_OPS._linear_pointwise.binary(x, out.copy_(shift), packed, None, "add"))
