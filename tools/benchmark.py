@@ -141,7 +141,8 @@ def main() -> int:
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
         (options.out / "steps.json").write_text(json.dumps(everything, indent=1))
-        plot(everything, options.out / "steps.png")
+        if {"mpt", "trl"} <= set(options.sides.split(",")):
+            plot(everything, options.out / "steps.png")
     return any("error" in result for results in everything.values() for result in results.values())
 
 

@@ -64,10 +64,14 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
     parallel = [ppo_job(*layout, toy, scratch) for layout in layouts]
     arguments = ["tools/benchmark_decode.py", *size, "--out", out / "decode_step.json"]
     decode = [Job("benchmark decode step", arguments, 80, lambda _: describe_decode(out / "decode_step.json"))]
+    # TRL is the peer where it is installed.
+    sides = "mpt,trl" if importlib.util.find_spec("trl") else "mpt"
+    arguments = ["tools/benchmark.py", "toy" if toy else "grpo-0.5b", "--steps", "1", "--sides", sides]
+    step = [Job("benchmark RL step", [*arguments, "--out", out / "step"], 120, step_summary)]
     if toy:
-        return [[*checks, *parallel, *decode, *kernels("sampling", 150, "sampling")]]
+        return [[*checks, *parallel, *decode, *step, *kernels("sampling", 150, "sampling")]]
     names = sorted(path.stem.removeprefix("bench_") for path in ROOT.glob("kernels/benchmarks/bench_*.py"))
-    return [checks, parallel, decode, *(kernels(name, 70, name) for name in names)]
+    return [checks, parallel, decode, step, *(kernels(name, 70, name) for name in names)]
 
 
 def parallel_layouts(gpus: int) -> list[tuple[int, int, int]]:
@@ -130,6 +134,12 @@ def count_timings(folder: Path) -> str:
 def describe_decode(file: Path) -> str:
     ratios = [row["median_ms"] / row["floor_ms"] for row in json.loads(file.read_text())["results"]]
     return f"{min(ratios):.2f} to {max(ratios):.2f} times the bandwidth floor"
+
+
+def step_summary(log: str) -> str:
+    return "; ".join(
+        line.strip().partition(" (")[0] for line in log.splitlines() if "a step" in line or "x TRL" in line
+    )
 
 
 def write_inputs(scratch: Path, shape: str, longest_prompt: int) -> None:

@@ -11,8 +11,10 @@ PAGE_SIZE = 16
 SCRATCH_PAGE = 0
 CPU_BUDGET_BYTES = 4 << 30
 GPU_BUDGET_SHARE = 0.8
-# A cache below this share of its default budget is not worth freeing for the training phase.
+# Until a training phase has been seen, a cache stays for it only below this share of its default budget.
 RESIDENT_SHARE = 0.1
+# The share of a GPU that the training phase and a resident cache may take together.
+SHARED_LIMIT = 0.85
 
 
 def pages_for(tokens: int) -> int:
@@ -21,7 +23,7 @@ def pages_for(tokens: int) -> int:
 
 def slots_of(pages: list[int], tokens: int) -> np.ndarray:
     page, offset = np.divmod(np.arange(tokens), PAGE_SIZE)
-    return np.array(pages)[page] * PAGE_SIZE + offset
+    return np.array(pages, np.int64)[page] * PAGE_SIZE + offset
 
 
 class KVCache:
@@ -32,6 +34,7 @@ class KVCache:
         self.model, self.budget_gib = model, budget_gib
         self.page_shape = (PAGE_SIZE, max(1, config.kv_heads // layout.tp.size), config.head_dim)
         self.page_bytes = 2 * model.most_layers * int(np.prod(self.page_shape)) * model.dtype.itemsize
+        self._room_beside_training: int | None = None
         self.release()
 
     def release(self) -> None:
@@ -46,8 +49,17 @@ class KVCache:
         return (self._default_budget() if self.budget_gib is None else int(self.budget_gib * 2**30)) // self.page_bytes
 
     @property
-    def is_small(self) -> bool:
-        return self.capacity * self.page_bytes <= RESIDENT_SHARE * self._default_budget()
+    def fits_beside_training(self) -> bool:
+        room = self._room_beside_training
+        return self.capacity * self.page_bytes <= (RESIDENT_SHARE * self._default_budget() if room is None else room)
+
+    def note_training_peak(self) -> None:
+        """Every rank calls this after a training phase. Only the first counts, since later peaks include the cache."""
+        layout = self.model.layout
+        if layout.device.type == "cuda" and self._room_beside_training is None:
+            usable = torch.cuda.mem_get_info(layout.device)[0] + torch.cuda.memory_reserved(layout.device)
+            room = int(SHARED_LIMIT * usable) - torch.cuda.max_memory_allocated(layout.device)
+            self._room_beside_training = min(layout.replica.gather_objects(room))
 
     def reserve(self, pages: int) -> None:
         """Makes room for `pages`, or for as many as the budget allows. Contents are kept, but they move."""

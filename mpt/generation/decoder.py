@@ -39,11 +39,17 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 class CudaGraphs:
     """A `Capture`. Graphs never overlap and keep no result in their own memory, so they share one pool."""
 
-    def __init__(self) -> None:
-        self.pool = torch.cuda.graph_pool_handle()
-        self.stream = _capture_stream(torch.cuda.current_device())
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.pool = device, torch.cuda.graph_pool_handle()
+        with torch.cuda.device(device):
+            self.stream = _capture_stream(torch.cuda.current_device())
 
     def __call__(self, function: Callable[[], None]) -> Callable[[], None]:
+        # On another current device the work would run for real, and leave the graph empty.
+        with torch.cuda.device(self.device):
+            return self._record(function)
+
+    def _record(self, function: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         # A capture can neither use the allocator's idle memory nor release it. `torch.cuda.graph` always empties it.
         if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[0]:

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ PACKING_PAYS_AFTER, MOST_PACKED_WEIGHTS = 12, 1 << 30
 class Engine:
     def __init__(self, model: GPTModel, tokenizer: Tokenizer | None = None, config: EngineConfig | None = None) -> None:
         self.model, self.tokenizer, self.config = model, tokenizer, (config := config or EngineConfig())
+        model.check_in_place()
         self.version = 0
         on_gpu = model.layout.device.type == "cuda"
         # A burst spares host time and pipeline bubbles, but a row that ends early idles until the burst does.
@@ -36,7 +38,7 @@ class Engine:
         self.cache = KVCache(model, config.cache_gib)
         self.scheduler = Scheduler(self.cache, config.max_batch)
         use_graphs = config.cuda_graphs and on_gpu and model.kernels == "triton"
-        self.decoder = Decoder(model, self.cache, CudaGraphs if use_graphs else None)
+        self.decoder = Decoder(model, self.cache, partial(CudaGraphs, model.layout.device) if use_graphs else None)
         tokenizer_eos = () if tokenizer is None or tokenizer.eos_id is None else (tokenizer.eos_id,)
         self.eos_ids = frozenset((*model.config.eos_ids, *tokenizer_eos))
         self._has_newcomers = False
@@ -88,7 +90,7 @@ class Engine:
         require(self.tokenizer or not sampling.stop, "Stop strings need a tokenizer.")
         stop_ids = frozenset(sampling.stop_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
         prompt = np.array(prompt_ids, np.int64)
-        prefix = self.scheduler.prefix_of(prompt)
+        prefix = self.scheduler.prefix_of(prompt[: max(1, len(prompt) - generated)])
         group = [
             Generation(
                 prompt,

@@ -1,38 +1,57 @@
-"""Reads prompts into the KV cache, packed, in chunks of a bounded size."""
+"""Reads text into the KV cache, packed, in chunks of a bounded size."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from mpt.generation.cache import KVCache, slots_of
-from mpt.generation.scheduler import Prefix
+from mpt.generation.scheduler import Generation, Prefix, Unread
 from mpt.models.batch import TokenBatch, upload
 from mpt.models.gpt import GPTModel
 from mpt_kernels.attention import AttentionPlan
 
 
-def prefill(model: GPTModel, cache: KVCache, prefixes: list[Prefix], max_tokens: int) -> None:
+def prefill(model: GPTModel, cache: KVCache, unread: Unread, max_tokens: int) -> None:
     # Only the cache matters, so the last stage keeps no chunk's result.
-    model.run_batches(list(_chunks(model, cache, prefixes, max_tokens)), lambda _, hidden: hidden.new_empty(0))
+    model.run_batches(list(_chunks(model, cache, unread, max_tokens)), lambda _, hidden: hidden.new_empty(0))
 
 
-def _chunks(model: GPTModel, cache: KVCache, prefixes: list[Prefix], max_tokens: int) -> Iterator[TokenBatch]:
+def _lay_out(unread: Unread) -> np.ndarray:
+    """Each prefix, then its tails. A column a token: id, slot, position, end of its visibility, and 1 if unread."""
+    tails: dict[Prefix, list[Generation]] = defaultdict(list, {prefix: [] for prefix in unread.prefixes})
+    for generation in unread.tails:
+        tails[generation.prefix].append(generation)
+    new, runs, row = set(unread.prefixes), [], 0
+
+    def add(ids: np.ndarray, pages: list[int], position: int, followers: int, is_unread: bool) -> None:
+        nonlocal row
+        row += len(ids)
+        constants = np.broadcast_to([[row + followers], [is_unread]], (2, len(ids)))
+        runs.append(np.vstack((ids, slots_of(pages, len(ids)), position + np.arange(len(ids)), constants)))
+
+    for prefix, members in tails.items():
+        add(prefix.ids, prefix.pages, 0, sum(member.own_length for member in members), prefix in new)
+        for member in members:
+            add(member.all_ids[len(prefix.ids) : -1], member.pages, len(prefix.ids), 0, True)
+    return np.concatenate(runs, axis=1).astype(np.int64)
+
+
+def _chunks(model: GPTModel, cache: KVCache, unread: Unread, max_tokens: int) -> Iterator[TokenBatch]:
     device = model.layout.device
-    lengths = np.array([len(prefix.ids) for prefix in prefixes])
-    ids = np.concatenate([prefix.ids for prefix in prefixes]).astype(np.int64)
-    slots = np.concatenate([slots_of(prefix.pages, len(prefix.ids)) for prefix in prefixes])
-    end = np.repeat(lengths.cumsum(), lengths)
-    positions = np.arange(len(ids)) - (end - np.repeat(lengths, lengths))
+    ids, slots, positions, end, is_unread = _lay_out(unread)
     # At least a chunk for each stage, so that they all work at once.
-    size = min(max_tokens, -(-len(ids) // model.layout.pp.size))
-    for start in range(0, len(ids), size):
-        stop, earlier = min(start + size, len(ids)), int(positions[start])
-        keys = slice(start - earlier, stop)
-        yield TokenBatch(
-            upload(ids[start:stop], device),
-            upload(positions[start:stop], device),
-            AttentionPlan(np.minimum(end[keys], stop) - keys.start, positions[keys], device, first_query=earlier),
-            cache=cache.layers,
-            slots=upload(slots[start:stop], device),
-            earlier_slots=upload(slots[keys.start : start], device) if earlier else None,
-        )
+    size = min(max_tokens, -(-int(is_unread.sum()) // model.layout.pp.size))
+    for first, last in np.flatnonzero(np.diff(is_unread, prepend=0, append=0)).reshape(-1, 2):
+        for start in range(first, last, size):
+            stop, earlier = min(start + size, last), np.flatnonzero(end[:start] > start)
+            keys = np.concatenate((earlier, np.arange(start, stop)))
+            ends = np.minimum(end[keys], stop) - start + len(earlier)
+            yield TokenBatch(
+                upload(ids[start:stop], device),
+                upload(positions[start:stop], device),
+                AttentionPlan(ends, positions[keys], device, first_query=len(earlier)),
+                cache=cache.layers,
+                slots=upload(slots[start:stop], device),
+                earlier_slots=upload(slots[earlier], device) if len(earlier) else None,
+            )

@@ -60,8 +60,20 @@ class Generation:
 
     @property
     def most_pages(self) -> int:
-        """Enough to finish alone, wherever a preemption moves the border between prefix and own pages."""
+        """Enough to finish alone, wherever the border between its prefix and its own pages lies."""
         return pages_for(len(self.prompt_ids) + self.sampling.max_new_tokens) + 1
+
+
+@dataclass
+class Unread:
+    """What the sequences that were just admitted lack in the cache."""
+
+    prefixes: list[Prefix] = field(default_factory=list)
+    tails: list[Generation] = field(default_factory=list)
+    """Sequences with tokens of their own from before a preemption, or from an earlier request."""
+
+    def __bool__(self) -> bool:
+        return bool(self.prefixes or self.tails)
 
 
 class Scheduler:
@@ -88,8 +100,8 @@ class Scheduler:
         parked = sum(len(each.prefix.pages) + len(each.pages) for each in self.parked.values())
         return sum(prefixes[: self.max_batch]) + sum(own[: self.max_batch]) + parked
 
-    def schedule(self, steps: int) -> list[Prefix]:
-        """Gives the running sequences pages for `steps` tokens and admits more. Returns the prefixes to read."""
+    def schedule(self, steps: int) -> Unread:
+        """Gives the running sequences pages for `steps` tokens and admits more. Returns what must be read first."""
         served = 0
         while served < len(self.running):
             generation = self.running[served]
@@ -99,12 +111,11 @@ class Scheduler:
             else:
                 generation.pages += self.cache.take(missing)
                 served += 1
-        return self._admit(steps) if self.waiting else []
+        return self._admit(steps) if self.waiting else Unread()
 
     def preempt_newest(self) -> None:
         generation = self.running.pop()
         self._release(generation)
-        generation.prefix = self.prefix_of(generation.all_ids)
         self.waiting.appendleft(generation)
 
     def retire_finished(self) -> None:
@@ -140,8 +151,8 @@ class Scheduler:
             self.cache.free += holder.pages
             holder.pages = []
 
-    def _admit(self, steps: int) -> list[Prefix]:
-        unread = []
+    def _admit(self, steps: int) -> Unread:
+        unread = Unread()
         # A page in hand for each sequence that will still grow, so that a newcomer is not preempted at once.
         headroom = sum(each.pages_missing(each.tokens_left) > 0 for each in self.running)
         while self.waiting and len(self.running) < self.max_batch:
@@ -157,7 +168,9 @@ class Scheduler:
                 break
             if prefix_pages:
                 prefix.pages = self.cache.take(prefix_pages)
-                unread.append(prefix)
+                unread.prefixes.append(prefix)
+            if generation.own_length and not generation.pages:
+                unread.tails.append(generation)
             generation.pages += self.cache.take(own_pages)
             headroom += generation.pages_missing(generation.tokens_left) > 0
             self.running.append(self.waiting.popleft())

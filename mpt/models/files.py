@@ -64,7 +64,7 @@ class TensorFiles:
         """A hash of each tensor's first values: cheap, and changed by any training."""
         digest = hashlib.sha256()
         for name in sorted(self.shapes):
-            if not name.endswith(ignored):
+            if self.shapes[name] and not name.endswith(ignored):
                 digest.update(self.open(name)[:8].float().numpy().tobytes())
         return digest.hexdigest()
 

@@ -109,6 +109,14 @@ class GPTModel(nn.Module):
     def trains_earlier_chunks(self, lap: int) -> bool:
         return self.frozen_layers is None or self.frozen_layers < self.chunks[lap].start
 
+    def check_in_place(self) -> None:
+        weight = next(self.parameters(), None)
+        require(
+            weight is None or (weight.device.type, weight.dtype) == (self.layout.device.type, self.dtype),
+            "A model cannot be moved or cast once it is built. Give from_pretrained a dtype, and a layout: "
+            "Layout.create() takes the GPU.",
+        )
+
     def activation_shape(self, batch: TokenBatch) -> tuple[int, int]:
         return len(batch.ids) // (self.layout.tp.size if batch.sequence_parallel else 1), self.config.hidden_size
 
@@ -189,6 +197,7 @@ class GPTModel(nn.Module):
 
     def run_padded(self, padded: PaddedBatch, head: Callable[[Tensor], Tensor]) -> Tensor:
         """`head` of the final hidden rows, as `[B, S, ...]` on every rank."""
+        self.check_in_place()
         pp, batch = self.layout.pp, padded.batch
         if pp.size == 1:
             return padded.unpack(head(self.run_stage(batch)))

@@ -19,6 +19,7 @@ from mpt.parallel.shards import model_parts
 from mpt.parallel.weights import RandomWeights, WeightSource
 
 WEIGHTS_FILE = "model.safetensors"
+WEIGHT_FILES = (WEIGHTS_FILE, "pytorch_model.bin")
 INDEX_FILE = "model.safetensors.index.json"
 
 
@@ -58,7 +59,7 @@ class Pretrained:
         def rename(key: str) -> str:
             return key if key.startswith((prefix, "lm_head.", "score.")) else prefix + key
 
-        return TensorFiles(self.path, (WEIGHTS_FILE, "pytorch_model.bin"), rename)
+        return TensorFiles(self.path, WEIGHT_FILES, rename)
 
     @property
     def dtype(self) -> torch.dtype:

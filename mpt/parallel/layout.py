@@ -60,6 +60,8 @@ class Layout:
         grids += [np.arange(main, size).reshape(apart[1].pp, -1, apart[1].tp)] if apart else []
         _check_tp_stays_on_a_node(grids)
         device = device or _claim_device()
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)
         if size == 1:
             return Layout(device)
         backend, timeout = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timedelta(seconds=config.timeout)
@@ -91,7 +93,6 @@ def _claim_device() -> torch.device:
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
     require(index < count, f"This node runs more processes than its {count} GPUs. Lower --nproc-per-node.")
-    torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 

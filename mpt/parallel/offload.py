@@ -6,6 +6,9 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+# torch rounds each pinned allocation up to a power of two.
+PIECE_BYTES = 1 << 24
+
 
 class Offload:
     """`kept` wait in host memory, and `zeroed` come back as zeros. Storage that any of `spared` uses is left alone."""
@@ -14,25 +17,29 @@ class Offload:
         self, kept: Iterable[Tensor] = (), zeroed: Iterable[Tensor] = (), spared: Iterable[Tensor] = ()
     ) -> None:
         in_use = {tensor.untyped_storage().data_ptr() for tensor in spared}
-        self._entries: list[tuple[Tensor, Tensor | None]] = []
+        self._entries: list[tuple[Tensor, list[tuple[Tensor, Tensor]]]] = []
         for tensors, keep in ((kept, True), (zeroed, False)):
             for storage in (tensor.untyped_storage() for tensor in tensors):
                 if storage.data_ptr() not in in_use:
                     in_use.add(storage.data_ptr())
                     whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-                    host = torch.empty(len(whole), dtype=torch.uint8, pin_memory=whole.is_cuda) if keep else None
-                    self._entries.append((whole, host))
+                    pieces = whole.split(PIECE_BYTES) if keep else ()
+                    hosts = (torch.empty(len(each), dtype=torch.uint8, pin_memory=whole.is_cuda) for each in pieces)
+                    self._entries.append((whole, list(zip(pieces, hosts, strict=True))))
 
     def park(self) -> None:
-        for whole, host in self._entries:
-            if host is not None:
-                host.copy_(whole, non_blocking=True)
+        for whole, pairs in self._entries:
+            for piece, host in pairs:
+                host.copy_(piece, non_blocking=True)
             whole.untyped_storage().resize_(0)
 
     def fetch(self) -> None:
-        for whole, host in self._entries:
+        for whole, pairs in self._entries:
             whole.untyped_storage().resize_(len(whole))
-            whole.zero_() if host is None else whole.copy_(host, non_blocking=True)
+            for piece, host in pairs:
+                piece.copy_(host, non_blocking=True)
+            if not pairs:
+                whole.zero_()
 
     @contextlib.contextmanager
     def parked(self) -> Iterator[None]:

@@ -13,6 +13,8 @@ from mpt.parallel.axis import Axis
 from mpt.rollout.interface import RolloutEngine
 
 T = TypeVar("T")
+Key = tuple[int, int, int]
+"""The same for all chunks of one turn: the numbers of the request, of the sample in it and of the turn."""
 # More turns of the event loop than a result takes to reach its coroutine and come back as the next request.
 SETTLING_TURNS = 8
 
@@ -29,8 +31,7 @@ class Chunk:
     seed: int
     index: int
     """The sample's place in its group, which with `seed` decides its random numbers."""
-    key: tuple[int, int]
-    """The same for all chunks of one sample, and in the order in which samples were requested."""
+    key: Key
 
 
 @dataclass(frozen=True)

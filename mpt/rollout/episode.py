@@ -1,5 +1,7 @@
 """One sample in the making, as a multi-turn function sees it."""
 
+import copy
+import functools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -65,20 +67,21 @@ class Episode:
     _prompt: Prompt
     _sampling: SamplingConfig
     _tokenizer: Tokenizer | None
-    _ask: Callable[[list[int], int, SamplingConfig], Awaitable[Piece]]
+    _ask: Callable[[int, list[int], int, SamplingConfig], Awaitable[Piece]]
     progress: Progress
     was_cut: bool = False
     """Whether the budget, and not the model, ended the last thing that was added."""
     working_since: float | None = None
+    _turns: int = 0
 
-    @property
+    @functools.cached_property
     def prompt(self) -> str | Chat:
-        return self._prompt.content
+        """The episode's own copy, as is `columns`: the row is shared by its group and by later epochs."""
+        return copy.deepcopy(self._prompt.content)
 
-    @property
+    @functools.cached_property
     def columns(self) -> dict[str, Any]:
-        """The data row's other columns."""
-        return self._prompt.columns
+        return copy.deepcopy(self._prompt.columns)
 
     @property
     def tokens_left(self) -> int:
@@ -101,10 +104,10 @@ class Episode:
         """Samples the turn that began at completion token `start` to its end, a chunk at a time."""
         progress, prompt_ids = self.progress, self._prompt.ids.tolist()
         sampling = self._sampling if stop is None else replace(self._sampling, stop=stop)
-        self.was_cut = True
+        self.was_cut, self._turns = True, self._turns + 1
         while self.was_cut and (generated := len(progress.tokens) - start) < limit:
             rest = replace(sampling, max_new_tokens=limit - generated)
-            piece = await self._ask(prompt_ids + progress.tokens, generated, rest)
+            piece = await self._ask(self._turns, prompt_ids + progress.tokens, generated, rest)
             progress.extend(piece, sampled=True)
             self.was_cut = not piece.has_stopped
 

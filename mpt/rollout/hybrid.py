@@ -19,7 +19,7 @@ class HybridEngine(ChunkedEngine):
 
     def __init__(self, config: RolloutConfig, model: Actor, tokenizer: Tokenizer) -> None:
         self.config, self.engine, self.pad_id = config, Engine(model.model, tokenizer, config), tokenizer.pad_id
-        self._calls = 0
+        self._calls, self._has_rested = 0, False
 
     def channel(self) -> Channel:
         return LocalChannel(self.engine, self._background, self.config.timeout, self._rest)
@@ -38,6 +38,8 @@ class HybridEngine(ChunkedEngine):
         return RolloutBatch.of(request, samples, self.pad_id)
 
     def sync_weights(self, step: int) -> None:
+        if step > self.engine.version and self._has_rested:
+            self.engine.cache.note_training_peak()
         self.engine.weights_changed(step)
 
     def shutdown(self) -> None:
@@ -50,5 +52,6 @@ class HybridEngine(ChunkedEngine):
         return BackgroundLoop()
 
     def _rest(self) -> None:
-        if not self.engine.cache.is_small:
+        self._has_rested = True
+        if not self.engine.cache.fits_beside_training:
             self.engine.free_memory()

@@ -126,7 +126,7 @@ class RolloutBatch:
 
 
 class RolloutEngine(ABC):
-    """Every rank calls the engine with its replica's prompts. The samples of a replica's first rank count."""
+    """Each rank of a replica that has prompts calls the engine with them. The first rank's samples count."""
 
     name: str = "custom"
 

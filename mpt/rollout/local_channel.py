@@ -10,7 +10,7 @@ from typing import TypeVar
 from mpt.errors import require
 from mpt.generation.engine import Engine
 from mpt.generation.scheduler import Generation
-from mpt.rollout.chunks import BackgroundLoop, Channel, Chunk, Piece
+from mpt.rollout.chunks import BackgroundLoop, Channel, Chunk, Key, Piece
 
 T = TypeVar("T")
 IDLE_SECONDS = 0.001
@@ -23,13 +23,16 @@ class LocalChannel(Channel):
         """`rest` is called when the channel has left the engine idle."""
         super().__init__(background, engine.model.layout.replica)
         self.engine, self.timeout, self.rest = engine, timeout, rest
-        self._asked: dict[tuple[int, int], tuple[Chunk, Future[Piece]]] = {}
-        self._live: dict[tuple[int, int], Generation] = {}
-        self._handed: dict[tuple[int, int], int] = {}
+        self._asked: dict[Key, tuple[Chunk, Future[Piece]]] = {}
+        self._live: dict[Key, Generation] = {}
+        self._handed: dict[Key, int] = {}
 
     async def generate(self, chunk: Chunk) -> Piece:
         self._asked[chunk.key] = chunk, (future := Future[Piece]())
-        return await asyncio.wrap_future(future)
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            del self._asked[chunk.key]
 
     def advance(self) -> None:
         require(self.replica.is_first, "With TP or PP, run the manager inside its drive().")
@@ -65,9 +68,10 @@ class LocalChannel(Channel):
             self.rest()
 
     def _settled_requests(self) -> list[tuple[Chunk, Future[Piece]]]:
-        return self.background.call(lambda: [self._asked[key] for key in sorted(self._asked)], self.timeout)
+        asked = self.background.call(lambda: [self._asked[key] for key in sorted(self._asked)], self.timeout)
+        return [(chunk, future) for chunk, future in asked if not future.done()]
 
-    def _has_news(self, key: tuple[int, int]) -> bool:
+    def _has_news(self, key: Key) -> bool:
         return key in self._live and len(self._live[key].tokens) > self._handed[key]
 
     def _step(self, new: list[Chunk]) -> None:
@@ -84,9 +88,8 @@ class LocalChannel(Channel):
         is_over = bool(generation.finish_reason) and stop == len(generation.tokens)
         if is_over:
             del self._live[chunk.key], self._handed[chunk.key]
-        del self._asked[chunk.key]
         has_stopped = is_over and generation.finish_reason == "stop"
-        if not future.cancelled():
+        if future.set_running_or_notify_cancel():
             future.set_result(
                 Piece(generation.tokens[own], generation.logprobs[own], generation.versions[own], has_stopped)
             )

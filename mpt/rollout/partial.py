@@ -153,11 +153,11 @@ class PartialRolloutManager:
         self._groups[request.id] = prompt, episodes, self.channel.background.spawn(run_group())
 
     async def _ask(
-        self, seed: int, key: tuple[int, int], ids: list[int], generated: int, rest: SamplingConfig
+        self, seed: int, sample: tuple[int, int], turn: int, ids: list[int], generated: int, rest: SamplingConfig
     ) -> Piece:
         self.chunk_requests += 1
         size = min(self.chunk_size, rest.max_new_tokens)
-        return await self.channel.generate(Chunk(ids, generated, size, rest, seed, key[1], key))
+        return await self.channel.generate(Chunk(ids, generated, size, rest, seed, sample[1], (*sample, turn)))
 
     async def _run(self, episode: Episode) -> None:
         progress = episode.progress

@@ -56,10 +56,10 @@ class RemoteEngine(ChunkedEngine):
         world, root = self.layout.world, Path(self.config.weights_dir).expanduser()
         folder = root / f"mpt_weights_{step}"
         self.model.save_pretrained(folder)
-        self.pool.weights = folder.name, step
         if world.is_first:
-            self.background.spawn(self.pool.reload_all()).result()
+            self.background.spawn(self.pool.reload_all((folder.name, step))).result()
         world.barrier()
+        self.pool.weights = folder.name, step
         # The one before stays, since a server that restarted may be loading it.
         for old in root.glob("mpt_weights_*") if world.is_first else ():
             if old.name not in (folder.name, f"mpt_weights_{step - 1}"):

@@ -19,9 +19,15 @@ class RewardCall:
     """Binding the arguments finds every mistake that can be found without running the function."""
 
     def __init__(
-        self, name: str, function: Callable[..., Any], samples: Columns, columns: Columns, state: dict[str, int]
+        self,
+        name: str,
+        function: Callable[..., Any],
+        samples: Columns,
+        columns: Columns,
+        state: dict[str, int],
+        absent_is_none: bool,
     ) -> None:
-        self.name = name
+        self.name, self._absent_is_none = name, absent_is_none
         self.metrics: dict[str, list[float]] = {}
         self.extras: Columns = {}
         self._function = function
@@ -74,6 +80,8 @@ class RewardCall:
             source = find_column(name, offered)
             if source is not None and parameter.kind is not kinds.POSITIONAL_ONLY:
                 arguments[name] = offered[source]
+            elif parameter.default is parameter.empty and self._absent_is_none:
+                arguments[name] = [None] * self._count
             elif parameter.default is parameter.empty:
                 raise self._error(
                     f"needs the argument {name!r}, but it is called with keywords from these only: "

@@ -44,6 +44,7 @@ class RewardFunctions:
         self._weights = [weight for _, weight in weighted]
         self._timeout = config.timeout
         self.names: list[str] = []
+        self.episodes_add_columns = False
         for function in self._functions:
             self.names.append(_unused(_name_of(function), self.names))
 
@@ -85,7 +86,9 @@ class RewardFunctions:
         names = dict.fromkeys(name for c in completions for name in c.prompt.columns)
         columns = {name: [c.prompt.columns.get(name) for c in completions] for name in names}
         functions = zip(self.names, self._functions, strict=True)
-        return [RewardCall(name, function, samples, columns, state) for name, function in functions]
+        # Episodes that the budget ended returned nothing, so their columns' names are unknown here.
+        all_cut = self.episodes_add_columns and all(c.finish_reason == "length" for c in completions)
+        return [RewardCall(name, function, samples, columns, state, all_cut) for name, function in functions]
 
     def _limited(self, work: Callable[[], object], calls: list[RewardCall]) -> None:
         def message() -> str:

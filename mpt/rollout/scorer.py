@@ -1,5 +1,6 @@
 """Scores a replica's samples: each once, in whole groups, with the work spread over the replica's ranks."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 
 from mpt.data.sample import Sample
 from mpt.errors import require
-from mpt.models.pretrained import Pretrained, is_supported
+from mpt.models.files import TensorFiles
+from mpt.models.pretrained import WEIGHT_FILES, Pretrained, is_supported
 from mpt.models.roles import RewardModel
 from mpt.models.scoring import forward_scores, make_microbatches
 from mpt.parallel.layout import Layout
@@ -58,6 +60,10 @@ class Scorer:
             self.model = ShardedReward(config, layout, microbatch_tokens, **model_options)
         elif config.model:
             self.model = ClassifierReward(config.model, config.model_label, layout.device)
+        # Taken now, from the files that were loaded.
+        self.fingerprint = (
+            config.model and TensorFiles(os.path.expanduser(config.model), WEIGHT_FILES, str).fingerprint()
+        )
         self.functions = RewardFunctions(
             config, [*functions, *([(self.model, config.model_weight)] if self.model else [])]
         )
@@ -76,10 +82,15 @@ class Scorer:
         """The same result on all ranks of the replica."""
         groups = self.layout.replica.share(len(completions) // group_size)
         own = slice(groups.start * group_size, groups.stop * group_size)
+        cut_before = self.model.text.cut if self.model else 0
         with self._offload.fetched():
             if isinstance(self.model, ShardedReward):
                 self.model.prepare(completions, own)
             scores = self.functions.score(completions[own], global_step=step, max_steps=max_steps)
+        if self.model:
+            # A sharded model's ranks each read all of the replica's texts.
+            read = len(completions) if isinstance(self.model, ShardedReward) else len(scores.total)
+            scores.metrics["model_cut_share"] = [(self.model.text.cut - cut_before) / max(1, read)] * len(scores.total)
         shares = self.layout.replica.gather_objects(scores)
         return Scores(
             total=[score for share in shares for score in share.total],

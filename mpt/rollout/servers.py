@@ -65,12 +65,12 @@ class ServerPool:
                 await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2**attempt)
         raise UsageError(f"No generation server answered in {self.config.retries + 1} tries. The last: {failure}")
 
-    async def reload_all(self) -> None:
+    async def reload_all(self, weights: tuple[str, int]) -> None:
         """A server that fails now is brought up to date when it is next used."""
 
         async def reload(server: Server) -> None:
             try:
-                await self._reload(server)
+                await self._reload(server, weights)
             except ServerFailure:
                 server.resting_until = time.monotonic() + REST_SECONDS
 
@@ -107,16 +107,15 @@ class ServerPool:
         if wanted and self.weights and not wanted[1] <= min(versions) <= max(versions) <= self.weights[1] + 1:
             async with server.reloading:
                 if (await self._request(server, "/health"))["weight_version"] != self.weights[1]:
-                    await self._reload(server)
+                    await self._reload(server, self.weights)
             raise ServerFailure(f"{server.url} had weights of version {versions[0]}, not {wanted[1]}")
         return Piece(
             choice["token_ids"], choice["logprobs"]["token_logprobs"], versions, choice["finish_reason"] == "stop"
         )
 
-    async def _reload(self, server: Server) -> None:
-        assert self.weights
+    async def _reload(self, server: Server, weights: tuple[str, int]) -> None:
         headers = {"Authorization": f"Bearer {os.environ.get(TOKEN_VARIABLE, '')}"}
-        await self._request(server, "/mpt/reload", {"path": self.weights[0], "version": self.weights[1]}, headers)
+        await self._request(server, "/mpt/reload", {"path": weights[0], "version": weights[1]}, headers)
 
     async def _request(
         self, server: Server, route: str, body: Any = None, headers: dict[str, str] | None = None

@@ -79,6 +79,9 @@ class Trainer(ABC, Generic[Config]):
     def restore_ranks(self, checkpoint: Checkpoint) -> None:
         """On a resume, after `restore_job`: takes up `checkpoint.rank_states()`."""
 
+    def rest(self) -> None:
+        """Frees what the next step can make again. NCCL cannot shut down while CUDA graphs hold its collectives."""
+
     def close(self) -> None:
         """Frees what the job holds besides its models."""
 
@@ -95,6 +98,7 @@ class Trainer(ABC, Generic[Config]):
         self.output, self.stopwatch.phase = (output := Output(config)), "load"
         with contextlib.ExitStack() as held:
             held.callback(setattr, self, "output", None)
+            held.callback(self.rest)
             termination = held.enter_context(Termination())
             held.enter_context(self.watched(termination.has_arrived))
             if job.is_first:
@@ -145,12 +149,19 @@ class Trainer(ABC, Generic[Config]):
         own = {learner.name: learner.state() for learner in self.learners} if self.layout.world.is_first else {}
         optimizers = {name: state for share in self.layout.job.gather_objects(own) for name, state in share.items()}
         settings = flat_settings(self.config)
-        state = {"settings": settings, "optimizers": optimizers, "best": self.best, "job": self.job_state()}
+        identity = {"kind": type(self.config).__name__, "settings": settings}
+        state = {**identity, "optimizers": optimizers, "best": self.best, "job": self.job_state()}
         tensors = {group: shards for learner in self.learners for group, shards in learner.tensors().items()}
         return Contents(self.step, state, self.rank_state(), tensors, self.loader.describe)
 
     def _restore(self, checkpoint: Checkpoint, is_resume: bool) -> None:
-        self.restore_job(checkpoint.state["job"], is_resume)
+        state, kind = checkpoint.state, type(self.config).__name__
+        require(
+            state.get("kind", kind) == kind and all(learner.name in state["optimizers"] for learner in self.learners),
+            f"{checkpoint.folder} is from another kind of job, or has other models than this one. To start from its "
+            "weights, set model.path to its run's hf folder, or to what mpt export makes of it.",
+        )
+        self.restore_job(state["job"], is_resume)
         if is_resume:
             self.restore_ranks(checkpoint)
         for learner in self.learners:

@@ -34,7 +34,12 @@ class Output:
             return
         if not (self.saved() or self.best.exists() or self.export.exists() or _rows(self.metrics)):
             return
-        before, now = flat_settings(load_config(self.settings, schema=type(self.config))), flat_settings(self.config)
+        try:
+            before, now = (
+                flat_settings(each) for each in (load_config(self.settings, (), type(self.config)), self.config)
+            )
+        except UsageError as error:
+            raise UsageError(f"{self.folder} holds another kind of run. Choose another output. ({error})") from None
         free = tuple(f"{key}." for key in FREE_KEYS)
         changed = [key for key in now if now[key] != before[key] and not f"{key}.".startswith(free)]
         require(

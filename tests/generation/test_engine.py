@@ -57,12 +57,12 @@ def alone(tiny):
 
 @pytest.fixture
 def prefills(monkeypatch):
-    """The lengths of the prefixes that get read."""
+    """The lengths of the prefixes and tails that get read."""
     lengths, real = [], mpt.generation.engine.prefill
 
-    def spy(model, cache, prefixes, size):
-        lengths.extend(len(prefix.ids) for prefix in prefixes)
-        real(model, cache, prefixes, size)
+    def spy(model, cache, unread, size):
+        lengths.extend([*(len(prefix.ids) for prefix in unread.prefixes), *(each.own_length for each in unread.tails)])
+        real(model, cache, unread, size)
 
     monkeypatch.setattr(mpt.generation.engine, "prefill", spy)
     return lengths

@@ -26,7 +26,11 @@ def graphed_engine(model, **config):
 
     def new_capture():
         on_gpu = model.layout.device.type == "cuda"
-        capture = CudaGraphs() if on_gpu else lambda function: CheckedGraph(function, model.kernels == "triton")
+        capture = (
+            CudaGraphs(model.layout.device)
+            if on_gpu
+            else lambda function: CheckedGraph(function, model.kernels == "triton")
+        )
         return lambda function: graphs.append(capture(function)) or graphs[-1]
 
     engine.burst, engine.decoder = 4, Decoder(model, engine.cache, new_capture)

@@ -24,6 +24,7 @@ CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 def test_several_files_in_and_out(tmp_path, monkeypatch):
     hf = make_model()
     hf.save_pretrained(tmp_path / "in", max_shard_size="30KB")
+    make_model(seed=9).save_pretrained(tmp_path / "out")  # An earlier model's single file must not stay in force.
     monkeypatch.setattr(export, "FILE_BYTES", 20_000)
     Actor.from_pretrained(tmp_path / "in").save_pretrained(tmp_path / "out")
     assert min(len(list(tmp_path.glob(f"{name}/*.safetensors"))) for name in ("in", "out")) > 2

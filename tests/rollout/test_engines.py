@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from mpt import Actor, PPOTrainer, Tokenizer, UsageError
+from mpt.generation import Engine
 from mpt.recipes.calculator import run as calculator
 from mpt.rollout import (
     PartialRolloutManager,
@@ -19,6 +20,7 @@ from mpt.rollout import (
     build_rollout,
 )
 from mpt.rollout.stream import choose_batch
+from mpt_kernels.packed import can_pack
 from tests.ranks import run_ranks
 from tests.tiny import EOS, ppo_config, ppo_settings, save_model
 from tests.training.recording import assert_same_run, record_run, results_only
@@ -185,6 +187,23 @@ def test_a_tools_tokens_are_read_but_not_trained_on_at_any_layout(tmp_path):
     assert_same_run(sharded, expected)
 
 
+def test_packed_weights_serve_one_rollout_and_agree_with_the_model(tmp_path):
+    actor = Actor.from_pretrained(save_model(tmp_path, "gpt2", vocab_size=2500), dtype=torch.bfloat16)
+    if not can_pack(actor.model.head_weight):
+        pytest.skip("this CPU has no bf16")
+    inner = Engine(actor.model)
+    for factor in (1, 2):
+        actor.model.layers["0"].mlp.up.weight.data.mul_(factor)
+        (generation,) = inner.add([5, 6], SamplingConfig(20, ignore_eos=True), 0)
+        inner.step()
+        assert hasattr(actor.model.head_weight, "packed")
+        while not inner.is_idle:
+            inner.step()
+        ids = torch.tensor([[5, 6, *generation.tokens]])
+        losses = actor.model(ids[:, :-1], labels=ids[:, 1:])[0, 1:]
+        torch.testing.assert_close(torch.tensor(generation.logprobs), -losses, atol=0.05, rtol=0)
+
+
 def run_episode(engine, function, sampling, timeout=600):
     manager = PartialRolloutManager(engine, function=function, tokenizer=engine.engine.tokenizer, timeout=timeout)
     return manager.finish([(0, [1, 2], sampling)])[0]
@@ -228,3 +247,59 @@ def test_the_calculator_example():
     episode = Scripted()
     assert asyncio.run(calculator(episode)) == {"calls": 2}
     assert episode.appended == " 444. error."
+
+
+def test_an_episode_cannot_change_the_data_and_may_end_without_its_columns(tmp_path):
+    def calls_made(calls, **_):
+        return [float(each is None) for each in calls]
+
+    rows = [{"prompt": [{"role": "user", "content": "hi"}], "notes": []}]
+    settings = ppo_settings(tmp_path) | {"rollout.function": f"{__name__}:meddles", "reward.function": None}
+    trainer = PPOTrainer(ppo_config(settings), prompts=rows, reward_fn=calls_made)
+    assert [sample.score for sample in trainer.collect().samples] == [1] * 15
+    assert (len(trainer.source.prompts[0].content), trainer.source.prompts[0].columns) == (1, {"notes": []})
+
+
+async def meddles(episode):
+    while True:
+        episode.prompt.append({"role": "assistant", "content": await episode.generate()})
+        episode.columns["notes"].append(1)
+
+
+def test_a_cancelled_turn_does_not_answer_the_next(engine):
+    async def impatient(episode):
+        turn = asyncio.ensure_future(episode.generate())
+        await asyncio.sleep(0.02)
+        turn.cancel()
+        await asyncio.gather(turn, return_exceptions=True)
+        episode.append("[late]")
+        await episode.generate(max_new_tokens=5)
+
+    sample = run_episode(engine, impatient, SamplingConfig(150, ignore_eos=True))
+    ids = torch.tensor([[1, 2, *sample.completion_ids]])
+    logprobs = engine.engine.model(ids)[0, -6:-1, :101].log_softmax(1)[range(5), ids[0, -5:]]
+    torch.testing.assert_close(torch.from_numpy(sample.series["sampler_logprobs"][-5:]), logprobs, atol=2e-5, rtol=0)
+
+
+def test_stale_episodes_with_dynamic_sampling_train_each_group_once_across_a_resume(tmp_path):
+    changes = {"rollout.max_staleness": 1, "algorithm.dynamic_sampling": 1, "algorithm.epochs": 1}
+    settings = ppo_settings(tmp_path) | TWO_TURNS | changes
+    runs = [record_run(ppo_config(settings, train__steps=steps)) for steps in (2, 4)]
+    groups = [row["group"] for run in runs for rows in run["rollouts"] for row in rows[::3]]
+    assert len(groups) == len(set(groups))
+    assert set(groups) >= set(range(15))
+    assert all(row["rollout/staleness"] <= 1 for run in runs for row in run["metrics"])
+
+
+def test_a_group_shares_its_prompt_again_after_new_weights(engine):
+    inner, prompt = engine.engine, np.arange(1, 66)
+    sampling = SamplingConfig(40, n_samples_per_prompt=4, ignore_eos=True)
+    expected = [each.tokens for each in inner.generate([prompt], sampling, [3])]
+    group = inner.add(prompt, sampling, 3)
+    inner.step()
+    inner.weights_changed(1)
+    inner.step()
+    assert inner.cache.capacity - len(inner.cache.free) == 4 + sum(len(each.pages) for each in group) <= 12
+    while not inner.is_idle:
+        inner.step()
+    assert [each.tokens for each in group] == expected

@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 
-from mpt import GRPOConfig, GRPOTrainer, load_config
+from mpt import GRPOConfig, GRPOTrainer, PPOTrainer, UsageError, load_config
 from tests.ranks import run_ranks
-from tests.tiny import PROMPTS, vowel_share
+from tests.tiny import PROMPTS, ppo_config, save_model, vowel_share
 from tests.training.recording import assert_gradients_close, assert_same_run, record_run
 from tests.training.test_layouts import record_on_ranks
 from tests.training.test_ppo_oracle import by_transformers_names
@@ -110,3 +110,22 @@ def test_an_excluded_sample_is_left_out_of_its_groups_baseline(settings):
         GRPOTrainer(config, reward_fn=lambda prompts, **_: [1.0, None, 4.0] * (len(prompts) // 3)).collect().samples
     )
     assert [sample.series["advantages"][0] for sample in samples] == [-3, 3] * 5
+
+
+def test_another_jobs_checkpoint_or_output_is_refused_by_name(settings, tmp_path):
+    GRPOTrainer(grpo_config(settings, train__steps=1)).train()
+    checkpoint = f"{settings['output']}/checkpoints/checkpoint_1"
+    with pytest.raises(UsageError, match="another kind of job"):
+        PPOTrainer(ppo_config(settings, output=tmp_path / "ppo", train__init_from=checkpoint)).train()
+    PPOTrainer(ppo_config(settings, output=tmp_path / "ppo")).train()
+    with pytest.raises(UsageError, match="another kind of run"):
+        GRPOTrainer(grpo_config(settings, output=tmp_path / "ppo")).train()
+
+
+def test_a_retrained_reward_model_is_no_resume(settings, tmp_path):
+    settings |= {"reward.model": save_model(tmp_path / "reward", labels=1, max_position_embeddings=12)}
+    (row,) = GRPOTrainer(grpo_config(settings, train__steps=1)).train()
+    assert 0 < row["reward/logged/model_cut_share"] < 1
+    save_model(tmp_path / "reward", seed=1, labels=1)
+    with pytest.raises(UsageError, match=r"reward\.model has changed"):
+        GRPOTrainer(grpo_config(settings)).train()

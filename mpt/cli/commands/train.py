@@ -16,10 +16,8 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Load and check everythi
 def run_job(kind: JobKind, config: RunConfig, dry_run: bool) -> None:
     """What can be checked without torch is checked before it loads."""
     from mpt.training.output import Output
-    from mpt.training.trackers import check_installed
 
     require(config.model.path, "Set model.path to a hub id or a folder, or name a recipe: mpt recipes lists them.")
-    check_installed(config.log)
     Output(config).check()
     from mpt.parallel.rendezvous import join_job
     from mpt.training.watchdog import SLOW_FACTOR, watched
@@ -34,7 +32,7 @@ def run_job(kind: JobKind, config: RunConfig, dry_run: bool) -> None:
     if dry_run:
         trainer.console.say("Nothing is wrong that shows before step 1.")
     else:
-        trainer.train()
+        trainer.train(keep_rows=False)
     trainer.close()
 
 

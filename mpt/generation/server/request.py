@@ -14,7 +14,7 @@ from mpt.generation.config import SamplingConfig
 from mpt.generation.engine import Engine
 from mpt.generation.text import encode_prompt
 
-MAX_CHOICES, MAX_TOP_LOGPROBS, MAX_STOP_CHARACTERS = 1024, 20, 1024
+MAX_CHOICES, MAX_TOP_LOGPROBS, MAX_STOP_CHARACTERS, MAX_STOP_IDS = 1024, 20, 1024, 1024
 # Parameters that mpt lacks, each with the values that ask for nothing.
 NEUTRAL: dict[str, list[Any]] = {
     **{name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p", "min_tokens")},
@@ -132,6 +132,12 @@ def read_job(fields: Fields, is_chat: bool, encoder: PromptEncoder, engine: Engi
     require(
         not job.session or (len(prompts) == 1 and len(job.session) <= 256), "session takes one prompt and a short id."
     )
+    limit = engine.config.prefill_tokens
+    require(
+        not job.needs_scoring or max(map(len, prompts)) + new_tokens <= limit,
+        f"With top log-probs or echoed ones, a prompt and max_tokens may come to {limit} tokens at most. "
+        "Lower max_tokens, or raise the server's rollout.prefill_tokens.",
+    )
     fields.refuse_the_rest()
     return job
 
@@ -142,6 +148,7 @@ def _sampling(fields: Fields, new_tokens: int) -> SamplingConfig:
     require(all(isinstance(each, str) and is_unicode(each) for each in stop), "stop must hold only Unicode strings.")
     require(sum(map(len, stop)) <= MAX_STOP_CHARACTERS, f"stop may have {MAX_STOP_CHARACTERS} characters in all.")
     require(_is_ids(stop_ids), "stop_token_ids must hold only integers.")
+    require(len(stop_ids) <= MAX_STOP_IDS, f"stop_token_ids may list {MAX_STOP_IDS} ids at most.")
     return SamplingConfig(
         new_tokens,
         temperature=fields.take("temperature", 1.0, float),

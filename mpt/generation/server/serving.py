@@ -30,6 +30,8 @@ def serve(engine: Engine, encoder: PromptEncoder, name: str, config: ServerConfi
     worker.replica.barrier()
     with _listening(routes, config) if worker.replica.is_first else contextlib.nullcontext():
         worker.run()
+    # NCCL cannot shut down while a graph holds its collectives, and the signal handlers keep the engine alive.
+    engine.free_memory()
 
 
 @contextlib.contextmanager

@@ -69,6 +69,8 @@ class SampleSource:
         self.scorer = Scorer(config.reward, _weighted(given.reward_fn), self.layout, tokens, **loader.options)
         self.evaluator = Evaluator(config, sets, self.scorer, Scorer(reported, _weighted(given.metric_fn), self.layout))
         # An episode can supply columns that the data lacks.
+        for scorer in (self.scorer, self.evaluator.reported):
+            scorer.functions.episodes_add_columns = bool(config.rollout.function)
         if not config.rollout.function:
             self.scorer.functions.check(self.prompts[0])
             self.evaluator.check_columns()
@@ -80,7 +82,8 @@ class SampleSource:
     @property
     def fingerprints(self) -> dict[str, str]:
         sets = {f"data.eval.{name}".strip("."): prompts for name, prompts in self.evaluator.sets.items()}
-        return {key: prompts.fingerprint for key, prompts in ({"data.train": self.prompts} | sets).items()}
+        prints = {key: prompts.fingerprint for key, prompts in ({"data.train": self.prompts} | sets).items()}
+        return prints | ({"reward.model": self.scorer.fingerprint} if self.scorer.fingerprint else {})
 
     def draw(self, step: int, stopwatch: Stopwatch) -> tuple[list[Sample], Batches]:
         """This replica's samples to train on, and all that was generated to find them."""

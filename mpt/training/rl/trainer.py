@@ -143,6 +143,10 @@ class RLTrainer(Trainer[RLConfig]):
             source = self.source
             return self.bridge.merge(source.evaluator.run(source.collector, self.step, self.console) if source else {})
 
+    def rest(self) -> None:
+        if self.source and isinstance(engine := self.source.collector.engine, HybridEngine):
+            engine.engine.free_memory()
+
     def close(self) -> None:
         if self.source:
             self.source.collector.engine.shutdown()

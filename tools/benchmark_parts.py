@@ -1,0 +1,189 @@
+"""Times the work around a step at two sizes, ten times apart: python tools/benchmark_parts.py [PART ...]"""
+
+import contextlib
+import io
+import json
+import math
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import mpt
+from mpt.data.config import DataConfig
+from mpt.data.prompts import load_prompts
+from mpt.data.sample import Sample
+from mpt.generation import Engine, SamplingConfig
+from mpt.generation.decode_step import MAX_BURST
+from mpt.models import GPTConfig, GPTModel
+from mpt.models.families import FAMILIES
+from mpt.models.scoring import make_microbatches
+from mpt.parallel.axis import Axis
+from mpt.training.export import export_checkpoint
+from mpt.training.minibatches import deal_minibatches
+from tests.gpu_path.traffic import Collective, recording
+from tests.ranks import run_ranks
+from tests.tiny import save_model
+from tools.model_shapes import even_share, write_tokenizer
+from tools.step_benchmark.workloads import DISTIL, WORDS
+
+Rows = Iterator[str]
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        work()
+    return time.perf_counter() - start
+
+
+def quietly(work: Callable[[], Any]) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return work()
+
+
+def sentences(count: int, words: int) -> Iterator[str]:
+    rng = random.Random(0)
+    return (" ".join(rng.choices(WORDS, k=rng.randint(words // 2, words * 3 // 2))) for _ in range(count))
+
+
+def host(folder: Path) -> Rows:
+    """Python's time a decode step, with the device's work left out as a CUDA graph would; and packing."""
+    model = GPTModel(GPTConfig(256, 1, 16, 16, 1, 4096))
+    for batch in (1, 32, 256, 512):
+        engine = Engine(model)
+        engine.burst, engine.decoder.run_burst = MAX_BURST, lambda *_: None
+        for seed in range(max(1, batch // 8)):
+            engine.add(np.full(256, seed), SamplingConfig(1024, n_samples_per_prompt=min(8, batch)), seed)
+        engine.step()
+        seconds = timed(lambda engine=engine: [engine.step() for _ in range(62)])
+        yield f"decode, batch {batch}: {seconds / 62 / MAX_BURST * 1e6:.0f} us a step"
+    for count in (8192, 81920):
+        rng = np.random.default_rng(0)
+        prompts = [np.zeros(size, np.int32) for size in rng.integers(32, 512, count // 8)]
+        lengths = rng.integers(8, 512, count)
+        samples = [
+            Sample(prompts[i // 8], np.zeros(n, np.int32), np.ones(n, bool), i // 8) for i, n in enumerate(lengths)
+        ]
+        epoch = (
+            make_microbatches(each.samples, 16384, mpt.Layout()) for each in deal_minibatches(samples, 4, 0, Axis())
+        )
+        yield f"dealing and packing {count:,} samples: {timed(lambda epoch=epoch: [len(each) for each in epoch]):.2f} s"
+
+
+def data(folder: Path) -> Rows:
+    """A prompt file, and preprocessing."""
+    tokenizer = mpt.Tokenizer.load(DISTIL)
+    for count in (100_000, 1_000_000):
+        path = folder / f"{count}.jsonl"
+        path.write_text("".join(json.dumps({"text": text, "answer": 7}) + "\n" for text in sentences(count, 16)))
+        seconds = timed(lambda path=path: load_prompts(path, tokenizer, DataConfig(), 512).fingerprint)
+        yield f"{count:,} prompts: {seconds:.1f} s, peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB"
+        command = ["-m", "mpt", "preprocess", f"data.train={path}", f"tokenizer.path={DISTIL}", f"output={path}.out"]
+        seconds = timed(lambda c=command: subprocess.run([sys.executable, *c], check=True, capture_output=True))
+        yield f"mpt preprocess, {count:,} documents: {seconds:.1f} s"
+
+
+def files(folder: Path) -> Rows:
+    """Loading, saving, resuming and exporting."""
+    for layers in (2, 20):
+        sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": layers, "num_attention_heads": 12}
+        path, saved = save_model(folder / f"model{layers}", **sizes), folder / f"checkpoint{layers}"
+        config, made = mpt.load_config(None, {"model.path": path}, mpt.SFTConfig), []
+        seconds = {
+            "load": timed(lambda: made.append(mpt.SFTTrainer(config, examples=["a b"]))),  # noqa: B023
+            "save": timed(lambda: made[0].save_checkpoint(saved)),  # noqa: B023
+            "resume": timed(lambda: made[0].load_checkpoint(saved)),  # noqa: B023
+            "export": timed(lambda: export_checkpoint(saved, folder / "hf")),  # noqa: B023
+        }
+        weights = made[0].learners[0].model.num_weights / 1e6
+        yield f"{weights:.0f}M weights: " + ", ".join(f"{name} {value:.2f} s" for name, value in seconds.items())
+
+
+def grpo(path: str, prompts: list[str], **keys: Any) -> Any:
+    keys = {"model.path": path} | {name.replace("__", "."): value for name, value in keys.items()}
+    return quietly(
+        lambda: mpt.GRPOTrainer(mpt.load_config(None, keys, mpt.GRPOConfig), prompts=prompts, reward_fn=even_share)
+    )
+
+
+def partial(folder: Path) -> Rows:
+    """Answers that end at their first line break, so that a few are many times as long as most."""
+    prompts = (Path(mpt.__file__).parent / "recipes" / "sentiment_train.txt").read_text().splitlines()
+    rollout = {"prompts_per_step": 8, "samples_per_prompt": 2, "max_new_tokens": 256, "stop": ["\n"]}
+    for staleness in (0, 2):
+        trainer = grpo(DISTIL, prompts, rollout=rollout | {"max_staleness": staleness}, optim__lr=0)
+        rows = [trainer.train_step() for _ in range(11)][3:]
+        trainer.close()
+        generate, step, length = (
+            np.mean([row[key] for row in rows]) for key in ("time/generate", "time/step", "rollout/length")
+        )
+        yield f"staleness {staleness}: generation {generate:.2f} s, step {step:.2f} s, {length:.0f} tokens an answer"
+
+
+def _ranked_step(keys: dict[str, Any]) -> tuple[float, Counter[str], Counter[str]]:
+    rollout = {"prompts_per_step": 4, "samples_per_prompt": 4, "max_new_tokens": 16, "ignore_eos": True}
+    trainer = grpo(DISTIL, list(sentences(16, 32)), rollout=rollout, **keys)
+    seconds = min(timed(trainer.train_step) for _ in range(3))
+    with recording() if dist.is_initialized() else contextlib.nullcontext([]) as operations:
+        trainer.train_step()
+    calls, sizes = Counter[str](), Counter[str]()
+    for each in (
+        part for operation in operations for part in ([operation] if isinstance(operation, Collective) else operation)
+    ):
+        name = each.op.strip("_") if isinstance(each, Collective) else "send or receive"
+        tensors = [entry for entry in each.signature if isinstance(entry, tuple)]
+        calls[name] += 1
+        sizes[name] += max((math.prod(shape) * dtype.itemsize for shape, dtype, _ in tensors), default=0)
+    return seconds, calls, sizes
+
+
+def layouts(folder: Path) -> Rows:
+    """Two ranks of one thread against one process of two, with the first rank's collectives in a step."""
+    yield f"one process: {_ranked_step({})[0]:.2f} s"
+    for name, keys in {"TP 2": {"parallel__tp": 2}, "PP 2": {"parallel__pp": 2}, "DP 2": {}}.items():
+        seconds, calls, sizes = run_ranks(2, _ranked_step, keys)[0]
+        yield f"{name}: {seconds:.2f} s; " + ", ".join(f"{calls[op]} {op} {sizes[op] / 2**20:.1f} MiB" for op in calls)
+
+
+def families(folder: Path) -> Rows:
+    """A GRPO step of each family at one size: 6 layers of width 512, with random weights."""
+    import transformers
+
+    for name in FAMILIES:
+        sizes = {"hidden_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 8}
+        sizes |= {"intermediate_size": 1360, "ffn_dim": 2048, "word_embed_proj_dim": 512, "head_dim": 64}
+        transformers.AutoConfig.for_model(
+            name, vocab_size=256, bos_token_id=0, eos_token_id=0, **sizes
+        ).save_pretrained(folder)
+        write_tokenizer(folder, "toy")
+        rollout = {"prompts_per_step": 4, "max_new_tokens": 32, "ignore_eos": True}
+        with mock.patch.object(
+            mpt.Tokenizer, "load", lambda _: mpt.Tokenizer(transformers.PreTrainedTokenizerFast.from_pretrained(folder))
+        ):
+            trainer = grpo(str(folder), [f"{n + 1} " * 64 for n in range(4)], model__random_init=True, rollout=rollout)
+        yield f"{name}: {min(timed(trainer.train_step) for _ in range(3)):.2f} s"
+
+
+PARTS = {part.__name__: part for part in (host, data, files, partial, layouts, families)}
+
+if __name__ == "__main__":
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+    for part in sys.argv[1:] or PARTS:
+        print(f"{part}: {PARTS[part].__doc__}")
+        with tempfile.TemporaryDirectory() as scratch:
+            for line in PARTS[part](Path(scratch)):
+                print(f"  {line}", flush=True)
