@@ -27,8 +27,8 @@ class Workload:
     minibatches: int = 1
     lora_rank: int = 0
     honours_eos: bool = False
-    peer_microbatch: int = 16
-    """Sequences, or pairs, in one of the peer's passes: its fastest setting."""
+    peer_microbatch: int = 4
+    """Sequences, or pairs, in one of the peer's passes: on a CPU, the fastest of those tried."""
     lr: float = 1e-6
     kl_coef: float = 0.04
     is_sentiment: bool = False
@@ -50,7 +50,7 @@ class Workload:
         return [row() for _ in range(steps * self.prompts)]
 
 
-PPO = Workload("ppo", DISTIL, 32, 1, (16, 64), 32, 2, epochs=2, minibatches=2)
+PPO = Workload("ppo", DISTIL, 32, 1, (16, 64), 32, 2, epochs=2, minibatches=2, peer_microbatch=8)
 LONG_PROMPT = Workload("grpo", SMOL, 2, 8, (192, 256), 32, 6)
 LONG_ANSWER = Workload("grpo", SMOL, 2, 8, (24, 32), 128, 2.5)
 CPU = {
@@ -61,15 +61,15 @@ CPU = {
     "grpo-eos": Workload("grpo", SMOL, 4, 4, (0, 0), 128, 2, honours_eos=True),
     "grpo-lora": Workload("grpo", SMOL, 4, 4, (48, 96), 64, 2, lora_rank=16),
     **{
-        job: Workload(job, SMOL, 8 if job != "sft" else 16, 1, (16, 96), 160, 1.5, peer_microbatch=4)
+        job: Workload(job, SMOL, 8 if job != "sft" else 16, 1, (16, 96), 160, 1.5, peer_microbatch=1)
         for job in ("sft", "reward", "dpo")
     },
 }
 CPU |= {f"{job}-lora": replace(CPU[job], lora_rank=16) for job in ("sft", "reward", "dpo")}
 GPU = {
-    "ppo-0.5b": Workload("ppo", "Qwen2.5-0.5B", 64, 1, (64, 256), 128, 5, epochs=2, minibatches=2),
-    "grpo-0.5b": Workload("grpo", "Qwen2.5-0.5B", 16, 8, (64, 256), 256, 5),
-    "grpo-1.7b": Workload("grpo", "Qwen3-1.7B", 16, 8, (64, 256), 256, 5),
+    "ppo-0.5b": Workload("ppo", "Qwen2.5-0.5B", 64, 1, (64, 256), 128, 5, epochs=2, minibatches=2, peer_microbatch=32),
+    "grpo-0.5b": Workload("grpo", "Qwen2.5-0.5B", 16, 8, (64, 256), 256, 5, peer_microbatch=16),
+    "grpo-1.7b": Workload("grpo", "Qwen3-1.7B", 16, 8, (64, 256), 256, 5, peer_microbatch=16),
 }
 WORKLOADS = {
     **CPU,

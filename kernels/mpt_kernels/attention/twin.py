@@ -1,4 +1,4 @@
-"""Attention in plain torch: a few dozen queries at a time, against only the keys that they can see.
+"""Attention in plain torch: up to 128 queries at a time, against only the keys that they can see.
 
 On CPUs this is as fast as torch's fused attention in fp32 and faster in bf16. Probabilities are recomputed in the
 backward pass, so memory is linear in the tokens.
@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from mpt_kernels.attention.plan import AttentionPlan
 
 # Fewer rows a chunk cost more calls; more rows compute more masked scores.
-MIN_ROWS, MAX_ROWS = 32, 64
+MIN_ROWS, MAX_ROWS = 32, 128
 # The masks that a plan keeps for its other layers and passes are at most this wide.
 KEPT_MASK_WIDTH = 1024
 
