@@ -25,6 +25,13 @@ def require_at_least(minimum: float, section: str, config: object, *names: str, 
         require(passes, f"{section}.{name} must be {'at least' if inclusive else 'above'} {minimum}, not {value}.")
 
 
+def require_default(section: str, config: object, *names: str, when: str) -> None:
+    """Refuses keys that would be ignored. `when` completes "has no effect"."""
+    for name in names:
+        value = getattr(config, name)
+        require(value == getattr(type(config), name), f"{section}.{name}={value} has no effect {when}.")
+
+
 def suggestion(word: str, known: Collection[str]) -> str:
     """A sentence that offers the nearest known word, or nothing."""
     nearest = difflib.get_close_matches(word, known, n=1)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpt.errors import require, require_at_least, require_choice
+from mpt.errors import require, require_at_least, require_choice, require_default
 
 
 @dataclass
@@ -51,6 +51,10 @@ class AlgorithmConfig:
         require_at_least(0, "algorithm", self, "kl_coef", "value_coef", "length_buffer", "dynamic_sampling")
         require_at_least(0, "algorithm", self, "kl_target", "value_clip", "reward_clip", inclusive=False)
         require(self.kl_target is None or self.kl_coef > 0, "algorithm.kl_target needs algorithm.kl_coef above 0.")
+        if self.kl_target is None:
+            require_default("algorithm", self, "kl_horizon", when="without algorithm.kl_target")
+        if not self.length_buffer:
+            require_default("algorithm", self, "length_penalty", when="without algorithm.length_buffer")
         require(
             self.reward_scale == "running" or (type(self.reward_scale) in (int, float) and self.reward_scale > 0),
             f"algorithm.reward_scale must be running or a number above 0, not {self.reward_scale}.",

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from mpt.errors import require, require_at_least, require_choice
+from mpt.errors import require, require_at_least, require_choice, require_default
 
 
 @dataclass
@@ -15,7 +15,7 @@ class ParallelConfig:
     virtual_stages: int = 1
     """Chunks of layers on each stage. More shrink the pipeline's bubble, and send as many times more between stages."""
     timeout: float = 1800
-    """Seconds without progress before a job of several ranks fails. Loading, saving and export get ten times that."""
+    """In training, seconds without progress before the ranks give up. Loading, saving and export get ten times that."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "parallel", self, "tp", "pp", "virtual_stages", "timeout")
@@ -56,6 +56,7 @@ class OptimConfig:
         require_choice("optim.schedule", self.schedule, ("constant", "linear", "cosine"))
         if self.schedule == "constant":
             require(self.decay_steps is None, "optim.decay_steps needs optim.schedule=linear or cosine.")
+            require_default("optim", self, "min_lr_ratio", when="without optim.schedule=linear or cosine")
         else:
             require(
                 (self.decay_steps or 0) > self.warmup_steps,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mpt.algorithms.losses import LOSSES
 from mpt.data.tokenizer import loading
+from mpt.generation.config import EngineConfig
 from mpt.generation.engine import Engine
 from mpt.models.gpt import GPTModel
 from mpt.models.peft_format import PeftAdapter
@@ -98,7 +99,7 @@ def _reward_model(job: Job, layout: Layout) -> nn.Module:
 def cache_bytes(job: Job, actor: GPTModel, budget: float) -> tuple[int, float]:
     """The KV cache that the engine makes within `budget` bytes, and the share of its demand that this meets."""
     rollout = job.config.rollout
-    engine = Engine(actor, config=replace(rollout, cache_gib=2**20))
+    engine = Engine(actor, config=EngineConfig(cache_gib=2**20, max_batch=rollout.max_batch))
     prompts = min(-(-rollout.prompts_per_step // actor.layout.dp.size), rollout.max_batch)
     for prompt in range(prompts):
         ids = np.resize(divmod(prompt, actor.config.vocab_size), job.tokens)

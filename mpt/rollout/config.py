@@ -1,9 +1,9 @@
 """Keys for rollouts."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from mpt.errors import UsageError, require, require_at_least
+from mpt.errors import UsageError, require, require_at_least, require_default
 from mpt.generation.config import EngineConfig, SamplingConfig
 
 
@@ -53,6 +53,11 @@ class RolloutConfig(EngineConfig):
         require(
             bool(self.servers) == (self.engine == "remote"), "rollout.engine=remote and rollout.servers go together."
         )
+        if self.engine == "remote":
+            limits = (each.name for each in fields(EngineConfig))
+            require_default("rollout", self, *limits, when="with rollout.engine=remote: set it on mpt serve")
+        else:
+            require_default("rollout", self, "weights_dir", when="without rollout.engine=remote")
         for url in self.servers:
             require(url.startswith(("http://", "https://")), f"rollout.servers must start with http://, unlike {url}.")
         try:

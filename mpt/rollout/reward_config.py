@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mpt.errors import UsageError
+from mpt.errors import UsageError, require_default
 
 
 @dataclass
@@ -25,6 +25,8 @@ class RewardConfig:
         self.weighted_functions()
         if not math.isfinite(self.model_weight):
             raise UsageError(f"reward.model_weight must be a finite number, not {self.model_weight}.")
+        if self.model is None:
+            require_default("reward", self, "model_weight", when="without reward.model")
         if not self.timeout > 0:
             raise UsageError(f"reward.timeout must be above 0 seconds, not {self.timeout}.")
 

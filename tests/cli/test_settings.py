@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from mpt import PPOConfig, UsageError, load_config
+from mpt import GRPOConfig, PPOConfig, UsageError, load_config
 from mpt.training.schema import schema_keys
 from mpt.training.settings import checked_copy, to_yaml
 
@@ -46,6 +46,39 @@ def test_mistakes_name_their_key(override, message):
     with pytest.raises(UsageError) as error:
         load_config(None, [override])
     assert message in str(error.value)
+
+
+REMOTE = "rollout.engine=remote rollout.servers=['http://127.0.0.1:8000']"
+
+
+@pytest.mark.parametrize(
+    ("override", "ignored_with", "used_with"),
+    [
+        ("reference.path=other", "algorithm.kl_coef=0", ""),
+        ("reference.path=other", "algorithm.kl_coef=0", "algorithm.kl_coef=0 algorithm.loss=a.py:f"),
+        ("algorithm.length_penalty=0.5", "", "algorithm.length_buffer=4"),
+        ("algorithm.kl_horizon=20", "", "algorithm.kl_target=1"),
+        ("optim.min_lr_ratio=0.1", "", "optim.schedule=linear optim.decay_steps=9"),
+        ("reward.model_weight=2", "", "reward.model=judge"),
+        ("rollout.weights_dir=weights", "", REMOTE),
+        ("rollout.cache_gib=1", REMOTE, ""),
+        ("rollout.max_batch=8", REMOTE, ""),
+        ("rollout.prefill_tokens=64", REMOTE, ""),
+        ("rollout.cuda_graphs=false", REMOTE, ""),
+    ],
+)
+def test_a_key_is_refused_only_where_it_would_be_ignored(override, ignored_with, used_with):
+    load_config(None, [override, *used_with.split()])
+    with pytest.raises(UsageError, match=rf"{override.partition('=')[0]}=\S+ has no effect") as error:
+        load_config(None, [override, *ignored_with.split()])
+    assert ("set it on mpt serve" in str(error.value)) == (ignored_with == REMOTE)
+
+
+@pytest.mark.parametrize("key", ["algorithm.value_clip", "algorithm.value_coef"])
+def test_grpo_refuses_the_keys_of_a_critic(key):
+    load_config(None, {key: 0.5})
+    with pytest.raises(UsageError, match=f"{key}=0.5 has no effect without a critic"):
+        load_config(None, {key: 0.5}, GRPOConfig)
 
 
 def test_a_misspelt_attribute_is_an_error():

@@ -78,7 +78,7 @@ SHARED = {"reference.path": None, "critic.path": None}
         {"train.offload": True, "rollout.cache_gib": 2e-5},
         SHARED | {"lora.rank": 2, "train.offload": True},
         SHARED | {"model.num_layers_unfrozen": 1, "critic.on_actor": True},
-        {"algorithm.kl_coef": 0},
+        {"algorithm.kl_coef": 0, "reference.path": None},
     ],
     ids=str,
 )

@@ -14,7 +14,8 @@ from tests.training.test_ppo_oracle import by_transformers_names
 
 
 def grpo_config(settings, **changes):
-    settings = {key: value for key, value in settings.items() if not key.startswith(("critic.", "algorithm."))}
+    ppo_only = ("critic.", "algorithm.", "reference.")
+    settings = {key: value for key, value in settings.items() if not key.startswith(ppo_only)}
     return load_config(None, settings | {key.replace("__", "."): value for key, value in changes.items()}, GRPOConfig)
 
 
@@ -74,7 +75,8 @@ def trl_updates(config, rows, folder, options):
 )
 def test_losses_and_gradients_equal_trls(settings, tmp_path, ours, theirs):
     optim = {"lr": 3e-3, "weight_decay": 0, "clip_norm": None}
-    config = grpo_config(settings, train__steps=1, optim=optim, algorithm={"epochs": 2, "kl_coef": 0.04} | ours)
+    algorithm, reference = {"epochs": 2, "kl_coef": 0.04} | ours, settings["reference.path"]
+    config = grpo_config(settings, train__steps=1, optim=optim, algorithm=algorithm, reference__path=reference)
     run = record_run(config)
     assert run["updates"]["actor"][1]["metrics"]["actor/clip_fraction"] > 0
     expected = trl_updates(config, run["rollouts"][0], tmp_path / "trl", theirs)

@@ -5,7 +5,7 @@ from typing import Any
 
 from mpt.algorithms.config import AlgorithmConfig
 from mpt.data.config import DataConfig
-from mpt.errors import UsageError, require, require_at_least
+from mpt.errors import UsageError, require, require_at_least, require_default
 from mpt.generation.config import SamplingConfig
 from mpt.rollout.config import RolloutConfig
 from mpt.rollout.reward_config import RewardConfig
@@ -71,6 +71,8 @@ class RLConfig(RunConfig):
         require(
             algorithm.length_buffer <= rollout.max_new_tokens, "algorithm.length_buffer is over rollout.max_new_tokens."
         )
+        if not algorithm.kl_coef and ":" not in algorithm.loss:
+            require_default("reference", self.reference, "path", when="with algorithm.kl_coef=0 and a built-in loss")
 
 
 @dataclass
@@ -118,3 +120,4 @@ class GRPOConfig(RLConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.algorithm.advantage != "gae", "algorithm.advantage=gae needs a critic: use mpt ppo.")
+        require_default("algorithm", self.algorithm, "value_clip", "value_coef", when="without a critic: use mpt ppo")
