@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpt.errors import UsageError, require, require_at_least
+from mpt.errors import UsageError, require, require_at_least, require_choice
 
 OVERLONG_CHOICES = ("error", "drop", "cut_left", "cut_right")
 
@@ -23,7 +23,7 @@ class SourceConfig:
     shuffle: bool = True
     """Visit the training data in a new random order each epoch."""
     chat_template: str | None = None
-    """A Jinja chat template, as a file or as text, to use instead of the tokenizer's."""
+    """A Jinja chat template, as a file or as text, that replaces the tokenizer's and is saved with the model."""
 
     def sources(self) -> dict[str, Any]:
         """Each set that is given, by its key."""
@@ -42,8 +42,7 @@ class RowConfig(SourceConfig):
     def __post_init__(self) -> None:
         for key, source in self.sources().items():
             source_names(source, key)
-        if self.overlong not in OVERLONG_CHOICES:
-            raise UsageError(f"data.overlong must be one of {', '.join(OVERLONG_CHOICES)}, not {self.overlong!r}.")
+        require_choice("data.overlong", self.overlong, OVERLONG_CHOICES)
 
 
 @dataclass

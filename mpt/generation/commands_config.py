@@ -6,6 +6,7 @@ from typing import Any
 
 from mpt.errors import require, require_choice
 from mpt.generation.config import EngineConfig, SamplingConfig
+from mpt.models.config import KERNELS, PRECISIONS
 from mpt.parallel.config import ParallelConfig
 
 
@@ -82,8 +83,8 @@ class InferenceConfig:
 
     def __post_init__(self) -> None:
         require(self.model.path, "Set model.path to a hub id or a folder.")
-        require_choice("kernels", self.kernels, ("auto", "triton", "torch"))
-        require_choice("train.precision", self.train.precision, ("auto", "fp32", "bf16", "fp16"))
+        require_choice("kernels", self.kernels, KERNELS)
+        require_choice("train.precision", self.train.precision, PRECISIONS)
 
 
 @dataclass

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from mpt.errors import require
 
+TOKEN_VARIABLE = "MPT_SERVER_TOKEN"
+
 
 @dataclass(frozen=True)
 class SamplingConfig:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from mpt.errors import require, require_at_least, require_choice
 
+KERNELS = ("auto", "triton", "torch")
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
 PROJECTIONS = ("attention.query", "attention.key", "attention.value", "attention.out", "mlp.gate", "mlp.up", "mlp.down")
 

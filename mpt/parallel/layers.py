@@ -15,9 +15,8 @@ from mpt.parallel.axis import Axis
 from mpt.parallel.functions import add_low_rank, embed, gather_rows, linear, sum_partials
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Part
+from mpt_kernels.sampling.twin import BLOCK as VOCAB_BLOCK
 
-# Sampling picks among blocks of this many tokens, and no block may straddle two ranks.
-VOCAB_BLOCK = 128
 ALONE = Axis()
 
 
@@ -35,6 +34,7 @@ def zero_parameter(layout: Layout, dtype: torch.dtype, *shape: int) -> nn.Parame
 
 
 def padded_vocab_size(vocab_size: int, tp: int) -> int:
+    """Sampling picks among blocks of tokens, and no block may straddle two ranks."""
     return _ceil_div(vocab_size, VOCAB_BLOCK * tp) * VOCAB_BLOCK * tp
 
 

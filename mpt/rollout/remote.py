@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
-from mpt.generation.config import SamplingConfig
+from mpt.generation.config import TOKEN_VARIABLE, SamplingConfig
 from mpt.models.roles import Actor
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
@@ -18,7 +18,7 @@ from mpt.rollout.chunks import BackgroundLoop, Channel, Chunk, ChunkedEngine, Pi
 from mpt.rollout.config import RolloutConfig
 from mpt.rollout.interface import RolloutBatch, RolloutRequest
 from mpt.rollout.partial import PartialRequest, PartialRolloutManager
-from mpt.rollout.servers import TOKEN_VARIABLE, ServerPool
+from mpt.rollout.servers import ServerPool
 
 POLL_SECONDS = 0.005
 

@@ -10,10 +10,10 @@ from typing import Any
 import aiohttp
 
 from mpt.errors import UsageError
+from mpt.generation.config import TOKEN_VARIABLE
 from mpt.rollout.chunks import Chunk, Piece
 from mpt.rollout.config import RolloutConfig
 
-TOKEN_VARIABLE = "MPT_SERVER_TOKEN"
 CONNECT_SECONDS = 10
 FIRST_BACKOFF_SECONDS = 0.25
 # A server that failed gets no new work for this long, while there is another.

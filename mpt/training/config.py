@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from mpt.data.config import SourceConfig
 from mpt.errors import require_at_least, require_choice
-from mpt.models.config import LoraConfig, ModelConfig
+from mpt.models.config import KERNELS, PRECISIONS, LoraConfig, ModelConfig
 from mpt.parallel.config import OptimConfig, ParallelConfig
 
 # These leave a run's meaning alone, so a resumed run may change them. The data is checked by its content instead.
@@ -37,7 +37,7 @@ class TrainConfig:
     def __post_init__(self) -> None:
         require_at_least(1, "train", self, "steps", "microbatch_tokens")
         require_at_least(0, "train", self, "seed")
-        require_choice("train.precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
+        require_choice("train.precision", self.precision, PRECISIONS)
 
 
 @dataclass
@@ -94,7 +94,7 @@ class RunConfig:
     log: LogConfig = field(default_factory=LogConfig)
 
     def __post_init__(self) -> None:
-        require_choice("kernels", self.kernels, ("auto", "triton", "torch"))
+        require_choice("kernels", self.kernels, KERNELS)
 
 
 @dataclass

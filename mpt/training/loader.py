@@ -9,7 +9,7 @@ import torch
 
 from mpt.data.prompt_encoder import read_chat_template
 from mpt.data.tokenizer import Tokenizer
-from mpt.errors import UsageError, require
+from mpt.errors import require
 from mpt.interop.fp8 import check_fp8, use_fp8
 from mpt.models.config import Adapter
 from mpt.models.gpt import GPTModel
@@ -23,8 +23,7 @@ from mpt.parallel.weights import PatchedWeights, RandomWeights, WeightSource
 from mpt.training.config import RunConfig
 from mpt.training.frozen import FrozenBase
 from mpt.training.learner import Learner
-from mpt.training.runtime import DTYPES, choose_precision, keep_freed_memory
-from mpt_kernels.backend import resolve_backend
+from mpt.training.runtime import DTYPES, choose_kernels, choose_precision, keep_freed_memory
 
 AnyRole = TypeVar("AnyRole", bound=Role)
 
@@ -35,10 +34,7 @@ class ModelLoader:
     def __init__(self, config: RunConfig, layout: Layout) -> None:
         self.config, self.layout = config, layout
         require(config.model.path, "Set model.path to a hub id or a folder.")
-        try:
-            self.kernels = resolve_backend(config.kernels, layout.device)
-        except ValueError as error:
-            raise UsageError(f"kernels={config.kernels}: {error}") from None
+        self.kernels = choose_kernels(config.kernels, layout.device)
         # Nodes can differ in what they support.
         self.precision = layout.job.broadcast_object(choose_precision(config.train.precision, layout.device))
         self.options: dict[str, Any] = {"dtype": DTYPES[self.precision], "kernels": self.kernels}

@@ -88,6 +88,10 @@ class Trainer(ABC, Generic[Config]):
     def _create_layout(self) -> Layout:
         return Layout.create(self.config.parallel)
 
+    def _announce(self, job: str) -> None:
+        path, loader = self.config.model.path, self.loader
+        self.console.say(f"{job} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels")
+
     def train(self, keep_rows: bool = True) -> list[Metrics]:
         """Resumes `output` if it has a checkpoint, and runs to `train.steps`. Returns the rows of the steps it ran.
 

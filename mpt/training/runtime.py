@@ -7,6 +7,8 @@ import sys
 
 import torch
 
+from mpt.errors import UsageError
+from mpt_kernels.backend import resolve_backend
 from mpt_kernels.packed import has_native_bf16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -19,6 +21,13 @@ def choose_precision(precision: str, device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     return "bf16" if has_native_bf16() else "fp32"
+
+
+def choose_kernels(kernels: str, device: torch.device) -> str:
+    try:
+        return resolve_backend(kernels, device)
+    except ValueError as error:
+        raise UsageError(f"kernels={kernels}: {error}") from None
 
 
 def keep_freed_memory() -> None:

@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -54,6 +55,12 @@ def test_sampling_follows_torchs_seed_and_rows_differ(actor):
     assert torch.equal(sample(), first)
     assert not torch.equal(first, second)
     assert not torch.equal(*first)
+
+
+@pytest.mark.parametrize("option", [{"top_k": 1}, {"top_p": 1e-9}, {"temperature": 1e-6}], ids=str)
+def test_the_narrowest_sampling_is_greedy(actor, option):
+    options, greedy = {"max_new_tokens": 8, "seed": 0}, greedy_text("the dog", 8)
+    assert generate(actor, "the dog", **options | option) == greedy != generate(actor, "the dog", **options)
 
 
 def test_text_chat_and_streaming(actor):
@@ -113,6 +120,13 @@ def test_the_command_prints_text_and_chat(tiny):
     greedy = "rollout.temperature=0", "rollout.max_new_tokens=5"
     assert run_command(tiny, "prompt=the dog", *greedy) == greedy_text("the dog", 5) + "\n"
     assert run_command(tiny, "prompt=hi", "system=be", *greedy) == greedy_text("s:be<eos>u:hi<eos>a:", 5) + "\n"
+
+
+def test_kernels_that_cannot_run_are_a_usage_error(tiny):
+    with mock.patch("mpt_kernels.backend._require_triton", side_effect=ValueError("no interpreter")):
+        result = CliRunner().invoke(build_app(), ["generate", f"model.path={tiny}", "prompt=a", "kernels=triton"])
+    assert isinstance(result.exception, UsageError)
+    assert str(result.exception) == "kernels=triton: no interpreter"
 
 
 def test_the_command_spells_out_escape_codes(tmp_path):

@@ -25,6 +25,7 @@ def test_doctor_passes_and_says_where_it_checked(doctor, device):
     result = doctor()
     assert result.exit_code == 0, result.output
     assert ("interpreter" in result.output) == (device.type == "cpu")
+    assert "Libraries that only some features load" in result.output
     assert result.output.count(" ok ") >= len(checks.CHECKS)
 
 

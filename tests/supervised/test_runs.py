@@ -93,7 +93,7 @@ def test_dpo_starts_at_its_own_reference_and_learns(jobs, rank):
 def test_pretraining_takes_hidden_dropout_from_the_model_and_names_what_it_leaves_out(jobs, capsys):
     rates = (None, 0.1, 0.0)  # GPT-2's config has 0.1 for both kinds.
     trainers = [make_trainer("pretrain", jobs["pretrain"] | {"train.hidden_dropout": rate}) for rate in rates]
-    assert "attention dropout 0.1; none is applied" in capsys.readouterr().out
+    assert capsys.readouterr().out.count("attention dropout 0.1; none is applied") == len(rates)
     assert trainers[0].evaluate() == trainers[2].evaluate()
     losses = [trainer.train_step()["train/loss"] for trainer in trainers]
     assert losses[0] == losses[1] != losses[2]

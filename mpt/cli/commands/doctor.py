@@ -6,14 +6,14 @@ import typer
 
 
 def doctor() -> None:
-    """Show versions, devices and optional libraries, and check each kernel against its twin."""
+    """Show versions, devices and libraries, and check each kernel against its twin."""
     from mpt import machine
     from mpt_kernels.checks import check_kernels
 
     device, dtypes = machine.prepare_triton()
     _section("Versions", machine.versions())
     _section("Devices", machine.devices())
-    _section("Optional libraries, loaded only by the features that need them", machine.optional_libraries())
+    _section("Libraries that only some features load", machine.optional_libraries())
     if device.type == "cuda":
         use = {"in use": "Triton", "checked": f"on {device}"}
     else:

@@ -65,7 +65,7 @@ def _load(config: InferenceConfig) -> tuple["Actor", "PromptEncoder"]:
     from mpt.models.pretrained import Pretrained
     from mpt.models.roles import Actor
     from mpt.parallel.layout import Layout
-    from mpt.training.runtime import DTYPES, choose_precision, keep_freed_memory
+    from mpt.training.runtime import DTYPES, choose_kernels, choose_precision, keep_freed_memory
 
     keep_freed_memory()
     layout = Layout.create(config.parallel)
@@ -74,11 +74,12 @@ def _load(config: InferenceConfig) -> tuple["Actor", "PromptEncoder"]:
         f"There are {layout.world.size} processes, but parallel.tp x parallel.pp is {layout.replica.size}. "
         "This command runs one copy of the model: make them equal, and start it again for each further copy.",
     )
+    kernels = choose_kernels(config.kernels, layout.device)
     origin, precision = Pretrained(str(config.model.path)), choose_precision(config.train.precision, layout.device)
     encoder = PromptEncoder(Tokenizer.load(origin.path), DataConfig(**vars(config.data)))
-    actor = Actor.from_pretrained(origin, layout, dtype=DTYPES[precision], kernels=config.kernels)
+    actor = Actor.from_pretrained(origin, layout, dtype=DTYPES[precision], kernels=kernels)
     if layout.world.is_first:
-        print(f"{origin.path}: {layout}, {precision}, {actor.model.kernels} kernels", file=sys.stderr, flush=True)
+        print(f"{origin.path}: {layout}, {precision}, {kernels} kernels", file=sys.stderr, flush=True)
     return actor, encoder
 
 

@@ -13,11 +13,11 @@ from aiohttp import web
 from mpt.data.prompt_encoder import PromptEncoder
 from mpt.errors import UsageError
 from mpt.generation.commands_config import ServerConfig
+from mpt.generation.config import TOKEN_VARIABLE
 from mpt.generation.engine import Engine
 from mpt.generation.server.routes import Routes
 from mpt.generation.server.worker import Worker
 
-TOKEN_VARIABLE = "MPT_SERVER_TOKEN"
 BACKLOG = 2048
 
 

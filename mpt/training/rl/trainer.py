@@ -87,8 +87,7 @@ class RLTrainer(Trainer[RLConfig]):
             self.learners.append(learner)
         self._frozen, self._optimizer_state = self._offloads() if config.train.offload else (Offload(), Offload())
         self._frozen.park()
-        name = type(self).__name__.removesuffix("Trainer")
-        self.console.say(f"{name} on {config.model.path}: {self.layout}, {loader.precision}, {loader.kernels} kernels")
+        self._announce(type(self).__name__.removesuffix("Trainer"))
 
     def train_step(self) -> Metrics:
         return self.learn(self.collect())

@@ -115,7 +115,7 @@ class SupervisedTrainer(Trainer[Config]):
         require(len(self.sets) > 1 or not config.eval.metric, "eval.metric needs data.eval.")
         trained, learner = loader.trained(name, role, loader.origin, None)
         self.learners = [learner]
-        self.console.say(f"{job} on {config.model.path}: {self.layout}, {loader.precision}, {loader.kernels} kernels")
+        self._announce(job)
         steps, batch = config.train.steps, config.train.batch_size
         self.console.say(f"{size:,} {unit}: {steps:,} steps of {batch:,} are {steps * batch / size:,.2f} epochs")
         return trained

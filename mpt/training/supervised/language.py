@@ -38,7 +38,8 @@ class LanguageTrainer(SupervisedTrainer[Config]):
         self.actor = self._load_model(job, "actor", Actor, unit)
         asked, rate = self.loader.origin.config, self.config.train.hidden_dropout
         self.dropout = asked.hidden_dropout if rate is None else rate
-        if asked.attention_dropout and rate != 0:
+        # Fine-tuning without any dropout is the usual choice, and needs no notice.
+        if asked.attention_dropout and (rate != 0 or isinstance(self.config, PretrainConfig)):
             self.console.say(
                 f"The model's config asks for attention dropout {asked.attention_dropout}; none is applied"
             )
