@@ -36,6 +36,12 @@ def test_the_prompt_column_and_the_others():
     assert prompts([{"Q": "p"}], columns={"prompt": "Q"})[0].content == "p"
 
 
+def test_as_chat_makes_text_a_users_message_and_leaves_chats_alone():
+    rows = ["hi", [user("q"), assistant("Well,")]]
+    assert texts(rows, as_chat=True) == ["<s>u:hi</s>a:", "<s>u:q</s>a:Well,"]
+    assert [prompt.content for prompt in prompts(rows, as_chat=True)] == [[user("hi")], rows[1]]
+
+
 def test_a_prompt_that_ends_in_an_assistant_turn_is_continued():
     assert texts([[user("q"), assistant("Well,")]]) == ["<s>u:q</s>a:Well,"]
 

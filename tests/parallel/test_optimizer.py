@@ -12,6 +12,7 @@ from torch import nn
 from mpt.errors import UsageError
 from mpt.models.config import GPTConfig
 from mpt.models.gpt import GPTModel
+from mpt.models.lora import convert_to_lora_module
 from mpt.models.masks import PaddedBatch
 from mpt.parallel import buckets, optimizer
 from mpt.parallel.config import OptimConfig, ParallelConfig
@@ -153,8 +154,14 @@ def test_an_overflow_on_one_rank_is_skipped_by_all(three_ranks):
 
 def _replicas():
     layout = Layout.create(ParallelConfig(tp=2, pp=2), rank_device())
+    return {lora_rank: train_replica(layout, lora_rank) for lora_rank in (0, 2)}
+
+
+def train_replica(layout, lora_rank):
     config = GPTConfig(200, 2, 16, 24, 4, 8, num_kv_heads=1, qk_norm=True, init_std=0.3)
     model = GPTModel(config, layout, dtype=torch.bfloat16)
+    if lora_rank:
+        convert_to_lora_module(model, lora_rank)
     adam = ShardedAdam(model, layout, CONFIG, model.tied_weight)
     ids = torch.randint(200, (2, 1, 8), generator=torch.Generator().manual_seed(0)).to(layout.device)
     batches = [PaddedBatch.pack(row, None, None, config, layout).batch for row in ids]
@@ -166,7 +173,7 @@ def _replicas():
         return -model.token_logprobs(model.head_input(hidden)[:8], ids[index, 0].roll(-1)).sum()
 
     def held():
-        parts = model_parts(model, layout.tp)
+        parts = [part for part in model_parts(model, layout.tp) if part.parameter.requires_grad]
         return {(part.name, part.offset): part.parameter.data.view(-1)[part.span()].cpu().clone() for part in parts}
 
     start = held()
@@ -177,17 +184,33 @@ def _replicas():
     return start, held()
 
 
-def test_replicas_stay_identical():
+@pytest.fixture(scope="module")
+def replicas():
+    return run_ranks(4, _replicas)
+
+
+def assert_copies_are_identical(runs):
+    """Returns the names of the tensors that have copies."""
     copies = {}
-    for start, end in run_ranks(4, _replicas):
+    for start, end in runs:
         for place, values in end.items():
             assert not torch.equal(values, start[place]), place
             copies.setdefault(place, []).append(values)
-    shared = {name for (name, _), values in copies.items() if len(values) > 1}
-    ends = ("attention.key.weight", "attention.value.bias", "attention.query_norm.weight", "mlp.down.bias")
-    assert shared >= {"embedding.weight", "positions.weight", "final_norm.bias", *(f"layers.1.{end}" for end in ends)}
     for place, values in copies.items():
         assert all(torch.equal(values[0], other) for other in values), place
+    return {name for (name, _), values in copies.items() if len(values) > 1}
+
+
+def test_replicas_stay_identical(replicas):
+    shared = assert_copies_are_identical(rank[0] for rank in replicas)
+    ends = ("attention.key.weight", "attention.value.bias", "attention.query_norm.weight", "mlp.down.bias")
+    assert shared >= {"embedding.weight", "positions.weight", "final_norm.bias", *(f"layers.1.{end}" for end in ends)}
+
+
+def test_replicas_of_lora_factors_stay_identical(replicas):
+    shared = assert_copies_are_identical(rank[2] for rank in replicas)
+    ends = ("attention.query.lora_A", "attention.key.lora_B", "mlp.up.lora_A", "mlp.down.lora_B")
+    assert shared >= {f"layers.{layer}.{end}" for layer in (0, 1) for end in ends}
 
 
 def test_shards_are_exactly_the_owned_elements_of_the_whole_tensor():

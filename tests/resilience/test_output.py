@@ -3,11 +3,14 @@
 import json
 
 import pytest
+import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from mpt import PPOTrainer, load_config
 from mpt.errors import UsageError
 from mpt.training.checkpoint import Checkpoint
+from mpt.training.export import export_checkpoint
 from mpt.training.output import Output
 from tests.resilience.runs import checkpoint_names, train
 from tests.tiny import ppo_config, read_rows
@@ -42,6 +45,26 @@ def test_best_checkpoint_follows_the_evaluation_across_resumes(settings, out, lo
         assert Checkpoint(out / "checkpoints" / "best_checkpoint").step == best
     assert checkpoint_names(out) == ["best_checkpoint", "checkpoint_4", "checkpoint_6"]
     assert [row["step"] for row in read_rows(out / "eval.jsonl")] == list(range(7))
+
+
+def test_with_lora_best_checkpoint_exports_the_model_and_the_adapter_of_its_step(settings, out, tmp_path):
+    def planned(completions, trainer_state, **_):
+        return [[0, 5, 1][trainer_state.global_step]] * len(completions)
+
+    def exported(folder):
+        return {str(file.relative_to(folder)): load_file(file) for file in folder.rglob("*.safetensors")}
+
+    settings |= {"lora.rank": 2, "reference.path": None, "eval.every": 1, "eval.metric": "eval/metric/planned"}
+    exports = []
+    for steps in (1, 2):
+        PPOTrainer(ppo_config(settings, train__steps=steps), eval_prompts=["a"], metric_fn=planned).train()
+        exports.append(exported(out / "hf"))
+    export_checkpoint(out / "checkpoints" / "best_checkpoint", tmp_path / "best")
+    best = exported(tmp_path / "best")
+    assert any(file.startswith("adapter/") for file in best) and len(best) > 1
+    torch.testing.assert_close(best, exports[0], rtol=0, atol=0)
+    for file, tensors in best.items():
+        assert any(not torch.equal(tensor, exports[1][file][name]) for name, tensor in tensors.items()), file
 
 
 def test_changed_keys_are_refused_with_the_way_out_and_free_keys_pass(settings, out):

@@ -154,6 +154,14 @@ def test_partial_rollouts_carry_over_resume_bit_for_bit_and_survive_a_change_of_
     assert set(trained) >= set(range(25))
 
 
+def test_stale_samples_are_clipped_against_the_current_policy_and_not_the_sampler(tmp_path):
+    partial = {"rollout": {"max_staleness": 2, "new_tokens_per_chunk": 4, "max_new_tokens": 40}, "train.steps": 3}
+    one_update = {"algorithm.epochs": 1, "algorithm.minibatches": 1, "train.microbatch_tokens": 999}
+    rows = PPOTrainer(ppo_config(ppo_settings(tmp_path) | partial | one_update)).train()
+    stalest = max(rows[1:], key=lambda row: row["rollout/staleness"])
+    assert stalest["kl/old"] < 1e-9 < stalest["kl/sampler"]
+
+
 async def two_turns(episode):
     await episode.generate(max_new_tokens=3)
     await asyncio.sleep(0.001 * (len(episode.prompt) % 3))

@@ -72,7 +72,7 @@ def test_a_server_with_other_weights_is_reloaded_before_its_tokens_count(shared)
     assert batch.input_ids.equal(build_rollout(RolloutConfig(), actor, tokenizer).generate(request, sampling).input_ids)
 
 
-def test_killing_one_of_two_servers_loses_and_repeats_no_sample(shared):
+def test_two_servers_share_the_samples_and_killing_one_loses_and_repeats_none(shared):
     settings, remote, survivor = shared
     path, sampling = settings["model.path"], SamplingConfig(80, n_samples_per_prompt=3, ignore_eos=True)
     local = build_rollout(RolloutConfig(), Actor.from_pretrained(path), Tokenizer.load(path))
@@ -82,13 +82,25 @@ def test_killing_one_of_two_servers_loses_and_repeats_no_sample(shared):
             RolloutConfig(**remote | {"servers": [victim.url, survivor.url]}), Actor.from_pretrained(path)
         )
         engine.sync_weights(0)
+        complete, calls = engine.pool._complete, []
+
+        def note_and_complete(server, chunk, session):
+            calls.append((session, server.url))
+            return complete(server, chunk, session)
+
+        engine.pool._complete = note_and_complete
         manager = PartialRolloutManager(engine, new_tokens_per_chunk=8)
         for number in range(8):
             manager.request_queue.put((number, [number + 1], sampling, number))
         wait_for(lambda: manager.run_step() or (manager.chunk_requests > 48 and engine.pool.servers[0].load))
+        before_the_kill = calls.copy()
         victim.process.kill()
         wait_for(lambda: manager.run_step() or manager.is_idle)
         engine.shutdown()
+    homes = dict(before_the_kill)
+    assert len(homes) < len(before_the_kill)
+    assert all(url == homes[session] for session, url in before_the_kill)
+    assert set(homes.values()) == {victim.url, survivor.url}
     replies = sorted(manager.reply_queue.get() for _ in range(8))
     assert manager.reply_queue.empty()
     assert engine.pool.servers[0].resting_until

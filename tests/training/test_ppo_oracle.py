@@ -45,7 +45,8 @@ class PlainPPO:
     def estimate(self, gamma=0.9, lam=0.8):
         advantages = torch.zeros_like(self.old)
         scores = torch.tensor(vowel_share([row["completion"] for row in self.rows]), dtype=torch.float64).clamp(max=0.9)
-        for row, score in enumerate(scores / scores.std()):
+        scale = self.config.algorithm.reward_scale
+        for row, score in enumerate(scores / (scores.std() if scale == "running" else scale)):
             next_value = running = 0
             for count, step in enumerate(reversed(self.mask[row].nonzero()[:, 0])):
                 reward = score * (count == 0) - self.config.algorithm.kl_coef * self.kl[row, step]
@@ -83,9 +84,9 @@ def by_transformers_names(gradients, path):
     return {stored.name: whole.T if stored.transposed else whole for stored, whole in stacked.items()}
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_a_step_equals_plain_ppo(tmp_path, family):
-    shaping = {"algorithm.reward_clip": 0.9, "algorithm.reward_scale": "running", "algorithm.value_coef": 0.7}
+@pytest.mark.parametrize(("family", "scale"), [("gpt2", 2.0), ("llama", "running")])
+def test_a_step_equals_plain_ppo(tmp_path, family, scale):
+    shaping = {"algorithm.reward_clip": 0.9, "algorithm.reward_scale": scale, "algorithm.value_coef": 0.7}
     settings = ppo_settings(tmp_path, family) | shaping | {"algorithm.advantage_args": {"gamma": 0.9, "lam": 0.8}}
     config = ppo_config(settings, train__steps=1, optim__lr=3e-3)
     run = record_run(config)
