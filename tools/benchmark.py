@@ -24,11 +24,10 @@ ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
 from tools import model_shapes  # noqa: E402
-from tools.step_benchmark.workloads import CPU, GPU, WORDS, WORKLOADS, Workload  # noqa: E402
+from tools.step_benchmark.workloads import CPU, GOOD_SENTIMENT, GPU, WORDS, WORKLOADS, Workload  # noqa: E402
 
 # Without these, glibc costs the peer much of its time in page faults.
 PEER_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
-GOOD_SENTIMENT = 0.85
 
 
 def run_here(task: dict[str, Any]) -> dict[str, Any]:
@@ -64,9 +63,8 @@ def measure(side: str, work: Workload, options: argparse.Namespace, settings: li
     result = json.loads(child.stdout.splitlines()[-1])
     marks = result.pop("marks")
     seconds = [after - before for before, after in itertools.pairwise(marks)]
-    good = [step for step, reward in enumerate(result["rewards"], 1) if (reward or 0) >= GOOD_SENTIMENT]
-    if work.is_sentiment and good:
-        result |= {"steps_to_goal": good[0], "seconds_to_goal": marks[good[0]] - marks[0]}
+    if work.has_reached_goal(result["rewards"]):
+        result |= {"steps_to_goal": len(seconds), "seconds_to_goal": sum(seconds)}
     return result | {"start_seconds": marks[0] - start, "seconds": seconds, "step": statistics.median(seconds[1:])}
 
 

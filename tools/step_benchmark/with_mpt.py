@@ -18,6 +18,8 @@ def run(
     for _ in range(steps):
         metrics.append(trainer.train_step())
         marks.append(time.time())
+        if work.has_reached_goal([metrics[-1].get("reward/mean")]):
+            break
     config = trainer.loader.origin.config
     return {
         "marks": marks,

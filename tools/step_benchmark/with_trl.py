@@ -15,8 +15,8 @@ from tools.step_benchmark.workloads import SENTIMENT_MODEL, Workload
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self, steps: int) -> None:
-        self.steps, self.marks = steps, list[float]()
+    def __init__(self, work: Workload, steps: int) -> None:
+        self.work, self.steps, self.marks, self.rewards = work, steps, list[float](), list[float]()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.marks.append(time.time())
@@ -25,7 +25,7 @@ class Clock(transformers.TrainerCallback):
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         self.marks.append(time.time())
-        if len(self.marks) > self.steps:
+        if len(self.marks) > self.steps or self.work.has_reached_goal(self.rewards):
             raise StopIteration  # Before it saves.
 
 
@@ -34,7 +34,7 @@ def run(
 ) -> dict[str, Any]:
     """`settings` can hold `autocast`, for fp32 weights under bf16 autocast: mpt's numerics."""
     transformers.set_seed(seed)
-    autocast, clock, rewards = "autocast" in settings, Clock(steps), list[float]()
+    autocast, clock = "autocast" in settings, Clock(work, steps)
 
     def load(auto: Any, **fields: Any) -> Any:
         dtype, config = (
@@ -60,13 +60,13 @@ def run(
         common |= {"per_device_train_batch_size": microbatch, "gradient_accumulation_steps": batch // microbatch}
         shared = {"processing_class": tokenizer, "callbacks": [clock], "peft_config": _lora(work)}
         if work.job == "ppo":
-            trainer = _ppo(work, model, load(scorer[0], **scorer[1]), rows, rewards, common, shared)
+            trainer = _ppo(work, model, load(scorer[0], **scorer[1]), rows, clock.rewards, common, shared)
         else:
             trainer = _trainer(work, model, rows, common | {"max_steps": steps}, shared)
         try:
             trainer.train()
         except StopIteration:
-            return {"marks": clock.marks, "rewards": rewards, "version": trl.__version__}
+            return {"marks": clock.marks, "rewards": clock.rewards, "version": trl.__version__}
     raise RuntimeError("TRL ended before its last step.")
 
 

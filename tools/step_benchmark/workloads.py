@@ -8,6 +8,7 @@ SMOL, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 # Each of these is one token, with or without a space before it.
 WORDS = ["the", "of", "and", "to", "in", "is", "that", "it", "for", "on", "with", "as", "was", "at", "by", "from", "be"]
+GOOD_SENTIMENT = 0.85
 QUESTIONS = ("What is {}?", "Write one sentence about {}.", "Explain {} to a child.", "List three facts about {}.")
 TOPICS = ("rain", "a violin", "Rome", "an atom", "chess", "bread", "the moon", "a compiler", "tea")
 
@@ -32,7 +33,10 @@ class Workload:
     lr: float = 1e-6
     kl_coef: float = 0.04
     is_sentiment: bool = False
-    """The sentiment recipe's prompts and reward."""
+    """The sentiment recipe's prompts and reward, until the reward is good."""
+
+    def has_reached_goal(self, rewards: list[Any]) -> bool:
+        return self.is_sentiment and rewards[-1] >= GOOD_SENTIMENT
 
     def rows(self, steps: int, words: list[str]) -> list[dict[str, Any]]:
         rng = random.Random(0)
