@@ -16,6 +16,6 @@ algorithm:
 optim:
   lr: 5e-5
 train:
-  steps: 24
+  steps: 16
 eval:
   pass_reward: 0.5
