@@ -47,7 +47,8 @@ class Console:
         print(CLEAR_LINE + (f"{line}\n" if is_milestone(step, steps) else "") + self._bar, end="", flush=True)
 
     def evaluation(self, step: int, metrics: Mapping[str, float | None]) -> None:
-        shown = (f"{name.removeprefix('eval/')} {value:.3f}" for name, value in metrics.items() if value is not None)
+        known = {name: value for name, value in metrics.items() if value or (value == 0 and "cut_share" not in name)}
+        shown = (f"{name.removeprefix('eval/')} {value:.3f}" for name, value in known.items())
         self.say("  ".join([f"eval at step {step}:", *shown]))
 
     def sample(self, prompt: str | list[dict], completion: str) -> None:
