@@ -53,10 +53,14 @@ def draw_report(folders: Sequence[Path], path: Path) -> None:
 
 def _draw_phases(axes: Any, runs: dict[str, Rows]) -> None:
     timed = (name for rows in runs.values() for row in rows for name in row if name.startswith("time/"))
-    starts = [0.0] * len(runs)
+
+    def medians(name: str) -> list[float]:
+        return [statistics.median(row.get(name, 0) for row in rows if "time/step" in row) for rows in runs.values()]
+
+    starts, steps = [0.0] * len(runs), medians("time/step")
     for phase in dict.fromkeys(name for name in timed if name not in ("time/step", "time/eval")):
-        seconds = [statistics.median(row.get(phase, 0) for row in rows if "time/step" in row) for rows in runs.values()]
-        if max(seconds) > 0.01 * max(starts, default=0) and max(seconds) > 1e-3:
+        seconds = medians(phase)
+        if any(length > 0.01 * step for length, step in zip(seconds, steps, strict=True)):
             axes.barh(list(runs), seconds, left=starts, label=phase.removeprefix("time/"))
             starts = [start + length for start, length in zip(starts, seconds, strict=True)]
     axes.invert_yaxis()
