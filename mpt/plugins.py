@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from mpt.errors import UsageError
+from mpt.errors import UsageError, suggestion
 
 
 def load_callable(spec: str) -> Callable[..., Any]:
@@ -18,10 +18,11 @@ def load_callable(spec: str) -> Callable[..., Any]:
     location, _, name = spec.rpartition(":")
     if not location or not name:
         raise UsageError(f"{spec!r} should have the form file.py:name or module:name.")
-    module = _import_file(Path(location).resolve()) if location.endswith(".py") else _import_module(location)
+    is_file = location.endswith(".py")
+    module = _import_file(Path(location).expanduser().resolve()) if is_file else _import_module(location)
     found = getattr(module, name, None)
     if not callable(found):
-        raise UsageError(f"{location} has no function named {name!r}.")
+        raise UsageError(f"{location} has no function named {name!r}.{suggestion(name, dir(module))}")
     return found
 
 

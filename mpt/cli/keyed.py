@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from mpt.errors import require
 from mpt.training.schema import schema_keys
 
 Config = TypeVar("Config")
@@ -19,6 +20,7 @@ def listing_keys(config_class: type) -> type[typer.core.TyperCommand]:
 
     class ListingKeys(typer.core.TyperCommand):
         schema = config_class
+        ignore_unknown_options = True  # `read_settings` explains them.
 
         def format_epilog(self, ctx: Any, formatter: Any) -> None:
             rows = [(f"{name}={key.default_text}", key.meaning) for name, key in schema_keys(self.schema).items()]
@@ -32,6 +34,9 @@ def read_settings(words: list[str] | None, schema: type[Config]) -> Config:
     from mpt.training.settings import load_config
 
     words = words or []
+    for word in words:
+        advice = "Keys take no dashes, as in key=value; --help lists the keys and the options."
+        require(not word.startswith("--"), f"{word.partition('=')[0]} is not an option. {advice}")
     has_source = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))
     return load_config(words[0] if has_source else None, words[has_source:], schema)
 

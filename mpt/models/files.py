@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import pickle
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -16,17 +18,24 @@ from mpt.models.families.family import Shapes, Stored
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import open_safetensors
 
+HUB_ADVICE = "Check the spelling and the connection. A gated or private model needs access, and `hf auth login`."
+
 
 def fetch(path: str, filename: str, required: bool = True) -> Path | None:
     """A file of a folder or of a hub repository."""
     from transformers.utils import cached_file
 
+    path = os.path.expanduser(path)
+    require(not os.path.isfile(path), f"{path} is a file. Name the model's folder.")
     try:
         found = cached_file(path, filename, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UsageError(f"{path} is neither a folder nor a model that the hub will serve: {cause}") from None
-    require(found or not required, f"{path} has no {filename}.")
+        # The hub's rules for ids would not help someone who mistyped a folder.
+        is_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path)
+        cause = f": {str(error).strip().splitlines()[0]} {HUB_ADVICE}" if is_id else f" (looked from {Path.cwd()})."
+        raise UsageError(f"{path} is neither a folder nor a model that the hub will serve{cause}") from None
+    unserved = "" if os.path.isdir(path) else f" It is no folder, so the hub was asked. {HUB_ADVICE}"
+    require(found or not required, f"{path} has no {filename}.{unserved}")
     return Path(found) if found else None
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ class Pretrained:
     def __init__(self, path: str | Path) -> None:
         from transformers import AutoConfig
 
-        self.path = str(path)
+        self.path = os.path.expanduser(path)
         fields = read_json(self.path, "config.json")
         model_type = fields.pop("model_type", None)
         require(model_type in FAMILIES, f"{path} has model_type={model_type}; mpt supports {', '.join(FAMILIES)}.")

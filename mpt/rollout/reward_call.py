@@ -48,7 +48,12 @@ class RewardCall:
             rows = ({name: values[i] for name, values in arguments.items()} for i in range(self._count))
             self._results = [self._function(**row) for row in rows]
         else:
-            result = self._function(**arguments)
+            try:
+                result = self._function(**arguments)
+            except TypeError as error:
+                if "string indices" in str(error) and isinstance(arguments.get("completions", [None])[0], str):
+                    error.add_note("Completions of plain prompts are strings. For messages, set data.as_chat=true.")
+                raise
             self._results = [list(result) if inspect.isgenerator(result) or isinstance(result, map) else result]
 
     @property

@@ -147,7 +147,7 @@ class Trainer(ABC, Generic[Config]):
     def load_checkpoint(self, folder: str | Path, is_resume: bool = False) -> None:
         """From any layout. With `is_resume` the data must be the same, and the best evaluation is remembered."""
         self.stopwatch.phase = "load"
-        self._restore(open_checked(folder, self.layout.job), is_resume)
+        self._restore(open_checked(Path(folder).expanduser(), self.layout.job), is_resume)
 
     def _contents(self) -> Contents:
         own = {learner.name: learner.state() for learner in self.learners} if self.layout.world.is_first else {}

@@ -26,6 +26,14 @@ class Key:
         return self.field.type in (str, str | None)
 
     @property
+    def holds_text(self) -> bool:
+        return self.is_text or self.field.type in (list[str], list[str] | None, dict[str, str])
+
+    @property
+    def is_optional(self) -> bool:
+        return self.field.type is Any or type(None) in typing.get_args(self.field.type)
+
+    @property
     def has_entries(self) -> bool:
         """Whether `key.name=value` makes sense."""
         return self.field.type is Any or typing.get_origin(self.field.type) is dict

@@ -20,6 +20,15 @@ Config = TypeVar("Config")
 RECIPES = Path(__file__).parents[1] / "recipes"
 
 
+class _AsWritten(yaml.SafeLoader):
+    """Leaves every scalar but null as text, where YAML would read `no` as false and `010` as 8."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [each for each in resolvers if each[0].endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
 def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
@@ -31,7 +40,7 @@ def load_config(
 ) -> Config:
     """`source` is a recipe's name or a YAML file. `overrides` are `key=value` strings, or dotted keys with values."""
     keys = schema_keys(schema)
-    pairs = list(_flatten(_read_file(source), keys)) if source else []
+    pairs = _read_file(source, keys) if source else []
     given = _flatten(overrides, keys) if isinstance(overrides, Mapping) else (_parse(each, keys) for each in overrides)
     pairs += ((key, _map_text(value, _escape)) for key, value in given)
     config = OmegaConf.structured(schema)
@@ -78,17 +87,37 @@ def _reporting(subject: str) -> Iterator[None]:
         yield
     except OmegaConfBaseException as error:
         raise UsageError(f"{subject}: {str(error).splitlines()[0]}") from None
+    except yaml.reader.ReaderError as error:
+        raise UsageError(f"{subject}: position {error.position} is not UTF-8 text. Save it as UTF-8.") from None
     except (yaml.YAMLError, OSError) as error:
-        raise UsageError(f"{subject}: {' '.join(str(error).split())}") from None
+        advice = ". Indent with spaces, not tabs, and quote text." if "cannot start any token" in str(error) else ""
+        raise UsageError(f"{subject}: {' '.join(str(error).split())}{advice}") from None
 
 
-def _read_file(source: str | Path) -> dict[str, Any]:
-    path = RECIPES / f"{source}.yaml" if source in recipe_names() else Path(source)
+def _read_file(source: str | Path, keys: Mapping[str, Key]) -> list[tuple[str, Any]]:
+    path = RECIPES / f"{source}.yaml" if source in recipe_names() else Path(source).expanduser()
     require(path.is_file(), f"{source} is neither a file nor one of the recipes: {', '.join(recipe_names())}.")
     with _reporting(str(path)), path.open("rb") as file:
-        content = OmegaConf.to_container(OmegaConf.load(file))
-    require(isinstance(content, dict), f"{path} must hold keys with values, as in `train: {{steps: 10}}`.")
-    return _map_text(content, lambda text: text.replace("${here}", str(path.resolve().parent)))
+        content: Any = OmegaConf.to_container(OmegaConf.load(file))
+        written = yaml.load(path.read_bytes(), _AsWritten) or {}
+    require(isinstance(written, dict), f"{path} must hold keys with values, as in `train: {{steps: 10}}`.")
+    texts, here = dict(_flatten(written, keys)), str(path.resolve().parent)
+    pairs: dict[str, Any] = {}
+    for key, value in _flatten(content, keys):
+        require(key not in pairs, f"{path} sets {key} twice.")
+        pairs[key] = texts[key] if _keeps_spelling(key, keys) else value
+    return list(_map_text(pairs, lambda text: text.replace("${here}", here)).items())
+
+
+def _owner(key: str, keys: Mapping[str, Key]) -> str | None:
+    """The key itself, or the key of which it is an entry."""
+    return next((known for known in keys if f"{key}.".startswith(f"{known}.")), None)
+
+
+def _keeps_spelling(key: str, keys: Mapping[str, Key]) -> bool:
+    """Whether the key's own type, and not YAML, decides what a value means."""
+    owner = _owner(key, keys)
+    return owner is not None and (keys[owner].holds_text or keys[owner].field.type in (int, int | None))
 
 
 def _flatten(values: Mapping[str, Any], keys: Mapping[str, Key], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -103,21 +132,30 @@ def _flatten(values: Mapping[str, Any], keys: Mapping[str, Key], prefix: str = "
 def _parse(override: str, keys: Mapping[str, Key]) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     require(equals, f"{override!r} should have the form key=value. A recipe or a file comes first.")
+    # An unset shell variable must not make the current folder the output.
+    require(text or key in ("prompt", "system"), f"{override} has no value. Give one, or null for none.")
     # Text stays as it was typed: YAML would turn 007 into 7, and read a colon as a mapping.
     if key in keys and keys[key].is_text and text != "null":
         return key, text
     with _reporting(override):
-        return key, OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index, call-overload]
+        if _keeps_spelling(key, keys):
+            return key, yaml.load(text, _AsWritten)
+        value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index, call-overload]
+    # In a path, " #" starts no comment.
+    return key, text if isinstance(value, str) and text[0] not in "'\"" else value
 
 
 def _assign(config: DictConfig, key: str, value: Any, keys: Mapping[str, Key]) -> None:
-    owner = next((known for known in keys if f"{key}.".startswith(f"{known}.")), None)
+    owner = _owner(key, keys)
     if owner is None or (owner != key and not keys[owner].has_entries):
         namesakes = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
         sections = {known.partition(".")[0] for known in keys}
         require(key not in sections, f"{key} is a section: set its keys, as in {key}.name=value.")
         hint = suggestion(key, [*keys, *sections]) if len(namesakes) != 1 else f" Did you mean {namesakes[0]}?"
-        raise UsageError(f"Unknown key {key}.{hint}")
+        raise UsageError(f"Unknown key {key}.{hint or ' --help lists the keys.'}")
+    is_list = keys[owner].field.type in (list[str], list[str] | None, list[int])
+    require(not (is_list and isinstance(value, str) and "${" not in value), f"{key} is a list: write [{value!r}].")
+    require(value is not None or owner != key or keys[key].is_optional, f"{key} needs a value.")
     with _reporting(f"{key} cannot be {value!r}"):
         if owner != key and not OmegaConf.is_dict(OmegaConf.select(config, owner)):
             OmegaConf.update(config, owner, {}, merge=False)

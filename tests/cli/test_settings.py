@@ -40,12 +40,47 @@ def test_text_stays_as_typed_through_a_saved_config(tmp_path, text):
         ("eval.temperature=-1", "eval.temperature must be"),
         ("algorithm.minibatches=99", "more than a step's 32 samples"),
         ("train.steps", "key=value"),
+        ("output=", "output= has no value"),
+        ("train.steps=null", "train.steps needs a value"),
+        ("rollout.stop=</a>", "rollout.stop is a list: write ['</a>']"),
     ],
 )
 def test_mistakes_name_their_key(override, message):
     with pytest.raises(UsageError) as error:
         load_config(None, [override])
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_retypes_nothing(tmp_path, monkeypatch, encoding):
+    values = {"output": "007", "rollout.stop": "[no, 007, 1.10, 2024-01-01]", "train.steps": "010"}
+    values |= {"data.columns.prompt": "on", "optim.lr": "1e-5", "algorithm.loss_args.clip": "1e-1"}
+    (tmp_path / "a.yaml").write_text("".join(f"{key}: {text}\r\n" for key, text in values.items()), encoding)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = load_config("~/a.yaml")
+    assert config == load_config(None, [f"{key}={text}" for key, text in values.items()])
+    assert (config.output, config.rollout.stop, config.train.steps) == ("007", ["no", "007", "1.10", "2024-01-01"], 10)
+    assert (config.data.columns, config.algorithm.loss_args) == ({"prompt": "on"}, {"clip": 0.1})
+
+
+def test_a_path_is_not_cut_at_a_hash():
+    assert load_config(None, ["data.train=part #1, new.jsonl"]).data.train == "part #1, new.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"train:\n\tsteps: 3", "line 2.*not tabs"),
+        (b"output: caf\xe9 x", "Save it as UTF-8"),
+        (b"train: {steps: 3}\ntrain.steps: 4", "sets train.steps twice"),
+        (b"train.steps=3", "must hold keys with values"),
+        (b"output:", "output needs a value"),
+    ],
+)
+def test_mistakes_in_a_file(tmp_path, content, message):
+    (tmp_path / "a.yaml").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        load_config(tmp_path / "a.yaml")
 
 
 REMOTE = "rollout.engine=remote rollout.servers=['http://127.0.0.1:8000']"
@@ -94,7 +129,11 @@ def test_every_key_has_a_meaning():
 
 @pytest.mark.parametrize(
     ("arguments", "code", "text"),
-    [(["ppo", "--help"], 0, "optim.lr=1e-06"), (["ppo", "sentiment", "steps=1"], 2, "Did you mean train.steps?")],
+    [
+        (["ppo", "--help"], 0, "optim.lr=1e-06"),
+        (["ppo", "sentiment", "steps=1"], 2, "Did you mean train.steps?"),
+        (["ppo", "--train.steps", "1"], 2, "Keys take no dashes"),
+    ],
 )
 def test_help_and_mistakes_come_without_importing_torch(arguments, code, text):
     run = subprocess.run([sys.executable, "-X", "importtime", "-m", "mpt", *arguments], capture_output=True, text=True)

@@ -45,4 +45,4 @@ def _job_of(source: str) -> str:
 
 
 def add_to(app: typer.Typer) -> None:
-    app.command()(plan)
+    app.command(context_settings={"ignore_unknown_options": True})(plan)
