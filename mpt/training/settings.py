@@ -155,6 +155,7 @@ def _assign(config: DictConfig, key: str, value: Any, keys: Mapping[str, Key]) -
         raise UsageError(f"Unknown key {key}.{hint or ' --help lists the keys.'}")
     is_list = keys[owner].field.type in (list[str], list[str] | None, list[int])
     require(not (is_list and isinstance(value, str) and "${" not in value), f"{key} is a list: write [{value!r}].")
+    require(keys[owner].field.type is not bool or type(value) is not int or value in (0, 1), f"{key} is true or false.")
     require(value is not None or owner != key or keys[key].is_optional, f"{key} needs a value.")
     with _reporting(f"{key} cannot be {value!r}"):
         if owner != key and not OmegaConf.is_dict(OmegaConf.select(config, owner)):

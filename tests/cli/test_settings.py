@@ -32,6 +32,7 @@ def test_text_stays_as_typed_through_a_saved_config(tmp_path, text):
     [
         ("optim.lrr=1", "Unknown key optim.lrr. Did you mean optim.lr?"),
         ("kl_coef=1", "Did you mean algorithm.kl_coef?"),
+        ("train.recompute=2", "train.recompute is true or false"),
         ("train=3", "train is a section"),
         ("train.steps=many", "train.steps cannot be 'many'"),
         ("train.steps=0", "train.steps must be at least 1"),
