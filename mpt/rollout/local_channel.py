@@ -60,12 +60,14 @@ class LocalChannel(Channel):
         try:
             while not self.replica.is_first and (new := self.replica.broadcast_object(list[Chunk]())) is not None:
                 self._step(new)
-            return super().drive(lead)
+            result = super().drive(lead)
         finally:
             self.engine.cancel(list(self._live.values()))
             self._live.clear()
             self._handed.clear()
-            self.rest()
+        # Not after an error: this can take a collective, and the other ranks would be waiting in another.
+        self.rest()
+        return result
 
     def _settled_requests(self) -> list[tuple[Chunk, Future[Piece]]]:
         asked = self.background.call(lambda: [self._asked[key] for key in sorted(self._asked)], self.timeout)

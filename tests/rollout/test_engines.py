@@ -311,3 +311,13 @@ def test_a_group_shares_its_prompt_again_after_new_weights(engine):
     while not inner.is_idle:
         inner.step()
     assert [each.tokens for each in group] == expected
+
+
+async def fails_at_once(episode):
+    raise KeyError("no such column")
+
+
+def test_an_episode_that_fails_before_generating_hangs_no_other_rank(tmp_path):
+    config = ppo_config(ppo_settings(tmp_path), rollout__function=f"{__name__}:fails_at_once", parallel__tp=2)
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="no such column"):
+        run_ranks(2, record_on_ranks, config, timeout=40)
