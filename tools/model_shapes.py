@@ -1,4 +1,4 @@
-"""Published models' shapes, for runs on random weights that download nothing. All are built as Llama."""
+"""Published models' shapes, for runs on random weights that download nothing."""
 
 import json
 from pathlib import Path
@@ -12,11 +12,14 @@ SHAPES = {
     "Qwen3-1.7B": (151936, 28, 2048, 6144, 16, 8, 128, True),
     "Llama-3.1-8B": (128256, 32, 4096, 14336, 32, 8, 128, False),
 }
+# Qwen2.5 is built as a Llama with biases: under its own name, transformers would replace the made-up tokenizer.
+_VARIANTS = {"Qwen2.5-0.5B": {"attention_bias": True}, "Qwen3-1.7B": {"model_type": "qwen3"}}
 
 
 def write_config(folder: Path, shape: str) -> Path:
     fields: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
-    fields |= {"model_type": "llama", "max_position_embeddings": 4096, "bos_token_id": 0, "eos_token_id": 0}
+    fields |= {"model_type": "llama", "max_position_embeddings": 16384, "bos_token_id": 0, "eos_token_id": 0}
+    fields |= _VARIANTS.get(shape, {})
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(fields))
     return folder

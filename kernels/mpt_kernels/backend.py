@@ -32,6 +32,7 @@ def _require_triton(device_type: str) -> None:
         )
 
 
+@functools.cache
 def cuda_capability(device: torch.device) -> int:
     """The compute capability to pick tile sizes for: 80 on an A100, 90 on an H100.
 

@@ -15,7 +15,7 @@ from mpt_kernels.attention import attention
 from mpt_kernels.backend import Backend
 from mpt_kernels.decode import PageTables, decode_attention
 from mpt_kernels.norm import add_norm
-from mpt_kernels.rotary import rotary_qkv
+from mpt_kernels.rotary import HeadNorms, rotary_qkv
 
 
 class Norm(nn.Module):
@@ -61,12 +61,16 @@ class Attention(nn.Module):
         self, x: Tensor, batch: TokenBatch, rotary: Tensor | None, cache: tuple[Tensor, Tensor] | None
     ) -> Tensor:
         qkv = self.qkv(x, batch.sequence_parallel).unflatten(1, (-1, self.head_dim))
+        norms = None
         if self.query_norm is not None and self.key_norm is not None:
-            kv_heads = (qkv.shape[1] - self.heads) // 2
-            q, k, v = qkv.split_with_sizes((self.heads, kv_heads, kv_heads), 1)
-            qkv = torch.cat((self.query_norm(q, None)[0], self.key_norm(k, None)[0], v), 1)
+            if self.query_norm.config.rms_norm and not torch.is_grad_enabled():
+                norms = HeadNorms(self.query_norm.weight, self.key_norm.weight, self.query_norm.config.norm_eps)
+            else:
+                kv_heads = (qkv.shape[1] - self.heads) // 2
+                q, k, v = qkv.split_with_sizes((self.heads, kv_heads, kv_heads), 1)
+                qkv = torch.cat((self.query_norm(q, None)[0], self.key_norm(k, None)[0], v), 1)
         q, k, v = rotary_qkv(
-            qkv, self.heads, rotary, batch.positions, cache=cache, slots=batch.slots, backend=self.kernels
+            qkv, self.heads, rotary, batch.positions, cache=cache, slots=batch.slots, norms=norms, backend=self.kernels
         )
         if cache and isinstance(batch.visibility, PageTables):
             mixed = decode_attention(q, *cache, batch.visibility, **self.options)

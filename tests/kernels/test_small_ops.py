@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from mpt_kernels.activation import bias_gelu, swiglu
 from mpt_kernels.norm import add_norm
-from mpt_kernels.rotary import rotary_qkv
+from mpt_kernels.rotary import HeadNorms, rotary_qkv
 from tests.kernels.rounding import round_like_a_gpu
 
 # In a sigmoid, where the infinity is meant.
@@ -160,6 +160,24 @@ def test_rotary(query_heads, kv_heads, head_dim, dtype, backend, randn, device):
     positions = torch.tensor([4095, 0, 17, 17, 900], device=device)
     qkv = randn(5, query_heads + 2 * kv_heads, head_dim, dtype=dtype)
     check(*rotary_pair(query_heads, head_dim, positions, backend), qkv)
+
+
+@dtypes
+@pytest.mark.parametrize(("query_heads", "kv_heads", "head_dim"), [(33, 1, 80), (4, 2, 128)])
+def test_rotary_with_head_norms(query_heads, kv_heads, head_dim, dtype, backend, randn, device):
+    positions, heads = torch.tensor([4095, 0, 17], device=device), (query_heads, kv_heads, kv_heads)
+    qkv, weights = 3 * randn(3, sum(heads), head_dim, dtype=dtype), randn(2, head_dim, dtype=dtype)
+
+    def reference(dtype):
+        q, k, v = qkv.to(dtype).split(heads, 1)
+        q, k = (F.rms_norm(x, (head_dim,), weight.to(dtype), 0.5) for x, weight in zip((q, k), weights, strict=True))
+        return torch.cat(rotary_pair(query_heads, head_dim, positions, backend)[1](torch.cat((q, k, v), 1)), 1)
+
+    table, norms, exact = rotary_table(head_dim, device), HeadNorms(*weights, 0.5), reference(torch.float64)
+    actual = torch.cat(rotary_qkv(qkv, query_heads, table, positions, norms=norms, backend=backend), 1)
+    assert (actual - exact).norm() <= 2 * (reference(dtype) - exact).norm()
+    with pytest.raises(ValueError, match="no gradient"):
+        rotary_qkv(qkv.requires_grad_(), query_heads, table, positions, norms=norms, backend=backend)
 
 
 def test_no_table_means_no_rotation(backend, randn, device):

@@ -4,7 +4,7 @@ import torch
 
 from mpt_kernels.activation import bias_gelu, swiglu
 from mpt_kernels.norm import add_norm
-from mpt_kernels.rotary import rotary_qkv
+from mpt_kernels.rotary import HeadNorms, rotary_qkv
 from tools.kernel_cases import ModelShape
 
 
@@ -27,6 +27,8 @@ def run(model: ModelShape, tokens: int = 4096) -> None:
         outputs += [bias_gelu(x, bias, approximate=kind, backend="triton") for kind in ("tanh", "none")]
     else:
         outputs.append(swiglu(leaf(tokens, 2 * model.intermediate), backend="triton"))
+        norms = HeadNorms(model.empty(model.head_size), model.empty(model.head_size), 1e-6)
+        rotary_qkv(qkv.detach(), model.heads, table, index, norms=norms, backend="triton")
         q = qkv[:, : model.heads]
         outputs.append(add_norm(q, None, leaf(model.head_size), None, eps=1e-6, rms=True, backend="triton")[0])
     sum(output.sum() for output in outputs).backward()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mpt_kernels.activation import twin
 from mpt_kernels.operands import unit_stride
+from mpt_kernels.overlap import await_previous, early_launch
 
 BLOCK = 1024
 BIAS_GRAD_ROWS = 16  # tokens that one program sums for the bias gradient; torch adds up the programs' sums
@@ -17,7 +18,10 @@ SQRT_HALF, NORMAL_PEAK = tl.constexpr(math.sqrt(0.5)), tl.constexpr(1 / math.sqr
 
 
 @triton.jit
-def swiglu_rows(GateUp, Grad, Out, gate_up_stride, grad_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def swiglu_rows(
+    GateUp, Grad, Out, gate_up_stride, grad_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+):
+    await_previous(EARLY)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = column < WIDTH
@@ -37,8 +41,9 @@ def swiglu_rows(GateUp, Grad, Out, gate_up_stride, grad_stride, WIDTH: tl.conste
 @triton.jit(do_not_specialize=["rows"])
 def bias_gelu_rows(
     X, Bias, Grad, Out, DBias, x_stride, grad_stride, rows,
-    TANH: tl.constexpr, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    TANH: tl.constexpr, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):
+    await_previous(EARLY)
     row_block = tl.program_id(0).to(tl.int64)
     row = row_block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -67,7 +72,9 @@ def _launch_swiglu(gate_up: Tensor, grad: Tensor | None) -> Tensor:
     out = gate_up.new_empty(rows, width if grad is None else 2 * width)
     grad_stride = 0 if grad is None else grad.stride(0)
     with torch.cuda.device_of(out):
-        swiglu_rows[rows, triton.cdiv(width, BLOCK)](gate_up, grad, out, gate_up.stride(0), grad_stride, width, BLOCK)
+        swiglu_rows[rows, triton.cdiv(width, BLOCK)](
+            gate_up, grad, out, gate_up.stride(0), grad_stride, width, BLOCK, **early_launch(out)
+        )
     return out
 
 
@@ -91,6 +98,7 @@ def _launch_gelu(
         bias_gelu_rows[row_blocks, triton.cdiv(width, block)](
             x, None if bias is None else bias.contiguous(), grad, out, shares,
             x.stride(0), 0 if grad is None else grad.stride(0), rows, tanh, width, block_rows, block,
+            **early_launch(out),
         )  # fmt: skip
     return out, None if shares is None else shares.sum(0)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mpt_kernels.decode.tables import STACKED_QUERIES, PageTables
 from mpt_kernels.operands import unit_stride
+from mpt_kernels.overlap import await_previous, early_launch
 
 TARGET_PROGRAMS = 512  # a few for each multiprocessor of a large GPU
 MAX_PARTS = 32  # of the prompt, and of the own tokens
@@ -101,8 +102,9 @@ def attend_parts(
     q_row_stride, q_head_stride, prompt_stride, own_stride, max_parts, scale, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
     FEW: tl.constexpr, MANY: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_TILE: tl.constexpr,
-    MIN_PART: tl.constexpr, WIDEN: tl.constexpr,
+    MIN_PART: tl.constexpr, WIDEN: tl.constexpr, EARLY: tl.constexpr,
 ):
+    await_previous(EARLY)
     # Neighbouring programs read neighbouring heads of the same tokens.
     row = (tl.program_id(0) // KV_HEADS).to(tl.int64)
     kv_head = tl.program_id(0) % KV_HEADS
@@ -150,8 +152,9 @@ def attend_parts(
 @triton.jit(do_not_specialize=["max_parts"])
 def merge_parts(
     Partial, LogSums, PartCounts, Out, max_parts, QUERY_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr, ALL_PARTS: tl.constexpr, BLOCK_PARTS: tl.constexpr,
+    BLOCK_D: tl.constexpr, ALL_PARTS: tl.constexpr, BLOCK_PARTS: tl.constexpr, EARLY: tl.constexpr,
 ):
+    await_previous(EARLY)
     query = tl.program_id(0).to(tl.int64)
     parts = tl.load(PartCounts + query // QUERY_HEADS)
     every_part = tl.arange(0, ALL_PARTS)
@@ -220,10 +223,10 @@ def attend(
             FEW=16, MANY=many, BLOCK_N=block_n, BLOCK_D=block_d,
             BLOCK_TILE=triton.next_power_of_2(tables.rows_per_tile), MIN_PART=MIN_PART_TOKENS,
             WIDEN=q.dtype == torch.bfloat16 and triton.knobs.runtime.interpret,  # its bf16 dot is silently wrong
-            num_warps=warps, num_stages=stages,
+            num_warps=warps, num_stages=stages, **early_launch(q),
         )  # fmt: skip
         merge_parts[(rows * query_heads,)](
             partial, log_sums, part_counts, out, max_parts, query_heads, head_dim, block_d,
-            ALL_PARTS=2 * MAX_PARTS, BLOCK_PARTS=4, num_warps=1,
+            ALL_PARTS=2 * MAX_PARTS, BLOCK_PARTS=4, num_warps=1, **early_launch(q),
         )  # fmt: skip
     return out

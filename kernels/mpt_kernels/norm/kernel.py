@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mpt_kernels.operands import unit_stride
+from mpt_kernels.overlap import await_previous, early_launch
 
 MAX_SIZE = 32768
 BACKWARD_PROGRAMS = 512  # each sums its own rows' share of the parameter gradients, in a fixed order
@@ -28,8 +29,9 @@ def _standardise(x, mask, eps, SIZE: tl.constexpr, RMS: tl.constexpr):
 @triton.jit(do_not_specialize=["rows"])
 def norm_forward(
     X, x_strides, Residual, residual_strides, Weight, Bias, Normed, Total, rows, eps, RMS: tl.constexpr,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):
+    await_previous(EARLY)
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     mask = (row < rows) & (column < SIZE)
@@ -106,7 +108,7 @@ def forward(
     parameters = weight.contiguous(), None if bias is None else bias.contiguous()
     with torch.cuda.device_of(x):
         norm_forward[(blocks,)](
-            *_strided(x), *_strided(residual), *parameters, normed, total, rows, eps, rms, **options
+            *_strided(x), *_strided(residual), *parameters, normed, total, rows, eps, rms, **options, **early_launch(x)
         )
     return normed, x if total is None else total
 

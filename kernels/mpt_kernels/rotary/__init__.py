@@ -9,8 +9,9 @@ from torch import Tensor
 from mpt_kernels.backend import resolve_backend
 from mpt_kernels.operands import check_cache, needs_grad
 from mpt_kernels.rotary import twin
+from mpt_kernels.rotary.twin import HeadNorms
 
-__all__ = ["rotary_qkv"]
+__all__ = ["HeadNorms", "rotary_qkv"]
 
 
 def rotary_qkv(
@@ -21,13 +22,15 @@ def rotary_qkv(
     *,
     cache: tuple[Tensor, Tensor] | None = None,
     slots: Tensor | None = None,
+    norms: HeadNorms | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Split `qkv [tokens, query_heads + 2 * kv_heads, head_dim]`, and rotate q and k. `qkv` is left unchanged.
 
     Row `p` of the fp32 `table` holds the cosines of position `p`'s `head_dim / 2` angles, then their sines; angle `i`
     turns elements `i` and `i + head_dim / 2`. With no table, nothing is rotated. With a `cache`, token `t`'s k and v
-    are also written to `slots[t]`, which is `page * page_size + offset`.
+    are also written to `slots[t]`, which is `page * page_size + offset`. `norms` come before the rotation,
+    and have no gradient here: to train, use `add_norm`.
     """
     if qkv.dim() != 3 or not 0 < query_heads < qkv.shape[1] or (qkv.shape[1] - query_heads) % 2:
         raise ValueError(f"qkv must be [tokens, {query_heads} + 2 * kv_heads, head_dim], not {list(qkv.shape)}.")
@@ -48,6 +51,11 @@ def rotary_qkv(
             raise ValueError("Writing to the cache has no gradient: call this under torch.no_grad().")
     elif slots is not None:
         raise ValueError("slots were given without a cache.")
+    if norms:
+        if any(weight.shape != (head_dim,) or weight.dtype != qkv.dtype for weight in norms[:2]):
+            raise ValueError(f"The norms' weights must be {qkv.dtype} [{head_dim}].")
+        if needs_grad(qkv, *norms[:2]):
+            raise ValueError("The norms have no gradient here: call this under torch.no_grad(), or use add_norm.")
 
     rotate = twin.rotate
     if resolve_backend(backend, qkv.device) == "triton":
@@ -55,8 +63,8 @@ def rotary_qkv(
     if table is not None and needs_grad(qkv):
         return _Rotary.apply(rotate, qkv, heads, table, positions)
     q, k, v = qkv.split_with_sizes(heads, 1)
-    if table is not None or cache is not None:
-        q, k, v = rotate(q, k, v, table, positions, 1, cache, slots).split_with_sizes(heads, 1)
+    if table is not None or cache is not None or norms:
+        q, k, v = rotate(q, k, v, table, positions, 1, cache, slots, norms).split_with_sizes(heads, 1)
     return q, k, v
 
 

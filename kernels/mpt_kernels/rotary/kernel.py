@@ -6,12 +6,21 @@ import triton.language as tl
 from torch import Tensor
 
 from mpt_kernels.operands import unit_stride
+from mpt_kernels.overlap import await_previous, early_launch
+from mpt_kernels.rotary.twin import HeadNorms
 
 
 @triton.jit
 def _load_one_of(q, k, v, is_q, is_k, is_v):
     """Choosing among the pointers instead would keep the compiler from vectorising the load."""
     return tl.where(is_q, tl.load(q, is_q), tl.where(is_k, tl.load(k, is_k), tl.load(v, is_v, 0.0))).to(tl.float32)
+
+
+@triton.jit
+def _weigh(x, scale, q_weight, k_weight, in_head, is_q, is_k):
+    """Rounded as `add_norm` rounds, which is what training runs."""
+    weight = tl.where(is_q, tl.load(q_weight, in_head, 0.0), tl.load(k_weight, in_head, 0.0))
+    return tl.where(is_q | is_k, (x * scale * weight.to(tl.float32)).to(weight.dtype).to(tl.float32), x)
 
 
 @triton.jit
@@ -24,9 +33,10 @@ def _store_heads(Out, head, dim, first, second, mask, HALF: tl.constexpr):
 @triton.jit(do_not_specialize=["Positions", "Slots", "table_rows", "cache_slots"])
 def rotate_heads(
     Q, K, V, q_strides, k_strides, v_strides, Out, Table, Positions, KCache, VCache, Slots, table_rows, cache_slots,
-    SIGN: tl.constexpr, QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    QNorm, KNorm, eps, SIGN: tl.constexpr, QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, EARLY: tl.constexpr,
 ):
+    await_previous(EARLY)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1).to(tl.int64) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     dim = tl.arange(0, BLOCK_HALF)[None, :]
@@ -38,6 +48,11 @@ def rotate_heads(
     v = V + token * v_strides[0] + v_head * v_strides[1] + dim
     first = _load_one_of(q, k, v, is_q, is_k, is_v)
     second = _load_one_of(q + HALF, k + HALF, v + HALF, is_q, is_k, is_v)
+
+    if QNorm is not None:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF) + eps)
+        first = _weigh(first, scale, QNorm + dim, KNorm + dim, dim < HALF, is_q, is_k)
+        second = _weigh(second, scale, QNorm + HALF + dim, KNorm + HALF + dim, dim < HALF, is_q, is_k)
 
     if Table is not None:
         # The host cannot check positions without a sync. One outside the table gives NaN, not a stray read.
@@ -68,6 +83,7 @@ def rotate(
     sign: int,
     cache: tuple[Tensor, Tensor] | None,
     slots: Tensor | None,
+    norms: HeadNorms | None = None,
 ) -> Tensor:
     q, k, v = unit_stride(q), unit_stride(k), unit_stride(v)
     (tokens, query_heads, head_dim), kv_heads = q.shape, k.shape[1]
@@ -81,7 +97,8 @@ def rotate(
             None if table is None else table.contiguous(), positions.contiguous(),
             *(cache or (None, None)), None if slots is None else slots.contiguous(),
             0 if table is None else table.shape[0], 0 if cache is None else cache[0].shape[:2].numel(),
+            *((norms.query.contiguous(), norms.key.contiguous(), norms.eps) if norms else (None, None, None)),
             sign, query_heads, kv_heads, head_dim // 2, block_heads, block_half,
-            num_warps=max(1, block_heads * block_half // 256),
+            num_warps=max(1, block_heads * block_half // 256), **early_launch(out),
         )  # fmt: skip
     return out

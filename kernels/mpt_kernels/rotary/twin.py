@@ -1,7 +1,19 @@
 """Rotary embedding and cache write in torch."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+from mpt_kernels.norm import twin as norm
+
+
+class HeadNorms(NamedTuple):
+    """RMSNorm's weights `[head_dim]` for each query head and each key head."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
 
 
 def rotate(
@@ -13,8 +25,13 @@ def rotate(
     sign: int,
     cache: tuple[Tensor, Tensor] | None,
     slots: Tensor | None,
+    norms: HeadNorms | None = None,
 ) -> Tensor:
     """Join q, k and v along the heads, with q and k turned by `sign` times their angles."""
+    if norms:
+        q, k = (
+            norm.forward(x, None, weight, None, norms.eps, True)[0] for x, weight in ((q, norms.query), (k, norms.key))
+        )
     qkv = torch.cat((q, k, v), 1)
     query_heads, kv_heads = q.shape[1], k.shape[1]
     if table is not None:
