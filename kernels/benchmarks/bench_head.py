@@ -52,6 +52,7 @@ def cases(settings: Settings) -> Iterator[Case]:
             "torch, compiled": problem.through(lambda: _compiled(settings)),
             "TRL": problem.through(_trl),
             "Liger": problem.through(_liger),
+            "Liger, cross-entropy alone": functools.partial(_liger_cross_entropy, problem, settings),
             "megatron-core": problem.through(lambda: _megatron(settings)),
         },
         expected=lambda: problem.gradients(_eager, torch.float32),
@@ -107,6 +108,22 @@ def _liger() -> Logprobs:
     from liger_kernel.ops.fused_linear_scaled_cross_entropy import LigerFusedLinearScaledCrossEntropyFunction
 
     return lambda *args: -LigerFusedLinearScaledCrossEntropyFunction.apply(*args)
+
+
+def _liger_cross_entropy(problem: Problem, settings: Settings) -> Run:
+    """Its three-matmul head, in chunks as large as mpt's. That has no PPO loss, and rounds logits to 16 bits."""
+    settings.require_cuda()
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+
+    defaults = (None, None, -100, 0.0, 0.0, "mean", None, False, torch.float32, False, False, False, None, None)
+
+    def run() -> None:
+        inputs = problem.hidden, problem.weight
+        torch.autograd.grad(
+            LigerFusedLinearCrossEntropyFunction.apply(*inputs, problem.targets, *defaults, 8)[0], inputs
+        )
+
+    return run
 
 
 def _megatron(settings: Settings) -> Logprobs:

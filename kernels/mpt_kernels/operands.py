@@ -9,6 +9,16 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
+# Triton's own forms of these two take several microseconds, in launches that the host can barely issue fast enough.
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def power_of_two(count: int) -> int:
+    """The smallest that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
 def unit_stride(tensor: Tensor) -> Tensor:
     """The kernels take any stride but the last, which must be 1 for their loads to be vectorised."""
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()

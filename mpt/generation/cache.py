@@ -26,6 +26,11 @@ def slots_of(pages: list[int], tokens: int) -> np.ndarray:
     return np.array(pages, np.int64)[page] * PAGE_SIZE + offset
 
 
+def free_gpu_bytes(device: torch.device) -> int:
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
 class KVCache:
     """Grows with demand, up to its budget. All ranks of a replica count the same pages, so they schedule alike."""
 
@@ -54,12 +59,12 @@ class KVCache:
         return self.capacity * self.page_bytes <= (RESIDENT_SHARE * self._default_budget() if room is None else room)
 
     def note_training_peak(self) -> None:
-        """Every rank calls this after a training phase. Only the first counts, since later peaks include the cache."""
+        """Every rank calls this after a training phase. Once the cache has had to go, later peaks say nothing new."""
         layout = self.model.layout
-        if layout.device.type == "cuda" and self._room_beside_training is None:
+        if layout.device.type == "cuda" and (self.capacity or self._room_beside_training is None):
             usable = torch.cuda.mem_get_info(layout.device)[0] + torch.cuda.memory_reserved(layout.device)
-            room = int(SHARED_LIMIT * usable) - torch.cuda.max_memory_allocated(layout.device)
-            self._room_beside_training = min(layout.replica.gather_objects(room))
+            peak = torch.cuda.max_memory_allocated(layout.device) - self.capacity * self.page_bytes
+            self._room_beside_training = min(layout.replica.gather_objects(int(SHARED_LIMIT * usable) - peak))
 
     def reserve(self, pages: int) -> None:
         """Makes room for `pages`, or for as many as the budget allows. Contents are kept, but they move."""
@@ -84,7 +89,6 @@ class KVCache:
         if self._room is None:
             device, room = self.model.layout.device, CPU_BUDGET_BYTES
             if device.type == "cuda":
-                idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-                room = int(GPU_BUDGET_SHARE * (torch.cuda.mem_get_info(device)[0] + idle))
+                room = int(GPU_BUDGET_SHARE * free_gpu_bytes(device))
             self._room = min(self.model.layout.replica.gather_objects(room))
         return self._room

@@ -12,6 +12,7 @@ from mpt.generation.decode_step import DecodeStep, StepShape
 from mpt.generation.scheduler import Generation
 from mpt.models.gpt import GPTModel
 from mpt.parallel.pipeline import run_ring
+from mpt_kernels.operands import power_of_two
 
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 """Records a function's device work without running it, and returns a function that replays it."""
@@ -19,11 +20,7 @@ BUCKET_STRIDE = 32
 
 
 def bucket_rows(rows: int) -> int:
-    return _power_of_two(rows) if rows <= BUCKET_STRIDE else -(-rows // BUCKET_STRIDE) * BUCKET_STRIDE
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
+    return power_of_two(rows) if rows <= BUCKET_STRIDE else -(-rows // BUCKET_STRIDE) * BUCKET_STRIDE
 
 
 @functools.cache
@@ -77,9 +74,7 @@ class Decoder:
         self.reset()
 
     def reset(self) -> None:
-        self.steps: dict[tuple[int, StepShape], DecodeStep] = {}
-        self._replays: dict[tuple[DecodeStep, int], Callable[[], None]] = {}
-        self._capture = self.new_capture() if self.new_capture else None
+        self._drop_graphs()
         self._addresses: list[int] = []
         self._widths = (1, 1)
 
@@ -87,7 +82,7 @@ class Decoder:
         """`[steps, 2, rows]`: tokens and log-probs, on every rank."""
         pp = self.model.layout.pp
         if self._capture:
-            self._drop_stale_graphs(rows)
+            self._widen_tables(rows)
         shares = [rows[a:b] for a, b in pairwise(len(rows) * lane // pp.size for lane in range(pp.size + 1))]
         lanes = [self._load(index, share) if share else None for index, share in enumerate(shares)]
         self.run_burst(lanes, steps)
@@ -143,15 +138,26 @@ class Decoder:
         step.load(rows)
         return step
 
-    def _drop_stale_graphs(self, rows: list[Generation]) -> None:
-        """A graph holds the addresses of the weights, the rotary table and the cache, and its page tables' width."""
+    def drop_stale_graphs(self) -> None:
+        """A graph holds the addresses of the weights, the rotary table and the cache. Call this if any may have moved."""
+        if not self._capture:
+            return
         held = chain(self.model.parameters(), [self.model.rotary], *self.cache.layers)
-        addresses = [tensor.data_ptr() for tensor in held if tensor is not None]
-        addresses.append(self.cache.capacity)
+        addresses = [self.cache.capacity, *(tensor.data_ptr() for tensor in held if tensor is not None)]
+        if addresses != self._addresses:
+            self._drop_graphs()
+            self._addresses = addresses
+
+    def _widen_tables(self, rows: list[Generation]) -> None:
         widths = (
-            max(self._widths[0], _power_of_two(max(len(row.prefix.pages) for row in rows))),
-            max(self._widths[1], _power_of_two(pages_for(max(row.own_length + row.tokens_left for row in rows)))),
+            max(self._widths[0], power_of_two(max(len(row.prefix.pages) for row in rows))),
+            max(self._widths[1], power_of_two(pages_for(max(row.own_length + row.tokens_left for row in rows)))),
         )
-        if (addresses, widths) != (self._addresses, self._widths):
-            self.reset()
-            self._addresses, self._widths = addresses, widths
+        if widths != self._widths:
+            self._drop_graphs()
+            self._widths = widths
+
+    def _drop_graphs(self) -> None:
+        self.steps: dict[tuple[int, StepShape], DecodeStep] = {}
+        self._replays: dict[tuple[DecodeStep, int], Callable[[], None]] = {}
+        self._capture = self.new_capture() if self.new_capture else None

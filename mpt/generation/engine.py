@@ -127,6 +127,7 @@ class Engine:
         scheduler = self.scheduler
         if self._has_newcomers:
             self.cache.reserve(scheduler.demand())
+            self.decoder.drop_stale_graphs()
             self._has_newcomers = False
         if unread := scheduler.schedule(self.burst):
             prefill(self.model, self.cache, unread, self.config.prefill_tokens)

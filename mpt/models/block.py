@@ -63,7 +63,7 @@ class Attention(nn.Module):
         qkv = self.qkv(x, batch.sequence_parallel).unflatten(1, (-1, self.head_dim))
         norms = None
         if self.query_norm is not None and self.key_norm is not None:
-            if self.query_norm.config.rms_norm and not torch.is_grad_enabled():
+            if self.query_norm.config.rms_norm:
                 norms = HeadNorms(self.query_norm.weight, self.key_norm.weight, self.query_norm.config.norm_eps)
             else:
                 kv_heads = (qkv.shape[1] - self.heads) // 2

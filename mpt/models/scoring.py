@@ -78,12 +78,17 @@ def make_microbatches(
 
 def scored_rows(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
     """`[N, hidden]`: the input of the vocabulary head."""
-    return model.head_input(hidden).index_select(0, microbatch.rows)
+    return _pick(model.head_input(hidden), microbatch.rows)
 
 
 def scored_values(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
     """`[N, scores]`: the output of the score head."""
-    return model.token_scores(hidden).index_select(0, microbatch.rows)
+    return _pick(model.token_scores(hidden), microbatch.rows)
+
+
+def _pick(values: Tensor, rows: Tensor) -> Tensor:
+    # A shared prompt's last row repeats. Of these two, each device has one whose gradient adds in a fixed order.
+    return values.index_select(0, rows) if values.is_cpu else values[rows]
 
 
 def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperature: float = 1.0) -> np.ndarray:

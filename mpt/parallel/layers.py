@@ -15,6 +15,7 @@ from mpt.parallel.axis import Axis
 from mpt.parallel.functions import add_low_rank, embed, gather_rows, linear, sum_partials
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Part
+from mpt_kernels.operands import ceil_div
 from mpt_kernels.sampling.twin import BLOCK as VOCAB_BLOCK
 
 ALONE = Axis()
@@ -35,11 +36,7 @@ def zero_parameter(layout: Layout, dtype: torch.dtype, *shape: int) -> nn.Parame
 
 def padded_vocab_size(vocab_size: int, tp: int) -> int:
     """Sampling picks among blocks of tokens, and no block may straddle two ranks."""
-    return _ceil_div(vocab_size, VOCAB_BLOCK * tp) * VOCAB_BLOCK * tp
-
-
-def _ceil_div(total: int, parts: int) -> int:
-    return -(-total // parts)
+    return ceil_div(vocab_size, VOCAB_BLOCK * tp) * VOCAB_BLOCK * tp
 
 
 class ParallelLinear(nn.Module):
@@ -105,7 +102,7 @@ class ColumnParallelLinear(ParallelLinear):
         dtype: torch.dtype = torch.float32,
     ) -> None:
         outputs = {"": Output(out_features)} if isinstance(out_features, int) else out_features
-        widths = [_ceil_div(output.features, layout.tp.size // output.copies) for output in outputs.values()]
+        widths = [ceil_div(output.features, layout.tp.size // output.copies) for output in outputs.values()]
         super().__init__(outputs, widths, in_features, layout, bias, dtype)
 
     def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:
@@ -140,7 +137,7 @@ class RowParallelLinear(ParallelLinear):
         bias: bool = True,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        columns = _ceil_div(in_features, layout.tp.size)
+        columns = ceil_div(in_features, layout.tp.size)
         super().__init__({"": Output(out_features)}, [out_features], columns, layout, bias, dtype)
         self.in_features = in_features
 

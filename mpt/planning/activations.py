@@ -1,33 +1,11 @@
 """Estimates of the tensors that a pass makes with the Triton kernels, at their peak, in bytes."""
 
-from dataclasses import dataclass
-
-from mpt.models.config import GPTConfig
+from mpt.models.footprint import Widths, saved_by_block
 from mpt.models.gpt import GPTModel
-from mpt.parallel.layers import ParallelLinear, padded_vocab_size
+from mpt.parallel.layers import padded_vocab_size
 from mpt.parallel.pipeline import schedule_calls
 from mpt.planning.job import Pass
 from mpt_kernels.head.linear import GPU_CHUNK_ROWS
-
-
-@dataclass(frozen=True)
-class Widths:
-    """Bytes a token on one rank."""
-
-    whole: int
-    """The hidden state, gathered from the TP ranks."""
-    own: float
-    """This rank's share of it."""
-    queries: float
-    keys: float
-    mlp: float
-    up: float
-
-    @staticmethod
-    def of(config: GPTConfig, tp: int, itemsize: int) -> "Widths":
-        whole, head, mlp = config.hidden_size * itemsize, config.head_dim * itemsize, config.ffn_size * itemsize / tp
-        queries, keys = config.num_heads / tp * head, max(1, config.kv_heads / tp) * head
-        return Widths(whole, whole / tp, queries, keys, mlp, mlp * (1 + config.gated_mlp))
 
 
 def forward_bytes(model: GPTModel, batch: Pass, sequence_parallel: bool = True) -> int:
@@ -41,7 +19,7 @@ def forward_bytes(model: GPTModel, batch: Pass, sequence_parallel: bool = True) 
 def update_bytes(model: GPTModel, batch: Pass, recompute: bool) -> int:
     layout, pp, laps = model.layout, model.layout.pp, model.layout.virtual_stages
     widths = Widths.of(model.config, layout.tp.size, model.dtype.itemsize)
-    saved = _saved_by_block(model, widths)
+    saved = saved_by_block(model, widths)
     layers = sum(int(depth) >= (model.frozen_layers or 0) for depth in model.layers)
     call = max(map(len, schedule_calls(batch.count, layout)))
     # Passes of a chunk that torch's schedules have run forward before their first backward pass.
@@ -52,24 +30,6 @@ def update_bytes(model: GPTModel, batch: Pass, recompute: bool) -> int:
     gathered = 2 * widths.whole if layout.tp.size > 1 else 0
     block = saved * recompute + max(widths.up, gathered + widths.mlp) + widths.own
     return int(batch.rows * kept + max(batch.rows * block, _head_bytes(model, batch, widths)))
-
-
-def _saved_by_block(model: GPTModel, widths: Widths) -> float:
-    config = model.config
-    # Each norm's input and result; attention's inputs and result; the activation's input and result.
-    saved = 4 * widths.own + 2 * (widths.queries + widths.keys) + widths.up + widths.mlp
-    if config.qk_norm:
-        saved += widths.queries + 2 * widths.keys
-    if config.activation == "relu":
-        saved -= widths.mlp
-    if model.adapter and model.layers:
-        block = list(model.layers.values())[-1]
-        linears = [each for each in block.modules() if isinstance(each, ParallelLinear)]
-        saved += sum(len(each.lora_groups) for each in linears) * model.adapter.rank * model.dtype.itemsize
-        # A frozen linear with no factors keeps no input.
-        inputs = (widths.own, 0, widths.own, widths.mlp * (config.activation != "relu"))
-        saved -= sum(size for each, size in zip(linears, inputs, strict=True) if not each.lora_groups)
-    return saved
 
 
 def _head_bytes(model: GPTModel, batch: Pass, widths: Widths) -> float:

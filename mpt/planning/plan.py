@@ -59,7 +59,7 @@ class Planner:
         parallel, train = job.config.parallel, job.config.train
         offload = train.offload if job.is_rl else None
         self.given = Choice(
-            parallel.tp, parallel.pp, parallel.virtual_stages, train.microbatch_tokens, train.recompute, offload
+            parallel.tp, parallel.pp, parallel.virtual_stages, train.least_microbatch_tokens, train.recompute, offload
         )
 
     def grid(self, choice: Choice) -> Grid:

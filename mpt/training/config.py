@@ -23,8 +23,8 @@ class TrainConfig:
     """The step at which the run ends. An RL step is one rollout and its updates."""
     seed: int = 0
     """Decides the data order, the samples and the minibatches."""
-    microbatch_tokens: int = 4096
-    """Tokens in one forward and backward pass. It changes memory and speed, not the result."""
+    microbatch_tokens: int | None = None
+    """Tokens in one pass. It changes memory and speed, not the result. null is 4096, or more if a GPU has room."""
     precision: str = "auto"
     """fp32, bf16 or fp16 weights and activations. auto is bf16 where the hardware has it, and otherwise fp32."""
     recompute: bool = False
@@ -38,6 +38,10 @@ class TrainConfig:
         require_at_least(1, "train", self, "steps", "microbatch_tokens")
         require_at_least(0, "train", self, "seed")
         require_choice("train.precision", self.precision, PRECISIONS)
+
+    @property
+    def least_microbatch_tokens(self) -> int:
+        return self.microbatch_tokens or 4096
 
 
 @dataclass

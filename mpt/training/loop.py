@@ -25,7 +25,7 @@ from mpt.training.loader import ModelLoader
 from mpt.training.metrics import Metrics, Stopwatch
 from mpt.training.output import Output
 from mpt.training.resuming import newest_intact, open_checked
-from mpt.training.runtime import peak_memory_gib
+from mpt.training.runtime import choose_microbatch_tokens, peak_memory_gib
 from mpt.training.saving import Contents, Saver
 from mpt.training.settings import checked_copy, flat_settings
 from mpt.training.termination import Termination
@@ -88,9 +88,12 @@ class Trainer(ABC, Generic[Config]):
     def _create_layout(self) -> Layout:
         return Layout.create(self.config.parallel)
 
-    def _announce(self, job: str) -> None:
-        path, loader = self.config.model.path, self.loader
-        self.console.say(f"{job} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels")
+    def _finish_loading(self, job: str) -> None:
+        """Every rank calls this once its models are loaded."""
+        path, loader, train = self.config.model.path, self.loader, self.config.train
+        self.microbatch_tokens = choose_microbatch_tokens(train, [each.model for each in self.learners], self.layout)
+        passes = f", {self.microbatch_tokens:,} tokens a pass" * (self.layout.device.type == "cuda")
+        self.console.say(f"{job} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels{passes}")
 
     def train(self, keep_rows: bool = True) -> list[Metrics]:
         """Resumes `output` if it has a checkpoint, and runs to `train.steps`. Returns the rows of the steps it ran.

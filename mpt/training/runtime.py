@@ -4,14 +4,22 @@ import ctypes
 import platform
 import resource
 import sys
+from collections.abc import Sequence
 
 import torch
 
 from mpt.errors import UsageError
+from mpt.generation.cache import free_gpu_bytes
+from mpt.models.footprint import Widths, saved_by_block
+from mpt.models.gpt import GPTModel
+from mpt.parallel.layout import Layout
+from mpt.training.config import TrainConfig
 from mpt_kernels.backend import resolve_backend
 from mpt_kernels.packed import has_native_bf16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MOST_MICROBATCH_TOKENS = 16384
+ACTIVATION_SHARE = 0.5
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -28,6 +36,22 @@ def choose_kernels(kernels: str, device: torch.device) -> str:
         return resolve_backend(kernels, device)
     except ValueError as error:
         raise UsageError(f"kernels={kernels}: {error}") from None
+
+
+def choose_microbatch_tokens(train: TrainConfig, models: Sequence[GPTModel], layout: Layout) -> int:
+    """A GPU runs a small model's kernels faster than Python issues them, unless each has many rows."""
+    tokens = train.least_microbatch_tokens
+    # The keys that save memory say that it is short, and a pipeline idles longer on larger micro-batches.
+    saves_memory = train.recompute or getattr(train, "offload", False)
+    is_fused = all(model.kernels == "triton" for model in models)
+    if train.microbatch_tokens or layout.device.type != "cuda" or layout.pp.size > 1 or saves_memory or not is_fused:
+        return tokens
+    widths = (Widths.of(model.config, layout.tp.size, model.dtype.itemsize) for model in models)
+    token_bytes = max(len(model.layers) * saved_by_block(model, own) for model, own in zip(models, widths, strict=True))
+    room = ACTIVATION_SHARE * free_gpu_bytes(layout.device)
+    while tokens < MOST_MICROBATCH_TOKENS and 2 * tokens * token_bytes <= room:
+        tokens *= 2
+    return min(layout.world.gather_objects(tokens))
 
 
 def keep_freed_memory() -> None:

@@ -166,18 +166,17 @@ def test_rotary(query_heads, kv_heads, head_dim, dtype, backend, randn, device):
 @pytest.mark.parametrize(("query_heads", "kv_heads", "head_dim"), [(33, 1, 80), (4, 2, 128)])
 def test_rotary_with_head_norms(query_heads, kv_heads, head_dim, dtype, backend, randn, device):
     positions, heads = torch.tensor([4095, 0, 17], device=device), (query_heads, kv_heads, kv_heads)
-    qkv, weights = 3 * randn(3, sum(heads), head_dim, dtype=dtype), randn(2, head_dim, dtype=dtype)
+    table, rotate = rotary_table(head_dim, device), rotary_pair(query_heads, head_dim, positions, backend)[1]
 
-    def reference(dtype):
-        q, k, v = qkv.to(dtype).split(heads, 1)
-        q, k = (F.rms_norm(x, (head_dim,), weight.to(dtype), 0.5) for x, weight in zip((q, k), weights, strict=True))
-        return torch.cat(rotary_pair(query_heads, head_dim, positions, backend)[1](torch.cat((q, k, v), 1)), 1)
+    def op(qkv, *weights):
+        return rotary_qkv(qkv, query_heads, table, positions, norms=HeadNorms(*weights, 0.5), backend=backend)
 
-    table, norms, exact = rotary_table(head_dim, device), HeadNorms(*weights, 0.5), reference(torch.float64)
-    actual = torch.cat(rotary_qkv(qkv, query_heads, table, positions, norms=norms, backend=backend), 1)
-    assert (actual - exact).norm() <= 2 * (reference(dtype) - exact).norm()
-    with pytest.raises(ValueError, match="no gradient"):
-        rotary_qkv(qkv.requires_grad_(), query_heads, table, positions, norms=norms, backend=backend)
+    def reference(qkv, *weights):
+        q, k, v = qkv.split(heads, 1)
+        q, k = (F.rms_norm(x, (head_dim,), weight, 0.5) for x, weight in zip((q, k), weights, strict=True))
+        return rotate(torch.cat((q, k, v), 1))
+
+    check(op, reference, 3 * randn(3, sum(heads), head_dim, dtype=dtype), *randn(2, head_dim, dtype=dtype))
 
 
 def test_no_table_means_no_rotation(backend, randn, device):

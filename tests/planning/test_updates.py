@@ -84,7 +84,7 @@ def pack(job, count, layout):
         sample.series = dict.fromkeys(SERIES, np.zeros(len(ids), np.float32))
     minibatch = Minibatch(samples, count * len(ids), count)
     objectives = {"actor": PolicyObjective(ppo_loss, 1.0, minibatch), "critic": ValueObjective(0.2, 0.5, minibatch)}
-    return make_microbatches(samples, job.config.train.microbatch_tokens, layout), objectives
+    return make_microbatches(samples, job.config.train.least_microbatch_tokens, layout), objectives
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,6 @@ def run(model: ModelShape, tokens: int = 4096) -> None:
         outputs += [bias_gelu(x, bias, approximate=kind, backend="triton") for kind in ("tanh", "none")]
     else:
         outputs.append(swiglu(leaf(tokens, 2 * model.intermediate), backend="triton"))
-        norms = HeadNorms(model.empty(model.head_size), model.empty(model.head_size), 1e-6)
-        rotary_qkv(qkv.detach(), model.heads, table, index, norms=norms, backend="triton")
-        q = qkv[:, : model.heads]
-        outputs.append(add_norm(q, None, leaf(model.head_size), None, eps=1e-6, rms=True, backend="triton")[0])
+        norms = HeadNorms(leaf(model.head_size), leaf(model.head_size), 1e-6)
+        outputs += rotary_qkv(qkv, model.heads, table, index, norms=norms, backend="triton")
     sum(output.sum() for output in outputs).backward()

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mpt_kernels.activation import twin
-from mpt_kernels.operands import unit_stride
+from mpt_kernels.operands import ceil_div, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 
 BLOCK = 1024
@@ -72,7 +72,7 @@ def _launch_swiglu(gate_up: Tensor, grad: Tensor | None) -> Tensor:
     out = gate_up.new_empty(rows, width if grad is None else 2 * width)
     grad_stride = 0 if grad is None else grad.stride(0)
     with torch.cuda.device_of(out):
-        swiglu_rows[rows, triton.cdiv(width, BLOCK)](
+        swiglu_rows[rows, ceil_div(width, BLOCK)](
             gate_up, grad, out, gate_up.stride(0), grad_stride, width, BLOCK, **early_launch(out)
         )
     return out
@@ -91,11 +91,11 @@ def _launch_gelu(
 ) -> tuple[Tensor, Tensor | None]:
     x, (rows, width) = unit_stride(x), x.shape
     block_rows, block = (BIAS_GRAD_ROWS, BLOCK // 8) if for_bias else (1, BLOCK)
-    row_blocks = triton.cdiv(rows, block_rows)
+    row_blocks = ceil_div(rows, block_rows)
     out = x.new_empty(x.shape)
     shares = x.new_empty(row_blocks, width, dtype=torch.float32) if for_bias else None
     with torch.cuda.device_of(out):
-        bias_gelu_rows[row_blocks, triton.cdiv(width, block)](
+        bias_gelu_rows[row_blocks, ceil_div(width, block)](
             x, None if bias is None else bias.contiguous(), grad, out, shares,
             x.stride(0), 0 if grad is None else grad.stride(0), rows, tanh, width, block_rows, block,
             **early_launch(out),

@@ -10,6 +10,7 @@ from mpt_kernels import backend
 from mpt_kernels.attention import kernel
 from mpt_kernels.attention.plan import AttentionPlan
 from mpt_kernels.attention.schedule import Schedule, schedule_by_key, schedule_by_query
+from mpt_kernels.operands import ceil_div, power_of_two
 
 MAX_BLOCK = 128
 MAX_HEAD_SIZE = 256
@@ -63,7 +64,7 @@ class _Launcher:
             table = FP32_TILES
         else:
             table = HOPPER_TILES if backend.cuda_capability(q.device) == 90 else AMPERE_TILES
-        block_d = max(16, 1 << (size - 1).bit_length())
+        block_d = max(16, power_of_two(size))
         self.forward_tile, self.query_tile, self.key_tile = table[max(block_d, 64)]
         self.operands = [value for x in (q, k, v) for value in (x, x.stride(0), x.stride(1))]
         self.common: dict[str, Any] = {"end": plan.device_end, "positions": plan.device_positions}
@@ -124,8 +125,9 @@ class TritonAttention(torch.autograd.Function):
         q, k, v = _addressable(q), _addressable(k), _addressable(v)
         rows, heads, _ = q.shape
         out = q.new_empty(q.shape)
-        # Padded to whole tiles, so that the backward kernels read it without masks.
-        lse = q.new_zeros((heads, -(-rows // MAX_BLOCK) * MAX_BLOCK), dtype=torch.float32)
+        # Padded to whole tiles with zeros, so that the backward kernels read both without masks.
+        allocate = q.new_zeros if any(ctx.needs_input_grad) else q.new_empty
+        lse, delta = allocate((2, heads, ceil_div(rows, MAX_BLOCK) * MAX_BLOCK), dtype=torch.float32).unbind()
         if rows:
             launcher = _Launcher(q, k, v, *settings)
             tile = launcher.forward_tile
@@ -134,14 +136,14 @@ class TritonAttention(torch.autograd.Function):
             launcher.run(
                 kernel.attention_forward, tile, schedule, heads, out, lse, lse.stride(0), first_query=first_query
             )
-        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.save_for_backward(q, k, v, out, lse, delta)
         ctx.settings = settings
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, out, lse, delta = ctx.saved_tensors
         launcher = _Launcher(q, k, v, *ctx.settings)
         launcher.plan.require_backward()
         (rows, heads, size), kv_heads = q.shape, k.shape[1]
@@ -149,7 +151,7 @@ class TritonAttention(torch.autograd.Function):
         if not rows:
             return grad_q, torch.zeros_like(k), torch.zeros_like(v), None, None, None, None
         grad_out = grad_out.contiguous()
-        statistics = (torch.zeros_like(lse), lse, lse.stride(0))
+        statistics = (delta, lse, lse.stride(0))
 
         tile = launcher.query_tile
         schedule = launcher.schedule(schedule_by_query, tile)
@@ -159,8 +161,8 @@ class TritonAttention(torch.autograd.Function):
         schedule = launcher.schedule(schedule_by_key, tile)
         splits = _group_splits(schedule, kv_heads, heads // kv_heads)
         parts = kv_heads * splits
-        partial = [k.new_empty((rows, kv_heads, splits, size)) for _ in range(2)]
-        tensors = (grad_out, *partial, *statistics)
+        partial = k.new_empty((2, rows, kv_heads, splits, size))
+        tensors = (grad_out, *partial.unbind(), *statistics)
         launcher.run(kernel.attention_backward_keys, tile, schedule, parts, *tensors, heads_per_program=heads // parts)
-        grad_k, grad_v = (x.sum(2) if splits > 1 else x.squeeze(2) for x in partial)
+        grad_k, grad_v = (partial.sum(3) if splits > 1 else partial.squeeze(3)).unbind()
         return grad_q, grad_k, grad_v, None, None, None, None

@@ -13,12 +13,14 @@ import triton.language as tl
 from torch import Tensor
 
 from mpt_kernels.decode.tables import STACKED_QUERIES, PageTables
-from mpt_kernels.operands import unit_stride
+from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 
 TARGET_PROGRAMS = 512  # a few for each multiprocessor of a large GPU
 MAX_PARTS = 32  # of the prompt, and of the own tokens
 MIN_PART_TOKENS = 128
+LONG_PART_TOKENS = tl.constexpr(1024)  # a shared prompt is cut finer than this where its rows have the programs
+MERGED_QUERIES = 8
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -95,11 +97,11 @@ def _cut(length, most_parts, window, BLOCK_N: tl.constexpr, MIN_PART: tl.constex
 
 @triton.jit(do_not_specialize=[
     "PromptPages", "PromptLens", "OwnPages", "OwnLens", "TileRows", "Slopes",
-    "prompt_stride", "own_stride", "max_parts", "window",
+    "prompt_stride", "own_stride", "max_parts", "target", "window",
 ])
 def attend_parts(
     Q, K, V, Slopes, PromptPages, PromptLens, OwnPages, OwnLens, TileRows, Partial, LogSums, PartCounts,
-    q_row_stride, q_head_stride, prompt_stride, own_stride, max_parts, scale, window,
+    q_row_stride, q_head_stride, prompt_stride, own_stride, max_parts, target, scale, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
     FEW: tl.constexpr, MANY: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_TILE: tl.constexpr,
     MIN_PART: tl.constexpr, WIDEN: tl.constexpr, EARLY: tl.constexpr,
@@ -115,7 +117,9 @@ def attend_parts(
     tile_heights = tl.load(TileRows + row - rows_back, rows_back <= row, 0)
     covers = tile_heights > rows_back  # true for the first row of this row's tile alone
     place, height = tl.sum(tl.where(covers, rows_back, 0)), tl.sum(tl.where(covers, tile_heights, 0))
-    pooled = tl.minimum(tl.maximum(height, 1) * splits, max_parts - splits)
+    # No more parts than fill the GPU: each one writes a result for every query of the tile.
+    wanted = tl.maximum(tl.cdiv(height * target, tl.num_programs(0)), tl.cdiv(prompt_len, LONG_PART_TOKENS))
+    pooled = tl.maximum(tl.minimum(wanted, tl.minimum(height * splits, max_parts - splits)), 1)
     first, size, prompt_parts = _cut(prompt_len, pooled, window, BLOCK_N, MIN_PART)
 
     first_query = tl.program_id(2) // 2 * MANY
@@ -152,24 +156,27 @@ def attend_parts(
 @triton.jit(do_not_specialize=["max_parts"])
 def merge_parts(
     Partial, LogSums, PartCounts, Out, max_parts, QUERY_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr, ALL_PARTS: tl.constexpr, BLOCK_PARTS: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_HEADS: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
-    query = tl.program_id(0).to(tl.int64)
-    parts = tl.load(PartCounts + query // QUERY_HEADS)
-    every_part = tl.arange(0, ALL_PARTS)
-    log_sums = tl.load(LogSums + query * max_parts + every_part, every_part < parts, float("-inf"))
-    peak = tl.max(log_sums)  # finite: a query always sees its own token
-    total = tl.sum(tl.exp2(log_sums - peak))
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    query, dim = row * QUERY_HEADS + head, tl.arange(0, BLOCK_D)[None, :]
+    parts = tl.load(PartCounts + row)
 
-    dim = tl.arange(0, BLOCK_D)
-    acc = tl.zeros([BLOCK_PARTS, BLOCK_D], tl.float32)
-    for first in range(0, parts, BLOCK_PARTS):
-        part = first + tl.arange(0, BLOCK_PARTS)[:, None]
-        index = query * max_parts + part
-        weight = tl.exp2(tl.load(LogSums + index, part < parts, float("-inf")) - peak)
-        acc += weight * tl.load(Partial + index * HEAD_DIM + dim, (part < parts) & (dim < HEAD_DIM), 0.0)
-    tl.store(Out + query * HEAD_DIM + dim, tl.sum(acc, 0) / total, dim < HEAD_DIM)
+    peak = tl.full([BLOCK_HEADS, 1], -1e30, tl.float32)  # finite, since a window can hide all of a part
+    total = tl.zeros([BLOCK_HEADS, 1], tl.float32)
+    acc = tl.zeros([BLOCK_HEADS, BLOCK_D], tl.float32)
+    for first in range(0, parts, 4):
+        for offset in tl.static_range(4):  # unrolled, so that the loads are in flight together
+            index, exists = query * max_parts + first + offset, (head < QUERY_HEADS) & (first + offset < parts)
+            log_sum = tl.load(LogSums + index, exists, float("-inf"))
+            part = tl.load(Partial + index * HEAD_DIM + dim, exists & (dim < HEAD_DIM), 0.0)
+            new_peak = tl.maximum(peak, log_sum)
+            decay, weight = tl.exp2(peak - new_peak), tl.exp2(log_sum - new_peak)
+            peak, total, acc = new_peak, total * decay + weight, acc * decay + part * weight
+    is_real = head < QUERY_HEADS
+    tl.store(Out + query * HEAD_DIM + dim, acc / tl.where(is_real, total, 1.0), is_real & (dim < HEAD_DIM))
 # fmt: on
 
 
@@ -196,7 +203,7 @@ def attend(
 ) -> Tensor:
     rows, query_heads, head_dim = q.shape
     _, page_size, kv_heads, _ = k_cache.shape
-    block_d = max(16, triton.next_power_of_2(head_dim))
+    block_d = max(16, power_of_two(head_dim))
     if (tile := TILES.get((q.element_size(), max(64, block_d)))) is None:
         raise ValueError(
             f"The decode kernel takes 16 or 32 bits and head sizes up to 256, not {q.dtype} and {head_dim}."
@@ -207,26 +214,27 @@ def attend(
     prompt_room, own_room = (
         min(max(1, pages.shape[1] * page_size // MIN_PART_TOKENS), MAX_PARTS) for pages in (prompt_pages, own_pages)
     )
-    splits = min(triton.cdiv(TARGET_PROGRAMS, rows * kv_heads), max(prompt_room, own_room))
+    splits = min(ceil_div(TARGET_PROGRAMS, rows * kv_heads), max(prompt_room, own_room))
     max_parts = min(splits * tables.rows_per_tile, prompt_room) + splits
     partial = q.new_empty(rows, query_heads, max_parts, head_dim, dtype=torch.float32)
     log_sums = q.new_empty(rows, query_heads, max_parts, dtype=torch.float32)
     part_counts, out = q.new_empty(rows, dtype=torch.int32), q.new_empty(q.shape)
-    query_blocks = triton.cdiv(min(rows, tables.rows_per_tile) * query_heads // kv_heads, many)
+    query_blocks = ceil_div(min(rows, tables.rows_per_tile) * query_heads // kv_heads, many)
     with torch.cuda.device_of(q):
         attend_parts[rows * kv_heads, splits, 2 * query_blocks](
             q, k_cache, v_cache, None if alibi_slopes is None else alibi_slopes.contiguous(),
             prompt_pages, tables.prompt_lens.contiguous(), own_pages, tables.own_lens.contiguous(),
             tables.tile_rows.contiguous(), partial, log_sums, part_counts,
-            q.stride(0), q.stride(1), prompt_pages.stride(0), own_pages.stride(0), max_parts, float(scale), window,
+            q.stride(0), q.stride(1), prompt_pages.stride(0), own_pages.stride(0), max_parts, TARGET_PROGRAMS,
+            float(scale), window,
             KV_HEADS=kv_heads, GROUP=query_heads // kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size,
             FEW=16, MANY=many, BLOCK_N=block_n, BLOCK_D=block_d,
-            BLOCK_TILE=triton.next_power_of_2(tables.rows_per_tile), MIN_PART=MIN_PART_TOKENS,
+            BLOCK_TILE=power_of_two(tables.rows_per_tile), MIN_PART=MIN_PART_TOKENS,
             WIDEN=q.dtype == torch.bfloat16 and triton.knobs.runtime.interpret,  # its bf16 dot is silently wrong
             num_warps=warps, num_stages=stages, **early_launch(q),
         )  # fmt: skip
-        merge_parts[(rows * query_heads,)](
-            partial, log_sums, part_counts, out, max_parts, query_heads, head_dim, block_d,
-            ALL_PARTS=2 * MAX_PARTS, BLOCK_PARTS=4, num_warps=1, **early_launch(q),
+        merge_parts[rows, ceil_div(query_heads, MERGED_QUERIES)](
+            partial, log_sums, part_counts, out, max_parts, query_heads, head_dim, block_d, MERGED_QUERIES,
+            **early_launch(q),
         )  # fmt: skip
     return out

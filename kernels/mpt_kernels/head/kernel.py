@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mpt_kernels import vocabulary
+from mpt_kernels.operands import ceil_div, power_of_two
 
 LOG2_E = tl.constexpr(vocabulary.LOG2_E)
 NO_LOGIT = tl.constexpr(vocabulary.NO_LOGIT)
@@ -26,13 +27,13 @@ def row_gradients(
     rows, width = logits.shape
     tile = _tile(width)
     with torch.cuda.device_of(logits):
-        _row_gradients[(rows * triton.cdiv(width, tile),)](
+        _row_gradients[(rows * ceil_div(width, tile),)](
             logits, columns, terms, out, logits.stride(0), out.stride(0), real, scale, width, tile, entropy, num_warps=8
         )
 
 
 def _tile(width: int) -> int:
-    return min(TILE, triton.next_power_of_2(width))
+    return min(TILE, power_of_two(width))
 
 
 @triton.jit(do_not_specialize=["real"])

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mpt_kernels.operands import unit_stride
+from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 
 MAX_SIZE = 32768
@@ -93,11 +93,11 @@ def _tiling(x: Tensor) -> tuple[int, int, dict[str, int]]:
     heads, size = x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
     if size > MAX_SIZE:
         raise ValueError(f"The norm kernel takes rows of up to {MAX_SIZE} elements, not {size}.")
-    block = triton.next_power_of_2(size)
+    block = power_of_two(size)
     block_rows, warps = max(1, 1024 // block), min(max(block // 256, 4), 16)
     rows = x.shape[0] * heads
     options = {"HEADS": heads, "SIZE": size, "BLOCK_ROWS": block_rows, "BLOCK": block, "num_warps": warps}
-    return rows, triton.cdiv(rows, block_rows), options
+    return rows, ceil_div(rows, block_rows), options
 
 
 def forward(

@@ -1,11 +1,13 @@
-"""Rotary embedding and cache write in Triton. A program handles a block of one token's heads."""
+"""Head norms, rotary embedding and cache write in Triton. A program handles a block of one token's heads."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mpt_kernels.operands import unit_stride
+from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 from mpt_kernels.rotary.twin import HeadNorms
 
@@ -17,10 +19,22 @@ def _load_one_of(q, k, v, is_q, is_k, is_v):
 
 
 @triton.jit
-def _weigh(x, scale, q_weight, k_weight, in_head, is_q, is_k):
-    """Rounded as `add_norm` rounds, which is what training runs."""
-    weight = tl.where(is_q, tl.load(q_weight, in_head, 0.0), tl.load(k_weight, in_head, 0.0))
-    return tl.where(is_q | is_k, (x * scale * weight.to(tl.float32)).to(weight.dtype).to(tl.float32), x)
+def _inverse_rms(first, second, eps, HALF: tl.constexpr):
+    return tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF) + eps)
+
+
+@triton.jit
+def _norm_weights(QNorm, KNorm, is_q, dim, HALF: tl.constexpr):
+    in_half = dim < HALF
+    first = tl.where(is_q, tl.load(QNorm + dim, in_half, 0.0), tl.load(KNorm + dim, in_half, 0.0))
+    second = tl.where(is_q, tl.load(QNorm + HALF + dim, in_half, 0.0), tl.load(KNorm + HALF + dim, in_half, 0.0))
+    return first.to(tl.float32), second.to(tl.float32)
+
+
+@triton.jit
+def _store_sums(Sums, chosen, dim, first, second, HALF: tl.constexpr):
+    first, second = tl.where(chosen, first, 0.0), tl.where(chosen, second, 0.0)
+    _store_heads(Sums, 0, dim, tl.sum(first, 0, keep_dims=True), tl.sum(second, 0, keep_dims=True), dim < HALF, HALF)
 
 
 @triton.jit
@@ -33,7 +47,8 @@ def _store_heads(Out, head, dim, first, second, mask, HALF: tl.constexpr):
 @triton.jit(do_not_specialize=["Positions", "Slots", "table_rows", "cache_slots"])
 def rotate_heads(
     Q, K, V, q_strides, k_strides, v_strides, Out, Table, Positions, KCache, VCache, Slots, table_rows, cache_slots,
-    QNorm, KNorm, eps, SIGN: tl.constexpr, QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    QNorm, KNorm, eps, Inputs, DNorms,
+    SIGN: tl.constexpr, QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
@@ -50,9 +65,11 @@ def rotate_heads(
     second = _load_one_of(q + HALF, k + HALF, v + HALF, is_q, is_k, is_v)
 
     if QNorm is not None:
-        scale = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF) + eps)
-        first = _weigh(first, scale, QNorm + dim, KNorm + dim, dim < HALF, is_q, is_k)
-        second = _weigh(second, scale, QNorm + HALF + dim, KNorm + HALF + dim, dim < HALF, is_q, is_k)
+        first_weight, second_weight = _norm_weights(QNorm, KNorm, is_q, dim, HALF)
+        if Inputs is None:
+            scale = _inverse_rms(first, second, eps, HALF)
+            first = tl.where(is_q | is_k, first * scale * first_weight, first)
+            second = tl.where(is_q | is_k, second * scale * second_weight, second)
 
     if Table is not None:
         # The host cannot check positions without a sync. One outside the table gives NaN, not a stray read.
@@ -64,7 +81,22 @@ def rotate_heads(
             tl.where(v_head < 0, first * cos - second * sin, first),
             tl.where(v_head < 0, second * cos + first * sin, second),
         )
-    _store_heads(Out, token * (QUERY_HEADS + 2 * KV_HEADS) + head, dim, first, second, mask, HALF)
+
+    row = token * (QUERY_HEADS + 2 * KV_HEADS) + head
+    if Inputs is not None:  # The norms' backward pass: `first` and `second` are the gradient of their result.
+        first_unit = tl.load(Inputs + row * (2 * HALF) + dim, is_q | is_k, 0.0).to(tl.float32)
+        second_unit = tl.load(Inputs + row * (2 * HALF) + HALF + dim, is_q | is_k, 0.0).to(tl.float32)
+        scale = _inverse_rms(first_unit, second_unit, eps, HALF)
+        first_unit, second_unit = first_unit * scale, second_unit * scale
+        first_term, second_term = first * first_unit, second * second_unit
+        sums = DNorms + (token * tl.num_programs(1) + tl.program_id(1)) * (4 * HALF)
+        _store_sums(sums, is_q, dim, first_term, second_term, HALF)
+        _store_sums(sums + 2 * HALF, is_k, dim, first_term, second_term, HALF)
+        along = tl.where(is_q | is_k, first_term * first_weight + second_term * second_weight, 0.0)
+        along = tl.sum(along, 1, keep_dims=True) / (2 * HALF)
+        first = tl.where(is_q | is_k, (first * first_weight - first_unit * along) * scale, first)
+        second = tl.where(is_q | is_k, (second * second_weight - second_unit * along) * scale, second)
+    _store_heads(Out, row, dim, first, second, mask, HALF)
 
     if Slots is not None:
         slot = tl.load(Slots + token).to(tl.int64).broadcast_to(1, 1)
@@ -74,31 +106,51 @@ def rotate_heads(
 # fmt: on
 
 
-def rotate(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+def forward(
+    qkv: Tensor,
+    heads: tuple[int, ...],
     table: Tensor | None,
     positions: Tensor,
+    norms: HeadNorms | None,
+    cache: tuple[Tensor, Tensor] | None = None,
+    slots: Tensor | None = None,
+) -> Tensor:
+    return _launch(qkv.split_with_sizes(heads, 1), 1, table, positions, norms, cache, slots, None)[0]
+
+
+def backward(
+    grads: Sequence[Tensor], table: Tensor | None, positions: Tensor, norms: HeadNorms | None, qkv: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    d_qkv, shares = _launch(grads, -1, table, positions, norms, None, None, None if qkv is None else qkv.contiguous())
+    return d_qkv, *((None, None) if shares is None else shares.sum(0).unbind())
+
+
+def _launch(
+    parts: Sequence[Tensor],
     sign: int,
+    table: Tensor | None,
+    positions: Tensor,
+    norms: HeadNorms | None,
     cache: tuple[Tensor, Tensor] | None,
     slots: Tensor | None,
-    norms: HeadNorms | None = None,
-) -> Tensor:
-    q, k, v = unit_stride(q), unit_stride(k), unit_stride(v)
+    inputs: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    q, k, v = map(unit_stride, parts)
     (tokens, query_heads, head_dim), kv_heads = q.shape, k.shape[1]
     heads = query_heads + 2 * kv_heads
     out = q.new_empty(tokens, heads, head_dim)
-    block_half = triton.next_power_of_2(head_dim // 2)
-    block_heads = min(triton.next_power_of_2(heads), max(1, 1024 // block_half))
+    block_half = power_of_two(head_dim // 2)
+    block_heads = min(power_of_two(heads), max(1, 1024 // block_half))
+    blocks = ceil_div(heads, block_heads)
+    shares = None if inputs is None else q.new_empty(tokens * blocks, 2, head_dim, dtype=torch.float32)
     with torch.cuda.device_of(out):
-        rotate_heads[tokens, triton.cdiv(heads, block_heads)](
+        rotate_heads[tokens, blocks](
             q, k, v, q.stride()[:2], k.stride()[:2], v.stride()[:2], out,
             None if table is None else table.contiguous(), positions.contiguous(),
             *(cache or (None, None)), None if slots is None else slots.contiguous(),
             0 if table is None else table.shape[0], 0 if cache is None else cache[0].shape[:2].numel(),
             *((norms.query.contiguous(), norms.key.contiguous(), norms.eps) if norms else (None, None, None)),
-            sign, query_heads, kv_heads, head_dim // 2, block_heads, block_half,
+            inputs, shares, sign, query_heads, kv_heads, head_dim // 2, block_heads, block_half,
             num_warps=max(1, block_heads * block_half // 256), **early_launch(out),
         )  # fmt: skip
-    return out
+    return out, shares

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mpt_kernels import vocabulary
+from mpt_kernels.operands import ceil_div, power_of_two
 from mpt_kernels.sampling import noise, twin
 
 BLOCK = tl.constexpr(twin.BLOCK)
@@ -20,13 +21,13 @@ SECOND_MULTIPLIER = tl.constexpr(noise.SECOND_MULTIPLIER)
 def draw(logits: Tensor, seeds: Tensor, positions: Tensor, temperature: Tensor, shard: vocabulary.Shard) -> Tensor:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     seeds, positions, temperature = seeds.contiguous(), positions.contiguous(), temperature.contiguous()
-    rows, blocks = len(logits), triton.cdiv(shard.width, twin.BLOCK)
+    rows, blocks = len(logits), ceil_div(shard.width, twin.BLOCK)
     sums = logits.new_empty(rows, 2, blocks)
     out = logits.new_empty(4, rows, dtype=torch.float64)
     shared = (logits, logits.stride(0), temperature, sums, shard.real)
-    lanes = triton.next_power_of_2(blocks)
+    lanes = power_of_two(blocks)
     with torch.cuda.device_of(logits):
-        _block_sums[(rows, triton.cdiv(blocks, BLOCKS_PER_PROGRAM.value))](*shared, shard.width, blocks)
+        _block_sums[(rows, ceil_div(blocks, BLOCKS_PER_PROGRAM.value))](*shared, shard.width, blocks)
         _draw[(rows,)](*shared, seeds, positions, out, shard.first, shard.vocab_size, blocks, lanes, num_warps=8)
     return out
 

@@ -63,7 +63,7 @@ class SampleSource:
             sets or not (config.eval.metric or config.eval.function or given.metric_fn), "Evaluation needs data.eval."
         )
         tokens, reported = (
-            config.train.microbatch_tokens,
+            config.train.least_microbatch_tokens,
             RewardConfig(config.eval.function, timeout=config.reward.timeout),
         )
         self.scorer = Scorer(config.reward, _weighted(given.reward_fn), self.layout, tokens, **loader.options)

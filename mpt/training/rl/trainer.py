@@ -87,7 +87,7 @@ class RLTrainer(Trainer[RLConfig]):
             self.learners.append(learner)
         self._frozen, self._optimizer_state = self._offloads() if config.train.offload else (Offload(), Offload())
         self._frozen.park()
-        self._announce(type(self).__name__.removesuffix("Trainer"))
+        self._finish_loading(type(self).__name__.removesuffix("Trainer"))
 
     def train_step(self) -> Metrics:
         return self.learn(self.collect())
@@ -121,7 +121,7 @@ class RLTrainer(Trainer[RLConfig]):
             seed = derive_seed(config.train.seed, "minibatches", step, epoch)
             for minibatch in deal_minibatches(experience.samples, algorithm.minibatches, seed, self.layout.dp):
                 with self.stopwatch("pack"):
-                    microbatches = make_microbatches(minibatch.samples, config.train.microbatch_tokens, self.layout)
+                    microbatches = make_microbatches(minibatch.samples, self.microbatch_tokens, self.layout)
                 for learner in self.learners:
                     with self.stopwatch(learner.name):
                         update = learner.update(
@@ -201,7 +201,7 @@ class RLTrainer(Trainer[RLConfig]):
 
     def _add_model_outputs(self, samples: list[Sample]) -> None:
         config, temperature = self.config, self.config.rollout.temperature
-        microbatches = make_microbatches(samples, config.train.microbatch_tokens, self.layout)
+        microbatches = make_microbatches(samples, self.microbatch_tokens, self.layout)
         if self.critic:
             store_series(samples, "values", forward_scores(self.critic.model, microbatches)[:, 0])
         if self.reference:

@@ -115,7 +115,7 @@ class SupervisedTrainer(Trainer[Config]):
         require(len(self.sets) > 1 or not config.eval.metric, "eval.metric needs data.eval.")
         trained, learner = loader.trained(name, role, loader.origin, None)
         self.learners = [learner]
-        self._announce(job)
+        self._finish_loading(job)
         steps, batch = config.train.steps, config.train.batch_size
         self.console.say(f"{size:,} {unit}: {steps:,} steps of {batch:,} are {steps * batch / size:,.2f} epochs")
         return trained
@@ -124,7 +124,7 @@ class SupervisedTrainer(Trainer[Config]):
         self, source: BatchSource, positions: range, dropout: tuple[float, int] | None = None
     ) -> tuple[list[Sample], list[Microbatch]]:
         samples = source.share(positions, self.layout.dp.rank, self.layout.dp.size)
-        return samples, make_microbatches(samples, self.config.train.microbatch_tokens, self.layout, dropout)
+        return samples, make_microbatches(samples, self.microbatch_tokens, self.layout, dropout)
 
     def _measure(self, source: BatchSource) -> dict[str, float]:
         size, batches = self.config.train.batch_size, self.config.eval.batches
