@@ -1,7 +1,11 @@
-"""Runs a function on several ranks from plain pytest, with a time limit."""
+"""Runs a function on several ranks from plain pytest, with a time limit.
+
+With SHARE_GPU=1, ranks take turns on one GPU. That is slow, but it runs NCCL on a machine that has no second one.
+"""
 
 import multiprocessing
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -14,6 +18,12 @@ import torch.multiprocessing
 
 # Forked ranks skip the imports, which otherwise take most of a test's time.
 multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.pipelining", "transformers"])
+# NCCL refuses two ranks on one GPU, unless it takes them for two hosts. They then talk over loopback.
+ON_FIRST_GPU = 'LOCAL_RANK=0 NCCL_HOSTID="rank$RANK" NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1'
+
+
+def has_gpus(ranks):
+    return torch.cuda.device_count() >= (1 if os.environ.get("SHARE_GPU") else ranks)
 
 
 def run_ranks(world_size, function, *args, timeout=200):
@@ -33,15 +43,16 @@ def run_ranks(world_size, function, *args, timeout=200):
 
 def rank_device():
     """The device of a rank that `run_ranks` started."""
-    return torch.device("cuda", dist.get_rank()) if "nccl" in dist.get_backend() else torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if "nccl" in dist.get_backend() else torch.device("cpu")
 
 
 def _run_rank(rank, world_size, folder, function, args):
     torch.set_num_threads(1)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo")
-    use_gpus = torch.cuda.device_count() >= world_size
-    if use_gpus:
-        torch.cuda.set_device(rank)
+    if use_gpus := has_gpus(world_size):
+        if torch.cuda.device_count() < world_size:
+            os.environ.update(each.split("=") for each in shlex.split(ON_FIRST_GPU.replace("$RANK", str(rank))))
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     backend = "cpu:gloo,cuda:nccl" if use_gpus else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=world_size)
     torch.save(function(*args), Path(folder, f"{rank}.pt"))
@@ -52,8 +63,10 @@ def _run_rank(rank, world_size, folder, function, args):
 def torchrun(processes, *arguments, timeout=200):
     """Runs `torchrun ... arguments` on loopback, on the CPU unless each process can have a GPU."""
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    if torch.cuda.device_count() < processes:
+    if not has_gpus(processes):
         environment["CUDA_VISIBLE_DEVICES"] = ""
+    elif torch.cuda.device_count() < processes:
+        arguments = ("--no-python", "sh", "-c", f'{ON_FIRST_GPU} exec "$0" "$@"', sys.executable, *arguments)
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [*launcher, *rendezvous, *map(str, arguments)]

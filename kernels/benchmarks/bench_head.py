@@ -116,12 +116,12 @@ def _liger_cross_entropy(problem: Problem, settings: Settings) -> Run:
     from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
 
     defaults = (None, None, -100, 0.0, 0.0, "mean", None, False, torch.float32, False, False, False, None, None)
+    chunk_factor = 8
 
     def run() -> None:
         inputs = problem.hidden, problem.weight
-        torch.autograd.grad(
-            LigerFusedLinearCrossEntropyFunction.apply(*inputs, problem.targets, *defaults, 8)[0], inputs
-        )
+        loss = LigerFusedLinearCrossEntropyFunction.apply(*inputs, problem.targets, *defaults, chunk_factor)[0]
+        torch.autograd.grad(loss, inputs)
 
     return run
 

@@ -12,7 +12,7 @@ from mpt_kernels import backend
 
 
 @triton.jit
-def await_previous(EARLY: tl.constexpr):
+def await_previous(EARLY: tl.constexpr) -> None:
     """Every program must call this before it touches memory or returns."""
     if EARLY:
         gdc_wait()

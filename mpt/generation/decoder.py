@@ -139,7 +139,7 @@ class Decoder:
         return step
 
     def drop_stale_graphs(self) -> None:
-        """A graph holds the addresses of the weights, the rotary table and the cache. Call this if any may have moved."""
+        """Call this if the weights, the rotary table or the cache may have moved: a graph holds their addresses."""
         if not self._capture:
             return
         held = chain(self.model.parameters(), [self.model.rotary], *self.cache.layers)

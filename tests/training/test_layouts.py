@@ -7,7 +7,7 @@ import torch
 
 from mpt import Layout
 from mpt.training.settings import to_yaml
-from tests.ranks import rank_device, run_ranks, torchrun
+from tests.ranks import has_gpus, rank_device, run_ranks, torchrun
 from tests.tiny import ppo_config, ppo_settings, save_model
 from tests.training.recording import assert_same_run, record_run
 
@@ -77,6 +77,6 @@ def test_triton_kernels_equal_their_twins(tmp_path, family, tp):
     settings = ppo_settings(tmp_path, family, **layers) | small
     expected = record_run(ppo_config(settings, kernels="torch"))
     config = ppo_config(settings, output=Path(tmp_path, "triton"), kernels="triton", parallel__tp=tp)
-    if tp > 1 and 0 < torch.cuda.device_count() < tp:
+    if torch.cuda.is_available() and not has_gpus(tp):
         pytest.skip("these ranks would run on the CPU, and Triton's interpreter is off")
     assert_same_run(record_run(config) if tp == 1 else run_ranks(tp, record_on_ranks, config)[0], expected)
