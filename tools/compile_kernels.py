@@ -2,7 +2,7 @@
 
     python tools/compile_kernels.py [--only TEXT] [--arch 90] [--jobs 2]
 
-Fails if a kernel needs too much shared memory, if a 16-bit kernel spills registers or multiplies matrices off the
+Fails if a kernel needs too much shared memory, if a 16-bit kernel spills many registers or multiplies matrices off the
 tensor cores, or if no case in `tools/kernel_cases/` launches it.
 """
 
@@ -35,6 +35,8 @@ from tools.kernel_launches import Launch, record_launches
 
 # sm_80's tiles also serve the consumer cards, which have far less than an A100's 163 KB.
 SHARED_MEMORY_KB = {80: 99, 90: 227}
+# Some of the tiles that time best on an H100 spill a few registers. Far more than this is many times slower.
+MOST_SPILLED_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ def compile_and_check(job: Specialisation) -> Report:
     if shared_kb > SHARED_MEMORY_KB[job.arch]:
         problems.append(f"over {SHARED_MEMORY_KB[job.arch]} KB of shared memory")
     if any(kind in ("*fp16", "*bf16") for kind in job.signature.values()):
-        if spilled_bytes:
+        if spilled_bytes > MOST_SPILLED_BYTES:
             problems.append("spills registers")
         if "fma" in units:
             problems.append("a matmul misses the tensor cores")

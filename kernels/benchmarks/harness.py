@@ -146,7 +146,7 @@ def _times(run: Run, settings: Settings) -> list[float]:
     """Milliseconds of each call: at least five calls, and as many more as fit in a time budget."""
     timer = _gpu_timer(settings.device) if settings.device.type == "cuda" else _time_on_cpu
     timer(run)
-    deadline = time.perf_counter() + (0.02 if settings.toy else 1.0)
+    deadline = time.perf_counter() + (0.02 if settings.toy else 0.4)
     times: list[float] = []
     while len(times) < 5 or time.perf_counter() < deadline:
         times.append(timer(run))
@@ -160,8 +160,8 @@ def _time_on_cpu(run: Run) -> float:
 
 
 def _gpu_timer(device: torch.device) -> Callable[[Run], float]:
-    # Clearing this evicts the inputs from L2, and keeps the GPU busy while the host queues the call's first launches.
-    evictor = torch.empty(1 << 30, dtype=torch.uint8, device=device)
+    # Clearing this evicts the inputs from L2, and keeps the GPU busy while the host queues the call's launches.
+    evictor = torch.empty(1 << 33, dtype=torch.uint8, device=device)
 
     def timer(run: Run) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -70,6 +70,9 @@ class ShardedAdam:
         self._adam = (ApexAdam if config.implementation == "apex" else TorchAdam)(config, layout.device)
         parts = [part for part in model_parts(model, layout.tp) if part.parameter.requires_grad]
         self.buckets = make_buckets(parts, tied, layout.dp)
+        owned = [(bucket.owned_gradient(part), part) for bucket in self.buckets for part in bucket.parts]
+        self._copied_gradients = [(view, part.copies) for view, part in owned if len(view)]
+        self._unique_gradients = [view for view, part in owned if len(view) and part.is_original(layout, tied)]
         self.scales_loss = getattr(model, "dtype", None) == torch.float16
         self.counters = Counters(loss_scale=INITIAL_FP16_SCALE if self.scales_loss else 1.0)
         self._awaited: list[int] = []
@@ -108,14 +111,13 @@ class ShardedAdam:
             reduction.wait()
         # Zeros left in `_awaited` would let the next backward pass reduce buckets that it has not finished.
         self._awaited, self._reductions = [], []
-        copied = [(bucket.owned_gradient(part), part.copies) for bucket in self.buckets for part in bucket.parts]
-        sum_copies([(gradient, copies) for gradient, copies in copied if len(gradient)], self.layout.tp)
+        sum_copies(self._copied_gradients, self.layout.tp)
         for bucket in self.buckets:
             if bucket.is_tied:
                 self.layout.tied.sum_(bucket.state["gradient"])
         total = torch.zeros((), dtype=torch.float64, device=self.layout.device)
-        if gradients := [view for bucket, part in self._unique_parts() if len(view := bucket.owned_gradient(part))]:
-            total += _sum_of_squares(gradients)
+        if self._unique_gradients:
+            total += _sum_of_squares(self._unique_gradients)
         return math.sqrt(self.layout.world.sum_(total).item()) / self.counters.loss_scale
 
     def shards(self, kind: str) -> Iterator[Shard]:

@@ -177,7 +177,7 @@ def test_a_captured_graph_follows_the_lengths(device):
 def test_tiles():
     assert group_tiles(np.array([7, 7, 7, 7, 7, 2, 7, 7]), 3).tolist() == [3, 0, 0, 2, 0, 1, 2, 0]
     assert group_tiles(np.array([], dtype=int), 3).tolist() == []
-    assert [rows_per_tile(*heads) for heads in [(12, 12), (14, 2), (71, 1)]] == [64, 9, 1]
+    assert [rows_per_tile(*heads) for heads in [(12, 12), (14, 2), (71, 1)]] == [32, 9, 1]
 
 
 def test_bad_input_names_its_cause(device):

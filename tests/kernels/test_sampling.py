@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mpt_kernels.sampling import noise, sample
+from mpt_kernels.sampling import filter_kernel, noise, sample
 from mpt_kernels.sampling.filters import filtered
 from tests.kernels.backends import BACKENDS, rank_backends
 from tests.ranks import rank_device, run_ranks
@@ -92,7 +92,21 @@ def test_backends_agree_and_logprobs_are_the_full_distributions(device, argument
     assert_same(sample(*inputs, vocab_size=vocab, backend="triton"), (tokens, logprobs))
 
 
-def test_filters_keep_what_transformers_keeps(device):
+@pytest.mark.parametrize("seed", range(4))
+def test_bisection_finds_what_the_sort_finds(seed, device, monkeypatch):
+    monkeypatch.setattr(filter_kernel, "TILE", 512)
+    generator = torch.manual_seed(seed)
+    logits = torch.randn(8, 1500, generator=generator) * torch.tensor([0, 1e-6, 0.1, 1, 3, 30, 1e4, 2])[:, None]
+    logits[3], logits[4, ::3], logits[7, 5:] = logits[3].round(), -math.inf, -math.inf
+    top_k = torch.tensor([0, 1, 2, 40, 1001, 1499, 1500, 9])[torch.randperm(8, generator=generator)]
+    top_p = torch.tensor([1, 1e-9, 0.1, 0.5, 0.9, 0.99, 0.999, 1])[torch.randperm(8, generator=generator)]
+    logits, scale, top_k, top_p = (x.to(device) for x in (logits, torch.linspace(0.5, 2, 8), top_k, top_p))
+    for limits in (top_k, None), (None, top_p), (top_k, top_p):
+        assert torch.equal(filter_kernel.filtered(logits, scale, *limits), filtered(logits, scale, *limits))
+
+
+@pytest.mark.parametrize("filtered", [filtered, filter_kernel.filtered], ids=BACKENDS)
+def test_filters_keep_what_transformers_keeps(filtered, device):
     logits, _, _, temperature, top_k, top_p = batch(device, 50257)
     temperature = temperature.clamp_min(0.3)
     kept = filtered(logits, 1 / temperature, top_k, top_p).isfinite()

@@ -34,6 +34,7 @@ def run(
 ) -> dict[str, Any]:
     """`settings` can hold `autocast`, for fp32 weights under bf16 autocast: mpt's numerics."""
     transformers.set_seed(seed)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length, so for each decode step.
     autocast, clock = "autocast" in settings, Clock(work, steps)
 
     def load(auto: Any, **fields: Any) -> Any:

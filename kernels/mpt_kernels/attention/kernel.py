@@ -196,13 +196,12 @@ def attention_backward_keys(
     key_total = tl.zeros((BLOCK_K, BLOCK_D), tl.float32)
     value_total = tl.zeros((BLOCK_K, BLOCK_D), tl.float32)
     for EDGE in tl.static_range(2):
-        for run in range(tl.load(program + 1 + EDGE), tl.load(program + 2 + EDGE)):
-            run_start, run_stop = _run(runs, run, BLOCK_Q)
-            # One loop over tiles and heads, since each new loop waits for its first loads.
-            for step in range((run_stop - run_start) // BLOCK_Q * heads_per_program):
-                head = (first_head + step % heads_per_program).to(tl.int64)
-                slope = None if slopes is None else tl.load(slopes + head) / scale
-                row_start = run_start + step // heads_per_program * BLOCK_Q
+        first_run = tl.load(program + 1 + EDGE)
+        for step in range((tl.load(program + 2 + EDGE) - first_run) * heads_per_program):
+            head = (first_head + step % heads_per_program).to(tl.int64)
+            slope = None if slopes is None else tl.load(slopes + head) / scale
+            run_start, run_stop = _run(runs, first_run + step // heads_per_program, BLOCK_Q)
+            for row_start in range(run_start, run_stop, BLOCK_Q):
                 rows = row_start + tl.arange(0, BLOCK_Q)
                 queries = _load((q + head * q_head, q_row, num_keys), row_start, BLOCK_Q, D, BLOCK_D, EDGE)
                 grad = _load((grad_out + head * D, HEADS * D, num_keys), row_start, BLOCK_Q, D, BLOCK_D, EDGE)

@@ -23,13 +23,15 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
+    """A limit a thread, to fit one more program on a multiprocessor."""
 
 
 # By the largest head size served: the forward, query-gradient and key-gradient kernels' tiles.
-# Chosen from the compiler's register and shared-memory counts, not from timings.
+# Hopper's up to 128 were timed on an H100. The rest come from the compiler's register and shared-memory counts.
 HOPPER_TILES = {
-    64: (Tile(64, 64, 4, 3),) * 3,
-    128: (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
+    64: (Tile(64, 64, 4, 2, 128), Tile(64, 32, 4, 3), Tile(64, 64, 4, 3)),
+    128: (Tile(64, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 4)),
     256: (Tile(128, 32, 8, 2), Tile(128, 16, 8, 2), Tile(32, 32, 8, 2)),
 }
 # These fit the 99 KB of shared memory that consumer cards have.
@@ -70,8 +72,8 @@ class _Launcher:
         self.common: dict[str, Any] = {"end": plan.device_end, "positions": plan.device_positions}
         self.common |= {"num_keys": plan.num_keys, "slopes": slopes, "window": window, "scale": scale}
         self.common |= {"HEADS": heads, "GROUP": heads // k.shape[1], "D": size, "BLOCK_D": block_d}
-        if slopes is not None or q.dtype == torch.float32:
-            self.common["maxnreg"] = 255  # Left to choose, the assembler spills these to fit in one more program.
+        # Left to choose, the assembler spills these to fit in one more program.
+        self.registers = 255 if slopes is not None or q.dtype == torch.float32 else None
 
     def schedule(self, build: Callable[..., Schedule], tile: Tile) -> Schedule:
         return self.plan.derive(build, tile.queries, tile.keys, self.window)
@@ -87,6 +89,7 @@ class _Launcher:
                 BLOCK_K=tile.keys,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
+                maxnreg=self.registers or tile.registers,
                 enable_fp_fusion=True,  # Scaling a score and subtracting the peak are one instruction.
                 **self.common,
                 **rest,

@@ -12,15 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mpt_kernels.decode.tables import STACKED_QUERIES, PageTables
+from mpt_kernels.decode.tables import SHORT_STACK, TALL_STACK, PageTables
 from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 
-TARGET_PROGRAMS = 512  # a few for each multiprocessor of a large GPU
+TARGET_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 MAX_PARTS = 32  # of the prompt, and of the own tokens
 MIN_PART_TOKENS = 128
 LONG_PART_TOKENS = tl.constexpr(1024)  # a shared prompt is cut finer than this where its rows have the programs
-MERGED_QUERIES = 8
+MERGED_HEADS, MERGED_PARTS = 4, 4
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -156,40 +156,42 @@ def attend_parts(
 @triton.jit(do_not_specialize=["max_parts"])
 def merge_parts(
     Partial, LogSums, PartCounts, Out, max_parts, QUERY_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_HEADS: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_HEADS: tl.constexpr, ALL_PARTS: tl.constexpr, BLOCK_PARTS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
     row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    query, dim = row * QUERY_HEADS + head, tl.arange(0, BLOCK_D)[None, :]
+    # Heads past the last repeat it, and store the same values again.
+    head = tl.minimum(tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS), QUERY_HEADS - 1)
+    query = (row * QUERY_HEADS + head)[:, None, None]
     parts = tl.load(PartCounts + row)
+    every_part = tl.arange(0, ALL_PARTS)[None, :, None]
+    log_sums = tl.load(LogSums + query * max_parts + every_part, every_part < parts, float("-inf"))
+    peak = tl.max(log_sums, 1, keep_dims=True)  # finite: a query always sees its own token
+    total = tl.sum(tl.exp2(log_sums - peak), 1, keep_dims=True)
 
-    peak = tl.full([BLOCK_HEADS, 1], -1e30, tl.float32)  # finite, since a window can hide all of a part
-    total = tl.zeros([BLOCK_HEADS, 1], tl.float32)
-    acc = tl.zeros([BLOCK_HEADS, BLOCK_D], tl.float32)
-    for first in range(0, parts, 4):
-        for offset in tl.static_range(4):  # unrolled, so that the loads are in flight together
-            index, exists = query * max_parts + first + offset, (head < QUERY_HEADS) & (first + offset < parts)
-            log_sum = tl.load(LogSums + index, exists, float("-inf"))
-            part = tl.load(Partial + index * HEAD_DIM + dim, exists & (dim < HEAD_DIM), 0.0)
-            new_peak = tl.maximum(peak, log_sum)
-            decay, weight = tl.exp2(peak - new_peak), tl.exp2(log_sum - new_peak)
-            peak, total, acc = new_peak, total * decay + weight, acc * decay + part * weight
-    is_real = head < QUERY_HEADS
-    tl.store(Out + query * HEAD_DIM + dim, acc / tl.where(is_real, total, 1.0), is_real & (dim < HEAD_DIM))
+    dim = tl.arange(0, BLOCK_D)[None, None, :]
+    acc = tl.zeros([BLOCK_HEADS, BLOCK_PARTS, BLOCK_D], tl.float32)
+    for first in range(0, parts, BLOCK_PARTS):
+        part = first + tl.arange(0, BLOCK_PARTS)[None, :, None]
+        index = query * max_parts + part
+        weight = tl.exp2(tl.load(LogSums + index, part < parts, float("-inf")) - peak)
+        acc += weight * tl.load(Partial + index * HEAD_DIM + dim, (part < parts) & (dim < HEAD_DIM), 0.0)
+    tl.store(Out + query * HEAD_DIM + dim, tl.sum(acc, 1, keep_dims=True) / total, dim < HEAD_DIM)
 # fmt: on
 
 
 # (bytes an element, padded head size up to): (queries a block, keys a block, warps, stages). All fit 99 KB.
-# Triton divides the stages between the page lookup and the loads that depend on it, so 7 keep three blocks in flight.
+# The 16-bit ones up to 128 were timed on an H100. Stages are divided between the page lookup and the loads after it.
 TILES = {
-    (2, 64): (STACKED_QUERIES, 32, 4, 7),
-    (2, 128): (STACKED_QUERIES, 32, 4, 7),
+    (2, 64): (TALL_STACK, 64, 4, 3),
+    (2, 128): (TALL_STACK, 32, 4, 3),
     (2, 256): (32, 16, 4, 7),
     (4, 64): (32, 32, 4, 5),
     (4, 128): (16, 16, 4, 5),
     (4, 256): (16, 16, 4, 3),
 }
+SHORT_TILE = (SHORT_STACK, 64, 2, 3)
 
 
 def attend(
@@ -208,7 +210,8 @@ def attend(
         raise ValueError(
             f"The decode kernel takes 16 or 32 bits and head sizes up to 256, not {q.dtype} and {head_dim}."
         )
-    many, block_n, warps, stages = tile
+    is_short = tile[0] == TALL_STACK and tables.rows_per_tile * query_heads <= SHORT_STACK * kv_heads
+    many, block_n, warps, stages = SHORT_TILE if is_short else tile
     q, prompt_pages, own_pages = unit_stride(q), unit_stride(tables.prompt_pages), unit_stride(tables.own_pages)
 
     prompt_room, own_room = (
@@ -233,8 +236,8 @@ def attend(
             WIDEN=q.dtype == torch.bfloat16 and triton.knobs.runtime.interpret,  # its bf16 dot is silently wrong
             num_warps=warps, num_stages=stages, **early_launch(q),
         )  # fmt: skip
-        merge_parts[rows, ceil_div(query_heads, MERGED_QUERIES)](
-            partial, log_sums, part_counts, out, max_parts, query_heads, head_dim, block_d, MERGED_QUERIES,
-            **early_launch(q),
+        merge_parts[rows, ceil_div(query_heads, MERGED_HEADS)](
+            partial, log_sums, part_counts, out, max_parts, query_heads, head_dim, block_d, MERGED_HEADS,
+            ALL_PARTS=2 * MAX_PARTS, BLOCK_PARTS=MERGED_PARTS, num_warps=MERGED_HEADS, **early_launch(q),
         )  # fmt: skip
     return out

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Query heads stacked against one read of a prompt: the height of a Hopper tensor-core instruction.
-STACKED_QUERIES = 64
+# Query heads stacked against one read of a prompt. The short stack runs faster, where it holds enough rows.
+SHORT_STACK, TALL_STACK, ENOUGH_ROWS = 32, 64, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,8 @@ class PageTables:
 
 def rows_per_tile(query_heads: int, kv_heads: int) -> int:
     """How many rows the kernel serves with one read of their prompt."""
-    return max(1, STACKED_QUERIES * kv_heads // query_heads)
+    rows = SHORT_STACK * kv_heads // query_heads
+    return rows if rows >= ENOUGH_ROWS else max(1, TALL_STACK * kv_heads // query_heads)
 
 
 def group_tiles(group_ids: np.ndarray, rows_per_tile: int) -> np.ndarray:

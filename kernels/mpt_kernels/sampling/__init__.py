@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mpt_kernels.backend import resolve_backend
-from mpt_kernels.sampling import twin
-from mpt_kernels.sampling.filters import filtered
+from mpt_kernels.sampling import filters, twin
 from mpt_kernels.vocabulary import Shard
 
 __all__ = ["sample"]
@@ -37,14 +36,14 @@ def sample(
     """An int64 token and its fp32 log-prob for each row of fp32 `logits [B, V_local]`, the same on all ranks.
 
     The other tensors are `[B]`. Temperature 0 is greedy, and scored at temperature 1. `top_k <= 0` and `top_p >= 1`
-    are off; pass None when no row filters, since filtering gathers and sorts whole rows. The log-prob is that of the
+    are off; pass None when no row filters, since filtering gathers and searches whole rows. The log-prob is that of the
     unfiltered distribution, and NaN if a logit is. Ids from `vocab_size` on are padding. A CUDA graph can capture this.
     """
     _check(logits, seeds, positions, temperature, top_k, top_p)
     shard = Shard.of(logits.shape[1], vocab_size, group)
     if shard.group is not None and shard.width % twin.BLOCK:
         raise ValueError(f"A shard of the vocabulary must be a multiple of {twin.BLOCK} wide, not {shard.width}.")
-    draw = _drawer(backend, logits.device)
+    draw, filtered = _passes(backend, logits.device)
 
     if top_k is not None or top_p is not None:
         logits = shard.gather(logits).transpose(0, 1).flatten(1)[:, : shard.vocab_size]
@@ -62,12 +61,12 @@ def sample(
     return token.long(), (log_weight - log_mass).float()
 
 
-def _drawer(backend: str, device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor, Shard], Tensor]:
+def _passes(backend: str, device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     if resolve_backend(backend, device) == "torch":
-        return twin.draw
-    from mpt_kernels.sampling import kernel
+        return twin.draw, filters.filtered
+    from mpt_kernels.sampling import filter_kernel, kernel
 
-    return kernel.draw
+    return kernel.draw, filter_kernel.filtered
 
 
 def _check(

@@ -1,4 +1,4 @@
-"""Top-k and top-p over whole rows of logits."""
+"""Top-k and top-p over whole rows of logits, in torch."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from mpt_kernels.vocabulary import LOG2_E, row_pieces
 
 # Weights are summed as integers, in units of 2^-40 of the largest, so that the order of addition cannot matter.
-_WEIGHT_BITS = 40
+WEIGHT_BITS = 40
 
 
 def filtered(logits: Tensor, scale: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
@@ -21,7 +21,7 @@ def filtered(logits: Tensor, scale: Tensor, top_k: Tensor | None, top_p: Tensor 
             k = top_k[rows, None].long()
             floors[rows] = ordered.gather(1, torch.where(k > 0, k.clamp_max(width), width) - 1)
         if top_p is not None:
-            weights = (ordered - ordered[:, :1]).mul_(scale[rows, None] * LOG2_E).exp2_().mul_(2.0**_WEIGHT_BITS)
+            weights = (ordered - ordered[:, :1]).mul_(scale[rows, None] * LOG2_E).exp2_().mul_(2.0**WEIGHT_BITS)
             running = weights.masked_fill_(ordered < floors[rows], 0).long().cumsum_(1)
             p = top_p[rows, None]
             last = torch.searchsorted(running, (running[:, -1:].double() * p).ceil().long()).clamp_max(width - 1)

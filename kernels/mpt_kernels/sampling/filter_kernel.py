@@ -1,0 +1,103 @@
+"""Top-k and top-p in Triton, by bisection instead of a sort. `filters.py` defines the result."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mpt_kernels import vocabulary
+from mpt_kernels.operands import power_of_two, unit_stride
+from mpt_kernels.sampling import filters
+
+LOG2_E = tl.constexpr(vocabulary.LOG2_E)
+NO_LOGIT = tl.constexpr(vocabulary.NO_LOGIT)
+WEIGHT_UNITS = tl.constexpr(2.0**filters.WEIGHT_BITS)
+TILE, WARPS = 4096, 16
+
+
+def filtered(logits: Tensor, scale: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
+    logits, (rows, width) = unit_stride(logits), logits.shape
+    limits = (None if each is None else each.contiguous() for each in (top_k, top_p))
+    out, tile = logits.new_empty(rows, width), min(TILE, power_of_two(width))
+    with torch.cuda.device_of(logits):
+        _filter[(rows,)](logits, logits.stride(0), scale.contiguous(), *limits, out, width, tile, num_warps=WARPS)
+    return out
+
+
+@triton.jit(do_not_specialize_on_alignment=["scales", "top_k", "top_p"])
+def _filter(logits, stride, scales, top_k, top_p, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    logits, out, scale = logits + row * stride, out + row * WIDTH, tl.load(scales + row) * LOG2_E
+    lows, tops = tl.full((TILE,), float("inf"), tl.float32), tl.full((TILE,), NO_LOGIT, tl.float32)
+    for start in range(0, WIDTH, TILE):
+        x, exists = _load(logits, start, WIDTH, TILE)
+        lows, tops = tl.minimum(lows, tl.where(exists, x, float("inf"))), tl.maximum(tops, x)
+    floor, top = tl.min(lows), tl.max(tops)
+
+    if top_k is not None:
+        k = tl.load(top_k + row).to(tl.int64)
+        if k > 0 and k < WIDTH:
+            floor = _select(logits, out, floor, top, None, k, WIDTH, TILE)
+    if top_p is not None:
+        p = tl.load(top_p + row)
+        if p < 1:
+            totals = tl.zeros((TILE,), tl.int64)
+            for start in range(0, WIDTH, TILE):
+                x, exists = _load(logits, start, WIDTH, TILE)
+                totals += _weights(x, exists & (x >= floor), top, scale)
+            needed = tl.ceil(tl.sum(totals).to(tl.float64) * p.to(tl.float64)).to(tl.int64)
+            floor = _select(logits, out, floor, top, scale, needed, WIDTH, TILE)
+
+    for start in range(0, WIDTH, TILE):
+        column = start + tl.arange(0, TILE)
+        x = tl.load(logits + column, column < WIDTH)
+        tl.store(out + column, tl.where(x < floor, -float("inf"), x), column < WIDTH)
+
+
+@triton.jit
+def _select(logits, scratch, low, top, scale, needed, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    """The highest logit from which the row's weights, or with no `scale` its tokens, add up to `needed`.
+
+    `low` and `high` are logits that enclose it. Each pass leaves only those between them for the next one to read.
+    """
+    high, source, count = top, logits, tl.full((), WIDTH, tl.int32)
+    while low < high:
+        pivot = 0.5 * low + 0.5 * high
+        pivot = tl.where(pivot > low, pivot, high)
+        upper_totals, kept = tl.zeros((TILE,), tl.int64), tl.zeros((), tl.int32)
+        least_upper, most_lower = tl.full((TILE,), high, tl.float32), tl.full((TILE,), low, tl.float32)
+        for start in range(0, count, TILE):
+            x, exists = _load(source, start, count, TILE)
+            is_open = exists & (x >= low) & (x <= high)
+            is_upper = is_open & (x >= pivot)
+            upper_totals += _weights(x, is_upper, top, scale)
+            least_upper = tl.minimum(least_upper, tl.where(is_upper, x, high))
+            most_lower = tl.maximum(most_lower, tl.where(is_open & ~is_upper, x, low))
+            places = kept + tl.cumsum(is_open.to(tl.int32), 0) - 1
+            kept += tl.sum(is_open.to(tl.int32))
+            tl.debug_barrier()  # The tile may be about to be overwritten.
+            tl.store(scratch + places, x, is_open)
+        tl.debug_barrier()
+        upper = tl.sum(upper_totals)
+        is_enough = upper >= needed
+        low, high = tl.where(is_enough, tl.min(least_upper), low), tl.where(is_enough, high, tl.max(most_lower))
+        needed -= tl.where(is_enough, 0, upper)
+        source, count = scratch, kept
+    return low
+
+
+@triton.jit
+def _load(source, start, count, TILE: tl.constexpr):
+    """With -inf and NaN made finite, so that the bisection ends."""
+    column = start + tl.arange(0, TILE)
+    x = tl.load(source + column, column < count, other=NO_LOGIT)
+    return tl.where(x > NO_LOGIT, x, NO_LOGIT), column < count
+
+
+@triton.jit
+def _weights(x, chosen, top, scale):
+    if scale is None:
+        weights = chosen.to(tl.int64)
+    else:
+        weights = tl.where(chosen, tl.exp2((x - top) * scale) * WEIGHT_UNITS, 0.0).to(tl.int64)
+    return weights
