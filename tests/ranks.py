@@ -26,6 +26,11 @@ def has_gpus(ranks):
     return torch.cuda.device_count() >= (1 if os.environ.get("SHARE_GPU") else ranks)
 
 
+def device_of_ranks(ranks):
+    """For the one process that ranks are compared with: random weights differ between types of device."""
+    return torch.device("cuda", 0) if has_gpus(ranks) else torch.device("cpu")
+
+
 def run_ranks(world_size, function, *args, timeout=200):
     """Returns each rank's `function(*args)`. Ranks have a GPU each if there are enough, and otherwise use gloo."""
     with tempfile.TemporaryDirectory() as folder:

@@ -141,6 +141,7 @@ def main() -> None:
     add("--server", action="store_true", help="also time mpt serve, over loopback")
     options = parser.parse_args()
     keep_freed_memory()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would slow transformers, with a new plan for each length.
     transformers.utils.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         if options.model in SHAPES:

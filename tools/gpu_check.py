@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class Job:
     seconds: int
     summarise: Callable[[str], str] = last_line
     """The table's note, from the log of a job that exited with 0. An exception fails the job."""
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 class Row(NamedTuple):
@@ -61,7 +62,7 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
         return [Job(f"benchmark {label}", arguments, seconds, lambda _: count_timings(out / f"kernels_{label}"))]
 
     checks = [Job("doctor", ["-m", "mpt", "doctor"], 150), tests_job(toy), ppo_job(1, 1, 1, toy, scratch)]
-    parallel = [ppo_job(*layout, toy, scratch) for layout in layouts]
+    parallel = [ppo_job(*layout, toy, scratch) for layout in layouts] or [shared_gpu_job()]
     arguments = ["tools/benchmark_decode.py", *size, "--out", out / "decode_step.json"]
     decode = [Job("benchmark decode step", arguments, 80, lambda _: describe_decode(out / "decode_step.json"))]
     # TRL is the peer where it is installed.
@@ -90,9 +91,20 @@ def tests_job(toy: bool) -> Job:
     selection = [*sorted(files), "-m", "not hub"]
     if toy:
         selection = ["tests/gpu_path/test_host_syncs.py", "-k", "test_generation"]
-    elif importlib.util.find_spec("xdist"):
-        selection.append(f"--numprocesses={min(12, os.cpu_count() or 1)}")
-    return Job("tests", ["-m", "pytest", "-v", "--tb=short", "--continue-on-collection-errors", *selection], 200)
+    return Job("tests", [*pytest_arguments(0 if toy else 12), *selection], 200)
+
+
+def shared_gpu_job() -> Job:
+    """With one GPU, two ranks take turns on it."""
+    selection = ["tests/training/test_layouts.py", "-k", "2-1-1 or 1-2-1 or 1-1-2"]
+    return Job("NCCL on one GPU", [*pytest_arguments(3), *selection], 120, environment={"SHARE_GPU": "1"})
+
+
+def pytest_arguments(workers: int) -> list[str]:
+    arguments = ["-m", "pytest", "-v", "--tb=short", "--continue-on-collection-errors"]
+    if workers and importlib.util.find_spec("xdist"):
+        arguments.append(f"--numprocesses={min(workers, os.cpu_count() or 1)}")
+    return arguments
 
 
 def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path) -> Job:
@@ -155,7 +167,7 @@ def run(job: Job, out: Path, environment: dict[str, str], deadline: float) -> Ro
         return Row(job.name, "NOT RUN", 0, "earlier jobs used up the time: run it with --only")
     with log.open("w") as file:
         command = [sys.executable, *job.arguments]
-        process = subprocess.Popen(command, stdout=file, stderr=file, cwd=ROOT, env=environment)
+        process = subprocess.Popen(command, stdout=file, stderr=file, cwd=ROOT, env=environment | job.environment)
     try:
         status = "FAILED" if process.wait(min(job.seconds, deadline - start)) else "ok"
     except subprocess.TimeoutExpired:

@@ -71,7 +71,7 @@ class ParallelLinear(nn.Module):
         self.lora_B = nn.Parameter(self.weight.new_zeros(rows, rank))
         if self.lora_groups != [tuple(self.outputs)]:
             members = torch.tensor([[[name in group] for group in groups] for name in self.outputs])
-            self.lora_mask = members.repeat_interleave(torch.tensor(self.widths), 0).to(self.weight.device)
+            self.lora_mask = members.repeat_interleave(torch.tensor(self.widths), 0).to(self.weight)
 
     def remove_factors(self) -> None:
         self.lora_A = self.lora_B = self.lora_mask = None

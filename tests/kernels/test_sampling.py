@@ -94,7 +94,7 @@ def test_backends_agree_and_logprobs_are_the_full_distributions(device, argument
 
 @pytest.mark.parametrize("seed", range(4))
 def test_bisection_finds_what_the_sort_finds(seed, device, monkeypatch):
-    monkeypatch.setattr(filter_kernel, "TILE", 512)
+    monkeypatch.setattr(filter_kernel, "TILE", 128)
     generator = torch.manual_seed(seed)
     logits = torch.randn(8, 1500, generator=generator) * torch.tensor([0, 1e-6, 0.1, 1, 3, 30, 1e4, 2])[:, None]
     logits[3], logits[4, ::3], logits[7, 5:] = logits[3].round(), -math.inf, -math.inf

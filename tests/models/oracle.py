@@ -7,6 +7,7 @@ from mpt import load_config
 from mpt.data.sample import Sample
 from mpt.models import Actor
 from mpt.models.scoring import make_microbatches, scored_rows, scored_values
+from mpt.parallel.layout import Layout
 from mpt.training.config import RunConfig
 from mpt.training.loop import Trainer
 from tests.training.recording import assemble
@@ -57,7 +58,7 @@ class Job(Trainer):
     def __init__(self, path, layout=None, role=Actor, value_head=False, **changes):
         settings = {"model.path": str(path), "train.precision": "fp32", "optim.lr": 0.01}
         settings |= {key.replace("__", "."): value for key, value in changes.items()}
-        super().__init__(load_config(None, settings, RunConfig), layout)
+        super().__init__(load_config(None, settings, RunConfig), layout or Layout())
         self.role, self.learner = self.loader.trained("model", role, self.loader.origin, None, value_head)
         self.model, self.learners = self.role.model, [self.learner]
 

@@ -23,7 +23,7 @@ from mpt.parallel.pipeline import deal_layers, run_backward
 from mpt.parallel.weights import RandomWeights
 from tests.gpu_path.models import build
 from tests.gpu_path.test_graphs import PROMPTS, graphed_engine
-from tests.ranks import rank_device, run_ranks
+from tests.ranks import device_of_ranks, rank_device, run_ranks
 from tests.tiny import ppo_config, ppo_settings
 from tests.training.recording import assert_same_run, record_run
 
@@ -77,12 +77,13 @@ def test_ppo_equals_one_process_and_resumes_from_it(tmp_path, family, ranks, cha
     layers = {"n_layer" if family == "gpt2" else "num_hidden_layers": 5}
     settings = ppo_settings(tmp_path, family, **layers) | {"algorithm.epochs": 1} | changes
     alone = settings | {"parallel.tp": 1, "train.microbatch_tokens": 4096}
-    expected = record_run(ppo_config(alone))
-    record_run(ppo_config(alone, output=tmp_path / "there", train__steps=1))
+    layout = Layout(device_of_ranks(ranks))
+    expected = record_run(ppo_config(alone), layout=layout)
+    record_run(ppo_config(alone, output=tmp_path / "there", train__steps=1), layout=layout)
     resumed = ppo_config(settings | INTERLEAVED, output=tmp_path / "there")
     started = ppo_config(settings | INTERLEAVED, output=tmp_path / "back", train__steps=1)
     second, first = run_ranks(ranks, record_all, resumed, started)[0]
-    back = record_run(ppo_config(alone, output=tmp_path / "back"))
+    back = record_run(ppo_config(alone, output=tmp_path / "back"), layout=layout)
     for run in (second, back):
         joined = {key: first[key] + run[key] for key in ("metrics", "rollouts")}
         updates = {role: each + run["updates"][role] for role, each in first["updates"].items()}

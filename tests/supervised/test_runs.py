@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from mpt import Layout, ParallelConfig, Tokenizer, UsageError
 from mpt.cli.main import build_app
 from mpt.training.settings import RECIPES
-from tests.ranks import rank_device, run_ranks
+from tests.ranks import device_of_ranks, rank_device, run_ranks
 from tests.supervised.runs import (
     JOBS,
     PAIRS,
@@ -33,7 +33,7 @@ def jobs(tmp_path_factory):
 
 
 def record_jobs(jobs, folder, parallel=None):
-    layout, records = parallel and Layout.create(parallel, rank_device()), {}
+    layout, records = Layout.create(parallel, rank_device() if parallel else device_of_ranks(4)), {}
     # A batch of one leaves a replica, or a stage's micro-batch, empty.
     for job, size in [(job, size) for job in jobs for size in (5, 1)]:
         changes = {"output": folder / f"{job}{size}", "train.batch_size": size, "eval.batches": 2}
@@ -50,6 +50,8 @@ def alone(jobs, tmp_path_factory):
 
 @pytest.mark.parametrize(("tp", "pp", "dp"), [(2, 2, 1), (1, 1, 2)])
 def test_every_job_equals_one_process(jobs, alone, tmp_path, tp, pp, dp):
+    if device_of_ranks(tp * pp * dp) != device_of_ranks(4):
+        pytest.skip("one process ran on another type of device")
     records = run_ranks(tp * pp * dp, record_jobs, jobs, tmp_path, ParallelConfig(tp, pp))[0]
     for key, (gradients, rows) in alone.items():
         assert len(gradients) == 2 and any(name.startswith("eval/") for name in rows[-1])

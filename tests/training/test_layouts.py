@@ -7,7 +7,7 @@ import torch
 
 from mpt import Layout
 from mpt.training.settings import to_yaml
-from tests.ranks import has_gpus, rank_device, run_ranks, torchrun
+from tests.ranks import device_of_ranks, has_gpus, rank_device, run_ranks, torchrun
 from tests.tiny import ppo_config, ppo_settings, save_model
 from tests.training.recording import assert_same_run, record_run
 
@@ -42,6 +42,7 @@ def test_torchrun_equals_one_process(llama, tmp_path, tp, pp, dp):
     layout = f"parallel.tp={tp}", f"parallel.pp={pp}"
     job = torchrun(tp * pp * dp, "-m", "tests.training.recording", tmp_path / "run.yaml", *layout)
     assert job.returncode == 0, job.stdout
+    assert f"on {device_of_ranks(tp * pp * dp).type}," in job.stdout
     assert_same_run(torch.load(tmp_path / "out" / "record.pt"), expected)
 
 

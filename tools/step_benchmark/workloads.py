@@ -74,7 +74,7 @@ GPU = {
     "ppo-0.5b": Workload("ppo", "Qwen2.5-0.5B", 64, 1, (64, 256), 128, 5, epochs=2, minibatches=2, peer_microbatch=32),
     "grpo-0.5b": Workload("grpo", "Qwen2.5-0.5B", 16, 8, (64, 256), 256, 5, peer_microbatch=32),
     "grpo-1.7b": Workload("grpo", "Qwen3-1.7B", 16, 8, (64, 256), 256, 5, peer_microbatch=16),
-    "grpo-8b-lora": Workload("grpo", "Llama-3.1-8B", 8, 8, (64, 256), 128, 5, lora_rank=16, peer_microbatch=8),
+    "grpo-8b-lora": Workload("grpo", "Llama-3.1-8B", 8, 8, (64, 256), 128, 2, lora_rank=16, peer_microbatch=8),
     **{
         f"{job}-1.7b": Workload(
             job, "Qwen3-1.7B", 64 if job == "sft" else 32, 1, (64, 256), 512, 1.5, peer_microbatch=8

@@ -20,7 +20,7 @@ TARGET_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 MAX_PARTS = 32  # of the prompt, and of the own tokens
 MIN_PART_TOKENS = 128
 LONG_PART_TOKENS = tl.constexpr(1024)  # a shared prompt is cut finer than this where its rows have the programs
-MERGED_HEADS, MERGED_PARTS = 4, 4
+MERGED_HEADS, MERGED_PARTS = 2, 8
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -156,28 +156,29 @@ def attend_parts(
 @triton.jit(do_not_specialize=["max_parts"])
 def merge_parts(
     Partial, LogSums, PartCounts, Out, max_parts, QUERY_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_HEADS: tl.constexpr, ALL_PARTS: tl.constexpr, BLOCK_PARTS: tl.constexpr,
-    EARLY: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_PARTS: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
     row = tl.program_id(0).to(tl.int64)
     # Heads past the last repeat it, and store the same values again.
     head = tl.minimum(tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS), QUERY_HEADS - 1)
-    query = (row * QUERY_HEADS + head)[:, None, None]
+    query, dim = (row * QUERY_HEADS + head)[:, None, None], tl.arange(0, BLOCK_D)[None, None, :]
     parts = tl.load(PartCounts + row)
-    every_part = tl.arange(0, ALL_PARTS)[None, :, None]
-    log_sums = tl.load(LogSums + query * max_parts + every_part, every_part < parts, float("-inf"))
-    peak = tl.max(log_sums, 1, keep_dims=True)  # finite: a query always sees its own token
-    total = tl.sum(tl.exp2(log_sums - peak), 1, keep_dims=True)
 
-    dim = tl.arange(0, BLOCK_D)[None, None, :]
-    acc = tl.zeros([BLOCK_HEADS, BLOCK_PARTS, BLOCK_D], tl.float32)
+    peak = tl.full([BLOCK_HEADS, 1, 1], -1e30, tl.float32)  # finite, since a window can hide all of a part
+    total = tl.zeros([BLOCK_HEADS, 1, 1], tl.float32)
+    acc = tl.zeros([BLOCK_HEADS, 1, BLOCK_D], tl.float32)
     for first in range(0, parts, BLOCK_PARTS):
         part = first + tl.arange(0, BLOCK_PARTS)[None, :, None]
         index = query * max_parts + part
-        weight = tl.exp2(tl.load(LogSums + index, part < parts, float("-inf")) - peak)
-        acc += weight * tl.load(Partial + index * HEAD_DIM + dim, (part < parts) & (dim < HEAD_DIM), 0.0)
-    tl.store(Out + query * HEAD_DIM + dim, tl.sum(acc, 1, keep_dims=True) / total, dim < HEAD_DIM)
+        log_sums = tl.load(LogSums + index, part < parts, float("-inf"))
+        results = tl.load(Partial + index * HEAD_DIM + dim, (part < parts) & (dim < HEAD_DIM), 0.0)
+        new_peak = tl.maximum(peak, tl.max(log_sums, 1, keep_dims=True))
+        decay, weights = tl.exp2(peak - new_peak), tl.exp2(log_sums - new_peak)
+        total = total * decay + tl.sum(weights, 1, keep_dims=True)
+        acc = acc * decay + tl.sum(weights * results, 1, keep_dims=True)
+        peak = new_peak
+    tl.store(Out + query * HEAD_DIM + dim, acc / total, dim < HEAD_DIM)
 # fmt: on
 
 
@@ -237,7 +238,7 @@ def attend(
             num_warps=warps, num_stages=stages, **early_launch(q),
         )  # fmt: skip
         merge_parts[rows, ceil_div(query_heads, MERGED_HEADS)](
-            partial, log_sums, part_counts, out, max_parts, query_heads, head_dim, block_d, MERGED_HEADS,
-            ALL_PARTS=2 * MAX_PARTS, BLOCK_PARTS=MERGED_PARTS, num_warps=MERGED_HEADS, **early_launch(q),
+            partial, log_sums, part_counts, out, max_parts, query_heads, head_dim, block_d, MERGED_HEADS, MERGED_PARTS,
+            num_warps=1, **early_launch(q),
         )  # fmt: skip
     return out

@@ -9,8 +9,7 @@ from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 
 MAX_SIZE = 32768
-BLOCK_ELEMENTS, WARP_ELEMENTS, LEAST_WARPS = 1024, 256, 4
-BACKWARD_PROGRAMS = 512  # each sums its own rows' share of the parameter gradients, in a fixed order
+BACKWARD_PROGRAMS = 1024  # each sums its own rows' share of the parameter gradients, in a fixed order
 
 
 @triton.jit
@@ -95,7 +94,7 @@ def _tiling(x: Tensor) -> tuple[int, int, dict[str, int]]:
     if size > MAX_SIZE:
         raise ValueError(f"The norm kernel takes rows of up to {MAX_SIZE} elements, not {size}.")
     block = power_of_two(size)
-    block_rows, warps = max(1, BLOCK_ELEMENTS // block), min(max(block // WARP_ELEMENTS, LEAST_WARPS), 16)
+    block_rows, warps = max(1, 1024 // block), min(max(block // 256, 4), 16)
     rows = x.shape[0] * heads
     options = {"HEADS": heads, "SIZE": size, "BLOCK_ROWS": block_rows, "BLOCK": block, "num_warps": warps}
     return rows, ceil_div(rows, block_rows), options

@@ -11,7 +11,8 @@ from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 from mpt_kernels.rotary.twin import HeadNorms
 
-BLOCK_ELEMENTS, WARP_ELEMENTS = 1024, 256
+# Elements of a half head in a program, and in a warp. The norms' gradient sums over heads, which few warps do faster.
+SIZES, NORM_GRADIENT_SIZES = (1024, 256), (1024, 1024)
 
 
 @triton.jit
@@ -141,8 +142,9 @@ def _launch(
     (tokens, query_heads, head_dim), kv_heads = q.shape, k.shape[1]
     heads = query_heads + 2 * kv_heads
     out = q.new_empty(tokens, heads, head_dim)
+    in_block, in_warp = SIZES if inputs is None else NORM_GRADIENT_SIZES
     block_half = power_of_two(head_dim // 2)
-    block_heads = min(power_of_two(heads), max(1, BLOCK_ELEMENTS // block_half))
+    block_heads = min(power_of_two(heads), max(1, in_block // block_half))
     blocks = ceil_div(heads, block_heads)
     shares = None if inputs is None else q.new_empty(tokens * blocks, 2, head_dim, dtype=torch.float32)
     with torch.cuda.device_of(out):
@@ -153,6 +155,6 @@ def _launch(
             0 if table is None else table.shape[0], 0 if cache is None else cache[0].shape[:2].numel(),
             *((norms.query.contiguous(), norms.key.contiguous(), norms.eps) if norms else (None, None, None)),
             inputs, shares, sign, query_heads, kv_heads, head_dim // 2, block_heads, block_half,
-            num_warps=max(1, block_heads * block_half // WARP_ELEMENTS), **early_launch(out),
+            num_warps=max(1, block_heads * block_half // in_warp), **early_launch(out),
         )  # fmt: skip
     return out, shares

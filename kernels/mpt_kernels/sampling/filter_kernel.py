@@ -12,7 +12,9 @@ from mpt_kernels.sampling import filters
 LOG2_E = tl.constexpr(vocabulary.LOG2_E)
 NO_LOGIT = tl.constexpr(vocabulary.NO_LOGIT)
 WEIGHT_UNITS = tl.constexpr(2.0**filters.WEIGHT_BITS)
-TILE, WARPS = 4096, 16
+TILE, WARPS = 2048, 8
+# Gathering what is left costs several plain passes, so it waits until that is this many times less.
+SHRINKAGE = tl.constexpr(8)
 
 
 def filtered(logits: Tensor, scale: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
@@ -48,6 +50,7 @@ def _filter(logits, stride, scales, top_k, top_p, out, WIDTH: tl.constexpr, TILE
             needed = tl.ceil(tl.sum(totals).to(tl.float64) * p.to(tl.float64)).to(tl.int64)
             floor = _select(logits, out, floor, top, scale, needed, WIDTH, TILE)
 
+    tl.debug_barrier()  # `out` has served as scratch.
     for start in range(0, WIDTH, TILE):
         column = start + tl.arange(0, TILE)
         x = tl.load(logits + column, column < WIDTH)
@@ -58,32 +61,43 @@ def _filter(logits, stride, scales, top_k, top_p, out, WIDTH: tl.constexpr, TILE
 def _select(logits, scratch, low, top, scale, needed, WIDTH: tl.constexpr, TILE: tl.constexpr):
     """The highest logit from which the row's weights, or with no `scale` its tokens, add up to `needed`.
 
-    `low` and `high` are logits that enclose it. Each pass leaves only those between them for the next one to read.
+    `low` and `high` are logits that enclose it. Once few lie between them, those are gathered into `scratch`.
     """
     high, source, count = top, logits, tl.full((), WIDTH, tl.int32)
     while low < high:
         pivot = 0.5 * low + 0.5 * high
         pivot = tl.where(pivot > low, pivot, high)
-        upper_totals, kept = tl.zeros((TILE,), tl.int64), tl.zeros((), tl.int32)
+        upper_totals, tallies = tl.zeros((TILE,), tl.int64), tl.zeros((TILE,), tl.int64)
         least_upper, most_lower = tl.full((TILE,), high, tl.float32), tl.full((TILE,), low, tl.float32)
         for start in range(0, count, TILE):
             x, exists = _load(source, start, count, TILE)
-            is_open = exists & (x >= low) & (x <= high)
-            is_upper = is_open & (x >= pivot)
+            is_upper, is_lower = exists & (x >= pivot) & (x <= high), exists & (x >= low) & (x < pivot)
             upper_totals += _weights(x, is_upper, top, scale)
+            tallies += tl.where(is_upper, 1 << 32, is_lower.to(tl.int64))  # Both counts in one sum.
             least_upper = tl.minimum(least_upper, tl.where(is_upper, x, high))
-            most_lower = tl.maximum(most_lower, tl.where(is_open & ~is_upper, x, low))
-            places = kept + tl.cumsum(is_open.to(tl.int32), 0) - 1
-            kept += tl.sum(is_open.to(tl.int32))
-            tl.debug_barrier()  # The tile may be about to be overwritten.
-            tl.store(scratch + places, x, is_open)
-        tl.debug_barrier()
-        upper = tl.sum(upper_totals)
-        is_enough = upper >= needed
-        low, high = tl.where(is_enough, tl.min(least_upper), low), tl.where(is_enough, high, tl.max(most_lower))
-        needed -= tl.where(is_enough, 0, upper)
-        source, count = scratch, kept
+            most_lower = tl.maximum(most_lower, tl.where(is_lower, x, low))
+        upper, tally = tl.sum(upper_totals), tl.sum(tallies)
+        if upper >= needed:
+            low, left = tl.min(least_upper), (tally >> 32).to(tl.int32)
+        else:
+            high, left, needed = tl.max(most_lower), tally.to(tl.int32), needed - upper
+        if count > TILE and left <= count // SHRINKAGE:
+            _gather(source, count, low, high, scratch, TILE)
+            source, count = scratch, left
     return low
+
+
+@triton.jit
+def _gather(source, count, low, high, scratch, TILE: tl.constexpr):
+    kept = tl.zeros((), tl.int32)
+    for start in range(0, count, TILE):
+        x, exists = _load(source, start, count, TILE)
+        is_kept = exists & (x >= low) & (x <= high)
+        places = kept + tl.cumsum(is_kept.to(tl.int32), 0) - 1
+        kept += tl.sum(is_kept.to(tl.int32))
+        tl.debug_barrier()  # `source` can be `scratch`.
+        tl.store(scratch + places, x, is_kept)
+    tl.debug_barrier()
 
 
 @triton.jit
