@@ -11,6 +11,8 @@ from torch import Tensor
 
 _OPS = torch.ops.mkldnn
 _TYPICAL_ROWS = 16
+# From here on, one matmul gains more from a packed copy than making it costs.
+_ROWS_WORTH_PACKING = 768
 
 
 def can_pack(weight: Tensor) -> bool:
@@ -26,7 +28,11 @@ def has_native_bf16() -> bool:
 def pack(weights: Iterable[Tensor]) -> None:
     """Gives each weight a packed copy, which `inference_linear` reads. `unpack` them before they change."""
     for weight in weights:
-        vars(weight)["packed"] = _OPS._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+        vars(weight)["packed"] = _packed_copy(weight)
+
+
+def _packed_copy(weight: Tensor) -> Tensor:
+    return _OPS._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
 
 
 def unpack(weights: Iterable[Tensor]) -> None:
@@ -37,7 +43,10 @@ def unpack(weights: Iterable[Tensor]) -> None:
 def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`x @ weight.T + bias`, with no gradient."""
     if (packed := getattr(weight, "packed", None)) is None:
-        return F.linear(x, weight, bias)
+        is_tall = x.is_cpu and x.numel() >= _ROWS_WORTH_PACKING * x.shape[-1]
+        if not (is_tall and x.dtype == weight.dtype and can_pack(weight)):
+            return F.linear(x, weight, bias)
+        packed = _packed_copy(weight)
     return _OPS._linear_pointwise.default(x, packed, bias, "none", [], "")
 
 

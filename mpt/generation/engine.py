@@ -129,13 +129,14 @@ class Engine:
             self.cache.reserve(scheduler.demand())
             self.decoder.drop_stale_graphs()
             self._has_newcomers = False
-        if unread := scheduler.schedule(self.burst):
-            prefill(self.model, self.cache, unread, self.config.prefill_tokens)
+        unread = scheduler.schedule(self.burst)
         if not (rows := scheduler.running):
             return []
         most_left = max(row.tokens_left for row in rows)
         if most_left >= PACKING_PAYS_AFTER and not self._packed:
             self._pack_weights()
+        if unread:
+            prefill(self.model, self.cache, unread, self.config.prefill_tokens)
         history = self.decoder.decode(rows, min(self.burst, most_left))
         tokens, logprobs = history[:, 0].T.astype(np.int64).tolist(), history[:, 1].T.tolist()
         for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):

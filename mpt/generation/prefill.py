@@ -54,4 +54,5 @@ def _chunks(model: GPTModel, cache: KVCache, unread: Unread, max_tokens: int) ->
                 cache=cache.layers,
                 slots=upload(slots[start:stop], device),
                 earlier_slots=upload(slots[earlier], device) if len(earlier) else None,
+                read_rows=upload(ids[:0], device),
             )

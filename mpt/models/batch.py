@@ -28,6 +28,8 @@ class TokenBatch:
     earlier_slots: Tensor | None = None
     """Cached tokens that come before the first row, when a long prompt is read in chunks."""
     dropout: Dropout | None = None
+    read_rows: Tensor | None = None
+    """The only rows of the model's result that will be read, each named once. The others may come out as zeros."""
 
     @staticmethod
     def packed(ids: np.ndarray, positions: np.ndarray, end: np.ndarray, device: torch.device) -> "TokenBatch":

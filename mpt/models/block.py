@@ -58,7 +58,12 @@ class Attention(nn.Module):
         self.out = RowParallelLinear(queries.features, config.hidden_size, layout, bias=bias, dtype=dtype)
 
     def forward(
-        self, x: Tensor, batch: TokenBatch, rotary: Tensor | None, cache: tuple[Tensor, Tensor] | None
+        self,
+        x: Tensor,
+        batch: TokenBatch,
+        rotary: Tensor | None,
+        cache: tuple[Tensor, Tensor] | None,
+        rows: Tensor | None = None,
     ) -> Tensor:
         qkv = self.qkv(x, batch.sequence_parallel).unflatten(1, (-1, self.head_dim))
         norms = None
@@ -80,7 +85,8 @@ class Attention(nn.Module):
                 k = torch.cat((cache[0].flatten(0, 1)[batch.earlier_slots], k))
                 v = torch.cat((cache[1].flatten(0, 1)[batch.earlier_slots], v))
             mixed = attention(q, k, v, batch.visibility, **self.options)
-        return self.out(mixed.flatten(1), batch.sequence_parallel)
+        mixed = mixed.flatten(1)
+        return self.out(mixed if rows is None else mixed.index_select(0, rows), batch.sequence_parallel)
 
 
 class MLP(nn.Module):
@@ -126,14 +132,20 @@ class Block(nn.Module):
         batch: TokenBatch,
         rotary: Tensor | None,
         cache: tuple[Tensor, Tensor] | None,
+        rows: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The hidden state is `x + residual`, going in and coming out. The next norm does the adding."""
+        """The hidden state is `x + residual`, going in and coming out. The next norm does the adding.
+
+        With `rows`, only those come out.
+        """
         dropout = batch.dropout
         if self.post_norm:
             x = residual = x if residual is None else x + residual
         else:
             x, residual = self.attention_norm(x, residual)
-        x = self.attention(x, batch, rotary, cache)
+        x = self.attention(x, batch, rotary, cache, rows)
+        if rows is not None:
+            residual = residual.index_select(0, rows)
         if dropout:
             x = dropout(x, 2 * self.depth + 1)
         normed, residual = (self.attention_norm if self.post_norm else self.mlp_norm)(x, residual)

@@ -124,8 +124,12 @@ class GPTModel(nn.Module):
         """This rank's layers of one lap. The result of the model's last chunk has been through the final norm."""
         x, residual = self._embed(batch) if incoming is None else (incoming, None)
         start, is_end = sum(map(len, self.chunks[:lap])), self.layout.ends_model(lap)
-        for index, block in islice(enumerate(self.layers.values()), start, start + len(self.chunks[lap])):
-            arguments = (x, residual, batch, self.rotary, batch.cache[index] if batch.cache else None)
+        # TP's shares of the rows would no longer be equal, and dropout's masks are for all rows.
+        can_drop_rows, rows = is_end and self.layout.tp.size == 1 and not batch.dropout, None
+        stop = start + len(self.chunks[lap])
+        for index, block in islice(enumerate(self.layers.values()), start, stop):
+            rows = batch.read_rows if can_drop_rows and index == stop - 1 else None
+            arguments = (x, residual, batch, self.rotary, batch.cache[index] if batch.cache else None, rows)
             if self.recompute and torch.is_grad_enabled():
                 x, residual = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
             else:
@@ -137,6 +141,8 @@ class GPTModel(nn.Module):
         elif x is incoming:
             # A stage with no layers still hands on a tensor of its own, since its input is a receive buffer.
             x = x.clone()
+        if rows is not None:
+            x = x.new_zeros(len(batch.ids), x.shape[1]).index_copy_(0, rows, x)
         return F.linear(x, self.project_out.weight) if is_end and self.project_out is not None else x
 
     def run_batches(self, batches: Sequence[TokenBatch], head: Callable[[int, Tensor], Tensor]) -> list[Tensor]:

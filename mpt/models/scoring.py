@@ -19,6 +19,8 @@ from mpt_kernels.sampling.noise import row_keys
 
 # Matmul kernels are fastest on a multiple of this many rows.
 ROW_MULTIPLE = 8
+# Above this share of scored rows, picking them out for the last block costs as much as it saves.
+MOSTLY_SCORED = 0.8
 
 
 class Microbatch:
@@ -29,6 +31,8 @@ class Microbatch:
         self.samples, self.device = samples, device
         self.batch = TokenBatch.packed(pack.ids, pack.positions, pack.end, device)
         self.rows, self.targets = upload(pack.scored_rows, device), upload(pack.targets, device)
+        if len(pack.scored_rows) <= MOSTLY_SCORED * length:
+            self.batch = replace(self.batch, read_rows=self.rows)
 
     def add_dropout(self, rate: float, seed: int, tp: Axis) -> None:
         require(0 <= rate < 1, f"A dropout rate must be at least 0 and below 1, not {rate}.")
@@ -78,17 +82,12 @@ def make_microbatches(
 
 def scored_rows(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
     """`[N, hidden]`: the input of the vocabulary head."""
-    return _pick(model.head_input(hidden), microbatch.rows)
+    return model.head_input(hidden).index_select(0, microbatch.rows)
 
 
 def scored_values(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
     """`[N, scores]`: the output of the score head."""
-    return _pick(model.token_scores(hidden), microbatch.rows)
-
-
-def _pick(values: Tensor, rows: Tensor) -> Tensor:
-    # A shared prompt's last row repeats. Of these two, each device has one whose gradient adds in a fixed order.
-    return values.index_select(0, rows) if values.is_cpu else values[rows]
+    return model.token_scores(hidden).index_select(0, microbatch.rows)
 
 
 def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperature: float = 1.0) -> np.ndarray:

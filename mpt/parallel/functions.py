@@ -46,7 +46,7 @@ class _Linear(torch.autograd.Function):
         # Only this rank's rows are kept, which the backward pass gathers again. A frozen weight needs none.
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
         ctx.weight, ctx.tp, ctx.gather_input = weight, tp, gather_input
-        return F.linear(tp.gather(x) if gather_input else x, weight, bias)
+        return inference_linear(tp.gather(x) if gather_input else x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -24,7 +24,7 @@ class TrainConfig:
     seed: int = 0
     """Decides the data order, the samples and the minibatches."""
     microbatch_tokens: int | None = None
-    """Tokens in one pass. It changes memory and speed, not the result. null is 4096, or more if a GPU has room."""
+    """Tokens a pass. It changes memory and speed, not the result. null is 2048 on a CPU, 4096 or more on a GPU."""
     precision: str = "auto"
     """fp32, bf16 or fp16 weights and activations. auto is bf16 where the hardware has it, and otherwise fp32."""
     recompute: bool = False
@@ -41,6 +41,7 @@ class TrainConfig:
 
     @property
     def least_microbatch_tokens(self) -> int:
+        """What a GPU that is short of memory runs."""
         return self.microbatch_tokens or 4096
 
 

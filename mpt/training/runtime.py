@@ -18,7 +18,7 @@ from mpt_kernels.backend import resolve_backend
 from mpt_kernels.packed import has_native_bf16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-MOST_MICROBATCH_TOKENS = 16384
+CPU_MICROBATCH_TOKENS, MOST_MICROBATCH_TOKENS = 2048, 16384
 ACTIVATION_SHARE = 0.5
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -40,11 +40,13 @@ def choose_kernels(kernels: str, device: torch.device) -> str:
 
 def choose_microbatch_tokens(train: TrainConfig, models: Sequence[GPTModel], layout: Layout) -> int:
     """A GPU runs a small model's kernels faster than Python issues them, unless each has many rows."""
+    if layout.device.type != "cuda":
+        return train.microbatch_tokens or CPU_MICROBATCH_TOKENS
     tokens = train.least_microbatch_tokens
     # The keys that save memory say that it is short, and a pipeline idles longer on larger micro-batches.
     saves_memory = train.recompute or getattr(train, "offload", False)
     is_fused = all(model.kernels == "triton" for model in models)
-    if train.microbatch_tokens or layout.device.type != "cuda" or layout.pp.size > 1 or saves_memory or not is_fused:
+    if train.microbatch_tokens or layout.pp.size > 1 or saves_memory or not is_fused:
         return tokens
     widths = (Widths.of(model.config, layout.tp.size, model.dtype.itemsize) for model in models)
     token_bytes = max(len(model.layers) * saved_by_block(model, own) for model, own in zip(models, widths, strict=True))

@@ -276,7 +276,7 @@ def assert_reloads_in_flight(server, count):
 
 
 def test_a_request_in_flight_continues_on_reloaded_weights(server):
-    assert_reloads_in_flight(server, 400)
+    assert_reloads_in_flight(server, 4000 if torch.cuda.is_available() else 400)
 
 
 def test_a_refused_reload_leaves_the_old_weights_serving(server, engine, weights, tmp_path):

@@ -241,13 +241,25 @@ def test_autocast_does_not_round_the_twin(device):
         assert_matches_dense(random_tensors(plan), plan, "torch")
 
 
-def test_the_twin_keeps_only_its_inputs_for_backward():
-    plan = AttentionPlan.from_lengths([500], CPU)
-    q, k, v, _ = (x.requires_grad_() for x in random_tensors(plan))
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.data_ptr()), lambda x: x):
-        attention(q, k, v, plan)
-    assert saved == [x.data_ptr() for x in (q, k, v)]
+def test_what_the_twin_keeps_for_backward_is_linear_in_the_tokens():
+    def kept(length):
+        plan, sizes = AttentionPlan.from_lengths([length], CPU), []
+        q, k, v, _ = (x.requires_grad_() for x in random_tensors(plan))
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
+            attention(q, k, v, plan)
+        return sum(sizes)
+
+    assert kept(2048) <= 4 * kept(512)
+
+
+def test_the_twin_recomputes_wide_probabilities_and_centres_far_values():
+    plan = forest([(400, 60, 30)], CPU)
+    q, k, v, grad = random_tensors(plan, 2, 1, 64, torch.bfloat16)
+    exact, actual = (
+        both_passes(attention, [x.to(dtype) for x in (q, k, v + 20, grad)], plan) for dtype in (torch.float64, q.dtype)
+    )
+    assert_matches_dense([x.float() for x in (q, k, v, grad)], plan, "torch")
+    assert all((got - wanted).norm() <= 2**-7 * wanted.norm() for got, wanted in zip(actual, exact, strict=True))
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -12,11 +12,14 @@ from triton.runtime.jit import KernelInterface
 from mpt import load_config
 from mpt.algorithms.losses import ppo_loss
 from mpt.data.sample import Sample
+from mpt.models.gpt import GPTModel
 from mpt.models.scoring import forward_scores, make_microbatches
+from mpt.parallel.layout import Layout
 from mpt.planning.activations import forward_bytes, update_bytes
 from mpt.planning.holdings import build_holdings
 from mpt.planning.job import Cluster, Grid, Job
 from mpt.planning.plan import Planner
+from mpt.training import runtime
 from mpt.training.minibatches import Minibatch
 from mpt.training.objectives import PolicyObjective, ValueObjective
 from tests.gpu_path.host_syncs import tensors_in
@@ -146,3 +149,22 @@ def test_one_of_512_ranks_updates_a_70b_model(tmp_path, stage):
     assert len(learner.model.layers) == (4 if stage else 6)
     assert update_bytes(learner.model, job.share(grid, 4096), False) == pytest.approx(meter.peak, rel=0.2)
     assert planner._traffic(held, grid, recompute=False, generates=False) == pytest.approx(sent, rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("shape", "free_gib", "keys", "expected"),
+    [
+        ("0.5b", 70, {}, 16384),
+        ("0.5b", 20, {}, 8192),
+        ("0.5b", 2, {}, 4096),
+        ("8b", 60, {}, 4096),
+        ("0.5b", 70, {"train.microbatch_tokens": 100}, 100),
+        ("0.5b", 70, {"train.recompute": True}, 4096),
+        ("0.5b", 70, {"train.offload": True}, 4096),
+    ],
+)
+def test_a_gpu_with_room_takes_larger_passes(tmp_path, monkeypatch, shape, free_gib, keys, expected):
+    job = make_job(tmp_path, SHAPES[shape], 1, **keys)
+    model = GPTModel(job.model, Layout(torch.device("meta")), dtype=torch.bfloat16, kernels="triton")
+    monkeypatch.setattr(runtime, "free_gpu_bytes", lambda _: free_gib << 30)
+    assert runtime.choose_microbatch_tokens(job.config.train, [model], Layout(torch.device("cuda"))) == expected
