@@ -3,7 +3,8 @@
 The ops are those that torch's own compiler uses for frozen weights. Where they are missing, nothing is packed.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -25,19 +26,20 @@ def has_native_bf16() -> bool:
     return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
-def pack(weights: Iterable[Tensor]) -> None:
-    """Gives each weight a packed copy, which `inference_linear` reads. `unpack` them before they change."""
-    for weight in weights:
-        vars(weight)["packed"] = _packed_copy(weight)
-
-
-def _packed_copy(weight: Tensor) -> Tensor:
+def pack(weight: Tensor) -> Tensor:
     return _OPS._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
 
 
-def unpack(weights: Iterable[Tensor]) -> None:
-    for weight in weights:
-        vars(weight).pop("packed", None)
+@contextlib.contextmanager
+def reading(copies: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Inside, the products below read each weight's packed copy. Outside nothing does, so the weights can change."""
+    for weight, packed in copies.items():
+        vars(weight)["packed"] = packed
+    try:
+        yield
+    finally:
+        for weight in copies:
+            vars(weight).pop("packed", None)
 
 
 def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -46,8 +48,8 @@ def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         is_tall = x.is_cpu and x.numel() >= _ROWS_WORTH_PACKING * x.shape[-1]
         if not (is_tall and x.dtype == weight.dtype and can_pack(weight)):
             return F.linear(x, weight, bias)
-        packed = _packed_copy(weight)
-    return _OPS._linear_pointwise.default(x, packed, bias, "none", [], "")
+        packed = pack(weight)
+    return _OPS._linear_pointwise.default(x, packed, None if bias is None else bias.contiguous(), "none", [], "")
 
 
 def shifted_product(x: Tensor, weight: Tensor, shift: Tensor, out: Tensor) -> None:

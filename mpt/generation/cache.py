@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from mpt.models.gpt import GPTModel
+from mpt_kernels.operands import ceil_div
 
 PAGE_SIZE = 16
 # Rows that only fill a batch, or that have used up their budget, write here.
@@ -18,7 +19,7 @@ SHARED_LIMIT = 0.85
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+    return ceil_div(tokens, PAGE_SIZE)
 
 
 def slots_of(pages: list[int], tokens: int) -> np.ndarray:
@@ -40,6 +41,7 @@ class KVCache:
         self.page_shape = (PAGE_SIZE, max(1, config.kv_heads // layout.tp.size), config.head_dim)
         self.page_bytes = 2 * model.most_layers * int(np.prod(self.page_shape)) * model.dtype.itemsize
         self._room_beside_training: int | None = None
+        self._known_peak = 0
         self.release()
 
     def release(self) -> None:
@@ -58,13 +60,19 @@ class KVCache:
         room = self._room_beside_training
         return self.capacity * self.page_bytes <= (RESIDENT_SHARE * self._default_budget() if room is None else room)
 
+    def note_rollout_peak(self) -> None:
+        if (device := self.model.layout.device).type == "cuda":
+            self._known_peak = torch.cuda.max_memory_allocated(device)
+
     def note_training_peak(self) -> None:
-        """Every rank calls this after a training phase. Once the cache has had to go, later peaks say nothing new."""
-        layout = self.model.layout
-        if layout.device.type == "cuda" and (self.capacity or self._room_beside_training is None):
+        """Every rank calls this after a training phase. A peak that was there before it may be a larger cache's."""
+        layout, room = self.model.layout, self._room_beside_training
+        if layout.device.type != "cuda":
+            return
+        if (peak := torch.cuda.max_memory_allocated(layout.device)) > self._known_peak or room is None:
             usable = torch.cuda.mem_get_info(layout.device)[0] + torch.cuda.memory_reserved(layout.device)
-            peak = torch.cuda.max_memory_allocated(layout.device) - self.capacity * self.page_bytes
-            self._room_beside_training = min(layout.replica.gather_objects(int(SHARED_LIMIT * usable) - peak))
+            room = int(SHARED_LIMIT * usable) - (peak - self.capacity * self.page_bytes)
+        self._room_beside_training = min(layout.replica.gather_objects(room))
 
     def reserve(self, pages: int) -> None:
         """Makes room for `pages`, or for as many as the budget allows. Contents are kept, but they move."""

@@ -12,7 +12,7 @@ from mpt.generation.decode_step import DecodeStep, StepShape
 from mpt.generation.scheduler import Generation
 from mpt.models.gpt import GPTModel
 from mpt.parallel.pipeline import run_ring
-from mpt_kernels.operands import power_of_two
+from mpt_kernels.operands import ceil_div, power_of_two
 
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 """Records a function's device work without running it, and returns a function that replays it."""
@@ -20,7 +20,7 @@ BUCKET_STRIDE = 32
 
 
 def bucket_rows(rows: int) -> int:
-    return power_of_two(rows) if rows <= BUCKET_STRIDE else -(-rows // BUCKET_STRIDE) * BUCKET_STRIDE
+    return power_of_two(rows) if rows <= BUCKET_STRIDE else ceil_div(rows, BUCKET_STRIDE) * BUCKET_STRIDE
 
 
 @functools.cache

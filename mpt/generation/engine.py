@@ -19,7 +19,7 @@ from mpt.generation.scheduler import Generation, Scheduler
 from mpt.models.gpt import GPTModel
 from mpt.parallel.layers import ParallelLinear
 from mpt.seeds import derive_seed
-from mpt_kernels.packed import can_pack, pack, unpack
+from mpt_kernels.packed import can_pack, pack, reading
 
 # Tokens before a stop string's first byte that can still change how it is decoded.
 STOP_CONTEXT_TOKENS = 4
@@ -42,7 +42,7 @@ class Engine:
         tokenizer_eos = () if tokenizer is None or tokenizer.eos_id is None else (tokenizer.eos_id,)
         self.eos_ids = frozenset((*model.config.eos_ids, *tokenizer_eos))
         self._has_newcomers = False
-        self._packed: list[torch.Tensor] = []
+        self._packed: dict[torch.Tensor, torch.Tensor] = {}
 
     @property
     def is_idle(self) -> bool:
@@ -135,9 +135,10 @@ class Engine:
         most_left = max(row.tokens_left for row in rows)
         if most_left >= PACKING_PAYS_AFTER and not self._packed:
             self._pack_weights()
-        if unread:
-            prefill(self.model, self.cache, unread, self.config.prefill_tokens)
-        history = self.decoder.decode(rows, min(self.burst, most_left))
+        with reading(self._packed):
+            if unread:
+                prefill(self.model, self.cache, unread, self.config.prefill_tokens)
+            history = self.decoder.decode(rows, min(self.burst, most_left))
         tokens, logprobs = history[:, 0].T.astype(np.int64).tolist(), history[:, 1].T.tolist()
         for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):
             self._extend(row, new_tokens[: row.tokens_left], new_logprobs)
@@ -154,7 +155,7 @@ class Engine:
     def weights_changed(self, version: int) -> None:
         """Unfinished samples keep their tokens, and are read again with the new weights."""
         self.version = version
-        self._unpack_weights()
+        self._packed = {}
         while self.scheduler.running:
             self.scheduler.preempt_newest()
         while self.scheduler.parked:
@@ -171,18 +172,14 @@ class Engine:
         self.scheduler.retire_finished()
         # The weights of an idle engine may change without its being told.
         if self.is_idle:
-            self._unpack_weights()
+            self._packed = {}
 
     def _pack_weights(self) -> None:
         model = self.model
         if can_pack(next(model.parameters(), torch.empty(0))) and model.num_weights <= MOST_PACKED_WEIGHTS:
-            self._packed = [layer.weight for layer in model.modules() if isinstance(layer, ParallelLinear)]
-            self._packed += [model.head_weight] if model.layout.pp.is_last else []
-            pack(self._packed)
-
-    def _unpack_weights(self) -> None:
-        unpack(self._packed)
-        self._packed = []
+            weights: list[torch.Tensor] = [each.weight for each in model.modules() if isinstance(each, ParallelLinear)]
+            weights += [model.head_weight] if model.layout.pp.is_last else []
+            self._packed = {weight: pack(weight) for weight in weights}
 
     def _extend(self, row: Generation, tokens: list[int], logprobs: list[float]) -> None:
         if not row.stop_ids.isdisjoint(tokens):

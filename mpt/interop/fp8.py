@@ -87,6 +87,7 @@ def _make_matmul(like: Tensor, has_bias: bool) -> Matmul:
 
     def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         lent, extra = {"weight": weight} | ({} if bias is None else {"bias": bias}), -len(x) % ALIGNMENT
+        extra = extra if len(x) else ALIGNMENT  # The last block can have no rows.
         with te.autocast(enabled=True, recipe=recipe):
             output = torch.func.functional_call(linear, lent, F.pad(x, (0, 0, 0, extra)) if extra else x)
         return output[: len(x)] if extra else output

@@ -53,5 +53,6 @@ class HybridEngine(ChunkedEngine):
 
     def _rest(self) -> None:
         self._has_rested = True
+        self.engine.cache.note_rollout_peak()
         if not self.engine.cache.fits_beside_training:
             self.engine.free_memory()

@@ -85,13 +85,17 @@ class Trainer(ABC, Generic[Config]):
     def close(self) -> None:
         """Frees what the job holds besides its models."""
 
+    @property
+    def microbatch_tokens(self) -> int:
+        return self.config.train.microbatch_tokens or self._chosen_tokens
+
     def _create_layout(self) -> Layout:
         return Layout.create(self.config.parallel)
 
     def _finish_loading(self, job: str) -> None:
         """Every rank calls this once its models are loaded."""
         path, loader, train = self.config.model.path, self.loader, self.config.train
-        self.microbatch_tokens = choose_microbatch_tokens(train, [each.model for each in self.learners], self.layout)
+        self._chosen_tokens = choose_microbatch_tokens(train, [each.model for each in self.learners], self.layout)
         passes = f", {self.microbatch_tokens:,} tokens a pass" * (self.layout.device.type == "cuda")
         self.console.say(f"{job} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels{passes}")
 

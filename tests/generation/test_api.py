@@ -141,3 +141,13 @@ def test_the_command_prints_the_same_text_once_under_torchrun(tiny):
     job = torchrun(2, "-m", "mpt", "generate", f"model.path={tiny}", "parallel.pp=2", *settings)
     assert job.returncode == 0, job.stdout
     assert job.stdout.count(run_command(tiny, *settings)) == 1
+
+
+def test_an_abandoned_stream_leaves_no_copy_of_the_weights_in_use(tiny):
+    streamed, fresh = (Actor.from_pretrained(tiny, dtype=torch.bfloat16) for _ in range(2))
+    pieces = stream(streamed, "the", max_new_tokens=30, ignore_eos=True, seed=0)
+    next(pieces)
+    with torch.no_grad():
+        for weight in (*streamed.model.parameters(), *fresh.model.parameters()):
+            weight.mul_(2)
+        assert torch.equal(*(actor.model(torch.arange(9)[None]) for actor in (streamed, fresh)))

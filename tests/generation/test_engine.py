@@ -8,7 +8,10 @@ import transformers
 import mpt.generation.engine
 from mpt import Layout, ParallelConfig, UsageError
 from mpt.generation import SamplingConfig
+from mpt.generation.cache import KVCache
 from mpt.generation.server.scoring import score_tokens
+from mpt.models.config import GPTConfig
+from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import Pretrained
 from mpt.parallel.weights import fill_weights
 from tests.generation.oracle import drain, make_engine, next_logprobs, token_logprobs
@@ -298,3 +301,22 @@ def test_impossible_requests_are_refused(tiny, prompt, budget, message):
     with pytest.raises(UsageError, match=message):
         engine.add(prompt, SamplingConfig(budget), 0)
     assert len(engine.generate([[1]], SamplingConfig(47, ignore_eos=True), [0])[0].tokens) == 47
+
+
+def test_the_caches_room_follows_training_and_not_an_earlier_larger_cache(monkeypatch):
+    cache, peaks = KVCache(GPTModel(GPTConfig(16, 1, 16, 16, num_heads=1, max_positions=16)), 1), [0]
+    cache.model.layout, cache.page_bytes = Layout(torch.device("cuda")), 1
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: max(peaks))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (100, 100))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    stays = []
+    for pages, training in [(20, 40), (20, 40), (70, 40), (20, 40), (20, 70)]:
+        cache.capacity = pages
+        peaks.append(10 + pages)
+        cache.note_rollout_peak()
+        cache.capacity *= pages < 50
+        peaks.append(training + cache.capacity)
+        cache.note_training_peak()
+        cache.capacity = pages
+        stays.append(cache.fits_beside_training)
+    assert stays == [True, True, False, True, False]

@@ -252,6 +252,13 @@ def test_what_the_twin_keeps_for_backward_is_linear_in_the_tokens():
     assert kept(2048) <= 4 * kept(512)
 
 
+def test_the_twin_takes_a_scaled_fp16_gradient():
+    plan = forest([20], CPU)
+    q, k, v, grad = random_tensors(plan, 1, 1, 64, torch.float16)
+    assert_as_exact_as_plain_torch([q, k, v, grad], plan, "torch")
+    assert all(x.isfinite().all() for x in both_passes(attention, [q, k, v + 8, grad + 200], plan))
+
+
 def test_the_twin_recomputes_wide_probabilities_and_centres_far_values():
     plan = forest([(400, 60, 30)], CPU)
     q, k, v, grad = random_tensors(plan, 2, 1, 64, torch.bfloat16)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mpt_kernels.packed import can_pack, inference_linear, pack, unpack
+from mpt_kernels.packed import can_pack, inference_linear, pack, reading
 
 
 @pytest.mark.parametrize("rows", [(3,), (800,), (2, 400)], ids=str)
@@ -10,8 +10,9 @@ def test_packed_and_plain_weights_give_the_product_rounded_once(rows):
     x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((*rows, 72), (50, 72), (50,)))
     if not can_pack(weight):
         pytest.skip("this CPU has no bf16 matmul")
-    for prepare in (unpack, pack, unpack):
+    for is_packed in (False, True, False):
         weight.neg_()
-        prepare([weight])
         exact = x.double() @ weight.double().T + bias.double()
-        torch.testing.assert_close(inference_linear(x, weight, bias).double(), exact, rtol=2**-8, atol=1e-5)
+        with reading({weight: pack(weight)} if is_packed else {}):
+            product = inference_linear(x, weight, bias.repeat_interleave(2)[::2])
+        torch.testing.assert_close(product.double(), exact, rtol=2**-8, atol=1e-5)

@@ -161,7 +161,7 @@ class TwinAttention(torch.autograd.Function):
         queries, keys, grad_q = (chunks.by_head(x, chunks.narrow) for x in (q, k, grad_out))
         grad_k, grad_v = (torch.zeros_like(chunks.v, dtype=chunks.wide) for _ in range(2))
         # The softmax's gradient ignores a shift of a row. This one centres it before it is rounded.
-        centres = chunks.by_head((grad_out * out).sum(-1, keepdim=True), chunks.narrow)
+        centres = chunks.by_head((grad_out.to(chunks.narrow) * out).sum(-1, keepdim=True), chunks.narrow)
         with _without_autocast(q.device):
             for chunk, probabilities in zip(chunks.all, kept, strict=True):
                 probabilities = chunks.probabilities(chunk) if probabilities is None else probabilities

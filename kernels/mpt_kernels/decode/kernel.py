@@ -192,7 +192,7 @@ TILES = {
     (4, 128): (16, 16, 4, 5),
     (4, 256): (16, 16, 4, 3),
 }
-SHORT_TILE = (SHORT_STACK, 64, 2, 3)
+SHORT_TILE = (SHORT_STACK, 64, 2, 3)  # in the place of a tall one, where it holds all of a tile's queries
 
 
 def attend(

@@ -42,7 +42,7 @@ class BatchSource(Protocol):
 
 
 class SupervisedTrainer(Trainer[Config]):
-    """A job fills `sets`, calls `_load_model`, and supplies `objective`."""
+    """A job fills `sets`, calls `_load_model` and then `_announce`, and supplies `objective`."""
 
     sets: Mapping[str, BatchSource]
     """By key: data.train, and data.eval or data.eval.NAME."""
@@ -110,15 +110,17 @@ class SupervisedTrainer(Trainer[Config]):
         if form.without_prompt:
             self.console.say(f"{form.without_prompt} pairs have no prompt column, so their sides are taken as whole")
 
-    def _load_model(self, job: str, name: str, role: type[Role], unit: str) -> Role:
-        config, loader, size = self.config, self.loader, len(self.sets["data.train"])
-        require(len(self.sets) > 1 or not config.eval.metric, "eval.metric needs data.eval.")
-        trained, learner = loader.trained(name, role, loader.origin, None)
+    def _load_model(self, name: str, role: type[Role]) -> Role:
+        require(len(self.sets) > 1 or not self.config.eval.metric, "eval.metric needs data.eval.")
+        trained, learner = self.loader.trained(name, role, self.loader.origin, None)
         self.learners = [learner]
+        return trained
+
+    def _announce(self, job: str, unit: str) -> None:
         self._finish_loading(job)
+        config, size = self.config, len(self.sets["data.train"])
         steps, batch = config.train.steps, config.train.batch_size
         self.console.say(f"{size:,} {unit}: {steps:,} steps of {batch:,} are {steps * batch / size:,.2f} epochs")
-        return trained
 
     def _batch(
         self, source: BatchSource, positions: range, dropout: tuple[float, int] | None = None

@@ -35,7 +35,8 @@ class LanguageTrainer(SupervisedTrainer[Config]):
         return loss, {"entropy": entropy.sum() / count}
 
     def _load_actor(self, job: str, unit: str) -> None:
-        self.actor = self._load_model(job, "actor", Actor, unit)
+        self.actor = self._load_model("actor", Actor)
+        self._announce(job, unit)
         asked, rate = self.loader.origin.config, self.config.train.hidden_dropout
         self.dropout = asked.hidden_dropout if rate is None else rate
         # Fine-tuning without any dropout is the usual choice, and needs no notice.

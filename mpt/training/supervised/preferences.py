@@ -87,7 +87,8 @@ class RewardTrainer(PairTrainer[RewardModelConfig]):
         reader = RewardText(origin.path)
         limit = min(reader.max_tokens, origin.config.max_positions)
         self._read_examples(RewardFormat(reader, self.config.data), limit, pairs, eval_pairs)
-        self.reward_model = self._load_model("Reward modelling", "reward", RewardModel, "pairs")
+        self.reward_model = self._load_model("reward", RewardModel)
+        self._announce("Reward modelling", "pairs")
 
     def rewards(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
         return scored_values(model, microbatch, hidden).squeeze(1)
@@ -104,8 +105,9 @@ class DPOTrainer(PairTrainer[DPOConfig]):
         reference = loader.companion("reference.path", self.config.reference.path)
         limit = min(origin.config.max_positions for origin in (loader.origin, reference))
         self._read_examples(PairFormat(loader.tokenizer, self.config.data), limit, pairs, eval_pairs)
-        self.actor = self._load_model("DPO", "actor", Actor, "pairs")
+        self.actor = self._load_model("actor", Actor)
         self.reference, self._reference_print = loader.reference(self.actor, reference), loader.fingerprint(reference)
+        self._announce("DPO", "pairs")
 
     def prepare(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
         store_series(samples, "ref_logprobs", forward_scores(self.reference, microbatches)[:, 0])
