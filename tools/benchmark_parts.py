@@ -1,6 +1,7 @@
 """Times the work around a step at two sizes, ten times apart: python tools/benchmark_parts.py [PART ...]"""
 
 import contextlib
+import functools
 import io
 import json
 import math
@@ -33,6 +34,7 @@ from mpt.models.families import FAMILIES
 from mpt.models.scoring import make_microbatches
 from mpt.parallel.axis import Axis
 from mpt.training.export import export_checkpoint
+from mpt.training.files import sync
 from mpt.training.minibatches import deal_minibatches
 from tests.gpu_path.traffic import Collective, recording
 from tests.ranks import run_ranks
@@ -97,6 +99,11 @@ def data(folder: Path) -> Rows:
         yield f"mpt preprocess, {count:,} documents: {seconds:.1f} s"
 
 
+def _write_plainly(content: bytes, path: Path) -> None:
+    path.write_bytes(content)
+    sync(path)
+
+
 def files(folder: Path) -> Rows:
     """Loading, saving, resuming and exporting."""
     for layers in (2, 20):
@@ -109,6 +116,10 @@ def files(folder: Path) -> Rows:
             "resume": timed(lambda: made[0].load_checkpoint(saved)),  # noqa: B023
             "export": timed(lambda: export_checkpoint(saved, folder / "hf")),  # noqa: B023
         }
+        content = b"".join(file.read_bytes() for file in saved.glob("*.safetensors"))
+        seconds["a plain write of those bytes"] = timed(
+            functools.partial(_write_plainly, content, folder / f"plain{layers}")
+        )
         weights = made[0].learners[0].model.num_weights / 1e6
         yield f"{weights:.0f}M weights: " + ", ".join(f"{name} {value:.2f} s" for name, value in seconds.items())
 

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 import datasets
+import peft
 import torch
 import transformers
 import trl
@@ -74,8 +75,6 @@ def run(
 def _lora(work: Workload) -> Any:
     if not work.lora_rank:
         return None
-    import peft
-
     task = "SEQ_CLS" if work.job == "reward" else "CAUSAL_LM"
     return peft.LoraConfig(task_type=task, r=work.lora_rank, target_modules="all-linear")
 
@@ -119,6 +118,9 @@ def _ppo(
     tokenizer, stand_in, score_with_model = shared["processing_class"], torch.nn.Identity(), ppo_trainer.get_reward
     tokenizer.padding_side = "left"
     torch.nn.init.zeros_(critic.score.weight)
+    if work.lora_rank:  # TRL would adapt only the policy, and train the whole critic.
+        critic.base_model.requires_grad_(False)
+        peft.inject_adapter_in_model(_lora(work), critic.base_model)
     judge = transformers.pipeline("text-classification", SENTIMENT_MODEL, batch_size=32) if work.is_sentiment else None
 
     def score(scorer: Any, ids: torch.Tensor, pad_id: int, start: int) -> Any:

@@ -69,7 +69,7 @@ CPU = {
         for job in ("sft", "reward", "dpo")
     },
 }
-CPU |= {f"{job}-lora": replace(CPU[job], lora_rank=16) for job in ("sft", "reward", "dpo")}
+CPU |= {f"{job}-lora": replace(CPU[job], lora_rank=16) for job in ("ppo", "sft", "reward", "dpo")}
 GPU = {
     "ppo-0.5b": Workload("ppo", "Qwen2.5-0.5B", 64, 1, (64, 256), 128, 5, epochs=2, minibatches=2, peer_microbatch=32),
     "grpo-0.5b": Workload("grpo", "Qwen2.5-0.5B", 16, 8, (64, 256), 256, 5, peer_microbatch=32),
