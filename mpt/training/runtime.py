@@ -1,6 +1,7 @@
 """Choices that depend on the machine."""
 
 import ctypes
+import os
 import platform
 import resource
 import sys
@@ -62,6 +63,9 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    # torch and oneDNN each keep code for 1,024 matmul shapes. With ragged batches, those split up the kept memory.
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
 
 
 def peak_memory_gib(device: torch.device) -> float:
