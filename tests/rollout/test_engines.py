@@ -204,7 +204,7 @@ def test_packed_weights_serve_one_rollout_and_agree_with_the_model(tmp_path):
         actor.model.layers["0"].mlp.up.weight.data.mul_(factor)
         (generation,) = inner.add([5, 6], SamplingConfig(20, ignore_eos=True), 0)
         inner.step()
-        assert hasattr(actor.model.head_weight, "packed")
+        assert actor.model.head_weight in inner._packed and not hasattr(actor.model.head_weight, "packed")
         while not inner.is_idle:
             inner.step()
         ids = torch.tensor([[5, 6, *generation.tokens]])
