@@ -71,10 +71,13 @@ class Decoder:
 
     def __init__(self, model: GPTModel, cache: KVCache, new_capture: Callable[[], Capture] | None) -> None:
         self.model, self.cache, self.new_capture = model, cache, new_capture
+        self._weights: list[torch.Tensor] = []
         self.reset()
 
     def reset(self) -> None:
-        self._drop_graphs()
+        self.steps: dict[tuple[int, StepShape], DecodeStep] = {}
+        self._replays: dict[tuple[DecodeStep, int], Callable[[], None]] = {}
+        self._capture = self.new_capture() if self.new_capture else None
         self._addresses: list[int] = []
         self._widths = (1, 1)
 
@@ -82,7 +85,7 @@ class Decoder:
         """`[steps, 2, rows]`: tokens and log-probs, on every rank."""
         pp = self.model.layout.pp
         if self._capture:
-            self._widen_tables(rows)
+            self._drop_stale_graphs(rows)
         shares = [rows[a:b] for a, b in pairwise(len(rows) * lane // pp.size for lane in range(pp.size + 1))]
         lanes = [self._load(index, share) if share else None for index, share in enumerate(shares)]
         self.run_burst(lanes, steps)
@@ -138,26 +141,18 @@ class Decoder:
         step.load(rows)
         return step
 
-    def drop_stale_graphs(self) -> None:
-        """Call this if the weights, the rotary table or the cache may have moved: a graph holds their addresses."""
-        if not self._capture:
-            return
-        held = chain(self.model.parameters(), [self.model.rotary], *self.cache.layers)
-        addresses = [self.cache.capacity, *(tensor.data_ptr() for tensor in held if tensor is not None)]
-        if addresses != self._addresses:
-            self._drop_graphs()
-            self._addresses = addresses
+    def find_weights(self) -> None:
+        """Call this if a parameter may have been replaced. Walking the model takes too long for every burst."""
+        self._weights = list(self.model.parameters()) if self._capture else []
 
-    def _widen_tables(self, rows: list[Generation]) -> None:
+    def _drop_stale_graphs(self, rows: list[Generation]) -> None:
+        """A graph holds the addresses of the weights, the rotary table and the cache, and its page tables' width."""
+        held = chain(self._weights, [self.model.rotary], *self.cache.layers)
+        addresses = [self.cache.capacity, *(tensor.data_ptr() for tensor in held if tensor is not None)]
         widths = (
             max(self._widths[0], power_of_two(max(len(row.prefix.pages) for row in rows))),
             max(self._widths[1], power_of_two(pages_for(max(row.own_length + row.tokens_left for row in rows)))),
         )
-        if widths != self._widths:
-            self._drop_graphs()
-            self._widths = widths
-
-    def _drop_graphs(self) -> None:
-        self.steps: dict[tuple[int, StepShape], DecodeStep] = {}
-        self._replays: dict[tuple[DecodeStep, int], Callable[[], None]] = {}
-        self._capture = self.new_capture() if self.new_capture else None
+        if (addresses, widths) != (self._addresses, self._widths):
+            self.reset()
+            self._addresses, self._widths = addresses, widths

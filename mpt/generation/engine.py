@@ -127,7 +127,7 @@ class Engine:
         scheduler = self.scheduler
         if self._has_newcomers:
             self.cache.reserve(scheduler.demand())
-            self.decoder.drop_stale_graphs()
+            self.decoder.find_weights()
             self._has_newcomers = False
         unread = scheduler.schedule(self.burst)
         if not (rows := scheduler.running):

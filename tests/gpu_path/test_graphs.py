@@ -135,3 +135,15 @@ def test_the_default_engine_replays_in_bf16_and_frees_its_graphs(family):
         torch.cuda.empty_cache()
         held.append(torch.cuda.memory_reserved())
     assert held[2] == held[1]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_graphs_are_dropped_when_the_weights_move_between_bursts(device):
+    engine, graphs = graphed_engine(build("llama", device, layers=1))
+    expected = assert_same_as_eager(engine, SHORT, PROMPTS[:1])
+    captured, rows = len(graphs), engine.add(PROMPTS[0], SHORT, 0)
+    engine.step()
+    MOVES["weights into buckets"](engine)
+    engine.step()
+    assert [row.tokens for row in rows] == expected
+    assert len(graphs) == 2 * captured > 0
