@@ -20,6 +20,8 @@ class Table:
     numbers: Sequence[int]
     """Each row's place in its source, from 1, counted in `unit`."""
     unit: str = "row"
+    pads_objects: bool = False
+    """Arrow gives every object in a column the keys of all the others, set to None."""
 
     @classmethod
     def from_rows(cls, name: str, numbered_rows: Iterable[tuple[int, Any]], unit: str = "row") -> "Table":

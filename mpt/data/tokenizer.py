@@ -1,13 +1,12 @@
-"""A thin layer over transformers' tokenizers. Importing transformers takes seconds, so it waits until needed."""
+"""A thin layer over transformers' tokenizers."""
 
-import contextlib
 import functools
 import os
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mpt.data.tokenizer_files import load_tokenizer, save_tokenizer
 from mpt.errors import UsageError
 
 Chat = list[dict[str, Any]]
@@ -17,16 +16,13 @@ _IDS_ONLY = {"add_special_tokens": False, "return_attention_mask": False, "retur
 class Tokenizer:
     def __init__(self, hf_tokenizer: Any) -> None:
         self.hf = hf_tokenizer
+        self.end_ids: set[int] = set() if hf_tokenizer.eos_token_id is None else {hf_tokenizer.eos_token_id}
+        """The tokens that end what a model writes: EOS, and a chat's end of turn once chats are in use."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Tokenizer":
         """From a hub id, a folder (vocab.json and merges.txt are enough) or a sentencepiece model file."""
-        with loading("a tokenizer", path):
-            hf = _load_hf(os.path.expanduser(path))
-            # For a folder with only a config.json, transformers makes up a tokenizer with no words.
-            if len(hf) <= len(hf.all_special_ids) + 1:
-                raise ValueError("it has no tokenizer files")
-        return cls(hf)
+        return cls(load_tokenizer(path))
 
     @property
     def vocab_size(self) -> int:
@@ -98,7 +94,7 @@ class Tokenizer:
         return self.hf.apply_chat_template([without_none(m) for m in messages], tokenize=False, **options)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        self.hf.save_pretrained(folder)
+        save_tokenizer(self.hf, folder)
 
     def _decode(self, ids: Any, skip_special_tokens: bool) -> str:
         ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
@@ -125,46 +121,3 @@ def common_length(first: Any, second: Any) -> int:
 def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
     """Parquet gives every dict the keys of all the others, set to None, and templates test for keys."""
     return {key: value for key, value in values.items() if value is not None}
-
-
-@contextlib.contextmanager
-def loading(what: str, path: str | os.PathLike[str]) -> Iterator[None]:
-    """Keeps transformers quiet while it loads from `path`, and reports a failure as the user's to mend."""
-    from transformers.utils import logging
-
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    except (OSError, ValueError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UsageError(f"Cannot load {what} from {os.fspath(path)}: {cause}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
-
-
-def _load_hf(path: str) -> Any:
-    import transformers
-
-    if Path(path).is_file():
-        return _load_sentencepiece(path)
-    files = {file.name for file in Path(path).glob("*")}
-    if {"vocab.json", "merges.txt"} <= files and not files & {"config.json", "tokenizer_config.json"}:
-        return transformers.GPT2Tokenizer.from_pretrained(path)
-    return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-
-
-def _load_sentencepiece(path: str) -> Any:
-    import sentencepiece
-    from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
-
-    try:
-        model = sentencepiece.SentencePieceProcessor(model_file=path)
-    except RuntimeError:
-        raise ValueError("it is not a sentencepiece model. For other tokenizers, name the folder.") from None
-    ids = {"unk": model.unk_id(), "bos": model.bos_id(), "eos": model.eos_id(), "pad": model.pad_id()}
-    special = {f"{name}_token": model.id_to_piece(token) for name, token in ids.items() if token >= 0}
-    return SentencePieceBackend(vocab_file=path, special_tokens_pattern="none", **special)

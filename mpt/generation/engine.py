@@ -39,8 +39,7 @@ class Engine:
         self.scheduler = Scheduler(self.cache, config.max_batch)
         use_graphs = config.cuda_graphs and on_gpu and model.kernels == "triton"
         self.decoder = Decoder(model, self.cache, partial(CudaGraphs, model.layout.device) if use_graphs else None)
-        tokenizer_eos = () if tokenizer is None or tokenizer.eos_id is None else (tokenizer.eos_id,)
-        self.eos_ids = frozenset((*model.config.eos_ids, *tokenizer_eos))
+        self.eos_ids = frozenset((*model.config.eos_ids, *(tokenizer.end_ids if tokenizer else ())))
         self._has_newcomers = False
         self._packed: dict[torch.Tensor, torch.Tensor] = {}
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from mpt.data.tokenizer import Chat, Tokenizer, loading
+from mpt.data.tokenizer import Chat, Tokenizer
+from mpt.data.tokenizer_files import loading
 from mpt.errors import UsageError
 
 _BATCH_TOKENS = 8192

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpt.data.prompts import Prompt
+from mpt.data.tokenizer import Chat
 from mpt.plugins import load_callable
 from mpt.rollout.reward_call import Columns, RewardCall
 from mpt.rollout.reward_config import RewardConfig
@@ -21,6 +22,12 @@ class Completion:
     ids: Sequence[int]
     text: str
     finish_reason: str
+    turns: Chat | None = None
+    """An episode's sampled text as assistant messages, and what was appended between them. None is a single turn."""
+
+    @property
+    def messages(self) -> Chat:
+        return self.turns or [{"role": "assistant", "content": self.text}]
 
 
 @dataclass

@@ -44,6 +44,7 @@ class ModelLoader:
         if not layout.placement:
             self._check_fits(self.origin)
         self.tokenizer = Tokenizer.load(self.origin.path)
+        self.tokenizer.hf.chat_template = read_chat_template(config.data) or self.tokenizer.hf.chat_template
         self._imported = PeftAdapter(config.lora.path, self.origin) if config.lora.path else None
         self._plan(self.origin)
         self._trained: dict[str, Role] = {}
@@ -117,7 +118,6 @@ class ModelLoader:
             computed = torch.float32 if role.model.adapter else self.options["dtype"]
             config.dtype = torch.promote_types(self._stored_dtype(origin), computed)
             origin.save_configs(folder / name, config)
-        self.tokenizer.hf.chat_template = read_chat_template(self.config.data) or self.tokenizer.hf.chat_template
         self.tokenizer.save(folder / "tokenizer")
 
     def _check_fits(self, origin: Pretrained) -> None:

@@ -15,6 +15,7 @@ from mpt.rollout.rewards import Scores
 from mpt.rollout.scorer import Scorer, WeightedFunction
 from mpt.rollout.stream import RolloutStream
 from mpt.training.console import Console
+from mpt.training.continuity import require_same_data
 from mpt.training.loader import ModelLoader
 from mpt.training.metrics import Metrics, Stopwatch, means
 from mpt.training.output import Output, json_line
@@ -84,6 +85,14 @@ class SampleSource:
         sets = {f"data.eval.{name}".strip("."): prompts for name, prompts in self.evaluator.sets.items()}
         prints = {key: prompts.fingerprint for key, prompts in ({"data.train": self.prompts} | sets).items()}
         return prints | ({"reward.model": self.scorer.fingerprint} if self.scorer.fingerprint else {})
+
+    def state(self) -> dict[str, Any]:
+        return {"data": self.fingerprints, "data_position": self.stream.position}
+
+    def restore(self, state: dict[str, Any], is_resume: bool) -> None:
+        require_same_data(state["data"], self.fingerprints, is_resume)
+        self.stream.restore(state["data_position"], [])
+        self.collector.version = None
 
     def draw(self, step: int, stopwatch: Stopwatch) -> tuple[list[Sample], Batches]:
         """This replica's samples to train on, and all that was generated to find them."""

@@ -22,7 +22,7 @@ from mpt.rollout.interface import RolloutEngine
 from mpt.seeds import derive_seed
 from mpt.training.checkpoint import Checkpoint
 from mpt.training.console import is_milestone
-from mpt.training.continuity import require_same_data, require_same_reference
+from mpt.training.continuity import require_same_reference
 from mpt.training.learner import Objective
 from mpt.training.loop import Trainer
 from mpt.training.metrics import Metrics, means
@@ -153,8 +153,7 @@ class RLTrainer(Trainer[RLConfig]):
     def job_state(self) -> dict[str, Any]:
         if not self.source:
             return {}
-        position = {"data": self.source.fingerprints, "data_position": self.source.stream.position}
-        return position | {"reference": self._reference_print, **self.estimator.state()}
+        return self.source.state() | {"reference": self._reference_print, **self.estimator.state()}
 
     def rank_state(self) -> Any:
         return self.source.stream.unfinished() if self.source else None
@@ -162,10 +161,8 @@ class RLTrainer(Trainer[RLConfig]):
     def restore_job(self, state: dict[str, Any], is_resume: bool) -> None:
         if not self.source:
             return
-        require_same_data(state["data"], self.source.fingerprints, is_resume)
+        self.source.restore(state, is_resume)
         require_same_reference(state.get("reference"), self._reference_print, is_resume, self.config.reference.path)
-        self.source.stream.restore(state["data_position"], [])
-        self.source.collector.version = None
         self.estimator.restore(state)
 
     def restore_ranks(self, checkpoint: Checkpoint) -> None:
