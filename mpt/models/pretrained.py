@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from mpt.parallel.weights import RandomWeights, WeightSource
 WEIGHTS_FILE = "model.safetensors"
 WEIGHT_FILES = (WEIGHTS_FILE, "pytorch_model.bin")
 INDEX_FILE = "model.safetensors.index.json"
+SPECIAL_ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def is_supported(path: str) -> bool:
@@ -44,13 +46,24 @@ class Pretrained:
         self.hf_config = AutoConfig.for_model(model_type, **fields)
         self.generation_config = read_json(self.path, "generation_config.json", required=False)
         eos = self.generation_config.get("eos_token_id", fields.get("eos_token_id"))
-        eos_ids = (eos,) if isinstance(eos, int) else tuple(eos or ())
-        self.config = replace(self.family.read_config(self.hf_config), eos_ids=eos_ids)
+        self.config = replace(self.family.read_config(self.hf_config), eos_ids=_as_ids(eos))
 
-    def save_configs(self, folder: Path, hf_config: Any = None) -> None:
+    def save_configs(self, folder: Path, hf_config: Any = None, end_ids: Set[int] = frozenset()) -> None:
+        """The saved model stops generating at `end_ids`, as well as at its own EOS tokens."""
         (hf_config or self.hf_config).save_pretrained(folder)
-        if self.generation_config:
-            (folder / "generation_config.json").write_text(json.dumps(self.generation_config, indent=2))
+        if generation_config := self._generation_config_with(end_ids):
+            (folder / "generation_config.json").write_text(json.dumps(generation_config, indent=2))
+
+    def _generation_config_with(self, end_ids: Set[int]) -> dict[str, Any]:
+        # Without the file, transformers takes the special tokens from config.json.
+        special_ids = {key: getattr(self.hf_config, key, None) for key in SPECIAL_ID_FIELDS}
+        fields = dict(self.generation_config or special_ids)
+        if end_ids <= set(_as_ids(fields.get("eos_token_id"))):
+            return self.generation_config
+        fields["eos_token_id"] = list(dict.fromkeys((*self.config.eos_ids, *sorted(end_ids))))
+        # This mark lets transformers 4 rebuild the settings from config.json.
+        fields.pop("_from_model_config", None)
+        return fields
 
     @functools.cached_property
     def files(self) -> TensorFiles:
@@ -102,3 +115,7 @@ def whole_shapes(config: GPTConfig, scores: int = 0, adapter: Adapter | None = N
     if adapter:
         add_adapter(model, adapter, RandomWeights())
     return {part.name: part.shape for part in model_parts(model, model.layout.tp)}
+
+
+def _as_ids(field: int | list[int] | None) -> tuple[int, ...]:
+    return (field,) if isinstance(field, int) else tuple(field or ())

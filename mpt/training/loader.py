@@ -117,7 +117,8 @@ class ModelLoader:
             # Even then an adapter's product is too small to survive being added in 16 bits.
             computed = torch.float32 if role.model.adapter else self.options["dtype"]
             config.dtype = torch.promote_types(self._stored_dtype(origin), computed)
-            origin.save_configs(folder / name, config)
+            end_ids = self.tokenizer.end_ids if role.model.has_vocabulary else set()
+            origin.save_configs(folder / name, config, end_ids)
         self.tokenizer.save(folder / "tokenizer")
 
     def _check_fits(self, origin: Pretrained) -> None:
