@@ -12,6 +12,7 @@ from typing import Any
 from mpt.errors import UsageError, require
 from mpt.training.config import FREE_KEYS, RunConfig
 from mpt.training.files import clean_up_after_crash, remove, write_atomically
+from mpt.training.manifest import readable_manifest
 from mpt.training.settings import flat_settings, load_config, to_yaml
 
 HEADER = "# The resolved settings of an mpt run.\n"
@@ -84,6 +85,12 @@ class Output:
     def saved(self) -> list[Path]:
         """The numbered checkpoints, oldest first."""
         return [path for _, path in _numbered(self.checkpoints, "checkpoint_", "")]
+
+    def newest_manifest(self) -> tuple[Path, dict[str, Any]] | None:
+        """The folder and the state of the checkpoint that this run would resume from. Its files are not verified."""
+        manifests = filter(None, map(readable_manifest, [*self.saved(), self.best]))
+        newest = max(manifests, key=lambda manifest: manifest.step, default=None)
+        return (newest.folder, newest.state) if newest else None
 
     def prune(self) -> None:
         for folder in self.saved()[: -self.config.checkpoint.keep] if self.config.checkpoint.keep else ():

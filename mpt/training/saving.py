@@ -15,8 +15,10 @@ from mpt.parallel.layout import Layout
 from mpt.parallel.rendezvous import fresh_store
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import save_shards
-from mpt.training.checkpoint import RANK_STATE, file_facts, write_manifest
+from mpt.training.checkpoint import RANK_STATE
 from mpt.training.files import publish, staging, sync
+from mpt.training.manifest import write_manifest
+from mpt.training.ownership import file_facts
 
 PARTING_SECONDS = 10.0
 """How long a failing rank of several waits for a save in flight, which a dead rank would never complete."""
