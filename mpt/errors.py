@@ -1,11 +1,27 @@
 """The error for mistakes that the user can mend."""
 
 import difflib
+import re
 from collections.abc import Collection
+
+MAX_MESSAGE_CHARACTERS = 4000
+# Control characters but tab and newline, the marks that reverse the direction of text, and lone surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UsageError(ValueError):
     """A wrong key, file or model. The message names the cause, so the command line shows no traceback."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(printable(str(message)))
+
+
+def printable(text: str, limit: int = MAX_MESSAGE_CHARACTERS) -> str:
+    """Text that is safe to show on a terminal: control characters are escaped, and a long text loses its middle."""
+    if len(text) > limit:
+        kept = limit // 3
+        text = f"{text[:kept]} [... {len(text) - 2 * kept:,} characters ...] {text[len(text) - kept :]}"
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def require(condition: object, message: str) -> None:

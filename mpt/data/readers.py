@@ -195,7 +195,7 @@ def _read_parquet(path: str, size: int) -> Iterator[Table]:
         with pyarrow.parquet.ParquetFile(path) as file:
             first = 1
             for batch in file.iter_batches(size) if file.metadata.num_rows > size else [file.read()]:
-                yield Table.from_columns(path, batch.to_pydict(maps_as_pydicts="strict"), first)
+                yield Table.from_arrow(path, batch, first)
                 first += len(batch)
     except pyarrow.ArrowException as error:
         raise UsageError(f"Cannot read {path} as Parquet: {error}") from None
@@ -212,7 +212,7 @@ def _read_hub(name: str, size: int, repo: str, subset: str | None, split: str | 
             "A hub dataset is written owner/name, owner/name:split or owner/name:subset:split."
         ) from None
     for start in range(0, max(1, len(dataset)), size):
-        yield Table.from_columns(name, dataset[start : start + size], start + 1)
+        yield Table.from_dataset(name, dataset, slice(start, min(start + size, len(dataset))))
 
 
 _READERS: dict[str, Callable[[str, int], Iterable[Table]]] = {

@@ -1,11 +1,14 @@
 """Rows in memory, with their origin for error messages."""
 
+import json
 import os
+import sys
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mpt.data.arrow import json_decoder, padding_remover
 from mpt.errors import UsageError
 
 _KNOWN_COLUMNS = ("prompt", "text", "messages", "completion", "chosen", "rejected", "tools", "chat_template_kwargs")
@@ -20,8 +23,8 @@ class Table:
     numbers: Sequence[int]
     """Each row's place in its source, from 1, counted in `unit`."""
     unit: str = "row"
-    pads_objects: bool = False
-    """Arrow gives every object in a column the keys of all the others, set to None."""
+    arrow_types: dict[str, Any] = field(default_factory=dict)
+    """The type of each column that came from Arrow: Parquet, the hub or a `datasets.Dataset`."""
 
     @classmethod
     def from_rows(cls, name: str, numbered_rows: Iterable[tuple[int, Any]], unit: str = "row") -> "Table":
@@ -46,8 +49,42 @@ class Table:
         if isinstance(rows, str | os.PathLike | Mapping) or not isinstance(rows, Iterable) or hasattr(rows, "iloc"):
             kind = type(rows).__name__
             raise UsageError(f"{what.title()} must be a list of strings, chats or dicts, or a Dataset, not {kind}.")
+        name = f"the given {what}"
+        datasets = sys.modules.get("datasets")
+        if datasets and isinstance(rows, datasets.Dataset) and rows.format["type"] is None:
+            return cls.from_dataset(name, rows, slice(0, len(rows)))
         named = ({column: row} if isinstance(row, str | list) else row for row in rows)
-        return cls.from_rows(f"the given {what}", enumerate(named, 1))
+        table = cls.from_rows(name, enumerate(named, 1))
+        if datasets and isinstance(rows, datasets.Dataset | datasets.IterableDataset) and rows.features:
+            table.arrow_types = {each.name: each.type for each in rows.features.arrow_schema}
+        return table
+
+    @classmethod
+    def from_arrow(cls, name: str, batch: Any, first: int = 1) -> "Table":
+        """From an Arrow table or record batch. Values of Arrow's JSON type become Python objects."""
+        table = cls.from_columns(name, batch.to_pydict(maps_as_pydicts="strict"), first)
+        table.arrow_types = {each.name: each.type for each in batch.schema}
+        for column, kind in table.arrow_types.items():
+            if decode := json_decoder(kind, json.loads):
+                values = table.columns[column]
+                try:
+                    for row, value in enumerate(values):
+                        values[row] = decode(value)
+                except ValueError as error:
+                    raise UsageError(f"{table.where(row)}: invalid JSON in the column {column!r} ({error}).") from None
+        return table
+
+    @classmethod
+    def from_dataset(cls, name: str, dataset: Any, rows: slice) -> "Table":
+        """From a slice of a `datasets.Dataset`."""
+        types = {each.name: each.type for each in dataset.features.arrow_schema}
+        # The JSON parser of `datasets` rounds floats wrongly, so those columns are read from the stored text.
+        with_json = [column for column, kind in types.items() if json_decoder(kind, json.loads)]
+        columns = dataset[rows]
+        if with_json:
+            stored = dataset.with_format("arrow", columns=with_json)[rows]
+            columns |= cls.from_arrow(name, stored, rows.start + 1).columns
+        return replace(cls.from_columns(name, columns, rows.start + 1), arrow_types=types)
 
     @classmethod
     def from_columns(cls, name: str, columns: dict[str, list[Any]], first: int = 1) -> "Table":
@@ -58,6 +95,14 @@ class Table:
 
     def where(self, row: int) -> str:
         return f"{self.name}, {self.unit} {self.numbers[row]}"
+
+    def without_padding(self, *names: str) -> "Table":
+        """Arrow gives every object in a column the keys of all the others, set to None. Drops them in these columns."""
+        columns = dict(self.columns)
+        for name in columns.keys() & self.arrow_types.keys() & set(names):
+            if remove := padding_remover(self.arrow_types[name]):
+                columns[name] = list(map(remove, columns[name]))
+        return replace(self, columns=columns)
 
     def renamed(self, wanted: Mapping[str, str]) -> "Table":
         """Applies `data.columns`, and gives the columns that mpt knows their usual spelling."""
@@ -74,13 +119,16 @@ class Table:
             source = find_column(name, self.columns)
             if source is not None and name not in sources and source not in sources.values():
                 sources[name] = source
-        columns = {name: self.columns[source] for name, source in sources.items()}
-        for name, values in self.columns.items():
-            if name not in sources.values():
-                while name in columns:
+        renamed_sources = set(sources.values())
+        for source in self.columns:
+            if source not in renamed_sources:
+                name = source
+                while name in sources:
                     name = f"original_{name}"
-                columns[name] = values
-        return replace(self, columns=columns)
+                sources[name] = source
+        columns = {name: self.columns[source] for name, source in sources.items()}
+        types = {name: self.arrow_types[source] for name, source in sources.items() if source in self.arrow_types}
+        return replace(self, columns=columns, arrow_types=types)
 
 
 def find_column(name: str, columns: Iterable[str]) -> str | None:

@@ -39,6 +39,8 @@ class RewardCall:
             self._arguments = self._bind(_verl_arguments(samples, columns), columns)
         else:
             hooks = {"log_metric": self._log_metric, "log_extra": self._log_extra}
+            if find_column("turns", columns) is not None:  # The data's own column wins.
+                samples = {name: values for name, values in samples.items() if name != "turns"}
             self._arguments = self._bind(samples | hooks | {"trainer_state": SimpleNamespace(**state)}, columns)
 
     def start(self) -> None:
@@ -133,13 +135,18 @@ class RewardCall:
 
 
 def _verl_arguments(samples: Columns, columns: Columns) -> Columns:
-    texts = [text if isinstance(text, str) else text[0]["content"] for text in samples["completions"]]
+    texts = [_sampled_text(turns) for turns in samples["turns"]]
     arguments: Columns = {"solution_str": texts}
     if "ground_truth" not in columns and any(isinstance(cell, Mapping) for cell in columns.get("reward_model", ())):
         arguments["ground_truth"] = [(cell or {}).get("ground_truth") for cell in columns["reward_model"]]
     if find_column("extra_info", columns) is None:  # This column is optional in verl's files.
         arguments["extra_info"] = [{}] * len(texts)
     return arguments
+
+
+def _sampled_text(turns: list[dict[str, Any]]) -> str:
+    """What the policy wrote. The line break keeps the end of one turn from joining the start of the next."""
+    return "\n".join(turn.get("content") or "" for turn in turns if turn["role"] == "assistant")
 
 
 def _private_copy(name: str, argument: Any) -> Any:

@@ -83,10 +83,8 @@ class RewardFunctions:
     def _bind(self, completions: list[Completion], state: dict[str, int]) -> list[RewardCall]:
         samples: Columns = {
             "prompts": [c.prompt.content for c in completions],
-            "completions": [
-                c.text if isinstance(c.prompt.content, str) else [{"role": "assistant", "content": c.text}]
-                for c in completions
-            ],
+            "completions": [c.text if isinstance(c.prompt.content, str) else c.messages for c in completions],
+            "turns": [c.messages for c in completions],
             "completion_ids": [list(map(int, c.ids)) for c in completions],
             "finish_reason": [c.finish_reason for c in completions],
         }
