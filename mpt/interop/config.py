@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from mpt.errors import require, require_at_least, require_choice
+from mpt.models.config import PRECISIONS
 
 
 @dataclass
@@ -22,9 +23,11 @@ class ExportConfig:
     source: str | None = None
     """An mpt checkpoint, a Hugging Face folder or hub id, or a folder of Megatron weights."""
     output: str | None = None
-    """The folder to write: a new or empty one, or an earlier export, which is replaced."""
+    """The folder to write: a new or empty one, or an earlier export. Files that you added or edited stay."""
     format: str = "hf"
     """hf, or megatron for the names and layout of megatron-core's GPTModel."""
+    dtype: str = "auto"
+    """fp32, bf16, fp16, or auto: the source's type, but fp32 if that would lose 10% of an mpt checkpoint's update."""
     role: str | None = None
     """Which of an mpt checkpoint's models, such as critic; null is the job's main one."""
     base: str | None = None
@@ -38,4 +41,5 @@ class ExportConfig:
     def __post_init__(self) -> None:
         require(self.source and self.output, "Set source to what is to be exported, and output to a new folder.")
         require_choice("format", self.format, ("hf", "megatron"))
+        require_choice("dtype", self.dtype, PRECISIONS)
         require(self.format == "megatron" or self.megatron == MegatronConfig(), "megatron.* needs format=megatron.")

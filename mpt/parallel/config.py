@@ -45,7 +45,7 @@ class OptimConfig:
     min_lr_ratio: float = 0.0
     """That floor, as a share of the peak rate."""
     implementation: str = "torch"
-    """Whose fused AdamW kernel makes the update: torch or apex."""
+    """Whose fused AdamW kernel makes the update: torch, or apex, which has never run on a GPU."""
 
     def __post_init__(self) -> None:
         require_at_least(0, "optim", self, "lr", "beta1", "beta2", "weight_decay", "warmup_steps", "min_lr_ratio")

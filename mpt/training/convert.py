@@ -1,9 +1,9 @@
 """`mpt export`: from an mpt checkpoint, a Hugging Face model or Megatron weights, to either of the last two."""
 
+import copy
 import json
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -15,15 +15,26 @@ from mpt.models.export import MergedWeights, WholeWeights, export_model
 from mpt.models.pretrained import Pretrained, whole_shapes
 from mpt.parallel.weights import StoredShards
 from mpt.training.checkpoint import MANIFEST, Checkpoint
-from mpt.training.export import SavedModel, export_checkpoint
-from mpt.training.files import publish, staging, sync, write_atomically
+from mpt.training.export import EXPORT_MARK, export_checkpoint, publish_export
+from mpt.training.export_dtype import choose_dtype
+from mpt.training.ownership import RECEIPT, Receipt, is_plain_file, require_apart, set_aside
+from mpt.training.runtime import DTYPES
+from mpt.training.saved_model import SavedModel
 
-RECEIPT = "mpt_export.json"
-Model = tuple[WholeWeights, Pretrained, torch.dtype, Tokenizer]
+NAMES_RECEIPT = "mpt_export.json"
+"""mpt 0.1 marked its exports with this list of names. It has no checksums, so it cannot tell an edited file."""
+
+
+class Model(NamedTuple):
+    weights: WholeWeights
+    origin: Pretrained
+    dtype: torch.dtype
+    tokenizer: Tokenizer
+    report: str | None = None
 
 
 def convert(config: ExportConfig) -> Path:
-    """Returns the output folder, which appears only once it is complete."""
+    """Returns the output folder, which changes only once the new export is complete."""
     source, target = (Path(str(path)).expanduser() for path in (config.source, config.output))
     target = target.resolve()
     is_checkpoint, is_megatron = (source / MANIFEST).is_file(), holds_megatron(source)
@@ -36,44 +47,48 @@ def convert(config: ExportConfig) -> Path:
         not (source / "checkpoints").is_dir(),
         f"source={source} is a whole run. Name one of the folders in {source / 'checkpoints'}.",
     )
-    _check_replaceable(target, source)
+    require_apart([target], {"source": source, "architecture": config.architecture, "tokenizer": config.tokenizer})
+    _check_output(target)
     if is_checkpoint:
         Checkpoint(source).check_files()
-    folder = staging(target)
-    shutil.rmtree(folder, ignore_errors=True)
-    try:
-        if is_checkpoint and config.format == "hf":
-            export_checkpoint(source, folder, config.role, config.base)
-        else:
-            read = _read_checkpoint if is_checkpoint else _read_megatron if is_megatron else _read_pretrained
-            _write(read(source, config), config, folder)
-        write_atomically(folder / RECEIPT, json.dumps(sorted(_listing(folder)), indent=1))
-        _check_replaceable(target, source)
-        publish(target)
-    finally:
-        for leftover in (folder, staging(folder)):
-            shutil.rmtree(leftover, ignore_errors=True)
+    if is_checkpoint and config.format == "hf":
+        lines = export_checkpoint(source, target, config.role, config.base, config.dtype)
+    else:
+        read = _read_checkpoint if is_checkpoint else _read_megatron if is_megatron else _read_pretrained
+        model = read(source, config)
+        lines = publish_export(target, lambda folder: _write(model, config, folder))
+    for line in lines + _retire_names_receipt(target):
+        print(line)
     return target
 
 
-def _listing(folder: Path) -> Iterator[str]:
-    return (str(path.relative_to(folder)) for path in folder.rglob("*") if path != folder / RECEIPT)
-
-
-def _check_replaceable(target: Path, source: Path) -> None:
+def _check_output(target: Path) -> None:
+    """A folder that holds files and no export is more likely a typo, or someone's model."""
     require(not target.is_file(), f"output={target} is a file, not a folder.")
-    require(not source.resolve().is_relative_to(target), f"output={target} holds the source. Choose another output.")
-    try:
-        written = json.loads((target / RECEIPT).read_bytes())
-    except (OSError, ValueError):
-        written = []
-    foreign = next((name for name in _listing(target) if name not in written), None)
+    is_export = (target / RECEIPT).is_file() and Receipt.read(target).source in (EXPORT_MARK, None)
+    if is_export or (target / NAMES_RECEIPT).is_file():
+        return
+    foreign = max((path.name for path in target.glob("*")), default=None)
     require(not foreign, f"output={target} holds {foreign}, which mpt export did not write. Choose another output.")
+
+
+def _retire_names_receipt(target: Path) -> list[str]:
+    """Renames what is left of an export by mpt 0.1, which a reader would take for a part of the new one."""
+    try:
+        names = set(json.loads((target / NAMES_RECEIPT).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return []
+    stale = names - Receipt.read(target).files.keys()
+    notes = [set_aside(target / name) for name in sorted(map(str, stale)) if is_plain_file(target, name)]
+    (target / NAMES_RECEIPT).unlink()
+    return notes
 
 
 def _read_checkpoint(source: Path, config: ExportConfig) -> Model:
     saved = SavedModel(source, config.role, config.base)
-    return saved.weights, saved.origin, saved.origin.hf_config.dtype, Tokenizer.load(source / "tokenizer")
+    require_apart([Path(str(config.output)).expanduser()], saved.inputs)
+    chosen = choose_dtype(saved, config.dtype)
+    return Model(saved.weights, saved.origin, chosen.dtype, Tokenizer.load(source / "tokenizer"), chosen.report)
 
 
 def _read_pretrained(source: Path, config: ExportConfig) -> Model:
@@ -82,7 +97,7 @@ def _read_pretrained(source: Path, config: ExportConfig) -> Model:
     check_expressible(origin)
     shapes = whole_shapes(origin.config, origin.scores)
     weights = MergedWeights(shapes, StoredShards(()), origin.weights(origin.scores), None)
-    return weights, origin, origin.dtype, Tokenizer.load(source)
+    return Model(weights, origin, DTYPES.get(config.dtype, origin.dtype), Tokenizer.load(source))
 
 
 def _read_megatron(source: Path, config: ExportConfig) -> Model:
@@ -98,17 +113,17 @@ def _read_megatron(source: Path, config: ExportConfig) -> Model:
         f"The tokenizer has {tokenizer.vocab_size} tokens, but architecture={origin.path} has vocab_size={rows}.",
     )
     weights = MegatronWeights(source, origin)
-    return weights, origin, weights.dtype, tokenizer
+    return Model(weights, origin, DTYPES.get(config.dtype, weights.dtype), tokenizer)
 
 
-def _write(model: Model, config: ExportConfig, folder: Path) -> None:
-    weights, origin, dtype, tokenizer = model
-    folder.mkdir(parents=True)
+def _write(model: Model, config: ExportConfig, folder: Path) -> list[str]:
+    folder.mkdir()
     if config.format == "hf":
-        export_model(weights, origin, dtype, folder)
+        export_model(model.weights, model.origin, model.dtype, folder)
     else:
-        write_megatron(weights, origin, dtype, config.megatron, folder)
-        origin.save_configs(folder)
-    tokenizer.save(folder)
-    for path in folder.rglob("*"):
-        sync(path)
+        write_megatron(model.weights, model.origin, model.dtype, config.megatron, folder)
+        hf_config = copy.deepcopy(model.origin.hf_config)
+        hf_config.dtype = model.dtype
+        model.origin.save_configs(folder, hf_config)
+    model.tokenizer.save(folder)
+    return [model.report] if model.report else []

@@ -1,53 +1,57 @@
 """Turns a checkpoint into a Hugging Face folder, on one CPU."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from mpt.data.tokenizer import Tokenizer
-from mpt.errors import require_choice
-from mpt.models.export import MergedWeights, export_model
+from mpt.models.export import export_model
 from mpt.models.peft_format import export_adapter
-from mpt.models.pretrained import Pretrained, whole_shapes
-from mpt.training.checkpoint import Checkpoint
-from mpt.training.files import publish, staging, sync
-from mpt.training.frozen import FrozenBase
+from mpt.training.export_dtype import choose_dtype
+from mpt.training.files import staging
+from mpt.training.ownership import publish_into, require_apart
+from mpt.training.saved_model import SavedModel
 
 ADAPTER_FOLDER = "adapter"
+EXPORT_MARK = "mpt export"
+"""The source in the receipt of such an export, which tells it from a run's final model."""
 NEW_PAD_TOKEN = "<|pad|>"
 
 
-class SavedModel:
-    """One of a checkpoint's models; by default the job's main one. `base` is for a frozen base that has moved."""
-
-    def __init__(self, source: Path, role: str | None = None, base: str | None = None) -> None:
-        checkpoint = Checkpoint(source)
-        roles = checkpoint.state["optimizers"]
-        role = role or next(iter(roles))
-        require_choice("role", role, roles)
-        self.origin, self.base = Pretrained(source / role), FrozenBase.from_json(roles[role].get("base"))
-        trained, config = checkpoint.tensors(f"{role}.weight"), self.origin.config
-        if self.origin.hf_config.architectures == [self.origin.family.causal_lm_class]:
-            trained.shapes.pop("score.weight", None)  # An actor's value head.
-        self.scores = trained.shapes.get("score.weight", (0,))[0]
-        frozen = self.base.weights(config, self.scores, base) if self.base else trained
-        adapter = self.base.adapter if self.base else None
-        self.weights = MergedWeights(whole_shapes(config, self.scores), trained, frozen, adapter)
+def export_checkpoint(
+    source: Path, target: Path, role: str | None = None, base: str | None = None, dtype: str = "auto"
+) -> list[str]:
+    """Like `write_export`, into a folder that may hold an earlier export and other files. Returns lines to print."""
+    require_apart([target], {"source": source, **SavedModel(source, role, base).inputs})
+    return publish_export(target, lambda folder: [write_export(source, folder, role, base, dtype)])
 
 
-def export_checkpoint(source: Path, target: Path, role: str | None = None, base: str | None = None) -> None:
-    """Replaces `target` once the new folder is complete. `role` and `base` are `SavedModel`'s."""
-    saved, folder = SavedModel(source, role, base), staging(target)
-    origin = saved.origin
-    shutil.rmtree(folder, ignore_errors=True)
+def write_export(
+    source: Path, folder: Path, role: str | None = None, base: str | None = None, dtype: str = "auto"
+) -> str:
+    """Writes a new folder, and returns a sentence on its type. `role` and `base` are `SavedModel`'s."""
+    saved = SavedModel(source, role, base)
+    origin, chosen = saved.origin, choose_dtype(saved, dtype)
     shutil.copytree(source / "tokenizer", folder)
     pad_id = _prepare_padding(folder, origin.config.eos_ids) if saved.scores else None
-    export_model(saved.weights, origin, origin.hf_config.dtype, folder, pad_id)
+    export_model(saved.weights, origin, chosen.dtype, folder, pad_id)
     if saved.base and saved.base.adapter:
-        adapted = base or saved.base.path
+        adapted = str(saved.base_path)
         export_adapter(saved.weights.trained, saved.base.adapter, origin, adapted, folder / ADAPTER_FOLDER)
-    for path in folder.rglob("*"):
-        sync(path)
-    publish(target)
+    return chosen.report
+
+
+def publish_export(target: Path, write: Callable[[Path], list[str]]) -> list[str]:
+    """Lets `write` make a new folder, and moves its files into `target` once all are there. Returns lines to print."""
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    folder = staging(target.with_name(f"{target.name}.mpt-export"))
+    # An export that was killed leaves this folder behind.
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        return write(folder) + publish_into(target, folder, EXPORT_MARK)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _prepare_padding(folder: Path, eos_ids: tuple[int, ...]) -> int:

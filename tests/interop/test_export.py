@@ -1,5 +1,6 @@
 """`mpt export` on the checkpoints of a real run."""
 
+import json
 import os
 
 import pytest
@@ -11,6 +12,8 @@ from mpt import PPOTrainer
 from mpt.cli.main import build_app
 from mpt.errors import UsageError
 from mpt.training.checkpoint import Checkpoint
+from mpt.training.export import export_checkpoint
+from mpt.training.ownership import RECEIPT
 from tests.interop.test_megatron import export, read_tensors
 from tests.tiny import ppo_config, ppo_settings
 
@@ -50,22 +53,87 @@ def test_a_checkpoint_survives_the_way_through_megatron(run, checkpoint, tmp_pat
     torch.testing.assert_close(back, read_tensors(run / "output" / "hf"), rtol=0, atol=0)
 
 
-def test_only_an_earlier_export_is_replaced(run, checkpoint, tmp_path):
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def add_own_files(folder):
+    (folder / ".git").mkdir()
+    own = {"README.md": b"mine", "model.gguf": b"quantized", ".git/HEAD": b"ref"}
+    for name, content in own.items():
+        (folder / name).write_bytes(content)
+    return own
+
+
+def test_an_earlier_export_is_replaced_around_the_users_files(checkpoint, tmp_path, capsys):
     output = export(checkpoint, tmp_path / "out", format="megatron")
-    with pytest.raises(UsageError, match="holds the source"):
-        export(output, output)
+    own = add_own_files(output)
+    (output / "config.json").write_bytes(b"edited")
     export(checkpoint, output)
-    assert not list(output.glob("megatron*"))
-    (output / "notes.txt").write_text("mine")
-    before = read_tensors(output)
-    for target in (output, output / "notes.txt", run / "actor", run / "output" / "hf", checkpoint / "actor"):
+    assert "config.json.kept" in capsys.readouterr().out
+    fresh = contents(export(checkpoint, tmp_path / "fresh"))
+    assert contents(output) == fresh | own | {"config.json.kept": b"edited"}
+
+
+def test_export_checkpoint_keeps_the_users_files(checkpoint, tmp_path):
+    own = add_own_files(tmp_path)
+    export_checkpoint(checkpoint, tmp_path)
+    assert own.items() < contents(tmp_path).items()
+
+
+def test_an_export_that_lists_only_names_loses_nothing(checkpoint, tmp_path):
+    output = export(checkpoint, tmp_path / "out", format="megatron")
+    (output / RECEIPT).unlink()
+    before = contents(output)
+    (output / "mpt_export.json").write_text(json.dumps([*before, "../outside"]))
+    (tmp_path / "outside").touch()
+    after = contents(export(checkpoint, output))
+    assert set(before.values()) <= set(after.values())
+    live = {name: content for name, content in after.items() if not name.endswith(".kept")}
+    assert live == contents(export(checkpoint, tmp_path / "fresh"))
+    assert (tmp_path / "outside").exists()
+
+
+def test_other_folders_are_refused(run, checkpoint):
+    before = contents(run)
+    for target in (run / "prompts.jsonl", run / "reference", checkpoint / "actor"):
         with pytest.raises(UsageError, match=f"output={target} (holds .* did not write|is a file)"):
             export(checkpoint, target, role="critic")
-    assert (output / "notes.txt").read_text() == "mine"
-    (output / "notes.txt").unlink()
+    assert contents(run) == before
+
+
+def test_an_input_is_never_the_output(checkpoint, tmp_path):
+    megatron = export(checkpoint, tmp_path / "megatron", format="megatron")
+    earlier = export(checkpoint, tmp_path / "hf")
+    (tmp_path / "link").symlink_to(earlier)
+    before = contents(tmp_path)
+    for key in ("architecture", "tokenizer"):
+        with pytest.raises(UsageError, match=f"{key}=.* is an input"):
+            export(megatron, tmp_path / "link", **{key: earlier})
+    with pytest.raises(UsageError, match=r"source=.* is an input"):
+        export(earlier, earlier, format="megatron")
+    with pytest.raises(UsageError, match=r"source=.* is an input"):
+        export_checkpoint(checkpoint, checkpoint.parent)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("format", ["hf", "megatron"])
+def test_the_model_that_a_run_started_from_is_never_the_output(format, checkpoint, tmp_path):
+    start = export(checkpoint, tmp_path / "start")
+    trainer = PPOTrainer(ppo_config(ppo_settings(tmp_path), model__path=str(start), lora__rank=2))
+    trainer.save_checkpoint(tmp_path / "adapted")
+    before = contents(start)
+    with pytest.raises(UsageError, match=r"base=.* is an input"):
+        export(tmp_path / "adapted", start, format=format)
+    assert contents(start) == before
+
+
+def test_a_failed_export_changes_nothing(checkpoint, tmp_path):
+    output = export(checkpoint, tmp_path / "out")
+    before = contents(output)
     with pytest.raises(UsageError, match="no score head"):
         export(checkpoint, output, role="critic", format="megatron")
-    torch.testing.assert_close(read_tensors(output), before, rtol=0, atol=0)
+    assert contents(output) == before
     assert os.listdir(tmp_path) == ["out"]
 
 
@@ -77,6 +145,7 @@ def test_only_an_earlier_export_is_replaced(run, checkpoint, tmp_path):
         ("actor", {"role": "critic"}, "need an mpt checkpoint"),
         ("actor", {"tokenizer": "x"}, "holds none"),
         ("actor", {"format": "onnx"}, "format=onnx"),
+        ("actor", {"dtype": "int8"}, "dtype=int8"),
         ("actor", {"megatron.spec": "local"}, "needs format=megatron"),
         ("absent", {}, "neither a folder"),
         ("output/checkpoints/checkpoint_1", {"role": "judge"}, "role=judge is not one of: actor, critic"),
