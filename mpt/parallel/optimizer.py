@@ -75,6 +75,8 @@ class ShardedAdam:
         self._unique_gradients = [view for view, part in owned if len(view) and part.is_original(layout, tied)]
         self.scales_loss = getattr(model, "dtype", None) == torch.float16
         self.counters = Counters(loss_scale=INITIAL_FP16_SCALE if self.scales_loss else 1.0)
+        self.writes_begun = 0
+        """Counts each change to the weights or moments before it starts, so an unchanged count means intact state."""
         self._awaited: list[int] = []
         self._reductions: list[dist.Work] = []
         # Hooks on these nodes also fire for a gradient that went straight into `main_grad`.
@@ -126,6 +128,7 @@ class ShardedAdam:
             yield from bucket.owned_shards(part, kind)
 
     def load(self, kind: str, source: WeightSource) -> None:
+        self.writes_begun += 1
         for bucket in self.buckets:
             for part in bucket.parts:
                 for shard in bucket.owned_shards(part, kind):
@@ -151,6 +154,7 @@ class ShardedAdam:
             self._reductions.append(self.layout.dp.start_sum_scatter(bucket.gradients, bucket.state["gradient"])[1])
 
     def _apply(self, lr: float, norm: float) -> None:
+        self.writes_begun += 1
         config = self.config
         divisor = self.counters.loss_scale * max(1.0, norm / (config.clip_norm or math.inf))
         for decay in (True, False):
