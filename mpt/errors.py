@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Collection
 
+from mpt.credentials import hide_credentials
+
 MAX_MESSAGE_CHARACTERS = 4000
 # Control characters but tab and newline, the marks that reverse the direction of text, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -17,10 +19,14 @@ class UsageError(ValueError):
 
 
 def printable(text: str, limit: int = MAX_MESSAGE_CHARACTERS) -> str:
-    """Text that is safe to show on a terminal: control characters are escaped, and a long text loses its middle."""
+    """Text that is safe to show: credentials are hidden, control characters escaped, and a long middle left out."""
     if len(text) > limit:
         kept = limit // 3
-        text = f"{text[:kept]} [... {len(text) - 2 * kept:,} characters ...] {text[len(text) - kept :]}"
+        # Hidden before the cut, which could leave a part of a credential that is no longer recognised.
+        start, end = hide_credentials(text[:limit])[:kept], hide_credentials(text[-limit:])[-kept:]
+        text = f"{start} [... {len(text) - 2 * kept:,} characters ...] {end}"
+    else:
+        text = hide_credentials(text)
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -50,5 +56,5 @@ def require_default(section: str, config: object, *names: str, when: str) -> Non
 
 def suggestion(word: str, known: Collection[str]) -> str:
     """A sentence that offers the nearest known word, or nothing."""
-    nearest = difflib.get_close_matches(word, known, n=1)
+    nearest = difflib.get_close_matches(word[:200], known, n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""

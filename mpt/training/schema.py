@@ -1,14 +1,24 @@
 """The keys of a config class, with their defaults and meanings, read from the dataclasses themselves."""
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import inspect
 import itertools
 import json
+import numbers
+import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+from mpt.errors import UsageError, require
+
+_TRUTH = {"true": True, "yes": True, "y": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "n": False, "off": False, "0": False}
+_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_EXPECTED |= {list: "a list", Sequence: "a list", dict: "a mapping"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +37,11 @@ class Key:
 
     @property
     def holds_text(self) -> bool:
-        return self.is_text or self.field.type in (list[str], list[str] | None, dict[str, str])
+        return self.is_text or self.field.type in (list[str], list[str] | None, Sequence[str], dict[str, str])
+
+    @property
+    def holds_integers(self) -> bool:
+        return self.field.type in (int, int | None, list[int], Sequence[int])
 
     @property
     def is_optional(self) -> bool:
@@ -41,6 +55,59 @@ class Key:
     @property
     def meaning(self) -> str:
         return _field_docstrings(self.section)[self.field.name]
+
+    def convert(self, name: str, value: Any) -> Any:
+        """A new copy of the value, of this key's type."""
+        require(value is not None or self.is_optional, f"{name} needs a value.")
+        return _converted(name, value, self.field.type)
+
+
+def _converted(name: str, value: Any, kind: Any) -> Any:
+    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        if value is None and type(None) in arguments:
+            return None
+        *others, last = (each for each in arguments if each is not type(None))
+        for each in others:
+            with contextlib.suppress(UsageError):
+                return _converted(name, value, each)
+        return _converted(name, value, last)
+    if origin in (list, Sequence):
+        require(not isinstance(value, str), f"{name} is a list: write [{value!r}].")
+        if isinstance(value, list):
+            return [_converted(name, item, arguments[0]) for item in value]
+    elif origin is dict:
+        if isinstance(value, dict):
+            name_kind, item_kind = arguments
+            return {_converted(name, key, name_kind): _converted(name, item, item_kind) for key, item in value.items()}
+    elif origin is Any:
+        if isinstance(value, list | dict):
+            return _converted(name, value, list[Any] if isinstance(value, list) else dict[Any, Any])
+        if value is None or isinstance(value, str | bool):
+            return value
+        if isinstance(value, numbers.Real):
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
+    else:
+        with contextlib.suppress(ValueError, KeyError, OverflowError):
+            return _scalar(value, origin)
+    expected = _EXPECTED.get(origin, "text, a number, a list or a mapping")
+    raise UsageError(f"{name} cannot be {value!r:.200}: {name} is {expected}.")
+
+
+def _scalar(value: Any, kind: type) -> Any:
+    if not isinstance(value, str | numbers.Real):
+        raise ValueError
+    if kind is str:
+        return value if isinstance(value, str) else str(value)
+    if kind is bool:
+        return _TRUTH[str(value).lower()]
+    if isinstance(value, bool) or (kind is int and not isinstance(value, str | numbers.Integral)):
+        raise ValueError
+    number = kind(value)
+    # Larger integers overflow the floats and the 64-bit integers that they meet later.
+    if kind is int and abs(number) >= 1 << 64:
+        raise OverflowError
+    return number
 
 
 def schema_keys(schema: type) -> dict[str, Key]:

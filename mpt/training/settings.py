@@ -1,32 +1,34 @@
 """Builds a config from its defaults, then a recipe or file, then `key=value` pairs."""
 
-import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from mpt.errors import UsageError, require, suggestion
+from mpt.nesting import is_nested_deeper
+from mpt.training.config_yaml import MAX_CHARACTERS, MAX_DEPTH, read_yaml, write_yaml
+from mpt.training.environment_text import (
+    EnvironmentText,
+    comparable,
+    escape,
+    expression,
+    map_text,
+    recorded,
+    variables_in,
+)
+from mpt.training.interpolation import Interpolation
 from mpt.training.rl.config import PPOConfig
 from mpt.training.schema import Key, schema_keys
 
 Config = TypeVar("Config")
+Keys = Mapping[str, Key]
 RECIPES = Path(__file__).parents[1] / "recipes"
-
-
-class _AsWritten(yaml.SafeLoader):
-    """Leaves every scalar but null as text, where YAML would read `no` as false and `010` as 8."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [each for each in resolvers if each[0].endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
+_FREE_TEXT = ("chat_template", "chat_template_kwargs", "stop", "prompt", "system", "loss_args", "advantage_args")
+"""The keys whose text may hold a `${` of its own, by their last name."""
+_CLEAR_REFERENCE = re.compile(r"(?<!\\)\$\{(?:oc\.env:[^{}]+|(?P<key>\w+(?:\.\w+)+))\}")
 
 
 def recipe_names() -> list[str]:
@@ -40,14 +42,27 @@ def load_config(
 ) -> Config:
     """`source` is a recipe's name or a YAML file. `overrides` are `key=value` strings, or dotted keys with values."""
     keys = schema_keys(schema)
-    pairs = _read_file(source, keys) if source else []
-    given = _flatten(overrides, keys) if isinstance(overrides, Mapping) else (_parse(each, keys) for each in overrides)
-    pairs += ((key, _map_text(value, _escape)) for key, value in given)
-    config = OmegaConf.structured(schema)
-    for key, value in pairs:
-        _assign(config, key, value, keys)
-    with _reporting("The config"):
-        return OmegaConf.to_object(config)  # type: ignore[return-value]
+    path = _find_file(source) if source else None
+    pairs = _read_file(path, keys) if path else []
+    if isinstance(overrides, Mapping):
+        pairs += [(key, _literal(value, key)) for key, value in _flatten(overrides, keys)]
+    else:
+        pairs += [_parse(override, keys) for override in overrides]
+    tree: dict[str, Any] = {}
+    for key, value in [*((name, _literal(key.default, name)) for name, key in keys.items()), *pairs]:
+        _assign(tree, key, value, keys)
+
+    def convert(key: str, value: Any) -> Any:
+        if key not in keys:
+            return value
+        require(not is_nested_deeper(value, MAX_DEPTH), f"{key} is nested more than {MAX_DEPTH} deep.")
+        return keys[key].convert(key, value)
+
+    values = Interpolation(tree, str(path.resolve().parent) if path else None, convert).expand()
+    try:
+        return _build(schema, values)
+    except UsageError as error:
+        raise UsageError(_naming_variables(str(error), values)) from None
 
 
 def checked_copy(config: Config) -> Config:
@@ -56,96 +71,133 @@ def checked_copy(config: Config) -> Config:
 
 
 def flat_settings(config: Any) -> dict[str, Any]:
-    return dict(_flatten(_fields_of(config), schema_keys(type(config))))
+    """The settings by key, safe to store and to show: no text from the environment, and no password of a URL."""
+    return {key: recorded(value, key) for key, value in _flat_values(config).items()}
+
+
+def comparable_settings(saved: Mapping[str, Any], config: Any) -> dict[str, Any]:
+    """A checkpoint's settings, safe to show. Each equals that of `flat_settings(config)` if it means the same."""
+    current = _flat_values(config)
+    return {key: comparable(value, current.get(key), key) for key, value in saved.items()}
 
 
 def to_yaml(config: Any) -> str:
-    """Text that `load_config` reads back as the same config."""
-    return OmegaConf.to_yaml(_map_text(_fields_of(config), _escape))
+    """Text that `load_config` reads back as the same config, given the same environment."""
+    passwords: dict[str, str] = {}
+    return write_yaml(map_text(_fields_of(config), lambda text: expression(text, passwords)))
+
+
+def _flat_values(config: Any) -> dict[str, Any]:
+    return dict(_flatten(_fields_of(config), schema_keys(type(config))))
 
 
 def _fields_of(config: Any) -> dict[str, Any]:
     return {key: _fields_of(value) if dataclasses.is_dataclass(value) else value for key, value in vars(config).items()}
 
 
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+def _build(schema: Any, values: dict[str, Any]) -> Any:
+    fields = dataclasses.fields(schema)
+    sections = {
+        each.name: _build(each.type, values[each.name]) for each in fields if dataclasses.is_dataclass(each.type)
+    }
+    return schema(**values | sections)
+
+
+def _naming_variables(message: str, values: Any) -> str:
+    """Puts the names of environment variables in place of their values."""
+    for name, text in variables_in(values).items():
+        if text.strip():
+            message = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", f"${{oc.env:{name}}}", message)
+    return message
+
+
+def _literal(value: Any, key: str, depth: int = 0) -> Any:
+    """A Python value in the form of a file's values, so that none of its text is expanded."""
+    require(depth <= MAX_DEPTH, f"{key} is nested more than {MAX_DEPTH} deep.")
+    if isinstance(value, str | os.PathLike):
+        return value if isinstance(value, EnvironmentText) else escape(os.fspath(value))
     if isinstance(value, Mapping):
-        return {_map_text(key, change): _map_text(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_text(item, change) for item in value]
-    return change(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+        return {_literal(name, key): _literal(item, key, depth + 1) for name, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return [_literal(item, key, depth + 1) for item in value]
+    return value
 
 
-def _escape(text: str) -> str:
-    """Only a file's `${...}` are expanded. Elsewhere they belong to a template or a stop string."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+def _find_file(source: str | Path) -> Path:
+    path = RECIPES / f"{source}.yaml" if source in recipe_names() else Path(os.path.expanduser(source))
+    require(os.path.isfile(path), f"{source} is neither a file nor one of the recipes: {', '.join(recipe_names())}.")
+    return path
 
 
-@contextlib.contextmanager
-def _reporting(subject: str) -> Iterator[None]:
+def _read_file(path: Path, keys: Keys) -> list[tuple[str, Any]]:
     try:
-        yield
-    except OmegaConfBaseException as error:
-        raise UsageError(f"{subject}: {str(error).splitlines()[0]}") from None
-    except yaml.reader.ReaderError as error:
-        raise UsageError(f"{subject}: position {error.position} is not UTF-8 text. Save it as UTF-8.") from None
-    except (yaml.YAMLError, OSError) as error:
-        advice = ". Indent with spaces, not tabs, and quote text." if "cannot start any token" in str(error) else ""
-        raise UsageError(f"{subject}: {' '.join(str(error).split())}{advice}") from None
-
-
-def _read_file(source: str | Path, keys: Mapping[str, Key]) -> list[tuple[str, Any]]:
-    path = RECIPES / f"{source}.yaml" if source in recipe_names() else Path(source).expanduser()
-    require(path.is_file(), f"{source} is neither a file nor one of the recipes: {', '.join(recipe_names())}.")
-    with _reporting(str(path)), path.open("rb") as file:
-        content: Any = OmegaConf.to_container(OmegaConf.load(file))
-        written = yaml.load(path.read_bytes(), _AsWritten) or {}
+        with path.open("rb") as file:
+            content = file.read(MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error}") from None
+    written = read_yaml(content, str(path), keep_spelling=True) or {}
     require(isinstance(written, dict), f"{path} must hold keys with values, as in `train: {{steps: 10}}`.")
-    texts, here = dict(_flatten(written, keys)), str(path.resolve().parent)
+    typed = dict(_flatten(read_yaml(content, str(path)) or {}, keys))
     pairs: dict[str, Any] = {}
-    for key, value in _flatten(content, keys):
+    for key, text in _flatten(written, keys):
         require(key not in pairs, f"{path} sets {key} twice.")
-        pairs[key] = texts[key] if _keeps_spelling(key, keys) else value
-    return list(_map_text(pairs, lambda text: text.replace("${here}", here)).items())
+        pairs[key] = text if _keeps_spelling(key, keys) else typed.get(key, text)
+    return list(pairs.items())
 
 
-def _owner(key: str, keys: Mapping[str, Key]) -> str | None:
+def _owner(key: str, keys: Keys) -> str | None:
     """The key itself, or the key of which it is an entry."""
-    return next((known for known in keys if f"{key}.".startswith(f"{known}.")), None)
+    return key if key in keys else next((known for known in keys if key.startswith(f"{known}.")), None)
 
 
-def _keeps_spelling(key: str, keys: Mapping[str, Key]) -> bool:
+def _keeps_spelling(key: str, keys: Keys) -> bool:
     """Whether the key's own type, and not YAML, decides what a value means."""
     owner = _owner(key, keys)
-    return owner is not None and (keys[owner].holds_text or keys[owner].field.type in (int, int | None))
+    return owner is not None and (keys[owner].holds_text or keys[owner].holds_integers)
 
 
-def _flatten(values: Mapping[str, Any], keys: Mapping[str, Key], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(values: Mapping[str, Any], keys: Keys, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         key = f"{prefix}{name}"
-        if any(known.startswith(f"{key}.") for known in keys) and (value is None or isinstance(value, Mapping)):
+        if (value is None or isinstance(value, Mapping)) and any(known.startswith(f"{key}.") for known in keys):
             yield from _flatten(value or {}, keys, f"{key}.")
         else:
             yield key, value
 
 
-def _parse(override: str, keys: Mapping[str, Key]) -> tuple[str, Any]:
+def _parse(override: str, keys: Keys) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     require(equals, f"{override!r} should have the form key=value. A recipe or a file comes first.")
     # An unset shell variable must not make the current folder the output.
     require(text or key in ("prompt", "system"), f"{override} has no value. Give one, or null for none.")
+    value = _parse_value(key, text, keys)
+    if (_owner(key, keys) or "").rpartition(".")[2] in _FREE_TEXT:
+        value = map_text(value, lambda each: _escape_unclear(each, keys))
+    return key, value
+
+
+def _parse_value(key: str, text: str, keys: Keys) -> Any:
     # Text stays as it was typed: YAML would turn 007 into 7, and read a colon as a mapping.
     if key in keys and keys[key].is_text and text != "null":
-        return key, text
-    with _reporting(override):
-        if _keeps_spelling(key, keys):
-            return key, yaml.load(text, _AsWritten)
-        value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index, call-overload]
+        return text
+    if _keeps_spelling(key, keys):
+        return read_yaml(text, key, keep_spelling=True)
+    value = read_yaml(text, key)
     # In a path, " #" starts no comment.
-    return key, text if isinstance(value, str) and text[0] not in "'\"" else value
+    return text if isinstance(value, str) and text[0] not in "'\"" else value
 
 
-def _assign(config: DictConfig, key: str, value: Any, keys: Mapping[str, Key]) -> None:
+def _escape_unclear(text: str, keys: Keys) -> str:
+    """Makes every `${` literal but those of `${oc.env:NAME}` and of a known `${section.key}`."""
+    parts, position = [], 0
+    for match in _CLEAR_REFERENCE.finditer(text):
+        if match["key"] is None or _owner(match["key"], keys):
+            parts += [escape(text[position : match.start()]), match[0]]
+            position = match.end()
+    return "".join([*parts, escape(text[position:])])
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any, keys: Keys) -> None:
     owner = _owner(key, keys)
     if owner is None or (owner != key and not keys[owner].has_entries):
         namesakes = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
@@ -153,11 +205,10 @@ def _assign(config: DictConfig, key: str, value: Any, keys: Mapping[str, Key]) -
         require(key not in sections, f"{key} is a section: set its keys, as in {key}.name=value.")
         hint = suggestion(key, [*keys, *sections]) if len(namesakes) != 1 else f" Did you mean {namesakes[0]}?"
         raise UsageError(f"Unknown key {key}.{hint or ' --help lists the keys.'}")
-    is_list = keys[owner].field.type in (list[str], list[str] | None, list[int])
-    require(not (is_list and isinstance(value, str) and "${" not in value), f"{key} is a list: write [{value!r}].")
-    require(keys[owner].field.type is not bool or type(value) is not int or value in (0, 1), f"{key} is true or false.")
-    require(value is not None or owner != key or keys[key].is_optional, f"{key} needs a value.")
-    with _reporting(f"{key} cannot be {value!r}"):
-        if owner != key and not OmegaConf.is_dict(OmegaConf.select(config, owner)):
-            OmegaConf.update(config, owner, {}, merge=False)
-        OmegaConf.update(config, key, value, merge=False)
+    *parents, name = key.split(".")
+    require(len(parents) < MAX_DEPTH, f"{key} is nested more than {MAX_DEPTH} deep.")
+    for parent in parents:
+        # A copy, because a YAML alias may share the mapping with another key.
+        tree[parent] = dict(tree[parent]) if isinstance(tree.get(parent), dict) else {}
+        tree = tree[parent]
+    tree[name] = value

@@ -2,18 +2,18 @@ import subprocess
 import sys
 
 import pytest
-from omegaconf import OmegaConf
 
 from mpt.data.config import DataConfig
 from mpt.errors import UsageError
 from mpt.rollout.reward_config import RewardConfig
+from mpt.training.settings import load_config
 
 
 def configured(schema, **values):
-    return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values))
+    return load_config(None, values, schema)
 
 
-def test_omegaconf_builds_the_configs():
+def test_sections_are_built_from_values():
     data = configured(DataConfig, train=["a.csv", "b.csv"], eval={"easy": "c.csv"}, columns={"prompt": "q"})
     assert (data.train, data.eval, data.columns) == (["a.csv", "b.csv"], {"easy": "c.csv"}, {"prompt": "q"})
     reward = configured(RewardConfig, function={"a.py:f": 2, "b:g": -0.5}, model_label=1)
