@@ -1,6 +1,7 @@
 """Tiny random models and runs. Biases and norm weights are random too, since their defaults would hide faults."""
 
 import json
+import random
 import string
 import zlib
 
@@ -12,6 +13,8 @@ from mpt import load_config
 
 EOS = 0
 VOCAB = ["<eos>", *string.printable]  # 101 tokens, so the vocabulary is padded and one of two ranks has none.
+# 401 tokens. Each of two or four TP ranks holds some of the prompts' characters, and the last one padding too.
+WIDE_VOCAB = ["<eos>", *random.Random(0).sample([*string.printable, *map(chr, range(0x4E00, 0x4E00 + 300))], 400)]
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<eos>{% endfor %}{{ 'a:' * add_generation_prompt }}"
 )
@@ -74,7 +77,7 @@ def make_model(family="llama", seed=0, labels=0, **fields):
 def save_model(folder, family="llama", seed=0, labels=0, vocab=VOCAB, **fields):
     """Saves `make_model`'s model with its tokenizer, and returns the folder as a string."""
     transformers.utils.logging.disable_progress_bar()
-    make_model(family, seed, labels, **fields).save_pretrained(folder)
+    make_model(family, seed, labels, **{"vocab_size": max(len(vocab), len(VOCAB))} | fields).save_pretrained(folder)
     make_tokenizer(vocab).save_pretrained(folder)
     return str(folder)
 
@@ -84,22 +87,22 @@ def vowel_share(completions, **_):
     return [sum(map(text.lower().count, "aeiou")) / (len(text) + 1) + 0.1 * len(text) for text in texts]
 
 
-def ppo_settings(folder, family="llama", **fields):
+def ppo_settings(folder, family="llama", vocab=VOCAB, **fields):
     """A run with a random value head, a reference unlike the actor, unequal lengths and groups that get split."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS))
     return {
         "output": str(folder / "output"),
-        "model.path": save_model(folder / "actor", family, 0, **fields),
-        "reference.path": save_model(folder / "reference", family, 1, **fields),
-        "critic.path": save_model(folder / "critic", family, 2, labels=1, **fields),
+        "model.path": save_model(folder / "actor", family, 0, vocab=vocab, **fields),
+        "reference.path": save_model(folder / "reference", family, 1, vocab=vocab, **fields),
+        "critic.path": save_model(folder / "critic", family, 2, labels=1, vocab=vocab, **fields),
         "data.train": str(folder / "prompts.jsonl"),
         "reward.function": "tests.tiny:vowel_share",
         "rollout.prompts_per_step": 5,
         "rollout.samples_per_prompt": 3,
         "rollout.max_new_tokens": 9,
         "rollout.temperature": 0.8,
-        "rollout.stop_ids": list(range(1, 14)),
+        "rollout.stop_ids": list(range(1, 14)) if vocab == VOCAB else list(range(1, len(vocab), 8)),
         "algorithm.epochs": 2,
         "algorithm.minibatches": 2,
         "algorithm.loss_args": {"entropy_coef": 0.01},

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpt.algorithms.rounding import is_rounding
+
 
 @dataclass(frozen=True)
 class AdvantageInput:
@@ -76,19 +78,27 @@ def _group_sums(values: Tensor, groups: Tensor) -> Tensor:
 
 
 def _centre(values: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-    """In fp64, so that a group of equal values gives exact zeros and not noise that scaling would enlarge."""
+    """Each value less its group's mean, and the group's size. A group that differs only by rounding gets zeros."""
     size = _group_sums(torch.ones_like(values), groups)
-    return (values - _group_sums(values.double(), groups) / size).float(), size
+    mean = _group_sums(values.double(), groups) / size
+    centred = values - mean
+    deviation = (_group_sums(centred.square(), groups) / size).sqrt()
+    return centred.masked_fill(is_rounding(deviation, mean), 0).float(), size
 
 
 def whiten(values: Tensor, mask: Tensor, sum_over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
-    """Mean 0 and deviation 1 over the unmasked entries of all ranks, of which some may have none."""
+    """Mean 0 and deviation 1 over the unmasked entries of all ranks, of which some may have none.
+
+    Entries that differ only by rounding all become 0.
+    """
     kept = values[mask].double()
     count, total, squares = sum_over_ranks(torch.stack([mask.sum().double(), kept.sum(), kept.square().sum()]))
     if count < 2:
         return values * mask
     mean = total / count
     variance = (squares / count - mean**2).clamp(min=0)
+    if is_rounding(variance.sqrt(), mean):
+        return torch.zeros_like(values)
     return ((values.double() - mean) * (variance + 1e-8).rsqrt()).float() * mask
 
 

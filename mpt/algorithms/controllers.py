@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mpt.algorithms.rounding import is_rounding
+
 
 def adapt_kl_coef(coef: float, kl: float, target: float, samples: int, horizon: float) -> float:
     """Moves the coefficient toward the value at which the KL meets its target."""
@@ -27,5 +29,6 @@ class RunningMoments:
 
     @property
     def deviation(self) -> float:
-        """1 for as long as all values are equal, so that it is safe to divide by."""
-        return math.sqrt(self.squared_deviations / (self.count - 1)) if self.squared_deviations > 0 else 1.0
+        """1 for as long as all values are equal but for rounding, so that it is safe to divide by."""
+        deviation = math.sqrt(self.squared_deviations / max(1, self.count - 1))
+        return 1.0 if is_rounding(deviation, self.mean) else deviation

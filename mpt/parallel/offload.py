@@ -1,6 +1,7 @@
 """Frees tensors' device memory while they are not in use. Views of them stay valid, though their address changes."""
 
 import contextlib
+import threading
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -16,6 +17,9 @@ class Offload:
     def __init__(
         self, kept: Iterable[Tensor] = (), zeroed: Iterable[Tensor] = (), spared: Iterable[Tensor] = ()
     ) -> None:
+        # After a failure, another thread saves the tensors, and must not find them freed.
+        self._lock = threading.RLock()
+        self._is_parked = False
         in_use = {tensor.untyped_storage().data_ptr() for tensor in spared}
         self._entries: list[tuple[Tensor, list[tuple[Tensor, Tensor]]]] = []
         for tensors, keep in ((kept, True), (zeroed, False)):
@@ -28,18 +32,33 @@ class Offload:
                     self._entries.append((whole, list(zip(pieces, hosts, strict=True))))
 
     def park(self) -> None:
-        for whole, pairs in self._entries:
-            for piece, host in pairs:
-                host.copy_(piece, non_blocking=True)
-            whole.untyped_storage().resize_(0)
+        with self._lock:
+            if self._is_parked:
+                return
+            for whole, pairs in self._entries:
+                for piece, host in pairs:
+                    host.copy_(piece, non_blocking=True)
+                whole.untyped_storage().resize_(0)
+            self._is_parked = True
 
     def fetch(self) -> None:
-        for whole, pairs in self._entries:
-            whole.untyped_storage().resize_(len(whole))
-            for piece, host in pairs:
-                piece.copy_(host, non_blocking=True)
-            if not pairs:
-                whole.zero_()
+        with self._lock:
+            if not self._is_parked:
+                return
+            for whole, pairs in self._entries:
+                whole.untyped_storage().resize_(len(whole))
+                for piece, host in pairs:
+                    piece.copy_(host, non_blocking=True)
+                if not pairs:
+                    whole.zero_()
+            self._is_parked = False
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps the tensors on the device for another thread, while calls to `park` wait."""
+        with self._lock:
+            self.fetch()
+            yield
 
     @contextlib.contextmanager
     def parked(self) -> Iterator[None]:

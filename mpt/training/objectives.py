@@ -25,6 +25,10 @@ class PolicyObjective:
     temperature: float
     minibatch: Minibatch
     kl_coef: float = 0.0
+    is_first_update: bool = False
+    """The weights are still the old policy's. This pass then gives the old log-probs too, and every ratio is 1."""
+    is_at_reference: bool = False
+    """The weights are the reference's. This pass then gives its log-probs too, and the KL is 0."""
 
     def __call__(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> LossResult:
         names = ("old_logprobs", "sampler_logprobs", "ref_logprobs", "advantages")
@@ -37,6 +41,10 @@ class PolicyObjective:
 
         def evaluate(shape: Callable[[Tensor], Tensor], logprobs: Tensor, entropy: Tensor, rows: slice) -> Tensor:
             values = {"logprobs": logprobs, "entropy": entropy} | {name: each[rows] for name, each in fixed.items()}
+            if self.is_first_update:
+                values["old_logprobs"] = logprobs.detach()
+            if self.is_at_reference:
+                values["ref_logprobs"] = logprobs.detach()
             shaped: dict[str, Any] = {"ref_logprobs": None} | {name: shape(each) for name, each in values.items()}
             batch = LossInput(
                 **shaped, kl_coef=self.kl_coef, token_count=tokens, sample_count=self.minibatch.sample_count
@@ -56,8 +64,10 @@ class PolicyObjective:
             logprobs, entropy = cast(tuple[Tensor, Tensor], linear_logprobs(*head, **options))
             loss = evaluate(microbatch.grid(), logprobs, entropy, slice(None))
         metrics["entropy"] = entropy.detach().sum() / tokens
-        for name, series in (("kl/old", "old_logprobs"), ("kl/sampler", "sampler_logprobs")):
-            metrics[name] = kl_estimate(fixed[series], logprobs.detach()).sum() / tokens
+        current = logprobs.detach()
+        old = current if self.is_first_update else fixed["old_logprobs"]
+        metrics["kl/old"] = kl_estimate(old, current).sum() / tokens
+        metrics["kl/sampler"] = kl_estimate(fixed["sampler_logprobs"], current).sum() / tokens
         return loss, metrics
 
 
@@ -66,10 +76,13 @@ class ValueObjective:
     clip: float | None
     coef: float
     minibatch: Minibatch
+    is_first_update: bool = False
+    """No value has moved yet, so only rounding could reach the clip."""
 
     def __call__(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> LossResult:
         values = scored_values(model, microbatch, hidden).squeeze(1)
-        errors = value_errors(values, microbatch.series("values"), microbatch.series("returns"), self.clip)
+        clip = None if self.is_first_update else self.clip
+        errors = value_errors(values, microbatch.series("values"), microbatch.series("returns"), clip)
         return self.coef * errors.sum() / self.minibatch.token_count, {}
 
 

@@ -10,7 +10,7 @@ from mpt.training.supervised.config import DPOConfig, PretrainConfig, RewardMode
 from mpt.training.supervised.language import PretrainTrainer, SFTTrainer
 from mpt.training.supervised.preferences import DPOTrainer, RewardTrainer
 from tests.data.tiny import assistant, user
-from tests.tiny import save_model
+from tests.tiny import VOCAB, save_model
 from tests.training.recording import assemble
 
 JOBS = {
@@ -45,9 +45,9 @@ def make_tokens(folder, tokenizer, texts=TEXTS):
     return str(folder)
 
 
-def job_settings(folder):
+def job_settings(folder, vocab=VOCAB):
     """For each job, a run whose batches cross an epoch and need several micro-batches."""
-    model = save_model(folder / "model", "gpt2")
+    model = save_model(folder / "model", "gpt2", vocab=vocab)
     examples, pairs = write_rows(folder / "sft.jsonl", COMPLETIONS), write_rows(folder / "pairs.jsonl", PAIRS)
     common = {"model.path": model, "train.steps": 2, "train.batch_size": 5, "train.microbatch_tokens": 40}
     common |= {"train.precision": "fp32", "optim.lr": 1e-3, "optim.eps": 1e-4}
@@ -56,7 +56,7 @@ def job_settings(folder):
     return {
         "sft": common | {"data.train": examples, "data.eval": {"own": examples}, "train.hidden_dropout": 0.2},
         "reward": paired,
-        "dpo": paired | {"reference.path": save_model(folder / "reference", "gpt2", 1)},
+        "dpo": paired | {"reference.path": save_model(folder / "reference", "gpt2", 1, vocab=vocab)},
         "pretrain": common | corpus | {"model.random_init": True} | {f"data.{key}": True for key in RESETS},
     }
 

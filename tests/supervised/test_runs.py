@@ -23,7 +23,7 @@ from tests.supervised.runs import (
     watch_gradients,
     write_rows,
 )
-from tests.tiny import VOCAB, read_rows, save_model
+from tests.tiny import VOCAB, WIDE_VOCAB, read_rows, save_model
 from tests.training.recording import assert_gradients_close, results_only
 
 
@@ -44,15 +44,20 @@ def record_jobs(jobs, folder, parallel=None):
 
 
 @pytest.fixture(scope="module")
-def alone(jobs, tmp_path_factory):
-    return record_jobs(jobs, tmp_path_factory.mktemp("alone"))
+def wide_jobs(tmp_path_factory):
+    return job_settings(tmp_path_factory.mktemp("wide_jobs"), WIDE_VOCAB)
+
+
+@pytest.fixture(scope="module")
+def alone(wide_jobs, tmp_path_factory):
+    return record_jobs(wide_jobs, tmp_path_factory.mktemp("alone"))
 
 
 @pytest.mark.parametrize(("tp", "pp", "dp"), [(2, 2, 1), (1, 1, 2)])
-def test_every_job_equals_one_process(jobs, alone, tmp_path, tp, pp, dp):
+def test_every_job_equals_one_process(wide_jobs, alone, tmp_path, tp, pp, dp):
     if device_of_ranks(tp * pp * dp) != device_of_ranks(4):
         pytest.skip("one process ran on another type of device")
-    records = run_ranks(tp * pp * dp, record_jobs, jobs, tmp_path, ParallelConfig(tp, pp))[0]
+    records = run_ranks(tp * pp * dp, record_jobs, wide_jobs, tmp_path, ParallelConfig(tp, pp))[0]
     for key, (gradients, rows) in alone.items():
         assert len(gradients) == 2 and any(name.startswith("eval/") for name in rows[-1])
         for actual, expected in zip(records[key][0], gradients, strict=True):

@@ -7,7 +7,7 @@ import transformers
 
 from mpt import GRPOConfig, GRPOTrainer, PPOTrainer, UsageError, load_config
 from tests.ranks import run_ranks
-from tests.tiny import PROMPTS, ppo_config, save_model, vowel_share
+from tests.tiny import PROMPTS, WIDE_VOCAB, ppo_config, ppo_settings, save_model, vowel_share
 from tests.training.recording import assert_gradients_close, assert_same_run, record_run
 from tests.training.test_layouts import record_on_ranks
 from tests.training.test_ppo_oracle import by_transformers_names
@@ -70,8 +70,12 @@ def trl_updates(config, rows, folder, options):
             {"loss": "gspo", "loss_args": {"clip": 0.1, "clip_high": 0.15}},
             {"importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 0.1, "epsilon_high": 0.15},
         ),
+        (
+            {"loss": "gspo"},
+            {"importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 3e-4, "epsilon_high": 4e-4},
+        ),
     ],
-    ids=["token mean", "sample mean", "clip-higher", "gspo"],
+    ids=["token mean", "sample mean", "clip-higher", "gspo", "gspo at its default clip"],
 )
 def test_losses_and_gradients_equal_trls(settings, tmp_path, ours, theirs):
     optim = {"lr": 3e-3, "weight_decay": 0, "clip_norm": None}
@@ -89,7 +93,8 @@ def is_long(completion_ids, **_):
     return [float(len(ids) > 3) for ids in completion_ids]
 
 
-def test_dapo_replaces_uninformative_groups_alike_on_any_layout(settings, tmp_path):
+def test_dapo_replaces_uninformative_groups_alike_on_any_layout(tmp_path):
+    settings = ppo_settings(tmp_path, vocab=WIDE_VOCAB)
     dapo = {"dynamic_sampling": 5, "length_buffer": 4, "length_penalty": 0.5, "minibatches": 2}
     changes = {"algorithm": dapo, "reward__function": f"{__name__}:is_long", "rollout__samples_per_prompt": 2}
     expected = record_run(grpo_config(settings, **changes))

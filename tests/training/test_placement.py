@@ -6,7 +6,7 @@ import torch
 from mpt import Layout, PPOTrainer, UsageError
 from mpt.parallel import ParallelConfig
 from tests.ranks import run_ranks
-from tests.tiny import ppo_config, save_model, vowel_share
+from tests.tiny import WIDE_VOCAB, ppo_config, ppo_settings, save_model, vowel_share
 from tests.training.recording import assert_same_run, record_run, results_only
 
 
@@ -15,9 +15,10 @@ from tests.training.recording import assert_same_run, record_run, results_only
     [(4, {"critic.ranks": 2, "critic.pp": 2}), (4, {"critic.ranks": 2, "parallel.tp": 2})],
     ids=["DP 2 and PP 2", "TP 2 and DP 2"],
 )
-def test_a_critic_on_its_own_ranks_equals_one_process_and_resumes_there(settings, tmp_path, ranks, placement):
+def test_a_critic_on_its_own_ranks_equals_one_process_and_resumes_there(tmp_path, ranks, placement):
     if 0 < torch.cuda.device_count() < ranks:
         pytest.skip("these ranks would share a GPU")
+    settings = ppo_settings(tmp_path, vocab=WIDE_VOCAB)
     settings |= {"data.eval": settings["data.train"], "eval.every": 1}
     expected = record_run(ppo_config(settings, output=tmp_path / "one"))
     first = run_ranks(ranks, record_run, ppo_config(settings | placement, train__steps=1))[0]

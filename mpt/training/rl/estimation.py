@@ -1,7 +1,7 @@
 """From scored samples to advantages and returns, with the controllers that adapt along the way."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from mpt.algorithms.advantages import ADVANTAGES, AdvantageInput, token_rewards,
 from mpt.algorithms.choice import choose_function
 from mpt.algorithms.config import AlgorithmConfig
 from mpt.algorithms.controllers import RunningMoments, adapt_kl_coef
+from mpt.algorithms.rounding import ABSOLUTE_ROUNDING, LOGPROB_ROUNDING
 from mpt.data.sample import Sample
 from mpt.errors import require
 from mpt.parallel.axis import Axis
@@ -18,9 +19,16 @@ from mpt.rollout.interface import right_padded
 from mpt.training.metrics import Metrics, means
 
 
+@dataclass(frozen=True)
+class Estimate:
+    metrics: Metrics
+    is_at_reference: bool = False
+    """The loss is to take the actor for its reference, because the KL between them would only pass on rounding."""
+
+
 class Estimator:
-    def __init__(self, config: AlgorithmConfig, dp: Axis) -> None:
-        self.config, self.dp = config, dp
+    def __init__(self, config: AlgorithmConfig, dp: Axis, precision: str) -> None:
+        self.config, self.dp, self.precision = config, dp, precision
         self.advantage = choose_function("algorithm.advantage", config.advantage, config.advantage_args, ADVANTAGES)
         self.kl_factor = 1.0
         """What the adaptive controller has multiplied `kl_coef` by."""
@@ -37,8 +45,13 @@ class Estimator:
         self.kl_factor = state["kl_factor"] if self.config.kl_target else 1.0
         self.rewards = RunningMoments(**state["rewards"])
 
-    def estimate(self, samples: Sequence[Sample], has_reference: bool, has_critic: bool) -> Metrics:
-        """Adds advantages and returns to this rank's samples, which all have a score."""
+    def estimate(
+        self, samples: Sequence[Sample], has_reference: bool, has_critic: bool, equals_reference: bool
+    ) -> Estimate:
+        """Adds advantages and returns to this rank's samples, which all have a score.
+
+        `equals_reference` says that the actor has the reference's weights.
+        """
 
         def table(name: str) -> torch.Tensor:
             return right_padded([sample.series[name] for sample in samples], 0, np.float32)
@@ -49,7 +62,9 @@ class Estimator:
         log_ratios = table("old_logprobs") - table("ref_logprobs") if has_reference else torch.zeros_like(values)
         scores, all_scores = self._shape_scores([sample.score for sample in samples])
         kl_coef = self.kl_coef
-        rewards = token_rewards(scores, log_ratios * (kl_coef if config.kl_in == "reward" else 0), mask)
+        kl_is_rounding = has_reference and (equals_reference or self._is_rounding(log_ratios[mask]))
+        pays_kl = config.kl_in == "reward" and not kl_is_rounding
+        rewards = token_rewards(scores, log_ratios * (kl_coef if pays_kl else 0), mask)
         groups = torch.tensor([sample.group for sample in samples], dtype=torch.int64)
         result = self.advantage(AdvantageInput(rewards, scores, values, mask, groups, self._sum_over_ranks))
         advantages, returns = _checked(result, mask)
@@ -66,7 +81,15 @@ class Estimator:
         if config.kl_target and metrics["kl/ref"] is not None:
             adaptation = metrics["kl/ref"], config.kl_target, len(all_scores), config.kl_horizon
             self.kl_factor = adapt_kl_coef(self.kl_factor, *adaptation)
-        return metrics | {"kl/coef": kl_coef}
+        # Beside real advantages, a rounding-size KL gradient is harmless. Alone, Adam would make a full step of it.
+        is_at_reference = equals_reference or (kl_is_rounding and not self._sum_over_ranks(advantages.count_nonzero()))
+        return Estimate(metrics | {"kl/coef": kl_coef}, is_at_reference)
+
+    def _is_rounding(self, log_ratios: torch.Tensor) -> bool:
+        """Whether the step's log-ratios are no larger than those between two passes over the same weights."""
+        own = torch.tensor([log_ratios.double().square().sum(), len(log_ratios)], dtype=torch.float64)
+        squares, count = self._sum_over_ranks(own)
+        return bool(squares <= count * LOGPROB_ROUNDING[self.precision] ** 2)
 
     def _sum_over_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.dp.sum_(tensor.clone())
@@ -75,6 +98,7 @@ class Estimator:
         """This rank's scores, clipped and scaled; and those of all ranks, clipped."""
         limit, scale = self.config.reward_clip or np.inf, self.config.reward_scale
         clipped = np.array(scores, np.float64).clip(-limit, limit)
+        clipped[np.abs(clipped) <= ABSOLUTE_ROUNDING] = 0
         everyone = np.concatenate(self.dp.gather_objects(clipped)).tolist()
         self.rewards.update(everyone)
         return torch.from_numpy(clipped / (self.rewards.deviation if scale == "running" else scale)).float(), everyone

@@ -1,12 +1,14 @@
 """PPO and GRPO: collect experience with the current policy, then learn from it."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mpt.algorithms.choice import choose_function
 from mpt.algorithms.losses import LOSSES
+from mpt.algorithms.rounding import has_narrow_clip
 from mpt.data.sample import Sample
 from mpt.errors import require
 from mpt.models.gpt import GPTModel
@@ -29,7 +31,8 @@ from mpt.training.metrics import Metrics, means
 from mpt.training.minibatches import Minibatch, deal_minibatches
 from mpt.training.objectives import PolicyObjective, ValueObjective, with_value_head
 from mpt.training.rl.config import CriticConfig, GRPOConfig, PPOConfig, RLConfig
-from mpt.training.rl.estimation import Estimator
+from mpt.training.rl.estimation import Estimate, Estimator
+from mpt.training.rl.old_policy import equals_reference, rescored
 from mpt.training.rl.placement import Bridge
 from mpt.training.rl.source import Batches, Functions, Given, SampleSource
 
@@ -40,6 +43,10 @@ class Experience:
     """This replica's samples that have a reward, with their advantages and returns."""
     metrics: Metrics
     kl_coef: float
+    step: int | None = None
+    """The steps that were complete when it was collected. In any later step, it comes from an older policy."""
+    is_at_reference: bool = False
+    """The actor that collected it was its reference, but for rounding."""
 
 
 class RLTrainer(Trainer[RLConfig]):
@@ -63,10 +70,12 @@ class RLTrainer(Trainer[RLConfig]):
     ) -> None:
         require(isinstance(config, self.schema), f"{type(self).__name__} needs a {self.schema.__name__}.")
         super().__init__(config, layout)
+        self.given_functions = {"reward_fn": reward_fn, "metric_fn": metric_fn}
         config, loader, algorithm = self.config, self.loader, self.config.algorithm
         self.loss = choose_function("algorithm.loss", algorithm.loss, algorithm.loss_args, LOSSES)
-        self.estimator, self.bridge = Estimator(algorithm, self.layout.dp), Bridge(self.layout)
+        self.estimator, self.bridge = Estimator(algorithm, self.layout.dp, loader.precision), Bridge(self.layout)
         self.critic_config = critic = config.critic if isinstance(config, PPOConfig) else None
+        self._has_value_head = bool(critic and critic.on_actor)
         holds_critic = critic and not critic.on_actor and (self.layout.placement or not self.bridge.is_split)
         critic_origin = loader.companion("critic.path", critic.path if critic else None, is_loaded=bool(holds_critic))
         reference = loader.companion("reference.path", config.reference.path, is_loaded=not self.layout.placement)
@@ -94,41 +103,46 @@ class RLTrainer(Trainer[RLConfig]):
 
     def collect(self) -> Experience:
         """Generates and scores the next prompts, and estimates advantages."""
-        source, kl_coef, metrics = self.source, self.estimator.kl_coef, Metrics()
+        source, kl_coef = self.source, self.estimator.kl_coef
+        metrics, estimate = Metrics(), Estimate({})
         with self._optimizer_state.parked():
             samples, batches = source.draw(self.step, self.stopwatch) if source else ([], Batches())
             with self.stopwatch("forward"):
-                self._add_model_outputs(self.bridge.to_critic(samples))
+                is_reference = self._add_model_outputs(self.bridge.to_critic(samples))
                 self.bridge.return_values(samples)
         with self.stopwatch("estimate"):
             if source:
                 metrics = source.describe(batches, self.step)
-                metrics |= self.estimator.estimate(samples, bool(self.reference), bool(self.critic_config))
+                estimate = self.estimator.estimate(
+                    samples, bool(self.reference), bool(self.critic_config), is_reference
+                )
+                metrics |= estimate.metrics
             if source and self.output:
                 source.save(batches, self.output, self.step + 1)
                 for completion in batches[0][0].completions[: is_milestone(self.step + 1, self.config.train.steps)]:
                     self.console.sample(completion.prompt.content, completion.text)
-            return Experience(self.bridge.to_critic(samples), metrics, kl_coef)
+            return Experience(self.bridge.to_critic(samples), metrics, kl_coef, self.step, estimate.is_at_reference)
 
     def learn(self, experience: Experience) -> Metrics:
         """Updates the actor and the critic, and completes the step. Returns all its metrics."""
-        config, algorithm, step = self.config, self.config.algorithm, self.step + 1
+        step = self.step + 1
         # A step with no usable sample makes no update, and reports these as null.
         history = defaultdict[str, list[float | None]](
             list, {f"{each.name}/{key}": [] for each in self.learners for key in ("loss", "grad_norm")}
         )
-        for epoch in range(algorithm.epochs):
-            seed = derive_seed(config.train.seed, "minibatches", step, epoch)
-            for minibatch in deal_minibatches(experience.samples, algorithm.minibatches, seed, self.layout.dp):
-                with self.stopwatch("pack"):
-                    microbatches = make_microbatches(minibatch.samples, self.microbatch_tokens, self.layout)
-                for learner in self.learners:
-                    with self.stopwatch(learner.name):
-                        update = learner.update(
-                            microbatches, self._objective(learner.name, minibatch, experience), step
-                        )
-                    for name, result in update.items():
-                        history[name].append(result)
+        is_current = experience.step == self.step
+        minibatches = self._minibatches(experience.samples, step)
+        for index, minibatch in enumerate(self._with_exact_ratios(minibatches) if is_current else minibatches):
+            is_first = is_current and index == 0
+            is_at_reference = is_current and experience.is_at_reference and not any(history["actor/grad_norm"])
+            with self.stopwatch("pack"):
+                microbatches = make_microbatches(minibatch.samples, self.microbatch_tokens, self.layout)
+            for learner in self.learners:
+                objective = self._objective(learner.name, minibatch, experience.kl_coef, is_first, is_at_reference)
+                with self.stopwatch(learner.name):
+                    update = learner.update(microbatches, objective, step)
+                for name, result in update.items():
+                    history[name].append(result)
         # Only before the first update does the distance to the sampler measure their disagreement alone.
         history["kl/sampler"] = history["kl/sampler"][:1]
         self.step = step
@@ -141,6 +155,9 @@ class RLTrainer(Trainer[RLConfig]):
         with self._optimizer_state.parked():
             source = self.source
             return self.bridge.merge(source.evaluator.run(source.collector, self.step, self.console) if source else {})
+
+    def holding_state(self) -> contextlib.AbstractContextManager[None]:
+        return self._optimizer_state.held()
 
     def rest(self) -> None:
         if self.source and isinstance(engine := self.source.collector.engine, HybridEngine):
@@ -177,8 +194,7 @@ class RLTrainer(Trainer[RLConfig]):
 
     def _load_policy(self, reference: Pretrained) -> None:
         algorithm, loader = self.config.algorithm, self.loader
-        value_head = bool(self.critic_config and self.critic_config.on_actor)
-        self.actor, learner = loader.trained("actor", Actor, loader.origin, None, value_head=value_head)
+        self.actor, learner = loader.trained("actor", Actor, loader.origin, None, value_head=self._has_value_head)
         self.learners.append(learner)
         if algorithm.kl_coef > 0 or algorithm.loss not in LOSSES:
             self.reference = loader.reference(self.actor, reference)
@@ -196,34 +212,61 @@ class RLTrainer(Trainer[RLConfig]):
             Offload(state, zeroed=[bucket.gradients for bucket in buckets], spared=trained),
         )
 
-    def _add_model_outputs(self, samples: list[Sample]) -> None:
-        config, temperature = self.config, self.config.rollout.temperature
+    def _add_model_outputs(self, samples: list[Sample]) -> bool:
+        """Gives the samples their values and log-probs. Returns whether the actor has the reference's weights."""
+        config, temperature, is_reference = self.config, self.config.rollout.temperature, False
         microbatches = make_microbatches(samples, self.microbatch_tokens, self.layout)
         if self.critic:
             store_series(samples, "values", forward_scores(self.critic.model, microbatches)[:, 0])
+        if not (self.actor and self.source):
+            return False
         if self.reference:
             with self._frozen.fetched():
                 store_series(samples, "ref_logprobs", forward_scores(self.reference, microbatches, temperature)[:, 0])
-        if not (self.actor and self.source):
-            return
+                is_reference = equals_reference(self.actor.model, self.reference)
         # Another engine's weights or numerics may differ from the actor's, which the decoupled loss then corrects.
         is_on_policy = isinstance(self.source.collector.engine, HybridEngine) and not config.rollout.max_staleness
-        if not is_on_policy or self.actor.model.score is not None:
+        if not is_on_policy or self._has_value_head:
             outputs = forward_scores(self.actor.model, microbatches, temperature)
             for name, column in zip(("old_logprobs", "values"), outputs.T, strict=False):
                 store_series(samples, name, column)
         for series in (sample.series for sample in samples):
             known = series["old_logprobs" if "old_logprobs" in series else "sampler_logprobs"]
             series |= {name: series.get(name, known) for name in ("old_logprobs", "sampler_logprobs")}
+        return is_reference
 
-    def _objective(self, role: str, minibatch: Minibatch, experience: Experience) -> Objective:
+    def _minibatches(self, samples: list[Sample], step: int) -> Iterator[Minibatch]:
+        """One for each of the step's updates."""
         algorithm = self.config.algorithm
-        value = ValueObjective(algorithm.value_clip, algorithm.value_coef, minibatch)
+        for epoch in range(algorithm.epochs):
+            seed = derive_seed(self.config.train.seed, "minibatches", step, epoch)
+            yield from deal_minibatches(samples, algorithm.minibatches, seed, self.layout.dp)
+
+    def _with_exact_ratios(self, minibatches: Iterable[Minibatch]) -> Iterable[Minibatch]:
+        """Scores the later minibatches before any update, if rounding could otherwise reach the clip."""
+        config = self.config
+        if not (self.actor and (config.train.fp8 or has_narrow_clip(self.loss, self.loader.precision))):
+            return minibatches
+        exact = list(minibatches)
+        with self.stopwatch("forward"):
+            # The first update needs no such pass: it is its own old policy.
+            for index in range(1, len(exact)):
+                exact[index] = rescored(
+                    exact[index], self.actor.model, self.microbatch_tokens, config.rollout.temperature
+                )
+        return exact
+
+    def _objective(
+        self, role: str, minibatch: Minibatch, kl_coef: float, is_first_update: bool, is_at_reference: bool
+    ) -> Objective:
+        algorithm = self.config.algorithm
+        value = ValueObjective(algorithm.value_clip, algorithm.value_coef, minibatch, is_first_update)
         if role == "critic":
             return value
-        kl_coef = experience.kl_coef if algorithm.kl_in == "loss" else 0.0
-        policy = PolicyObjective(self.loss, self.config.rollout.temperature, minibatch, kl_coef)
-        return with_value_head(policy, value) if self.critic_config and self.critic_config.on_actor else policy
+        kl_in_loss = kl_coef if algorithm.kl_in == "loss" else 0.0
+        temperature = self.config.rollout.temperature
+        policy = PolicyObjective(self.loss, temperature, minibatch, kl_in_loss, is_first_update, is_at_reference)
+        return with_value_head(policy, value) if self._has_value_head else policy
 
 
 class PPOTrainer(RLTrainer):

@@ -1,0 +1,63 @@
+"""The actor before a step's updates: its log-probs as training rounds them, and whether it is the reference."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpt.models.gpt import GPTModel
+from mpt.models.scoring import Microbatch, make_microbatches, scored_rows, store_series
+from mpt.parallel.pipeline import run_forward
+from mpt.training.minibatches import Minibatch
+
+
+def rescored(minibatch: Minibatch, actor: GPTModel, microbatch_tokens: int, temperature: float) -> Minibatch:
+    """A copy whose old log-probs are exactly those that its update would compute with the actor's present weights.
+
+    Rounding depends on how samples are packed, so the pass uses the micro-batches that the update will use.
+    """
+    samples = [replace(sample, series=dict(sample.series)) for sample in minibatch.samples]
+    microbatches = make_microbatches(samples, microbatch_tokens, actor.layout)
+    store_series(samples, "old_logprobs", _training_logprobs(actor, microbatches, temperature))
+    return replace(minibatch, samples=samples)
+
+
+def equals_reference(actor: GPTModel, reference: GPTModel) -> bool:
+    """Whether the two give the same distribution, judged by their weights. Every rank calls this."""
+    is_equal_here = actor.config == reference.config and _has_same_weights(actor, reference)
+    return all(actor.layout.replica.gather_objects(is_equal_here))
+
+
+def _training_logprobs(model: GPTModel, microbatches: Sequence[Microbatch], temperature: float) -> np.ndarray:
+    layout = model.layout
+
+    def stage(index: int, lap: int, incoming: Tensor | None) -> Tensor:
+        microbatch = microbatches[index]
+        # FP8 is on only in passes that record gradients. Each graph is dropped at once.
+        with torch.enable_grad():
+            hidden = model.run_stage(microbatch.batch, incoming, lap).detach()
+        if not layout.ends_model(lap):
+            return hidden
+        return model.token_logprobs(scored_rows(model, microbatch, hidden), microbatch.targets, temperature)
+
+    shapes = [model.activation_shape(microbatch.batch) for microbatch in microbatches]
+    results = run_forward(stage, shapes, model.dtype, layout)
+    logprobs = torch.cat(results).cpu().numpy() if layout.pp.is_last else np.zeros(0)
+    return layout.pp.broadcast_object(logprobs, layout.pp.size - 1)
+
+
+def _has_same_weights(actor: GPTModel, reference: GPTModel) -> bool:
+    """Stops at the first tensor that differs, so a trained actor costs one comparison."""
+    own, theirs = dict(actor.named_parameters()), dict(reference.named_parameters())
+    if not theirs.keys() <= own.keys():
+        return False
+    for name, weight in own.items():
+        if name in theirs:
+            if not (weight.is_set_to(theirs[name]) or torch.equal(weight, theirs[name])):
+                return False
+        # Only the actor has this tensor: a value head, or a new adapter, which adds nothing while its B is zero.
+        elif name.endswith("lora_B") and weight.any():
+            return False
+    return True
