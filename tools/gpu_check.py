@@ -1,7 +1,7 @@
 """Checks mpt on this machine's GPUs, offline and in under 8 minutes: python tools/gpu_check.py [--toy] [--out DIR]
 
-Runs mpt doctor, the GPU tests, PPO on random weights and the benchmarks. It carries on past a failure, and ends with
-a table. To add a row, add a `Job` to `stages`.
+Runs mpt doctor, the GPU tests, apex and FP8 where they are installed, PPO on random weights and the benchmarks. It
+carries on past a failure, and ends with a table. To add a row, add a `Job` to `stages`.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import importlib.util
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -28,6 +29,11 @@ TOTAL_SECONDS = 455
 GRACE_SECONDS = 5
 # In bf16 the sampler and the training pass round differently. A real disagreement is far larger.
 MAX_SAMPLER_KL = 0.01
+LIBRARY_TESTS = ROOT / "tests/interop/test_libraries_on_gpu.py"
+
+
+class Skipped(Exception):
+    """This machine lacks what a job needs. That is no failure, and no success either."""
 
 
 def last_line(log: str) -> str:
@@ -62,6 +68,7 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
         return [Job(f"benchmark {label}", arguments, seconds, lambda _: count_timings(out / f"kernels_{label}"))]
 
     checks = [Job("doctor", ["-m", "mpt", "doctor"], 150), tests_job(toy), ppo_job(1, 1, 1, toy, scratch)]
+    checks += [library_job("apex"), library_job("fp8")]
     parallel = [ppo_job(*layout, toy, scratch) for layout in layouts] or [shared_gpu_job()]
     arguments = ["tools/benchmark_decode.py", *size, "--out", out / "decode_step.json"]
     decode = [Job("benchmark decode step", arguments, 80, lambda _: describe_decode(out / "decode_step.json"))]
@@ -88,10 +95,21 @@ def tests_job(toy: bool) -> Job:
     """The kernels' tests use a GPU if there is one, and elsewhere those that need one are marked."""
     files = {path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text()}
     files |= set(ROOT.glob("tests/kernels/test_*.py")) - {ROOT / "tests/kernels/test_benchmarks.py"}
-    selection = [*sorted(files), "-m", "not hub"]
+    selection = [*sorted(files - {LIBRARY_TESTS}), "-m", "not hub"]
     if toy:
         selection = ["tests/gpu_path/test_host_syncs.py", "-k", "test_generation"]
     return Job("tests", [*pytest_arguments(0 if toy else 12), *selection], 200)
+
+
+def library_job(name: str) -> Job:
+    arguments = [*pytest_arguments(0), "-rs", f"{LIBRARY_TESTS}::test_{name}"]
+    return Job(f"library {name}", arguments, 200, judge_library)
+
+
+def judge_library(log: str) -> str:
+    if skip := re.search(r"^SKIPPED \[1\] \S+ (.*)", log, re.MULTILINE):
+        raise Skipped(skip[1])
+    return last_line(log)
 
 
 def shared_gpu_job() -> Job:
@@ -176,9 +194,11 @@ def run(job: Job, out: Path, environment: dict[str, str], deadline: float) -> Ro
     text = log.read_text(errors="replace")
     try:
         note = job.summarise(text) if status == "ok" else last_line(text)
+    except Skipped as reason:
+        status, note = "skipped", str(reason)
     except Exception as error:
         status, note = "FAILED", repr(error)
-    shown = text if job.name.startswith("benchmark") else "" if status == "ok" else text[-3000:]
+    shown = text if job.name.startswith("benchmark") else "" if status in ("ok", "skipped") else text[-3000:]
     print(f"== {job.name}: {status} ({log})\n{shown}".rstrip(), flush=True)
     return Row(job.name, status, time.monotonic() - start, note.strip("= "))
 
@@ -231,7 +251,7 @@ def main() -> int:
     table += [f"{row.name:<26}{row.status:<11}{row.seconds:>4.0f} s  {row.note[:120]}" for row in rows]
     print("", *table, sep="\n")
     (out / "table.txt").write_text("\n".join(table) + "\n")
-    return int(any(row.status != "ok" for row in rows))
+    return int(any(row.status not in ("ok", "skipped") for row in rows))
 
 
 if __name__ == "__main__":

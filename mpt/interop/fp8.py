@@ -86,8 +86,8 @@ def _make_matmul(like: Tensor, has_bias: bool) -> Matmul:
     linear = te.Linear(columns, rows, device="meta", **options)
 
     def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        lent, extra = {"weight": weight} | ({} if bias is None else {"bias": bias}), -len(x) % ALIGNMENT
-        extra = extra if len(x) else ALIGNMENT  # The last block can have no rows.
+        lent = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
+        extra = -len(x) % ALIGNMENT if len(x) else ALIGNMENT  # The last block can have no rows.
         with te.autocast(enabled=True, recipe=recipe):
             output = torch.func.functional_call(linear, lent, F.pad(x, (0, 0, 0, extra)) if extra else x)
         return output[: len(x)] if extra else output
@@ -103,7 +103,8 @@ def _import_engine() -> tuple[Any, Any]:
     try:
         te = importlib.import_module("transformer_engine.pytorch")
         recipes = importlib.import_module("transformer_engine.common.recipe")
-    except (ImportError, OSError, RuntimeError) as error:
+    # It asserts that its three packages have one version.
+    except (ImportError, OSError, RuntimeError, AssertionError) as error:
         raise UsageError(f"train.fp8=true needs transformer-engine[pytorch], which did not load: {error}") from None
     require(hasattr(te, "autocast"), "train.fp8=true needs a newer transformer-engine, one that has te.autocast.")
     return te, recipes

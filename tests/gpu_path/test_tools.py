@@ -81,6 +81,14 @@ def test_gpu_check_carries_on_past_failures(gpu_check, monkeypatch, tmp_path):
     assert gpu_check.run(jobs[3], tmp_path, dict(os.environ), deadline=time.monotonic()).status == "NOT RUN"
 
 
+def test_gpu_check_does_not_call_an_untested_library_ok(gpu_check, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--toy", "--only", "library fp8", "--out", str(tmp_path)])
+    assert gpu_check.main() == 0
+    (row,) = (tmp_path / "table.txt").read_text().splitlines()[1:]
+    assert row.split()[:3] == ["library", "fp8", "skipped"]
+    assert row.endswith("needs a CUDA device")
+
+
 @pytest.mark.parametrize("gpus", range(2, 17))
 def test_gpu_check_uses_every_gpu(gpu_check, gpus):
     layouts = gpu_check.parallel_layouts(gpus)
