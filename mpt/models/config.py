@@ -1,5 +1,6 @@
 """The architecture that every family translates into, and the keys that choose a model."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ KERNELS = ("auto", "triton", "torch")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
 PROJECTIONS = ("attention.query", "attention.key", "attention.value", "attention.out", "mlp.gate", "mlp.up", "mlp.down")
+MAX_ROTARY_VALUES = 1 << 29
 
 
 @dataclass
@@ -78,6 +80,24 @@ class GPTConfig:
         require(min(sizes) > 0, f"A model's sizes must be above 0: {sizes}.")
         require(self.num_heads % self.kv_heads == 0, "The number of KV heads must divide that of the query heads.")
         require(self.head_size or self.hidden_size % self.num_heads == 0, "The heads must divide the hidden size.")
+        require(all(window is None or window > 0 for window in self.windows), "A sliding_window must be above 0.")
+        for name in ("norm_eps", "init_std"):
+            value = getattr(self, name)
+            require(0 <= value < math.inf, f"A model's {name} must be finite and at least 0, not {value}.")
+        for rate in (self.hidden_dropout, self.attention_dropout):
+            require(0 <= rate < 1, f"A model's dropout rates must be at least 0 and below 1, not {rate}.")
+        if self.rotary_frequencies is not None:
+            self._check_rotary(self.rotary_frequencies)
+
+    def _check_rotary(self, frequencies: tuple[float, ...]) -> None:
+        require(self.head_dim % 2 == 0, f"Rotary embeddings need an even head size, not {self.head_dim}.")
+        is_finite = all(map(math.isfinite, (*frequencies, self.rotary_amplitude)))
+        require(is_finite, "The model's rope parameters give frequencies that are not finite.")
+        require(
+            self.max_positions * self.head_dim <= MAX_ROTARY_VALUES,
+            f"A rotary table of {self.max_positions:,} positions x {self.head_dim} features is over the limit of "
+            f"{MAX_ROTARY_VALUES:,} values. Lower max_position_embeddings or the rope factor in config.json.",
+        )
 
     @property
     def kv_heads(self) -> int:

@@ -1,73 +1,75 @@
-"""The files of a Hugging Face folder or hub repository, and slices of the tensors in them."""
+"""The weight files of a Hugging Face folder or hub repository, and slices of the tensors in them."""
 
 import hashlib
-import json
-import os
-import pickle
-import re
+import math
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mpt.data.hub_files import fetch, read_json
 from mpt.errors import UsageError, require
 from mpt.models.families.family import Shapes, Stored
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import open_safetensors
 
-HUB_ADVICE = "Check the spelling and the connection. A gated or private model needs access, and `hf auth login`."
-
-
-def fetch(path: str, filename: str, required: bool = True) -> Path | None:
-    """A file of a folder or of a hub repository."""
-    from transformers.utils import cached_file
-
-    path = os.path.expanduser(path)
-    require(not os.path.isfile(path), f"{path} is a file. Name the model's folder.")
-    try:
-        found = cached_file(path, filename, _raise_exceptions_for_missing_entries=False)
-    except (OSError, ValueError) as error:
-        # The hub's rules for ids would not help someone who mistyped a folder.
-        is_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path)
-        cause = f": {str(error).strip().splitlines()[0]} {HUB_ADVICE}" if is_id else f" (looked from {Path.cwd()})."
-        raise UsageError(f"{path} is neither a folder nor a model that the hub will serve{cause}") from None
-    unserved = "" if os.path.isdir(path) else f" It is no folder, so the hub was asked. {HUB_ADVICE}"
-    require(found or not required, f"{path} has no {filename}.{unserved}")
-    return Path(found) if found else None
-
-
-def read_json(path: str, filename: str, required: bool = True) -> dict[str, Any]:
-    file = fetch(path, filename, required)
-    try:
-        return json.loads(file.read_bytes()) if file else {}
-    except ValueError as error:
-        raise UsageError(f"{file} is not valid JSON: {error}") from None
+FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+BLOCK_ELEMENTS = 1 << 24
 
 
 class TensorFiles:
     """The tensors of the first of `filenames` that exists, alone or as an index of several files."""
 
+    non_floats: frozenset[str] = frozenset()
+    """The tensors that cannot be weights, such as quantized ones."""
+
     def __init__(self, path: str, filenames: tuple[str, ...], rename: Callable[[str], str]) -> None:
         self.path = path
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, str] | Tensor] = {}
+        non_floats = set()
         for file in _find_files(path, filenames):
             if file.suffix == ".safetensors":
                 opened = open_safetensors(file)
                 for key in opened.keys():  # noqa: SIM118
-                    self._places[rename(key)] = file, key
-                    self.shapes[rename(key)] = tuple(opened.get_slice(key).get_shape())
+                    lazy = opened.get_slice(key)
+                    name = rename(key)
+                    self._places[name], self.shapes[name] = (file, key), tuple(lazy.get_shape())
+                    if lazy.get_dtype() not in FLOAT_TYPES:
+                        non_floats.add(name)
             else:
                 for key, tensor in _load_pickled(file).items():
-                    self._places[rename(key)], self.shapes[rename(key)] = tensor, tuple(tensor.shape)
+                    name = rename(key)
+                    self._places[name], self.shapes[name] = tensor, tuple(tensor.shape)
+                    if tensor.dtype not in FLOAT_TYPES.values():
+                        non_floats.add(name)
+        self.non_floats = frozenset(non_floats)
 
     def open(self, name: str) -> Any:
         """A lazy slice. A safetensors file is mapped for one read, so that its pages do not stay in this process."""
         place = self._places[name]
         return place if isinstance(place, Tensor) else open_safetensors(place[0]).get_slice(place[1])
+
+    def rows(self, name: str) -> int:
+        """The number of rows of a matrix; 0 if it is not there."""
+        shape = self.shapes.get(name, (0, 1))
+        require(len(shape) == 2 and shape[1], f"{self.path}: {name} has shape {list(shape)}, but must be a matrix.")
+        return shape[0]
+
+    def blocks(self, name: str) -> Iterator[Tensor]:
+        """A tensor's rows, a few at a time."""
+        rows, *others = self.shapes[name]
+        step = max(1, BLOCK_ELEMENTS // max(1, math.prod(others)))
+        for start in range(0, rows, step):
+            yield self.open(name)[start : start + step]
+
+    def are_equal(self, first: str, second: str) -> bool:
+        if self.shapes[first] != self.shapes[second] or self.non_floats & {first, second}:
+            return False
+        return all(map(torch.equal, self.blocks(first), self.blocks(second)))
 
     def fingerprint(self, ignored: tuple[str, ...] = ()) -> str:
         """A hash of each tensor's first values: cheap, and changed by any training."""
@@ -89,6 +91,8 @@ class StoredReader:
             require(tensor.name in files.shapes, f"{files.path} lacks the tensor {tensor.name}.")
             wanted, found = list(tensor.shape(shapes)), list(files.shapes[tensor.name])
             require(found == wanted, f"{files.path}: {tensor.name} has shape {found}, but the config needs {wanted}.")
+            is_float = tensor.name not in files.non_floats
+            require(is_float, f"{files.path}: {tensor.name} is not stored as floats of 16 bits or more.")
         unread = files.shapes.keys() - {tensor.name for tensor in self.owners.values()}
         unknown = sorted(name for name in unread if not name.endswith(ignored))
         require(not unknown, f"{files.path} has tensors that its config does not explain: {', '.join(unknown[:5])}.")
@@ -105,19 +109,26 @@ def _find_files(path: str, filenames: tuple[str, ...]) -> list[Path]:
         if single := fetch(path, filename, required=False):
             return [single]
         if index := read_json(path, f"{filename}.index.json", required=False):
-            names = sorted(set(index.get("weight_map", {}).values()))
-            is_local = names and all(Path(name).name == name for name in names)
+            places = index.get("weight_map")
+            is_local = isinstance(places, dict) and places and all(map(_is_file_name, places.values()))
             require(is_local, f"The weight_map of {path}/{filename}.index.json must name files beside it.")
-            return [fetch(path, name) or Path() for name in names]
+            return [fetch(path, name) or Path() for name in sorted(set(index["weight_map"].values()))]
     raise UsageError(f"{path} has no {' and no '.join(filenames)}.")
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and Path(name).name == name
 
 
 def _load_pickled(file: Path) -> dict[str, Tensor]:
     try:
         # Files from before torch 1.6 are not archives, and cannot be mapped.
         content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueError, LookupError):
+    except Exception:  # A damaged pickle can raise any type.
         content = None
-    is_plain = isinstance(content, dict) and all(isinstance(tensor, Tensor) for tensor in content.values())
+    is_plain = isinstance(content, dict) and all(
+        isinstance(key, str) and isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta
+        for key, tensor in content.items()
+    )
     require(is_plain, f"{file} is damaged, or holds more than named tensors. mpt runs no pickled code.")
     return {key: tensor.detach() for key, tensor in content.items()}

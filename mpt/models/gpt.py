@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from mpt import heartbeat
 from mpt.errors import require
 from mpt.models.batch import TokenBatch
 from mpt.models.block import Block, Norm
@@ -23,6 +24,8 @@ from mpt.parallel.shards import complete_copied_gradients
 from mpt.parallel.weights import RandomWeights, WeightSource, fill_weights
 from mpt_kernels.backend import Backend, resolve_backend
 from mpt_kernels.head import linear_logprobs
+
+ROTARY_BLOCK = 1 << 16
 
 
 class Table(nn.Module):
@@ -122,6 +125,7 @@ class GPTModel(nn.Module):
 
     def run_stage(self, batch: TokenBatch, incoming: Tensor | None = None, lap: int = 0) -> Tensor:
         """This rank's layers of one lap. The result of the model's last chunk has been through the final norm."""
+        heartbeat.beat()
         x, residual = self._embed(batch) if incoming is None else (incoming, None)
         start, is_end = sum(map(len, self.chunks[:lap])), self.layout.ends_model(lap)
         # TP's shares of the rows would no longer be equal, and dropout's masks are for all rows.
@@ -233,5 +237,10 @@ def _rotary_table(config: GPTConfig, device: torch.device) -> Tensor | None:
     if config.rotary_frequencies is None:
         return None
     frequencies = torch.tensor(config.rotary_frequencies, dtype=torch.float64, device=device)
-    angles = torch.arange(config.max_positions, dtype=torch.float64, device=device)[:, None] * frequencies
-    return (torch.cat((angles.cos(), angles.sin()), dim=1) * config.rotary_amplitude).float()
+    table = torch.empty(config.max_positions, 2 * len(frequencies), dtype=torch.float32, device=device)
+    # In blocks, since the fp64 steps of a long context would take six times the table's memory.
+    for start in range(0, len(table), ROTARY_BLOCK):
+        block = table[start : start + ROTARY_BLOCK]
+        angles = torch.arange(start, start + len(block), dtype=torch.float64, device=device)[:, None] * frequencies
+        block.copy_(torch.cat((angles.cos(), angles.sin()), dim=1) * config.rotary_amplitude)
+    return table

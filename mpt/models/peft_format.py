@@ -8,10 +8,11 @@ from pathlib import Path
 
 import torch
 
+from mpt.data.hub_files import read_json
 from mpt.errors import require, suggestion
 from mpt.models.config import PROJECTIONS, Adapter, LoraConfig
 from mpt.models.families.family import Family
-from mpt.models.files import StoredReader, TensorFiles, read_json
+from mpt.models.files import StoredReader, TensorFiles
 from mpt.models.pretrained import Pretrained, whole_shapes
 from mpt.parallel.weights import StoredShards, WeightSource, write_safetensors
 

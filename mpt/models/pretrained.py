@@ -1,7 +1,6 @@
 """Reads a Hugging Face checkpoint, a slice at a time."""
 
 import functools
-import json
 import os
 from collections.abc import Set
 from dataclasses import replace
@@ -10,11 +9,13 @@ from typing import Any
 
 import torch
 
+from mpt.data.hub_files import loading, read_json, read_model_config  # noqa: F401
 from mpt.errors import require
 from mpt.models.config import Adapter, GPTConfig
 from mpt.models.families import FAMILIES
-from mpt.models.files import StoredReader, TensorFiles, read_json
+from mpt.models.files import StoredReader, TensorFiles
 from mpt.models.gpt import GPTModel
+from mpt.models.hf_config import build_hf_config, read_generation_config, read_token_ids, write_configs
 from mpt.models.tuning import add_adapter
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import model_parts
@@ -27,38 +28,32 @@ SPECIAL_ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def is_supported(path: str) -> bool:
-    return read_json(path, "config.json").get("model_type") in FAMILIES
+    return str(read_model_config(path).get("model_type")) in FAMILIES
 
 
 class Pretrained:
     """A hub id or folder. Making one reads only its configs."""
 
     def __init__(self, path: str | Path) -> None:
-        from transformers import AutoConfig
-
         self.path = os.path.expanduser(path)
-        fields = read_json(self.path, "config.json")
-        model_type = fields.pop("model_type", None)
-        require(model_type in FAMILIES, f"{path} has model_type={model_type}; mpt supports {', '.join(FAMILIES)}.")
-        require(not fields.get("quantization_config"), f"{path} has a quantization_config; use unquantized weights.")
-        require(fields.get("is_causal", True), f"{path} has is_causal=false; mpt supports only causal models.")
-        self.family = FAMILIES[model_type]
-        self.hf_config = AutoConfig.for_model(model_type, **fields)
-        self.generation_config = read_json(self.path, "generation_config.json", required=False)
+        fields = read_model_config(self.path)
+        self.hf_config = build_hf_config(self.path, fields)
+        self.generation_config = read_generation_config(self.path, fields, self.hf_config)
+        self.family = FAMILIES[self.hf_config.model_type]
         eos = self.generation_config.get("eos_token_id", fields.get("eos_token_id"))
-        self.config = replace(self.family.read_config(self.hf_config), eos_ids=_as_ids(eos))
+        with loading("config.json", self.path):
+            config = self.family.read_config(self.hf_config)
+        self.config = replace(config, eos_ids=read_token_ids(self.path, eos))
 
     def save_configs(self, folder: Path, hf_config: Any = None, end_ids: Set[int] = frozenset()) -> None:
         """The saved model stops generating at `end_ids`, as well as at its own EOS tokens."""
-        (hf_config or self.hf_config).save_pretrained(folder)
-        if generation_config := self._generation_config_with(end_ids):
-            (folder / "generation_config.json").write_text(json.dumps(generation_config, indent=2))
+        write_configs(folder, hf_config or self.hf_config, self._generation_config_with(end_ids))
 
     def _generation_config_with(self, end_ids: Set[int]) -> dict[str, Any]:
         # Without the file, transformers takes the special tokens from config.json.
         special_ids = {key: getattr(self.hf_config, key, None) for key in SPECIAL_ID_FIELDS}
         fields = dict(self.generation_config or special_ids)
-        if end_ids <= set(_as_ids(fields.get("eos_token_id"))):
+        if end_ids <= set(read_token_ids(self.path, fields.get("eos_token_id"))):
             return self.generation_config
         fields["eos_token_id"] = list(dict.fromkeys((*self.config.eos_ids, *sorted(end_ids))))
         # This mark lets transformers 4 rebuild the settings from config.json.
@@ -77,7 +72,11 @@ class Pretrained:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.files.open(next(name for name in self.files.shapes if name.endswith(".weight")))[:1].dtype
+        files = self.files
+        names = [name for name, shape in files.shapes.items() if shape and name.endswith(".weight")]
+        names = [name for name in names if name not in files.non_floats]
+        require(names, f"{self.path} has no weights that are stored as floats of 16 bits or more.")
+        return files.open(names[0])[:1].dtype
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -86,7 +85,7 @@ class Pretrained:
     @property
     def scores(self) -> int:
         """The outputs of its classification head; 0 if it has none."""
-        return self.files.shapes.get("score.weight", (0,))[0]
+        return self.files.rows("score.weight")
 
     def weights(self, scores: int = 0, new_score: bool = False) -> WeightSource:
         """Checks every name and shape. With `new_score`, the score head starts at zero instead of being read."""
@@ -101,10 +100,8 @@ class Pretrained:
         return reader
 
     def _check_tie(self, embedding: str) -> None:
-        head, table = self.files.open("lm_head.weight"), self.files.open(embedding)
-        blocks = (slice(start, start + 4096) for start in range(0, self.config.vocab_size, 4096))
         require(
-            all(torch.equal(head[rows], table[rows]) for rows in blocks),
+            self.files.are_equal("lm_head.weight", embedding),
             f"{self.path} has tie_word_embeddings=true, but lm_head.weight differs from {embedding}. Set it to false.",
         )
 
@@ -115,7 +112,3 @@ def whole_shapes(config: GPTConfig, scores: int = 0, adapter: Adapter | None = N
     if adapter:
         add_adapter(model, adapter, RandomWeights())
     return {part.name: part.shape for part in model_parts(model, model.layout.tp)}
-
-
-def _as_ids(field: int | list[int] | None) -> tuple[int, ...]:
-    return (field,) if isinstance(field, int) else tuple(field or ())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mpt.algorithms.losses import LOSSES
-from mpt.data.tokenizer_files import loading
+from mpt.data.hub_files import loading
 from mpt.generation.config import EngineConfig
 from mpt.generation.engine import Engine
 from mpt.models.gpt import GPTModel

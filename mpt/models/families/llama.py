@@ -1,5 +1,6 @@
 """Llama, and the models that use its classes, such as SmolLM2."""
 
+import math
 from typing import Any
 
 from mpt.errors import require
@@ -16,12 +17,24 @@ def read_rotary(hf: Any, head_dim: int) -> tuple[tuple[float, ...], float]:
     kind = rope.get("rope_type", "default")
     require(kind in ROPE_TYPES, f"mpt does not support rope_type={kind}; it has {', '.join(ROPE_TYPES)}.")
     require(rope.get("partial_rotary_factor", 1) == 1, "mpt does not support a partial_rotary_factor.")
+    for name in ("rope_theta", "factor", "original_max_position_embeddings"):
+        value = rope.get(name)
+        is_valid = value is None or (type(value) in (int, float) and 0 < value < math.inf)
+        require(is_valid, f"{name} must be a number above 0, not {value!r}.")
     if kind == "default":
         return tuple(rope["rope_theta"] ** (-pair / head_dim) for pair in range(0, head_dim, 2)), 1.0
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](hf)
     return tuple(frequencies.tolist()), amplitude
+
+
+def read_max_positions(hf: Any) -> int:
+    """YaRN stretches the original context by its factor. Qwen's recipe leaves `max_position_embeddings` as it was."""
+    rope = hf.rope_parameters
+    if rope.get("rope_type") != "yarn" or rope["factor"] is None:
+        return hf.max_position_embeddings
+    return max(hf.max_position_embeddings, int(rope["factor"] * rope["original_max_position_embeddings"]))
 
 
 def read_shared(hf: Any, **fields: Any) -> GPTConfig:
@@ -36,7 +49,7 @@ def read_shared(hf: Any, **fields: Any) -> GPTConfig:
         num_heads=hf.num_attention_heads,
         num_kv_heads=hf.num_key_value_heads,
         head_size=head_dim,
-        max_positions=hf.max_position_embeddings,
+        max_positions=read_max_positions(hf),
         rms_norm=True,
         norm_eps=hf.rms_norm_eps,
         activation=read_activation("hidden_act", hf.hidden_act),

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from mpt.errors import require_choice
+from mpt.data.hub_files import MAX_POSITIONS
+from mpt.errors import require, require_choice
 from mpt.models.config import GPTConfig
 from mpt.models.families.llama import LLAMA, read_shared
 
@@ -12,7 +13,12 @@ def read_windowed(hf: Any, **fields: Any) -> GPTConfig:
     kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * hf.num_hidden_layers
     for kind in kinds:
         require_choice("layer_types", kind, ("full_attention", "sliding_attention"))
-    windows = tuple(hf.sliding_window if kind == "sliding_attention" else None for kind in kinds)
+    require(len(kinds) == hf.num_hidden_layers, "layer_types must have one entry per layer.")
+    window = hf.sliding_window
+    if window is not None:
+        # Kernels hold the window in 32 bits. No sequence is longer than this.
+        window = min(window, MAX_POSITIONS)
+    windows = tuple(window if kind == "sliding_attention" else None for kind in kinds)
     return read_shared(hf, windows=windows, mlp_bias=False, **fields)
 
 
