@@ -23,14 +23,12 @@ BLOCK_ELEMENTS = 1 << 24
 class TensorFiles:
     """The tensors of the first of `filenames` that exists, alone or as an index of several files."""
 
-    non_floats: frozenset[str] = frozenset()
-    """The tensors that cannot be weights, such as quantized ones."""
-
     def __init__(self, path: str, filenames: tuple[str, ...], rename: Callable[[str], str]) -> None:
         self.path = path
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, str] | Tensor] = {}
-        non_floats = set()
+        self.non_floats: set[str] = set()
+        """The tensors that cannot be weights, such as quantized ones."""
         for file in _find_files(path, filenames):
             if file.suffix == ".safetensors":
                 opened = open_safetensors(file)
@@ -39,19 +37,23 @@ class TensorFiles:
                     name = rename(key)
                     self._places[name], self.shapes[name] = (file, key), tuple(lazy.get_shape())
                     if lazy.get_dtype() not in FLOAT_TYPES:
-                        non_floats.add(name)
+                        self.non_floats.add(name)
             else:
                 for key, tensor in _load_pickled(file).items():
                     name = rename(key)
                     self._places[name], self.shapes[name] = tensor, tuple(tensor.shape)
                     if tensor.dtype not in FLOAT_TYPES.values():
-                        non_floats.add(name)
-        self.non_floats = frozenset(non_floats)
+                        self.non_floats.add(name)
 
     def open(self, name: str) -> Any:
         """A lazy slice. A safetensors file is mapped for one read, so that its pages do not stay in this process."""
         place = self._places[name]
         return place if isinstance(place, Tensor) else open_safetensors(place[0]).get_slice(place[1])
+
+    def require_floats(self, ignored: tuple[str, ...] = ()) -> None:
+        """Checks each tensor whose name has no `ignored` ending."""
+        for name in sorted(self.non_floats):
+            require(name.endswith(ignored), f"{self.path}: {name} is not stored as floats of 16 bits or more.")
 
     def rows(self, name: str) -> int:
         """The number of rows of a matrix; 0 if it is not there."""
@@ -91,8 +93,6 @@ class StoredReader:
             require(tensor.name in files.shapes, f"{files.path} lacks the tensor {tensor.name}.")
             wanted, found = list(tensor.shape(shapes)), list(files.shapes[tensor.name])
             require(found == wanted, f"{files.path}: {tensor.name} has shape {found}, but the config needs {wanted}.")
-            is_float = tensor.name not in files.non_floats
-            require(is_float, f"{files.path}: {tensor.name} is not stored as floats of 16 bits or more.")
         unread = files.shapes.keys() - {tensor.name for tensor in self.owners.values()}
         unknown = sorted(name for name in unread if not name.endswith(ignored))
         require(not unknown, f"{files.path} has tensors that its config does not explain: {', '.join(unknown[:5])}.")

@@ -68,15 +68,15 @@ class Pretrained:
         def rename(key: str) -> str:
             return key if key.startswith((prefix, "lm_head.", "score.")) else prefix + key
 
-        return TensorFiles(self.path, WEIGHT_FILES, rename)
+        files = TensorFiles(self.path, WEIGHT_FILES, rename)
+        files.require_floats(self.family.derived)
+        return files
 
     @property
     def dtype(self) -> torch.dtype:
-        files = self.files
-        names = [name for name, shape in files.shapes.items() if shape and name.endswith(".weight")]
-        names = [name for name in names if name not in files.non_floats]
-        require(names, f"{self.path} has no weights that are stored as floats of 16 bits or more.")
-        return files.open(names[0])[:1].dtype
+        names = [name for name, shape in self.files.shapes.items() if shape and name.endswith(".weight")]
+        require(names, f"{self.path} has no weights.")
+        return self.files.open(names[0])[:1].dtype
 
     @functools.cached_property
     def fingerprint(self) -> str:
