@@ -9,7 +9,8 @@ from typing import Any
 
 from mpt.parallel.axis import Axis
 from mpt.parallel.weights import StoredShards
-from mpt.training.files import link_or_copy, publish, staging
+from mpt.training.checkpoint_folders import publish_checkpoint
+from mpt.training.files import link_or_copy, staging
 from mpt.training.manifest import MANIFEST, DamagedCheckpoint, Manifest
 from mpt.training.ownership import file_facts
 
@@ -36,7 +37,7 @@ class Checkpoint(Manifest):
 
     def copy_to(self, target: Path) -> None:
         shutil.copytree(self.folder, staging(target), copy_function=link_or_copy)
-        publish(target)
+        publish_checkpoint(target, staging(target))
 
     def _damage(self, name: str) -> str | None:
         path, expected = self.folder / name, self.files[name]

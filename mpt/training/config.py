@@ -1,12 +1,14 @@
 """The keys of a training run."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from mpt.data.config import SourceConfig
-from mpt.errors import require_at_least, require_choice
+from mpt.errors import require, require_at_least, require_choice
 from mpt.models.config import KERNELS, PRECISIONS, LoraConfig, ModelConfig
 from mpt.parallel.config import OptimConfig, ParallelConfig
 
+DEFAULT_KEEP = 2
 # These leave a run's meaning alone, so a resumed run may change them. The data is checked by its content instead.
 FREE_KEYS = (
     *("output", "log", "kernels", "parallel", "checkpoint", "eval.every", "data.train", "data.eval", "reward.timeout"),
@@ -30,7 +32,7 @@ class TrainConfig:
     recompute: bool = False
     """Saves memory by running each block again in the backward pass."""
     fp8: bool = False
-    """Runs the blocks' matmuls in FP8 in training passes, with transformer-engine."""
+    """Runs the blocks' matmuls in FP8 in training passes, with transformer-engine. It has never run on a GPU."""
     init_from: str | None = None
     """A checkpoint of another run to carry on from, with its step, optimizer state and data position."""
 
@@ -49,14 +51,19 @@ class TrainConfig:
 class CheckpointConfig:
     every: int = 50
     """Steps between checkpoints. The last step always saves; at 0, only it does."""
-    keep: int | None = 2
-    """How many of the newest checkpoints stay, besides the best one; null keeps all."""
+    keep: Any = "auto"
+    """How many of the newest checkpoints stay, besides the best; null keeps all. auto is 2, or what the run had."""
     background: bool = True
     """Writes while training goes on, from a copy in host memory of each rank's share of the checkpoint."""
+    export_dtype: str = "auto"
+    """The final model's type: fp32, bf16, fp16, or auto, which is 16 bits only if that keeps 90% of the update."""
 
     def __post_init__(self) -> None:
         require_at_least(0, "checkpoint", self, "every")
-        require_at_least(1, "checkpoint", self, "keep")
+        if self.keep not in ("auto", None):
+            require(type(self.keep) is int, f"checkpoint.keep must be a whole number, null or auto, not {self.keep}.")
+            require_at_least(1, "checkpoint", self, "keep")
+        require_choice("checkpoint.export_dtype", self.export_dtype, PRECISIONS)
 
 
 @dataclass
@@ -65,11 +72,15 @@ class EvalConfig:
     """Steps between evaluations. The start and the last step always evaluate; at 0, only they do."""
     metric: str | None = None
     """The metric that decides best_checkpoint. By default, the first one that evaluation reports."""
-    lower_is_better: bool = False
-    """The best checkpoint has the lowest value of that metric, not the highest."""
+    lower_is_better: bool | None = None
+    """Whether that metric's lowest value is the best. null goes by its name: true for a loss or an error."""
 
     def __post_init__(self) -> None:
         require_at_least(0, "eval", self, "every")
+
+    @property
+    def first_metric(self) -> str:
+        return "reward"
 
 
 @dataclass

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
 
+from mpt.errors import printable
+
 HEADLINES = {
     "reward/mean": "reward {:.3f}",
     "kl/ref": "kl {:.2f}",
@@ -15,6 +17,7 @@ HEADLINES = {
 }
 BAR_WIDTH = 16
 MILESTONES = 10
+MAX_CHARACTERS = 20_000
 CLEAR_LINE = "\r\x1b[K"
 
 
@@ -30,8 +33,10 @@ class Console:
         self._bar = ""
 
     def say(self, text: str) -> None:
+        """Control characters are shown and not acted on, since the text may quote a model, a file or a key."""
         if self.enabled:
-            print(f"{CLEAR_LINE if self._bar else ''}{text}\n{self._bar}", end="", flush=True)
+            shown = printable(text, MAX_CHARACTERS)
+            print(f"{CLEAR_LINE if self._bar else ''}{shown}\n{self._bar}", end="", flush=True)
 
     def step(self, step: int, steps: int, metrics: Mapping[str, float | None]) -> None:
         self._recent_seconds.append(seconds := metrics["time/step"] or 0.0)

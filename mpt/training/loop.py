@@ -1,36 +1,42 @@
-"""The one training loop: step, evaluate, log, save. A job supplies its steps and its evaluation."""
+"""What every job shares: its state, and saving and restoring it. A job supplies its steps and its evaluation."""
 
 import contextlib
-import math
-import signal
-import time
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Generic, TypeVar
-
-import torch
 
 from mpt.errors import require
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.parallel.rendezvous import join_job
-from mpt.training.checkpoint import MANIFEST, Checkpoint
+from mpt.plugins import forget_edited_files
+from mpt.training.best import lower_is_better
+from mpt.training.checkpoint import Checkpoint
 from mpt.training.config import RunConfig
 from mpt.training.console import Console
-from mpt.training.export import export_checkpoint
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
+from mpt.training.manifest import readable_manifest
 from mpt.training.metrics import Metrics, Stopwatch
 from mpt.training.output import Output
-from mpt.training.resuming import newest_intact, open_checked
-from mpt.training.runtime import choose_microbatch_tokens, peak_memory_gib
+from mpt.training.rescue import Rescue
+from mpt.training.resuming import open_checked
+from mpt.training.run import Run
+from mpt.training.run_inputs import Fingerprints, changed_code, code_fingerprints, require_inputs_apart
+from mpt.training.runtime import choose_microbatch_tokens
+from mpt.training.same_run import saved_direction
 from mpt.training.saving import Contents, Saver
 from mpt.training.settings import checked_copy, flat_settings
 from mpt.training.termination import Termination
-from mpt.training.trackers import Track, check_installed, tracking
+from mpt.training.trackers import check_installed
+from mpt.training.untested import untested_warnings
 from mpt.training.watchdog import SLOW_FACTOR, watched
+
+WATCHED_WAIT = timedelta(days=14)
+"""A collective's own limit while the watchdog runs. A rank may wait for as long as another makes progress."""
 
 Config = TypeVar("Config", bound=RunConfig)
 
@@ -41,13 +47,11 @@ class Trainer(ABC, Generic[Config]):
     def __init__(self, config: Config, layout: Layout | None = None) -> None:
         self.config = config = checked_copy(config)
         check_installed(config.log)
+        forget_edited_files()
         if layout is None:
             join_job(SLOW_FACTOR * config.parallel.timeout)
         self.layout = layout or self._create_layout()
-        # Hangs are for the watchdog to find, which knows the phase and can name the rank.
-        for axis in vars(self.layout).values():
-            if isinstance(axis, Axis) and axis.group:
-                axis.group.set_timeout(timedelta(seconds=2 * SLOW_FACTOR * config.parallel.timeout))
+        self._limit_collectives()
         self.loader = ModelLoader(config, self.layout)
         self.console, self.stopwatch = Console(self.layout.job.is_first), Stopwatch(self.layout.device)
         self.learners: list[Learner] = []
@@ -57,6 +61,15 @@ class Trainer(ABC, Generic[Config]):
         self.best: float | None = None
         self.output: Output | None = None
         """Set while `train` runs."""
+        self.given_functions: Mapping[str, Any] = {}
+        """The functions that Python code passed, by argument, so that a resume notices an edit to them."""
+        self.changed_code: list[str] = []
+        """The user's code that differs from what the resumed checkpoint was trained with."""
+        self._code: Fingerprints = {}
+        self.unlogged: Metrics | None = None
+        """The metrics of a finished step whose evaluation or row is still to come."""
+        self.before_step: Contents | None = None
+        """Set while `train` runs a step, so it outlives a step that fails."""
 
     @abstractmethod
     def train_step(self) -> Metrics:
@@ -79,6 +92,10 @@ class Trainer(ABC, Generic[Config]):
     def restore_ranks(self, checkpoint: Checkpoint) -> None:
         """On a resume, after `restore_job`: takes up `checkpoint.rank_states()`."""
 
+    def holding_state(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps the optimizers' tensors in memory, for another thread to save."""
+        return contextlib.nullcontext()
+
     def rest(self) -> None:
         """Frees what the next step can make again. NCCL cannot shut down while CUDA graphs hold its collectives."""
 
@@ -98,165 +115,118 @@ class Trainer(ABC, Generic[Config]):
         self._chosen_tokens = choose_microbatch_tokens(train, [each.model for each in self.learners], self.layout)
         passes = f", {self.microbatch_tokens:,} tokens a pass" * (self.layout.device.type == "cuda")
         self.console.say(f"{job} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels{passes}")
+        for warning in untested_warnings(self.config):
+            self.console.say(warning)
+        prints = code_fingerprints(self.config, self.given_functions) if self.layout.job.is_first else {}
+        self._code = self.layout.job.broadcast_object(prints)
 
     def train(self, keep_rows: bool = True) -> list[Metrics]:
         """Resumes `output` if it has a checkpoint, and runs to `train.steps`. Returns the rows of the steps it ran.
 
         Without `keep_rows` they are only in metrics.jsonl, and memory stays flat.
-        After SIGTERM it saves at the end of a step and raises SystemExit.
+        After SIGTERM or Ctrl-C it saves at the end of a step, and raises SystemExit or KeyboardInterrupt.
+        After an error it saves the last finished step, unless the failed one had begun to update the weights.
         """
-        config, job, rows = self.config, self.layout.job, []
-        self.output, self.stopwatch.phase = (output := Output(config)), "load"
-        with contextlib.ExitStack() as held:
-            held.callback(setattr, self, "output", None)
-            held.callback(self.rest)
-            termination = held.enter_context(Termination())
-            held.enter_context(self.watched(termination.has_arrived))
-            if job.is_first:
-                held.enter_context(output.claim())
-            saver = held.enter_context(Saver(self.layout))
-            is_resume = self._start(output, saver)
-            track: Track = held.enter_context(tracking(config, output.folder, self.step)) if job.is_first else _ignore
-            if not is_resume and (evaluation := self._logged_evaluation(output)):
-                self._deciding_value(evaluation)
-                track(self.step, evaluation)
-            must_stop = self._agree(termination.is_requested)
-            while self.step < config.train.steps and not must_stop:
-                row, is_best = self._logged_step(output)
-                track(self.step, row)
-                rows += [row] * keep_rows
-                must_stop = self._agree(termination.is_requested)
-                self._save(output, saver, is_best, is_last=must_stop or self.step == config.train.steps)
-            saver.wait()
-            if self.step < config.train.steps:
-                self.console.say(f"Stopped by SIGTERM after step {self.step}. The same command carries on from there.")
-                raise SystemExit(128 + signal.SIGTERM)
-            self.stopwatch.phase = "export"
-            if job.is_first:
-                export_checkpoint(output.checkpoint(self.step), output.export)
-                self.console.say(f"The model is in {output.export}")
-        return rows
+        self.output = Output(self.config, self.console.say)
+        try:
+            return Run(self, self.output).execute(keep_rows)
+        finally:
+            self.output = None
+            self.rest()
 
     @contextlib.contextmanager
-    def watched(self, is_terminating: Callable[[], bool] = bool) -> Iterator[None]:
+    def watched(self, termination: Termination | None = None, rescue: Rescue | None = None) -> Iterator[None]:
         """Around a loop of your own, on every rank: a failed, dead or stuck rank ends the job, as in `train`."""
-        with watched(self.config.parallel.timeout, lambda: (self.stopwatch.phase, self.step), is_terminating):
+        self._limit_collectives(WATCHED_WAIT)
+        with watched(self.config.parallel.timeout, lambda: (self.stopwatch.phase, self.step), termination, rescue):
             yield
             self.layout.job.barrier()
+        self._limit_collectives()
 
     def save_checkpoint(self, folder: str | Path) -> None:
         """Replaces an earlier checkpoint in `folder`, but nothing else."""
-        self.stopwatch.phase, target = "save", Path(folder).resolve()
-        is_free = not target.is_file() and ((target / MANIFEST).exists() or not any(target.glob("*")))
+        self.stopwatch.phase, target = "save", Path(folder).expanduser().resolve()
+        is_free = not target.is_file() and (readable_manifest(target) or not any(target.glob("*")))
         require(is_free, f"{folder} exists and is not a checkpoint. Choose a new folder.")
-        Saver(self.layout).save(target, self._contents(), background=False)
+        require_inputs_apart(self.config, [target])
+        # After a step that failed, the data position has moved on without the weights.
+        contents = self._before_failed_step() or self.snapshot(self.identity(Output(self.config)))
+        require(contents.is_intact(), f"Step {self.step + 1} failed during its updates, so there is no step to save.")
+        Saver(self.layout).save(target, contents, background=False)
 
     def load_checkpoint(self, folder: str | Path, is_resume: bool = False) -> None:
         """From any layout. With `is_resume` the data must be the same, and the best evaluation is remembered."""
         self.stopwatch.phase = "load"
-        self._restore(open_checked(Path(folder).expanduser(), self.layout.job), is_resume)
+        self.restore(open_checked(Path(folder).expanduser(), self.layout.job), is_resume)
 
-    def _contents(self) -> Contents:
-        own = {learner.name: learner.state() for learner in self.learners} if self.layout.world.is_first else {}
-        optimizers = {name: state for share in self.layout.job.gather_objects(own) for name, state in share.items()}
-        settings = flat_settings(self.config)
-        identity = {"kind": type(self.config).__name__, "settings": settings}
-        state = {**identity, "optimizers": optimizers, "best": self.best, "job": self.job_state()}
-        tensors = {group: shards for learner in self.learners for group, shards in learner.tensors().items()}
-        return Contents(self.step, state, self.rank_state(), tensors, self.loader.describe)
+    def identity(self, output: Output) -> dict[str, Any]:
+        """The part of a manifest's state that is the same at every step."""
+        keep = self.layout.job.broadcast_object(output.keep if self.layout.job.is_first else None)
+        settings = flat_settings(self.config) | {"checkpoint.keep": keep}
+        kind, device = type(self.config).__name__, self.layout.device.type
+        return {"kind": kind, "settings": settings, "code": self._code, "device": device}
 
-    def _restore(self, checkpoint: Checkpoint, is_resume: bool) -> None:
+    def snapshot(self, identity: Mapping[str, Any]) -> Contents:
+        """The state between two steps. Its tensors are the live ones, and stay valid until the next update."""
+        learners = self.learners
+        writes = [learner.optimizer.writes_begun for learner in learners]
+        return Contents(
+            step=self.step,
+            state={**identity, "best": self.best, "unlogged": self.unlogged, "job": copy.deepcopy(self.job_state())},
+            optimizers={learner.name: learner.state() for learner in learners},
+            rank_state=self.rank_state(),
+            tensors=lambda: {group: shards for learner in learners for group, shards in learner.tensors().items()},
+            describe=self.loader.describe,
+            is_intact=lambda: writes == [learner.optimizer.writes_begun for learner in learners],
+        )
+
+    def restore(self, checkpoint: Checkpoint, is_resume: bool) -> None:
         state, kind = checkpoint.state, type(self.config).__name__
         require(
             state.get("kind", kind) == kind and all(learner.name in state["optimizers"] for learner in self.learners),
             f"{checkpoint.folder} is from another kind of job, or has other models than this one. To start from its "
             "weights, set model.path to its run's hf folder, or to what mpt export makes of it.",
         )
+        self.changed_code = changed_code(state.get("code", {}), self._code) if is_resume else []
         self.restore_job(state["job"], is_resume)
         if is_resume:
             self.restore_ranks(checkpoint)
         for learner in self.learners:
             learner.restore(checkpoint)
-        self.step, self.best = checkpoint.step, checkpoint.state["best"] if is_resume else None
+        self.step, self.best, self.unlogged = checkpoint.step, None, None
+        self._forget_failed_step()
+        if is_resume:
+            self.best, self.unlogged = state["best"], state.get("unlogged")
+        # The stored value has its sign turned if lower was better.
+        if self.best and saved_direction(state["settings"], self.config) != lower_is_better(self.config.eval):
+            self.best = -self.best
 
-    def _start(self, output: Output, saver: Saver) -> bool:
-        """Returns whether the run resumes."""
-        train, job = self.config.train, self.layout.job
-        newest = newest_intact(output, job, self.console)
-        if newest and newest.step > self.step:
-            require(not self.step, f"{output.folder} holds a run that is further along. Choose another output.")
-            require(newest.step <= train.steps, f"{newest.folder} is past train.steps={train.steps}. Raise that key.")
-            self.console.say(f"Resuming from {newest.folder}")
-            self._restore(newest, is_resume=True)
-        elif train.init_from and not self.step:
-            self.load_checkpoint(train.init_from)
-        require(newest or self.step < train.steps, f"The run starts after step {self.step}: raise train.steps.")
-        if job.is_first:
-            output.start_from(self.step, is_resume=newest is not None)
-        # A best checkpoint that was damaged or deleted is no bar for later ones.
-        if not self._agree(job.is_first and output.best.exists()):
-            self.best = None
+    def undo_failed_step(self, newest: Checkpoint | None) -> None:
+        """Lets `train` be called again after a step has failed. `newest` is the run's newest checkpoint."""
+        if not (before := self._before_failed_step()):
+            return
         if newest:
-            if job.is_first:
-                output.prune()
-            # The job may have died between this step's best checkpoint and its numbered one.
-            self._save(output, saver, is_best=False, is_last=self.step == train.steps)
-        return newest is not None
+            self.restore(newest, is_resume=True)
+            return
+        require(
+            before.is_intact() and not before.rank_state,
+            f"Step {self.step + 1} failed half way, and there is no checkpoint to go back to. Make a new trainer.",
+        )
+        self.restore_job(before.state["job"], is_resume=True)
+        self._forget_failed_step()
 
-    def _logged_step(self, output: Output) -> tuple[Metrics, bool]:
-        """The step's row, and whether its evaluation is the best so far."""
-        self.stopwatch.phase = "step"
-        metrics = self.train_step()
-        self.console.step(self.step, self.config.train.steps, metrics)
-        is_best, start = False, time.perf_counter()
-        if self._is_due(self.config.eval.every) and (evaluation := self._logged_evaluation(output)):
-            metrics |= evaluation | {"time/eval": time.perf_counter() - start}
-            value = self._deciding_value(evaluation)
-            if is_best := value is not None and (self.best is None or value > self.best):
-                self.best = value
-        row = {"step": self.step, **metrics, "perf/peak_memory_gib": peak_memory_gib(self.layout.device)}
-        self.stopwatch.phase = "log"
-        if self.layout.job.is_first:
-            output.append(output.metrics, row)
-        return row, is_best
+    def _before_failed_step(self) -> Contents | None:
+        return self.before_step if self.before_step and self.before_step.step == self.step else None
 
-    def _logged_evaluation(self, output: Output) -> Metrics:
-        self.stopwatch.phase = "eval"
-        evaluation = self.evaluate()
-        if evaluation and self.layout.job.is_first:
-            self.console.evaluation(self.step, evaluation)
-            output.append(output.evaluations, {"step": self.step, **evaluation})
-        return evaluation
+    def _forget_failed_step(self) -> None:
+        if self.before_step:
+            self.before_step = None
+            self.stopwatch.take()
+            for bucket in (bucket for learner in self.learners for bucket in learner.optimizer.buckets):
+                bucket.gradients.zero_()
 
-    def _deciding_value(self, evaluation: Metrics) -> float | None:
-        """Higher is better."""
-        name = self.config.eval.metric or next(iter(evaluation))
-        require(name in evaluation, f"eval.metric={name} is not one of: {', '.join(evaluation)}.")
-        value = evaluation[name]
-        return None if value is None or math.isnan(value) else -value if self.config.eval.lower_is_better else value
-
-    def _agree(self, holds: bool) -> bool:
-        """Whether it holds on any rank."""
-        return bool(self.layout.job.sum_(torch.tensor([int(holds)])))
-
-    def _is_due(self, every: int) -> bool:
-        return self.step == self.config.train.steps or (every > 0 and self.step % every == 0)
-
-    def _save(self, output: Output, saver: Saver, is_best: bool, is_last: bool) -> None:
-        """`is_last` says that no step follows, so that there is nothing to overlap with."""
-        job, numbered, keys = self.layout.job, output.checkpoint(self.step), self.config.checkpoint
-        self.stopwatch.phase = "save"
-        saver.check()
-        is_missing = (is_last or self._is_due(keys.every)) and not job.broadcast_object(numbered.exists())
-
-        def tidy() -> None:
-            if is_best and is_missing:
-                Checkpoint(output.best).copy_to(numbered)
-            output.prune()
-
-        # The best one goes first, so that no numbered checkpoint remembers a best that was never saved.
-        if is_best or is_missing:
-            saver.save(output.best if is_best else numbered, self._contents(), keys.background and not is_last, tidy)
-
-
-def _ignore(*_: object) -> None: ...
+    def _limit_collectives(self, limit: timedelta | None = None) -> None:
+        """The default is long too: hangs are for the watchdog to find, which knows the phase and can name the rank."""
+        for axis in vars(self.layout).values():
+            if isinstance(axis, Axis) and axis.group:
+                axis.group.set_timeout(limit or timedelta(seconds=2 * SLOW_FACTOR * self.config.parallel.timeout))

@@ -3,13 +3,12 @@
 A file is mpt's while it has the size and checksum that were recorded for it. An edit makes it the user's.
 """
 
-import contextlib
 import hashlib
 import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,7 +63,7 @@ def publish_into(target: Path, staged: Path, source: str = "") -> list[str]:
 
     old = Receipt.read(target).files
     Receipt(old).write(target)
-    delete_files(target, [name for name, facts in old.items() if is_unchanged(target, name, facts)])
+    delete_unedited(target, old)
     notes = [set_aside(path) for path in _obstacles(target, new)]
     Receipt(new).write(target)
     for name in new:
@@ -107,13 +106,15 @@ def is_unchanged(folder: Path, name: str, facts: Facts) -> bool:
     return is_plain_file(folder, name) and path.stat().st_size == facts["bytes"] and file_facts(path) == facts
 
 
-def delete_files(folder: Path, names: Iterable[str]) -> None:
-    """Also removes the subfolders that this leaves empty."""
-    for name in names:
-        (folder / name).unlink()
-        for parent in Path(name).parents[:-1]:
-            with contextlib.suppress(OSError):
-                (folder / parent).rmdir()
+def delete_unedited(folder: Path, files: Mapping[str, Facts], check: Callable[..., bool] = is_unchanged) -> None:
+    """Deletes those of the recorded files that pass `check`, and their subfolders if nothing else is in them."""
+    for name, facts in files.items():
+        if check(folder, name, facts):
+            (folder / name).unlink()
+    for subfolder in sorted({parent for name in files for parent in Path(name).parents[:-1]}, reverse=True):
+        path = folder.resolve() / subfolder
+        if not subfolder.is_absolute() and path.is_dir() and path.resolve() == path and not any(path.iterdir()):
+            path.rmdir()
 
 
 def set_aside(path: Path) -> str:

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mpt.errors import require
-from mpt.training.output import read_log
+from mpt.training.files import staging
+from mpt.training.ledger import Ledger
+from mpt.training.logs import read_log
 
 CURVES = (
     *("reward/mean", "train/loss", "train/accuracy", "kl/ref", "actor/entropy", "rollout/length"),
@@ -21,7 +24,11 @@ COLUMNS = 3
 Rows = list[dict[str, Any]]
 
 
-def draw_report(folders: Sequence[Path], path: Path) -> None:
+# A dollar sign in the name of a run or of a metric starts no formula.
+@matplotlib.rc_context({"text.parse_math": False})
+def draw_report(folders: Sequence[Path], path: Path) -> str | None:
+    """If a file of the user's had to make way for the picture, returns a sentence that says so."""
+    require(not path.is_dir(), f"{path} is a folder. Name the picture's file.")
     runs: dict[str, Rows] = {}
     for folder in folders:
         is_ambiguous = sum(other.resolve().name == folder.resolve().name for other in folders) > 1
@@ -48,7 +55,8 @@ def draw_report(folders: Sequence[Path], path: Path) -> None:
     _draw_phases(figure.add_subplot(grid[height, :], title="median seconds a step"), runs)
     require(path.suffix[1:] in figure.canvas.get_supported_filetypes(), f"{path} must end in .png, .svg or .pdf.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=100)
+    figure.savefig(staging(path), dpi=100, format=path.suffix[1:])
+    return Ledger(folders[0]).publish(path)
 
 
 def _draw_phases(axes: Any, runs: dict[str, Rows]) -> None:

@@ -6,10 +6,14 @@ from pathlib import Path
 
 from mpt.errors import UsageError, require
 from mpt.parallel.axis import Axis
+from mpt.training.best import lower_is_better
 from mpt.training.checkpoint import Checkpoint, DamagedCheckpoint
+from mpt.training.checkpoint_folders import is_checkpoint
+from mpt.training.config import RunConfig
 from mpt.training.console import Console
-from mpt.training.files import publish
 from mpt.training.output import Output
+from mpt.training.ownership import free_name
+from mpt.training.same_run import newer_settings, saved_direction
 
 
 def newest_intact(output: Output, job: Axis, console: Console) -> Checkpoint | None:
@@ -23,7 +27,7 @@ def newest_intact(output: Output, job: Axis, console: Console) -> Checkpoint | N
             continue
         # Only now: with nothing intact, the next start must find the damage again, and not an empty folder.
         for each, reason in damaged.items() if job.is_first else ():
-            publish(aside := each.with_name(f"damaged_{each.name}"), each)
+            aside = each.rename(free_name(each.with_name(f"damaged_{each.name}")))
             console.say(f"Warning: {reason} That checkpoint is now {aside}; falling back to {folder.name}.")
         return checkpoint
     advice = "Restore one from a copy, or choose another output."
@@ -46,9 +50,24 @@ def open_checked(folder: str | Path, job: Axis) -> Checkpoint:
     return opened
 
 
+def resume_notices(checkpoint: Checkpoint, config: RunConfig) -> list[str]:
+    """What means something else now than under the release that wrote the checkpoint."""
+    saved, notices = checkpoint.state["settings"], []
+    if newer := newer_settings(saved, config):
+        notices.append(f"Warning: the steps so far were trained without {', '.join(newer)}.")
+    is_lower_better = lower_is_better(config.eval)
+    if checkpoint.state["best"] is not None and saved_direction(saved, config) != is_lower_better:
+        wanted, kept = ("lowest", "highest") if is_lower_better else ("highest", "lowest")
+        notices.append(
+            f"Warning: an earlier mpt took the {kept} {config.eval.metric} for best_checkpoint. From now on the "
+            f"{wanted} is the best. eval.jsonl has the value of each earlier step."
+        )
+    return notices
+
+
 def _newest_first(output: Output) -> list[Path]:
     steps: dict[Path, float] = {folder: int(folder.name.rpartition("_")[2]) for folder in output.saved()}
-    if output.best.exists():
+    if is_checkpoint(output.best):
         steps[output.best] = math.inf
         with contextlib.suppress(UsageError):
             steps[output.best] = Checkpoint(output.best).step

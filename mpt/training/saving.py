@@ -16,23 +16,29 @@ from mpt.parallel.rendezvous import fresh_store
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import save_shards
 from mpt.training.checkpoint import RANK_STATE
-from mpt.training.files import publish, staging, sync
+from mpt.training.checkpoint_folders import publish_checkpoint
+from mpt.training.files import staging, sync
 from mpt.training.manifest import write_manifest
 from mpt.training.ownership import file_facts
 
-PARTING_SECONDS = 10.0
-"""How long a failing rank of several waits for a save in flight, which a dead rank would never complete."""
+POLL_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
 class Contents:
+    """A rank's part of a checkpoint. Making it takes no collective and copies no tensor."""
+
     step: int
     state: Mapping[str, Any]
     """The first rank's goes into the manifest."""
+    optimizers: Mapping[str, Any]
+    """The state of this rank's optimizers, by role."""
     rank_state: Any
-    tensors: Mapping[str, Iterable[Shard]]
+    tensors: Callable[[], Mapping[str, Iterable[Shard]]]
     describe: Callable[[Path], None]
     """Writes the subfolders that describe this rank's models."""
+    is_intact: Callable[[], bool]
+    """Whether the tensors are still those of `step`."""
 
 
 class Saver:
@@ -40,39 +46,66 @@ class Saver:
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.job, self._reports = layout, layout.job, 0
-        self._store = fresh_store("saver") if layout.job.size > 1 else dist.HashStore()
+        self.store = fresh_store("saver") if layout.job.size > 1 else dist.HashStore()
+        self.newest_step = 0
+        """The last step that is saved or being saved."""
+        self.has_failed = False
+        self.lock = threading.Lock()
+        """Held while a save starts, which a rescue from another thread must not interrupt."""
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
-    def save(self, target: Path, contents: Contents, background: bool, then: Callable[[], object] = bool) -> None:
+    def save(self, target: Path, contents: Contents, background: bool, then: Callable[[], None] | None = None) -> None:
         """Every rank writes its own shards. The first publishes the folder once all is on disk, and calls `then`."""
         self.wait()
+        with self.lock:
+            try:
+                write = self.prepare(target, contents, self.job.barrier, then, copies=background)
+                if background:
+                    self._thread = threading.Thread(target=self._keep_error, args=(write,), daemon=True)
+                    self._thread.start()
+                else:
+                    write()
+                    self.job.barrier()
+            except BaseException:
+                self.has_failed = True
+                raise
+
+    def prepare(
+        self, target: Path, contents: Contents, meet: Callable[[], None], then: Callable[[], None] | None, copies: bool
+    ) -> Callable[[], None]:
+        """Returns the function that writes. `meet` is a barrier. With `copies`, the tensors may change meanwhile."""
         # A name for each step, since other nodes may still have the last one's in their caches.
         folder = staging(target.with_name(f"{target.name}.{contents.step}"))
-        written, rank = self._describe(folder, contents), self.job.rank
-        state = json.loads(json.dumps(contents.state))
+        written, rank = self._describe(folder, contents, meet), self.job.rank
         shards = {
             folder / f"{group}.{rank:05}.safetensors": [
-                replace(shard, data=shard.data.to("cpu", copy=True)) if background else shard for shard in own
+                replace(shard, data=shard.data.to("cpu", copy=True)) if copies else shard for shard in own
             ]
-            for group, own in contents.tensors.items()
+            for group, own in contents.tensors().items()
         }
         if contents.rank_state is not None:
             written.append(folder / f"{RANK_STATE}.{rank:05}.json")
             written[-1].write_text(json.dumps(contents.rank_state))
+        self.newest_step = contents.step
 
         def write() -> None:
-            if (files := self._gather(_write_files(folder, shards, written))) is not None:
-                write_manifest(folder, contents.step, state, files)
-                publish(target, folder)
-                then()
+            report = None
+            try:
+                files = _write_files(folder, shards, written)
+                if not (copies or contents.is_intact()):
+                    raise RuntimeError("The weights changed while they were being saved.")
+                report = {"files": files, "optimizers": contents.optimizers if self.layout.world.is_first else {}}
+            finally:
+                self._send(report)
+            if self.job.is_first and (reports := self._receive()):
+                state = {**contents.state, "optimizers": _merged(reports, "optimizers")}
+                write_manifest(folder, contents.step, json.loads(json.dumps(state)), _merged(reports, "files"))
+                publish_checkpoint(target, folder)
+                if then:
+                    then()
 
-        if background:
-            self._thread = threading.Thread(target=self._keep_error, args=(write,), daemon=True)
-            self._thread.start()
-        else:
-            write()
-            self.job.barrier()
+        return write
 
     def check(self) -> None:
         """Raises what made this rank's part of a background save fail."""
@@ -82,19 +115,17 @@ class Saver:
     def wait(self) -> None:
         """Afterwards the last checkpoint is published."""
         if self._thread:
-            self._thread.join()
+            self.join()
             self._thread = None
             self.check()
             self.job.barrier()
 
-    def __enter__(self) -> "Saver":
-        return self
+    def join(self, seconds: float | None = None) -> None:
+        """Waits for this rank's part of the save in flight."""
+        if thread := self._thread:
+            thread.join(seconds)
 
-    def __exit__(self, *_: object) -> None:
-        if self._thread:
-            self._thread.join(PARTING_SECONDS if self.job.size > 1 else None)
-
-    def _describe(self, folder: Path, contents: Contents) -> list[Path]:
+    def _describe(self, folder: Path, contents: Contents, meet: Callable[[], None]) -> list[Path]:
         written = []
         if self.job.is_first:
             shutil.rmtree(folder, ignore_errors=True)
@@ -104,7 +135,7 @@ class Saver:
             if self.layout.world.is_first and self.layout.placement == placement:
                 contents.describe(folder)
                 written = [path for path in folder.glob("*/**/*") if path.is_file()]
-            self.job.barrier()
+            meet()
         return written
 
     def _keep_error(self, write: Callable[[], None]) -> None:
@@ -112,19 +143,24 @@ class Saver:
             write()
         except Exception as error:
             error.add_note("It was raised by a save in the background.")
-            self._error = error
+            self._error, self.has_failed = error, True
 
-    def _gather(self, own: dict[str, Any]) -> dict[str, Any] | None:
-        """On the first rank, every rank's files, once they are all written."""
-        self._store.set(f"files/{self.job.rank}", json.dumps(own))
-        self._store.add("reports", 1)
-        if not self.job.is_first:
-            return None
+    def _send(self, report: dict[str, Any] | None) -> None:
+        """None says that this rank failed, so that the first does not wait for it."""
+        self.store.set(f"report/{self.job.rank}", json.dumps(report))
+        self.store.add("reports", 1)
+
+    def _receive(self) -> list[dict[str, Any]] | None:
+        """Every rank's report, once all have come; or None if a rank failed, which raises the cause itself."""
         self._reports += self.job.size
-        while self._store.add("reports", 0) < self._reports:
-            time.sleep(0.01)
-        shares = (json.loads(self._store.get(f"files/{rank}")) for rank in range(self.job.size))
-        return {name: facts for share in shares for name, facts in share.items()}
+        while self.store.add("reports", 0) < self._reports:
+            time.sleep(POLL_SECONDS)
+        reports = [json.loads(self.store.get(f"report/{rank}")) for rank in range(self.job.size)]
+        return reports if all(reports) else None
+
+
+def _merged(reports: list[dict[str, Any]], part: str) -> dict[str, Any]:
+    return {name: value for report in reports for name, value in report[part].items()}
 
 
 def _write_files(folder: Path, shards: dict[Path, list[Shard]], written: list[Path]) -> dict[str, Any]:

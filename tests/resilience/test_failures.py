@@ -14,7 +14,7 @@ import torch
 
 from mpt import PPOConfig, PPOTrainer
 from mpt.errors import UsageError
-from mpt.training import loop
+from mpt.training import run
 from mpt.training.faults import MEMORY_ADVICE
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
@@ -128,7 +128,7 @@ def slow_down():
     def slowly(function):
         return lambda *arguments: time.sleep(5 * (os.environ["RANK"] == "0")) or function(*arguments)
 
-    loop.export_checkpoint, ModelLoader.reference = slowly(loop.export_checkpoint), slowly(ModelLoader.reference)
+    run.write_final_model, ModelLoader.reference = slowly(run.write_final_model), slowly(ModelLoader.reference)
 
 
 def test_a_slow_load_or_export_is_no_hang(arguments, tmp_path, out):
@@ -179,6 +179,7 @@ def test_out_of_memory_names_the_phase_and_the_keys(settings):
     trainer.learners[1].backward = lambda *_: torch.empty(2**60, dtype=torch.uint8)
     with pytest.raises(UsageError, match=r"Out of memory in phase critic. Lower train.microbatch_tokens.*allocate"):
         trainer.train()
+    trainer = PPOTrainer(ppo_config(settings))
     trainer.source.stream.take = exhaust_cuda
     with pytest.raises(UsageError, match=r"Out of memory in phase generate. Lower rollout.cache_gib.*2.00 GiB"):
         trainer.train()

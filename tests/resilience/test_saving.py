@@ -12,7 +12,7 @@ import torch
 from mpt import PPOTrainer
 from mpt.errors import UsageError
 from mpt.parallel.axis import Axis
-from mpt.training import checkpoint, loop, saving
+from mpt.training import checkpoint, run, saving
 from mpt.training.checkpoint import Checkpoint, DamagedCheckpoint
 from mpt.training.console import Console
 from mpt.training.output import Output
@@ -55,7 +55,7 @@ def test_a_save_holds_its_own_step_while_the_next_one_trains(settings, out, whol
     assert seen == [(2, True, True, 1), (3, True, True, 1), (3, False, False, 1)]
     for name in checkpoint_names(whole):
         torch.testing.assert_close(
-            *(stored_tensors(run / "checkpoints" / name) for run in (out, whole)), rtol=0, atol=0
+            *(stored_tensors(each / "checkpoints" / name) for each in (out, whole)), rtol=0, atol=0
         )
 
 
@@ -77,7 +77,7 @@ def test_with_keep_1_a_failure_at_any_file_leaves_a_checkpoint(settings, out, tm
 
     settings |= {"checkpoint.keep": 1, "eval.metric": "eval/metric/rising", "eval.max_new_tokens": 1}
     trainer = PPOTrainer(ppo_config(settings, train__steps=1), eval_prompts=["a"], metric_fn=rising)
-    monkeypatch.setattr(loop, "export_checkpoint", lambda *_: None)
+    monkeypatch.setattr(run, "write_final_model", lambda *_: None)
     trainer.train()
     start, output, found = shutil.copytree(out, tmp_path / "start"), Output(trainer.config), []
     trainer.config.train.steps = 2
@@ -96,7 +96,7 @@ def test_with_keep_1_a_failure_at_any_file_leaves_a_checkpoint(settings, out, tm
     for doomed in itertools.count():
         shutil.rmtree(out)
         shutil.copytree(start, out)
-        trainer.step, trainer.best, countdown = 1, 1, itertools.count(doomed, -1)
+        trainer.step, trainer.best, trainer.unlogged, countdown = 1, 1, None, itertools.count(doomed, -1)
         with monkeypatch.context() as patch:
             for name in ("fsync", "rename", "replace", "unlink", "rmdir"):
                 patch.setattr(os, name, failing(getattr(os, name), countdown))
@@ -110,7 +110,8 @@ def test_with_keep_1_a_failure_at_any_file_leaves_a_checkpoint(settings, out, tm
         assert all(name.startswith(("checkpoint_", "best_")) for name in checkpoint_names(out))
         for name in checkpoint_names(out):
             Checkpoint(out / "checkpoints" / name).check_files()
-    assert found == sorted(found)
+    # A failure before the step finds step 1, and one in its logs saves it. Then come those before and after publishing.
+    assert [step for step, _ in itertools.groupby(found)] == [1, 2, 1, 2]
     assert min(found.count(1), found.count(2)) > 15
     assert checkpoint_names(out) == ["best_checkpoint", "checkpoint_2"]
 
@@ -148,11 +149,12 @@ def test_damage_falls_back_to_the_previous_checkpoint(settings, out, whole, caps
     assert_same_output(out, whole, 3)
 
 
-def test_the_fallback_outlives_pruning_and_with_none_left_the_run_refuses(settings, out, whole, tmp_path):
+def test_the_fallback_stays_and_with_none_left_the_run_refuses(settings, out, whole, tmp_path):
     shutil.copytree(whole, out)
     flip(out / "checkpoints" / "checkpoint_3" / SHARD)
     assert train(settings, train__steps=2, checkpoint__keep=1) == []
-    assert checkpoint_names(out) == ["checkpoint_2", "damaged_checkpoint_3"]
+    assert checkpoint_names(out) == ["checkpoint_1", "checkpoint_2", "damaged_checkpoint_3"]
+    shutil.rmtree(out / "checkpoints" / "checkpoint_1")
     flip(out / "checkpoints" / "checkpoint_2" / SHARD)
     for _ in range(2):
         with pytest.raises(UsageError, match=f"no intact checkpoint.*{SHARD}"):

@@ -1,5 +1,6 @@
 """`mpt recipes`."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -24,7 +25,7 @@ def recipes(
     require_choice("recipe", name, recipe_names())
     files = [f"{name}.yaml", *dict.fromkeys(re.findall(r"\$\{here\}/([\w.]+)", (RECIPES / f"{name}.yaml").read_text()))]
     for file in files:
-        require(not (folder / file).exists(), f"{folder / file} exists already. Name another folder.")
+        require(not os.path.lexists(folder / file), f"{folder / file} exists already. Name another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     for file in files:
         source = RECIPES / file

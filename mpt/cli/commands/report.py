@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from mpt.errors import printable
+
 
 def report(
     runs: Annotated[list[Path], typer.Argument(help="Output folders.")],
@@ -13,8 +15,10 @@ def report(
     """Draw the curves and the time per phase of one or more runs."""
     from mpt.training.report import draw_report
 
-    draw_report(runs, path := out or runs[0] / "report.png")
-    print(f"The report is in {path}")
+    path = out or runs[0] / "report.png"
+    if note := draw_report(runs, path):
+        print(printable(note))
+    print(printable(f"The report is in {path}"))
 
 
 def add_to(app: typer.Typer) -> None:

@@ -31,13 +31,16 @@ class DropoutConfig(BatchConfig):
 
 @dataclass
 class ValidationConfig(EvalConfig):
-    lower_is_better: bool = True
     batches: int | None = None
     """An evaluation reads at most this many batches of each set, the same ones each time; null reads all."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, "eval", self, "batches")
+
+    @property
+    def first_metric(self) -> str:
+        return "loss"
 
 
 @dataclass
