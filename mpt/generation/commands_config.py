@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpt.errors import require, require_choice
+from mpt.errors import require, require_at_least, require_choice
 from mpt.generation.config import EngineConfig, SamplingConfig
 from mpt.models.config import KERNELS, PRECISIONS
 from mpt.parallel.config import ParallelConfig
@@ -65,9 +65,15 @@ class ServerConfig:
     """0 picks a free one."""
     weights_dir: str | None = None
     """The folder under which /mpt/reload may read. Reloading also needs the variable MPT_SERVER_TOKEN."""
+    max_sequences: int = 16384
+    """Sequences that may be running or waiting. A request that would exceed this gets a 429."""
+    timeout: float = 60
+    """Seconds that a client may take to send its request, or may pause in reading the answer."""
 
     def __post_init__(self) -> None:
         require(0 <= self.port < 2**16, f"server.port must be from 0 to 65535, not {self.port}.")
+        require_at_least(1, "server", self, "max_sequences")
+        require_at_least(0, "server", self, "timeout", inclusive=False)
         require(self.weights_dir is None or not os.path.isfile(self.weights_dir), "server.weights_dir is a file.")
 
 

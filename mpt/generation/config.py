@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from mpt.errors import require
 
 TOKEN_VARIABLE = "MPT_SERVER_TOKEN"
+# The trainer sends the token in this header, since a proxy's password in a server's URL takes up `Authorization`.
+TOKEN_HEADER = "MPT-Token"
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from mpt import heartbeat
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.generation.cache import PAGE_SIZE, KVCache
@@ -55,10 +56,11 @@ class Engine:
     def check(self, prompt_ids: Sequence[int] | np.ndarray, new_tokens: int) -> None:
         config, length = self.model.config, len(prompt_ids)
         require(length, "A prompt has no tokens.")
+        asked = f"A prompt of {length} tokens"
+        asked += f" and max_new_tokens={new_tokens} exceed" if new_tokens else " exceeds"
         require(
             length + new_tokens <= config.max_positions,
-            f"A prompt of {length} tokens and max_new_tokens={new_tokens} exceed "
-            f"the model's {config.max_positions} positions.",
+            f"{asked} the model's {config.max_positions} positions.",
         )
         require(
             np.min(prompt_ids) >= 0 and np.max(prompt_ids) < config.vocab_size,
@@ -66,7 +68,7 @@ class Engine:
         )
         require(
             length + new_tokens <= self.max_length,
-            f"A prompt of {length} tokens and max_new_tokens={new_tokens} exceed the {max(self.max_length, 0)} tokens "
+            f"{asked} the {max(self.max_length, 0)} tokens "
             "that the KV cache's budget holds. Raise rollout.cache_gib, or lower max_new_tokens.",
         )
 
@@ -142,6 +144,7 @@ class Engine:
         for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):
             self._extend(row, new_tokens[: row.tokens_left], new_logprobs)
         self._retire()
+        heartbeat.beat()
         return rows
 
     def cancel(self, generations: Sequence[Generation]) -> None:

@@ -1,6 +1,6 @@
 """Decides which sequences decode next. It reads no clock and no device, so all ranks decide alike."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
@@ -8,6 +8,9 @@ import numpy as np
 
 from mpt.generation.cache import KVCache, pages_for
 from mpt.generation.config import SamplingConfig
+
+# Sessions share their prompts' pages, so the cache's budget alone would not bound the ids that they keep on the host.
+MAX_SESSIONS, MAX_SESSION_TOKENS = 16384, 1 << 24
 
 
 @dataclass(eq=False)
@@ -41,6 +44,10 @@ class Generation:
     @property
     def all_ids(self) -> np.ndarray:
         return np.concatenate((self.prompt_ids, np.array(self.tokens, np.int64)))
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.tokens)
 
     @property
     def last_token(self) -> int:
@@ -83,8 +90,9 @@ class Scheduler:
         self.cache, self.max_batch = cache, max_batch
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
-        self.parked: dict[tuple[str, int], Generation] = {}
+        self.parked: OrderedDict[tuple[str, int], Generation] = OrderedDict()
         """Finished sequences that a session may continue, oldest first. They give way to any other."""
+        self._parked_tokens = 0
         self.preemptions = 0
         self._prefixes: WeakValueDictionary[bytes, Prefix] = WeakValueDictionary()
 
@@ -97,8 +105,7 @@ class Scheduler:
         live = [*self.running, *self.waiting]
         prefixes = sorted((pages_for(len(prefix.ids)) for prefix in {each.prefix for each in live}), reverse=True)
         own = sorted((each.most_pages - pages_for(len(each.prefix.ids)) for each in live), reverse=True)
-        parked = sum(len(each.prefix.pages) + len(each.pages) for each in self.parked.values())
-        return sum(prefixes[: self.max_batch]) + sum(own[: self.max_batch]) + parked
+        return sum(prefixes[: self.max_batch]) + sum(own[: self.max_batch]) + self._parked_pages()
 
     def schedule(self, steps: int) -> Unread:
         """Gives the running sequences pages for `steps` tokens and admits more. Returns what must be read first."""
@@ -121,15 +128,31 @@ class Scheduler:
     def retire_finished(self) -> None:
         for generation in self.running:
             if generation.session and generation.finish_reason == "length":
-                if replaced := self.parked.pop(generation.session, None):
-                    self._release(replaced)
-                self.parked[generation.session] = generation
+                self._park(generation.session, generation)
             elif generation.finish_reason:
                 self._release(generation)
         self.running = [generation for generation in self.running if not generation.finish_reason]
 
     def evict_oldest(self) -> None:
-        self._release(self.parked.pop(next(iter(self.parked))))
+        self._release(self._unpark(next(iter(self.parked))))
+
+    def _park(self, session: tuple[str, int], generation: Generation) -> None:
+        if session in self.parked:
+            self._release(self._unpark(session))
+        self.parked[session] = generation
+        self._parked_tokens += generation.length
+        while len(self.parked) > MAX_SESSIONS or self._parked_tokens > MAX_SESSION_TOKENS:
+            self.evict_oldest()
+
+    def _unpark(self, session: tuple[str, int]) -> Generation:
+        generation = self.parked.pop(session)
+        self._parked_tokens -= generation.length
+        return generation
+
+    def _parked_pages(self) -> int:
+        """The pages in use that no running sequence holds. Counting them so takes no walk over the sessions."""
+        holders: set[Generation | Prefix] = {*self.running, *(each.prefix for each in self.running)}
+        return self.cache.capacity - len(self.cache.free) - sum(len(holder.pages) for holder in holders)
 
     def _make_room(self, pages: int) -> bool:
         while len(self.cache.free) < pages and self.parked:
@@ -157,8 +180,8 @@ class Scheduler:
         headroom = sum(each.pages_missing(each.tokens_left) > 0 for each in self.running)
         while self.waiting and len(self.running) < self.max_batch:
             generation = self.waiting[0]
-            if generation.session and (earlier := self.parked.pop(generation.session, None)):
-                self._resume(generation, earlier, pages_for(steps) + headroom)
+            if generation.session and generation.session in self.parked:
+                self._resume(generation, self._unpark(generation.session), pages_for(steps) + headroom)
             prefix, own_pages = generation.prefix, generation.pages_missing(steps)
             # Counted as a user first, so that no eviction takes the prefix away.
             prefix.users += 1

@@ -58,8 +58,10 @@ class RolloutConfig(EngineConfig):
             require_default("rollout", self, *limits, when="with rollout.engine=remote: set it on mpt serve")
         else:
             require_default("rollout", self, "weights_dir", when="without rollout.engine=remote")
-        for url in self.servers:
-            require(url.startswith(("http://", "https://")), f"rollout.servers must start with http://, unlike {url}.")
+        for number, url in enumerate(self.servers, 1):
+            # The URL is not shown: without a scheme, a password in it would not be recognised.
+            is_http = url.startswith(("http://", "https://"))
+            require(is_http, f"rollout.servers must start with http://, unlike item {number}.")
         try:
             super().__post_init__()
             self.sampling()

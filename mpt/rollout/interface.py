@@ -1,7 +1,7 @@
 """What a trainer asks of a rollout engine. These records are padded; the trainer packs them at once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +65,7 @@ class RolloutBatch:
     """0 on response tokens that the model did not sample, such as a tool's output."""
     weight_versions: Tensor | None = None
     finish_reasons: Sequence[str] | None = None
-    """stop or length. When absent, length is a response that has max_new_tokens and does not end in EOS."""
+    """stop or length. When absent, length is a response that has max_new_tokens and no end token as its last."""
 
     def __post_init__(self) -> None:
         optional = {"logprobs": self.logprobs, "loss_mask": self.loss_mask, "weight_versions": self.weight_versions}
@@ -105,8 +105,11 @@ class RolloutBatch:
     def seq_len(self) -> int:
         return self.input_ids.shape[1]
 
-    def samples(self, groups: Sequence[int], max_new_tokens: int, eos_id: int | None) -> list[Sample]:
-        """The rows without their padding. `groups` has an id for each row."""
+    def samples(
+        self, groups: Sequence[int], max_new_tokens: int, end_ids: Collection[int] | int | None
+    ) -> list[Sample]:
+        """The rows without their padding. `groups` has an id for each row. `end_ids` are the tokens that end a text."""
+        end_ids = end_ids if isinstance(end_ids, Collection) else () if end_ids is None else (end_ids,)
         ids, real = self.input_ids.cpu().numpy().astype(np.int32), self.attention_mask.cpu().bool().numpy()
         answers = np.arange(self.seq_len) >= self.response_start_idx.cpu().numpy()[:, None]
         trained = real if self.loss_mask is None else self.loss_mask.cpu().bool().numpy()
@@ -116,7 +119,7 @@ class RolloutBatch:
         for row, group in enumerate(groups):
             own = real[row] & answers[row]
             sample = Sample(ids[row, real[row] & ~answers[row]], ids[row, own], trained[row, own], group)
-            was_cut = own.sum() >= max_new_tokens and sample.completion_ids[-1] != eos_id
+            was_cut = own.sum() >= max_new_tokens and sample.completion_ids[-1] not in end_ids
             sample.finish_reason = self.finish_reasons[row] if self.finish_reasons else "length" if was_cut else "stop"
             sample.versions = None if versions is None else versions[row, own]
             if logprobs is not None:

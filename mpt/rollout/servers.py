@@ -1,27 +1,44 @@
 """A client for several `mpt serve` processes: balanced, with time-outs and bounded retries."""
 
 import asyncio
+import math
 import os
+import random
 import time
 import uuid
 from dataclasses import dataclass, field
-from typing import Any
+from http import HTTPStatus
+from typing import Any, NamedTuple
 
 import aiohttp
 
+from mpt import heartbeat
 from mpt.errors import UsageError
-from mpt.generation.config import TOKEN_VARIABLE
+from mpt.generation.config import TOKEN_HEADER, TOKEN_VARIABLE
+from mpt.parallel.axis import Axis
 from mpt.rollout.chunks import Chunk, Piece
 from mpt.rollout.config import RolloutConfig
 
 CONNECT_SECONDS = 10
 FIRST_BACKOFF_SECONDS = 0.25
+LONGEST_BUSY_PAUSE_SECONDS = 4
 # A server that failed gets no new work for this long, while there is another.
 REST_SECONDS = 10
+SHOWN_ERROR_BYTES = 500
 
 
 class ServerFailure(Exception):
     """Worth another try."""
+
+
+class ServerBusy(ServerFailure):
+    """The server works, but its queue is full."""
+
+
+class Weights(NamedTuple):
+    folder: str
+    version: int
+    run: str
 
 
 @dataclass
@@ -32,16 +49,30 @@ class Server:
     reloading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
+def preference_order(servers: int, dp: Axis) -> list[int]:
+    """The order in which a replica takes servers that it has loaded equally.
+
+    A replica knows only its own load. So the first groups of all replicas go round the servers, then the second
+    groups, and so on. The shift keeps a replica from returning to one server before it has used the others.
+    """
+    period = servers // math.gcd(servers, dp.size)
+    return [(dp.rank + turn * dp.size + turn // period) % servers for turn in range(servers)]
+
+
 class ServerPool:
     """All methods run on one event loop."""
 
-    def __init__(self, config: RolloutConfig) -> None:
-        self.config, self.servers = config, [Server(url.rstrip("/").removesuffix("/v1")) for url in config.servers]
-        self.weights: tuple[str, int] | None = None
-        """The folder and the version that the servers must have."""
+    def __init__(self, config: RolloutConfig, dp: Axis) -> None:
+        self.config = config
+        urls = [url.rstrip("/").removesuffix("/v1") for url in config.servers]
+        self.servers = [Server(urls[index]) for index in preference_order(len(urls), dp)]
+        self.weights: Weights | None = None
+        """What the servers must have."""
         self._homes: dict[Any, Server] = {}
         self._name = uuid.uuid4().hex
         self._session: aiohttp.ClientSession | None = None
+        # Not the global generator, whose state belongs to the user's code.
+        self._jitter = random.Random()
 
     async def generate(self, chunk: Chunk, channel: int) -> Piece:
         """A sample stays with the server that holds its cache, and starts on the one that holds its group's prompt."""
@@ -51,10 +82,11 @@ class ServerPool:
             self._homes[group] = server
             server.load += 1
             try:
-                piece = await self._complete(server, chunk, f"{self._name}-{sample}")
+                piece = await self._complete_when_free(server, chunk, f"{self._name}-{sample}")
             except ServerFailure as error:
                 failure, server.resting_until = error, time.monotonic() + REST_SECONDS
             else:
+                heartbeat.beat()
                 if not piece.has_stopped and len(piece.tokens) < chunk.sampling.max_new_tokens:
                     self._homes[sample] = server
                 return piece
@@ -65,7 +97,7 @@ class ServerPool:
                 await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2**attempt)
         raise UsageError(f"No generation server answered in {self.config.retries + 1} tries. The last: {failure}")
 
-    async def reload_all(self, weights: tuple[str, int]) -> None:
+    async def reload_all(self, weights: Weights) -> None:
         """A server that fails now is brought up to date when it is next used."""
 
         async def reload(server: Server) -> None:
@@ -86,6 +118,19 @@ class ServerPool:
             return home
         return min(self.servers, key=lambda server: (max(server.resting_until, now), server.load))
 
+    async def _complete_when_free(self, server: Server, chunk: Chunk, session: str) -> Piece:
+        """Waiting for room in a server's queue counts toward `rollout.timeout`, and uses up no retry."""
+        deadline, pause = time.monotonic() + self.config.timeout, FIRST_BACKOFF_SECONDS
+        while True:
+            try:
+                return await self._complete(server, chunk, session)
+            except ServerBusy:
+                if time.monotonic() > deadline:
+                    raise
+            # Requests that were refused together should not return together.
+            await asyncio.sleep(self._jitter.uniform(pause / 2, pause))
+            pause = min(2 * pause, LONGEST_BUSY_PAUSE_SECONDS)
+
     async def _complete(self, server: Server, chunk: Chunk, session: str) -> Piece:
         sampling, wanted = chunk.sampling, self.weights
         request = {
@@ -101,21 +146,26 @@ class ServerPool:
             "logprobs": 0,
             "return_token_ids": True,
         }
-        choice = (await self._request(server, "/v1/completions", request))["choices"][0]
-        versions = choice["weight_versions"]
-        # A server that restarted or missed a reload has other weights. Another replica may be a version ahead.
-        if wanted and self.weights and not wanted[1] <= min(versions) <= max(versions) <= self.weights[1] + 1:
-            async with server.reloading:
-                if (await self._request(server, "/health"))["weight_version"] != self.weights[1]:
-                    await self._reload(server, self.weights)
-            raise ServerFailure(f"{server.url} had weights of version {versions[0]}, not {wanted[1]}")
-        return Piece(
-            choice["token_ids"], choice["logprobs"]["token_logprobs"], versions, choice["finish_reason"] == "stop"
-        )
+        reply = await self._request(server, "/v1/completions", request)
+        piece = _read_piece(server, reply)
+        if wanted and self.weights:
+            # A server that restarted or missed a reload has other weights. Another replica may be a version ahead.
+            is_current = wanted.version <= min(piece.versions) <= max(piece.versions) <= self.weights.version + 1
+            if not is_current or reply.get("system_fingerprint") != wanted.run:
+                await self._bring_up_to_date(server)
+                raise ServerFailure(f"{server.url} had other weights than this run's version {wanted.version}")
+        return piece
 
-    async def _reload(self, server: Server, weights: tuple[str, int]) -> None:
-        headers = {"Authorization": f"Bearer {os.environ.get(TOKEN_VARIABLE, '')}"}
-        await self._request(server, "/mpt/reload", {"path": weights[0], "version": weights[1]}, headers)
+    async def _bring_up_to_date(self, server: Server) -> None:
+        async with server.reloading:
+            health = await self._request(server, "/health")
+            assert self.weights
+            if (health["weight_version"], health.get("weight_run")) != (self.weights.version, self.weights.run):
+                await self._reload(server, self.weights)
+
+    async def _reload(self, server: Server, weights: Weights) -> None:
+        headers = {TOKEN_HEADER: os.environ.get(TOKEN_VARIABLE, "")}
+        await self._request(server, "/mpt/reload", {"path": weights.folder, "version": weights.version}, headers)
 
     async def _request(
         self, server: Server, route: str, body: Any = None, headers: dict[str, str] | None = None
@@ -123,14 +173,28 @@ class ServerPool:
         if self._session is None:
             timeout = aiohttp.ClientTimeout(total=self.config.timeout, sock_connect=CONNECT_SECONDS)
             self._session = aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0))
-        method, url = "POST" if body else "GET", server.url + route
+        method = "POST" if body else "GET"
         try:
             async with self._session.request(
-                method, url, json=body, headers=headers, allow_redirects=False
+                method, server.url + route, json=body, headers=headers, allow_redirects=False
             ) as response:
-                if response.status == 200:
+                if response.status == HTTPStatus.OK:
                     return await response.json()
-                problem = f"{url} answered {response.status}: {(await response.text())[:500]}"
+                text = (await response.content.read(SHOWN_ERROR_BYTES)).decode(errors="replace")
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise ServerFailure(f"{url}: {str(error) or 'no answer within rollout.timeout'}") from error
-        raise ServerFailure(problem) if response.status == 429 or response.status >= 500 else UsageError(problem)
+            raise ServerFailure(f"{server.url}{route}: {str(error) or 'no answer within rollout.timeout'}") from error
+        problem = f"{server.url}{route} answered {response.status}: {text}"
+        if response.status == HTTPStatus.TOO_MANY_REQUESTS:
+            raise ServerBusy(problem)
+        if response.status == HTTPStatus.REQUEST_TIMEOUT or response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise ServerFailure(problem)
+        raise UsageError(problem)
+
+
+def _read_piece(server: Server, reply: Any) -> Piece:
+    try:
+        choice = reply["choices"][0]
+        logprobs, has_stopped = choice["logprobs"]["token_logprobs"], choice["finish_reason"] == "stop"
+        return Piece(choice["token_ids"], logprobs, choice["weight_versions"], has_stopped)
+    except (LookupError, TypeError) as error:
+        raise UsageError(f"{server.url} does not answer as `mpt serve` does ({error!r}).") from None

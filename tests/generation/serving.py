@@ -1,4 +1,4 @@
-"""Starts and stops a real `mpt serve` process on loopback."""
+"""Starts and stops a real server on loopback: an `mpt serve` process, or threads of this one."""
 
 import contextlib
 import json
@@ -7,11 +7,21 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.error
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
+
+import openai
+
+from mpt.data.config import DataConfig
+from mpt.data.prompt_encoder import PromptEncoder
+from mpt.generation.commands_config import ServerConfig
+from mpt.generation.server.routes import Routes
+from mpt.generation.server.serving import listening
+from mpt.generation.server.worker import Worker
 
 TOKEN = "test-token"
 
@@ -19,8 +29,9 @@ TOKEN = "test-token"
 @dataclass
 class Server:
     url: str
-    process: subprocess.Popen
-    log: Path
+    process: subprocess.Popen | None = None
+    log: Path | None = None
+    routes: Routes | None = None
 
     def call(self, path, body=None, token=None):
         """The status and JSON of a GET or, with a body, of a POST."""
@@ -35,6 +46,12 @@ class Server:
 
     def health(self):
         return self.call("/health")[1]
+
+    def client(self, max_retries=0):
+        http_client = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=max_retries, http_client=http_client
+        )
 
 
 def wait_for(condition, seconds=120):
@@ -72,3 +89,19 @@ def serving(model, *settings, processes=1, token=TOKEN, threads=1):
                 process.wait(40)
             finally:
                 process.kill()
+
+
+@contextlib.contextmanager
+def serving_here(engine, chat_template=None, **keys):
+    """Serves `engine` as "tiny" without the seconds that a process takes to start. `keys` are `ServerConfig`'s."""
+    worker, config = Worker(engine), ServerConfig(port=0, **keys)
+    encoder = PromptEncoder(engine.tokenizer, DataConfig(chat_template=chat_template))
+    routes = Routes(worker, encoder, "tiny", config, TOKEN)
+    thread = threading.Thread(target=worker.run, daemon=True)
+    with listening(routes, config) as url:
+        thread.start()
+        try:
+            yield Server(url, routes=routes)
+        finally:
+            worker.send(worker.stop)
+            thread.join()

@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 from mpt import Layout
 from mpt.cli.main import build_app
 from mpt.generation import SamplingConfig
+from mpt.generation.commands_config import ServerConfig
 from mpt.generation.server.routes import Routes
 from mpt.parallel.axis import Axis
 from tests.generation.oracle import make_engine, next_logprobs, token_logprobs
@@ -57,8 +58,7 @@ def engine(weights):
 
 @pytest.fixture
 def client(server):
-    http_client = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, http_client=http_client) as client:
+    with server.client() as client:
         yield client
 
 
@@ -175,7 +175,7 @@ def test_echo_scores_the_prompt(client, name, new_tokens):
     ("body", "status", "cause"),
     [
         (b"{", 400, "not valid JSON"),
-        (b"[" * 100_000, 400, "not valid JSON"),
+        (b"[" * 100_000, 400, "64 levels deep"),
         (b"[]", 400, "JSON object"),
         (b" " * (9 << 20), 413, "size"),
         ({"prompt": None}, 400, "prompt is required"),
@@ -309,7 +309,7 @@ def test_a_refused_reload_leaves_the_old_weights_serving(server, engine, weights
 @pytest.mark.parametrize(("folder", "token"), [(None, TOKEN), ("weights", "")])
 def test_reloading_is_off_without_a_token_or_a_folder(folder, token):
     with pytest.raises(aiohttp.web.HTTPForbidden):
-        asyncio.run(Routes(None, None, "model", folder, token).reload(None))
+        asyncio.run(Routes(None, None, "model", ServerConfig(weights_dir=folder), token).reload(None))
 
 
 def test_a_failing_engine_ends_the_process(tmp_path):

@@ -28,7 +28,7 @@ class Reply:
         self._offsets: dict[int, int] = {}
 
     def usage(self) -> Json:
-        read, written = sum(map(len, self.job.prompts)), sum(self._sent.values())
+        read, written = self.job.prompt_tokens, sum(self._sent.values())
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
     def piece(self, progress: Progress, scores: list[Score] | None) -> Json:

@@ -12,10 +12,9 @@ import numpy as np
 from mpt.errors import UsageError
 from mpt.generation.engine import Engine
 from mpt.generation.scheduler import Generation
-from mpt.generation.server.reloading import checked_weights
+from mpt.generation.server.reloading import Reloader
 from mpt.generation.server.request import Job
 from mpt.generation.server.scoring import Score, score_tokens
-from mpt.parallel.weights import fill_weights
 
 # An idle first rank reports to the others this often, far within any collective's time-out.
 HEARTBEAT_SECONDS = 0.25
@@ -38,6 +37,8 @@ class Worker:
         self._inbox: queue.SimpleQueue[tuple[str, tuple[Any, ...], Future]] = queue.SimpleQueue()
         self._jobs: dict[int, list[Generation]] = {}
         self._owners: dict[Generation, tuple[int, int, bool]] = {}
+        self._dropped: list[Generation] = []
+        self._reloader = Reloader(engine)
         self._is_stopping = False
         self._take_stock()
 
@@ -53,6 +54,9 @@ class Worker:
             # The first rank's orders come first, and only its futures are awaited.
             for (name, arguments), future in zip_longest(orders, [order[2] for order in own], fillvalue=None):  # type: ignore[misc]
                 self._obey(name, arguments, future or Future())
+            # Cancelling walks the whole queue, so one call serves all the clients that have left.
+            self.engine.cancel(self._dropped)
+            self._dropped.clear()
             owned = [(row, *self._owners[row]) for row in self.engine.step()]
             self._take_stock()
             news = [
@@ -70,21 +74,15 @@ class Worker:
         self._owners |= {each: (ticket, choice, job.is_incremental) for choice, each in enumerate(self._jobs[ticket])}
 
     def drop(self, ticket: int) -> None:
-        self.engine.cancel(generations := self._jobs.pop(ticket, []))
-        for generation in generations:
+        for generation in self._jobs.pop(ticket, []):
+            self._dropped.append(generation)
             del self._owners[generation]
 
     def score(self, ids: np.ndarray, start: int, top: int, temperature: float) -> list[Score]:
         return score_tokens(self.engine.model, ids, start, top, temperature)
 
     def reload(self, weights_dir: str, path: str, version: int) -> None:
-        model = self.engine.model
-        weights = checked_weights(model, weights_dir, path)
-        try:
-            fill_weights(model, model.layout, weights)
-        except UsageError as error:
-            raise RuntimeError(f"Only a part of the new weights could be read: {error}") from None
-        self.engine.weights_changed(version)
+        self._reloader.reload(weights_dir, path, version)
         self.replica.barrier()
         self._take_stock()
 
@@ -108,10 +106,12 @@ class Worker:
 
     def _take_stock(self) -> None:
         engine, cache = self.engine, self.engine.cache
-        self.health = {
+        self.health: dict[str, Any] = {
             "weight_version": engine.version,
+            "weight_run": self._reloader.run,
             "running": len(engine.scheduler.running),
             "waiting": len(engine.scheduler.waiting),
+            "sessions": len(engine.scheduler.parked),
             "cache_pages": cache.limit,
             "free_pages": cache.limit - cache.capacity + len(cache.free),
             "vocab_size": engine.model.config.vocab_size,
