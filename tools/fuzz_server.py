@@ -1,0 +1,208 @@
+"""Sends random requests to a tiny model's server in this process. Each must be answered in full, or get a 4xx.
+
+python tools/fuzz_server.py --seconds 600             # seeded, for that much CPU time
+python tools/fuzz_server.py --seconds 600 --atheris   # guided by coverage; needs `pip install atheris`
+"""
+
+import argparse
+import collections
+import contextlib
+import http.client
+import json
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+TAPE_BYTES = 256
+TEXTS = [
+    "hi",
+    "the dog",
+    "a",
+    "",
+    " ",
+    "\n",
+    "<eos>",
+    "<|im_end|>",
+    "</think>",
+    "é😀",
+    "\ud800",
+    "\0\x1b[2J",
+    "{{ 1 }}",
+]
+TEXTS += ["x" * 300, '{"a": 1}', "[" * 2000]
+NUMBERS = [0, 1, -1, 2, 20, 21, 100, 101, 1025, 2**31, 2**63, -(2**63) - 1, 2**64, 10**400]
+NUMBERS += [0.5, -0.0, 1e-6, 1e6, 1e-50, 1e-300, 1e308, float("inf"), float("nan")]
+ROLES = ["user", "assistant", "system", "developer", "tool", ""]
+KEYS = ["role", "content", "type", "text", "name", "tool_calls", "function", "arguments", "reasoning_content", "tools"]
+KEYS += ["include_usage", "chat_template", "enable_thinking", "add_generation_prompt", "continue_final_message"]
+KEYS += ["tokenize", "conversation", "messages", "return_dict", "documents", "eos_token", "self"]
+# Values that are right for each field, so that many requests get as far as the engine.
+FIELDS: dict[str, list[Any]] = {
+    "max_tokens": [0, 1, 3, 17],
+    "max_completion_tokens": [0, 2],
+    "n": [1, 2, 5],
+    "temperature": [0, 1e-6, 0.7, 1e6],
+    "top_p": [1e-300, 0.5, 1],
+    "top_k": [-1, 0, 1, 2**31],
+    "seed": [0, -1, 2**64],
+    "stop": ["a", ["e", "é😀"], []],
+    "stop_token_ids": [[], list(range(60)), [-1, 2**64]],
+    "logprobs": [0, 1, 20, True],
+    "top_logprobs": [0, 3],
+    "sample_index": [0, 2**31],
+    "generated": [0, 1, 2],
+    "session": ["a", "b", "\ud800"],
+    "stream_options": [{"include_usage": True}],
+    "chat_template_kwargs": [{}, {"enable_thinking": False}],
+    "model": ["tiny"],
+    "best_of": [1],
+    "tools": [[]],
+    "user": ["u"],
+    **{name: [True, False] for name in ("echo", "stream", "ignore_eos", "return_token_ids", "add_generation_prompt")},
+}
+
+
+class Tape:
+    """Takes every decision from the given bytes, so that a fuzzer which mutates them steers the request."""
+
+    def __init__(self, data: bytes) -> None:
+        self.bytes = iter(data)
+
+    def below(self, count: int) -> int:
+        return next(self.bytes, 0) % count
+
+    def pick(self, options: Sequence[Any]) -> Any:
+        return options[self.below(len(options))]
+
+    def mostly(self, right: Any) -> Any:
+        return self.anything() if self.below(8) == 7 else right
+
+    def anything(self, depth: int = 3) -> Any:
+        kind = self.below(6 if depth else 4)
+        if kind == 4:
+            return [self.anything(depth - 1) for _ in range(self.below(4))]
+        if kind == 5:
+            return {self.pick(KEYS): self.anything(depth - 1) for _ in range(self.below(4))}
+        return self.pick([NUMBERS, TEXTS, ROLES, [None, True, False]][kind])
+
+    def prompt(self) -> Any:
+        ids = [self.below(102) for _ in range(1 + self.below(20))]
+        return self.pick([self.pick(TEXTS), ids, [ids, self.mostly(self.pick(TEXTS))]])
+
+    def message(self) -> Any:
+        text = self.pick(TEXTS)
+        content = self.pick([text, [{"type": "text", "text": self.mostly(text)}]])
+        message = {"role": self.mostly(self.pick(ROLES)), "content": self.mostly(content)}
+        if self.below(8) == 7:
+            function = {"name": self.mostly("f"), "arguments": self.anything()}
+            message["tool_calls"] = [self.mostly({"type": "function", "function": self.mostly(function)})]
+        if self.below(8) == 7:
+            message[self.pick(KEYS)] = self.anything()
+        return self.mostly(message)
+
+    def request(self) -> tuple[str, bytes]:
+        fields: dict[str, Any] = {"max_tokens": 2}
+        if self.below(2):
+            path, fields["messages"] = "/v1/chat/completions", [self.message() for _ in range(1 + self.below(4))]
+        else:
+            path, fields["prompt"] = "/v1/completions", self.prompt()
+        for _ in range(self.below(7)):
+            name = self.pick([*FIELDS, "prompt", "messages"])
+            fields[name] = self.mostly(self.pick(FIELDS[name])) if name in FIELDS else self.anything()
+        if self.below(8) == 7:
+            fields["chat_template_kwargs"] = {self.pick(KEYS): self.anything()}
+        body = bytearray(json.dumps(fields).encode())
+        while self.below(8) == 7:
+            start = self.below(256) * len(body) // 256
+            body[start : start + self.below(4)] = bytes(self.below(256) for _ in range(self.below(4)))
+        return path, bytes(body)
+
+
+class Fuzzer:
+    def __init__(self, url: str) -> None:
+        self.connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=100)
+        self.statuses: collections.Counter[int] = collections.Counter()
+
+    def check(self, tape: bytes) -> None:
+        path, body = Tape(tape).request()
+        try:
+            self.connection.request("POST", path, body)
+            response = self.connection.getresponse()
+            _check_answer(response.status, response.getheader("Content-Type", ""), response.read())
+        except Exception as error:
+            raise AssertionError(f"POST {path} {body!r}") from error
+        self.statuses[response.status] += 1
+
+
+def _check_answer(status: int, content_type: str, answer: bytes) -> None:
+    def refuse_constant(name: str) -> None:
+        raise AssertionError(f"{name} is not JSON")
+
+    if status != 200:
+        assert 400 <= status < 500, answer
+        message = json.loads(answer)["error"]["message"]
+        assert 0 < len(message) < 1000, message
+        assert "".join(message.split()).isprintable(), message
+        return
+    events = [answer]
+    if content_type == "text/event-stream":
+        *events, last = (line.removeprefix(b"data: ") for line in answer.splitlines() if line)
+        assert last == b"[DONE]"
+    choices = [choice for event in events for choice in json.loads(event, parse_constant=refuse_constant)["choices"]]
+    finished = sorted(choice["index"] for choice in choices if choice["finish_reason"] in ("stop", "length"))
+    assert finished == list(range(1 + max(choice["index"] for choice in choices)))
+
+
+@contextlib.contextmanager
+def fuzzing(chat_template: str | None = None) -> Iterator[Fuzzer]:
+    from tests.generation.oracle import make_engine
+    from tests.generation.serving import serving_here
+    from tests.tiny import save_model
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = save_model(folder, num_hidden_layers=1, max_position_embeddings=256)
+        # The cache is small, so that sequences are preempted and sessions are dropped.
+        with serving_here(make_engine(model, pages=40, prefill_tokens=200), chat_template) as server:
+            fuzzer = Fuzzer(server.url)
+            with contextlib.closing(fuzzer.connection):
+                yield fuzzer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seconds", type=float, default=60, help="CPU time")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--chat-template", help="a Jinja file")
+    parser.add_argument("--atheris", action="store_true")
+    options = parser.parse_args()
+    if options.atheris:
+        import atheris
+
+        with atheris.instrument_imports(include=["mpt.generation", "mpt.data"]):
+            import mpt.generation.server.serving  # noqa: F401
+
+    with fuzzing(options.chat_template) as fuzzer:
+        deadline = time.process_time() + options.seconds
+
+        def check(tape: bytes) -> None:
+            fuzzer.check(tape)
+            if time.process_time() > deadline:
+                print(f"{fuzzer.statuses.total()} requests, by status: {dict(fuzzer.statuses)}", flush=True)
+                sys.exit()
+
+        if options.atheris:
+            atheris.Setup([sys.argv[0], f"-seed={options.seed}", f"-max_len={TAPE_BYTES}", "-len_control=0"], check)
+            atheris.Fuzz()
+        generator = random.Random(options.seed)
+        while True:
+            check(generator.randbytes(TAPE_BYTES))
+
+
+if __name__ == "__main__":
+    main()
