@@ -6,6 +6,10 @@ FROM ${BASE}
 # More for pip to install, such as "torch==2.13.0" on a base that has no torch, or "wandb".
 ARG PACKAGES=""
 
+# NVIDIA's image pins every package that it has, which would forbid the versions that mpt needs.
+# requirements.py keeps its torch.
+ENV PIP_CONSTRAINT=""
+
 # The dependencies come first, so that a change to the source keeps their layer.
 COPY pyproject.toml tools/cluster/requirements.py /opt/mpt/
 RUN python /opt/mpt/requirements.py /opt/mpt/pyproject.toml > /opt/mpt/requirements.txt \

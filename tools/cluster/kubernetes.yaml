@@ -19,7 +19,15 @@ spec:
   # Both equal --nnodes.
   completions: 2
   parallelism: 2
+  # A failure ends every pod, and each of them counts. So this allows three failures on two nodes.
   backoffLimit: 6
+  # An eviction counts neither for the evicted pod, nor for the others, which save and exit with 143.
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      - action: Ignore
+        onExitCodes: {containerName: mpt, operator: In, values: [143]}
   podReplacementPolicy: Failed
   template:
     spec:
@@ -31,13 +39,32 @@ spec:
         - name: mpt
           image: registry.example.com/mpt:latest
           command:
-            - torchrun
+            # This is torchrun, except that it passes on the exit code of a stop by SIGTERM.
+            - python
+            - -c
+            - |
+              import signal
+              from torch.distributed.elastic.multiprocessing import SignalException
+              from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+              from torch.distributed.run import main
+
+              try:
+                  main()
+              except SignalException as stop:
+                  raise SystemExit(128 + stop.sigval)
+              except ChildFailedError as error:
+                  codes = {failure.exitcode for failure in error.failures.values()}
+                  if codes <= {143, -signal.SIGTERM}:
+                      raise SystemExit(143)
+                  raise
             - --nnodes=2
             - --nproc-per-node=gpu
             # A failure ends every pod, and the Job starts them again.
             - --node-rank=$(NODE_RANK)
             - --master-addr=mpt-0.mpt
             - --master-port=29500
+            # After an eviction, one pod may wait for hours until the other has a node.
+            - --rdzv-conf=timeout=86400
             - -m
             - mpt
           args: [ppo, /shared/run.yaml, parallel.tp=8, output=/shared/runs/first]

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs an mpt command on Slurm, with one torchrun on each node:
 #   sbatch --nodes=4 tools/cluster/slurm.sh ppo run.yaml parallel.tp=8 output=/shared/runs/first
-# With the pyxis plugin, IMAGE=mpt.sqsh MOUNTS=/shared:/shared runs it in a container.
+# With the pyxis plugin, IMAGE=./mpt.sqsh MOUNTS=/shared:/shared runs it in a container, in the working folder.
 #SBATCH --job-name=mpt
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
@@ -17,7 +17,16 @@ set -euo pipefail
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 container=()
 if [[ -n "${IMAGE:-}" ]]; then
-    container=(--container-image="$IMAGE" --container-mounts="${MOUNTS:-$PWD:$PWD}" --container-workdir="$PWD")
+    # pyxis takes a name for a registry's image unless it starts with a dot or a slash.
+    if [[ "$IMAGE" != /* && (-f "$IMAGE" || "$IMAGE" == *.sqsh) ]]; then
+        IMAGE="$PWD/${IMAGE#./}"
+    fi
+    # Without this mount, a relative output would be written inside the container, and lost with it.
+    mounts="${MOUNTS:-}"
+    if [[ "$mounts," != *":$PWD"[,:]* ]]; then
+        mounts="${mounts:+$mounts,}$PWD:$PWD"
+    fi
+    container=(--container-image="$IMAGE" --container-mounts="$mounts" --container-workdir="$PWD")
 fi
 # torchrun otherwise kills its workers 30 s after SIGTERM.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=570
