@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mpt.errors import require
 from mpt.interop.config import MegatronConfig
+from mpt.interop.megatron_arguments import check_arguments
 from mpt.interop.torch_dist import TorchDistFiles, find_torch_dist
 from mpt.models.config import GPTConfig
 from mpt.models.export import WholeWeights
@@ -140,6 +141,9 @@ class MegatronWeights:
         check_expressible(origin)
         config, found = origin.config, find_torch_dist(folder)
         files: Any = TorchDistFiles(found, fuse_norm) if found else TensorFiles(str(folder), (WEIGHTS_FILE,), fuse_norm)
+        self.has_arguments = bool(found and files.arguments)
+        if found and files.arguments:
+            check_arguments(files.arguments, found, origin)
         for name in files.shapes.keys() & set(VOCABULARY):
             rows, *columns = files.shapes[name]
             files.shapes[name] = (min(rows, config.vocab_size), *columns)

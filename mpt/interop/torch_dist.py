@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from torch import Tensor
 from mpt.errors import UsageError, require
 
 METADATA_FILE = ".metadata"
+COMMON_FILE = "common.pt"
+COMMON_KEY = "common_state/shard_0_1"
+"""megatron-core 0.19 keeps the arguments under this key among the tensors, and no longer in `COMMON_FILE`."""
 TRACKER_FILE = "latest_checkpointed_iteration.txt"
 # Leaves out optimizer state. Some savers keep the halves of a gated MLP apart, as _w and _v.
 MODEL_KEY = re.compile(r"(?:module\.|model\.)*((?:embedding|decoder|output_layer|mtp)\..*?)(_w|_v)?")
@@ -35,11 +38,6 @@ RECORDS = {
     "pathlib._local": ("PosixPath",),
     "builtins": ("getattr",),  # Some releases of Python 3.11 pickle an enum's members with it.
 }
-# With these arguments of Megatron-LM's, tensors of the usual shapes mean something that no family here expresses.
-OTHER_MEANINGS = (
-    *("apply_layernorm_1p", "layernorm_zero_centered_gamma", "rotary_interleaved"),
-    *("apply_residual_connection_post_layernorm", "squared_relu"),
-)
 
 
 class _Record:
@@ -49,6 +47,9 @@ class _Record:
         pass
 
     def __setitem__(self, *_: Any) -> None:
+        pass
+
+    def extend(self, _: Any) -> None:
         pass
 
     def __setstate__(self, state: Any) -> None:
@@ -73,14 +74,17 @@ class _ArgumentsUnpickler(pickle.Unpickler):
         """Tensors are not needed."""
 
 
-def _check_arguments(path: Path) -> None:
-    with _reading(path), zipfile.ZipFile(path) as archive:
+def _parse_arguments(file: BinaryIO) -> dict[str, Any]:
+    """From the state that `torch.save` wrote to `file`, alone or in a list. Empty if it has none."""
+    with zipfile.ZipFile(file) as archive:
         content = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
-        state = _ArgumentsUnpickler(io.BytesIO(content)).load()
+    state = _ArgumentsUnpickler(io.BytesIO(content)).load()
+    if isinstance(state, list):
+        (state,) = state
     arguments = state.get("args") if isinstance(state, dict) else None
-    flags = [f"--{name.replace('_', '-')}" for name in OTHER_MEANINGS if getattr(arguments, name, False)]
-    flags += ["--rotary-percent"] * (getattr(arguments, "rotary_percent", 1) != 1)
-    require(not flags, f"{path.parent} was trained with {' and '.join(flags)}, which mpt's models cannot express.")
+    if isinstance(arguments, _Record):
+        return vars(arguments)
+    return arguments if isinstance(arguments, dict) else {}
 
 
 @dataclass(frozen=True)
@@ -111,8 +115,8 @@ class TorchDistFiles:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._chunks: dict[str, list[_Chunk]] = {}
         self._stored_shapes: dict[str, tuple[int, ...]] = {}
-        if (folder / "common.pt").is_file():
-            _check_arguments(folder / "common.pt")
+        self.arguments: dict[str, Any] = {}
+        """Megatron-LM's, if it saved any."""
         with _reading(folder / METADATA_FILE), (folder / METADATA_FILE).open("rb") as file:
             metadata = _MetadataUnpickler(file).load()
             places = {(key.fqn, getattr(key, "offset", None)): place for key, place in metadata.storage_data.items()}
@@ -120,14 +124,20 @@ class TorchDistFiles:
                 if hasattr(entry, "chunks") and (match := MODEL_KEY.fullmatch(key)):
                     for chunk in entry.chunks:
                         self._add(rename(match[1]), match[2], entry.size, chunk, places[key, chunk.offsets])
+            if place := places.get((COMMON_KEY, None)):
+                self.arguments = _parse_arguments(_read_bytes(self._file(place), place.offset, place.length))
+        # megatron-core also prefers this file where there are both.
+        if (folder / COMMON_FILE).is_file():
+            with _reading(folder / COMMON_FILE), (folder / COMMON_FILE).open("rb") as file:
+                self.arguments = _parse_arguments(file)
         self.shapes.update(self._stored_shapes)
 
     def open(self, name: str) -> Tensor:
         whole, filled = None, 0
         for chunk in self._chunks[name]:
-            with _reading(chunk.file), chunk.file.open("rb") as file:
-                file.seek(chunk.start)
-                content = torch.load(io.BytesIO(file.read(chunk.length)), "cpu", weights_only=True).detach()
+            with _reading(chunk.file):
+                stored = _read_bytes(chunk.file, chunk.start, chunk.length)
+                content = torch.load(stored, "cpu", weights_only=True).detach()
                 content = content.reshape(-1, *chunk.size)[chunk.layer]
                 whole = content.new_zeros(self._stored_shapes[name]) if whole is None else whole
                 whole[tuple(slice(at, at + size) for at, size in zip(chunk.offset, chunk.size, strict=True))] = content
@@ -136,12 +146,16 @@ class TorchDistFiles:
         require(filled == whole.numel(), f"{self.path} holds only a part of {name}.")
         return whole
 
-    def _add(self, name: str, half: str | None, shape: tuple[int, ...], chunk: Any, place: Any) -> None:
+    def _file(self, place: Any) -> Path:
         file = (self.path / place.relative_path).resolve()
         if not file.is_relative_to(self.path):
             raise ValueError(f"it points to {place.relative_path!r}, which is outside the folder")
         if not file.is_file() or place.offset + place.length > file.stat().st_size:
             raise ValueError(f"{place.relative_path!r} is missing or cut short")
+        return file
+
+    def _add(self, name: str, half: str | None, shape: tuple[int, ...], chunk: Any, place: Any) -> None:
+        file = self._file(place)
         offset, size, layers = chunk.offsets, chunk.sizes, {name: 0}
         if STACKED_KEY.match(name):
             layers = {STACKED_KEY.sub(rf"\g<0>{offset[0] + n}.", name): n for n in range(min(size[0], place.length))}
@@ -151,6 +165,12 @@ class TorchDistFiles:
         for own, layer in layers.items():
             self._stored_shapes[own] = shape
             self._chunks.setdefault(own, []).append(_Chunk(file, place.offset, place.length, offset, size, layer))
+
+
+def _read_bytes(path: Path, start: int, length: int) -> io.BytesIO:
+    with path.open("rb") as file:
+        file.seek(start)
+        return io.BytesIO(file.read(length))
 
 
 @contextlib.contextmanager

@@ -113,7 +113,13 @@ def _read_megatron(source: Path, config: ExportConfig) -> Model:
         f"The tokenizer has {tokenizer.vocab_size} tokens, but architecture={origin.path} has vocab_size={rows}.",
     )
     weights = MegatronWeights(source, origin)
-    return Model(weights, origin, DTYPES.get(config.dtype, weights.dtype), tokenizer)
+    report = None
+    if config.architecture and not weights.has_arguments:
+        report = (
+            f"Warning: {source} records no training arguments. Check yourself that architecture has its rotary "
+            "settings, heads, windows, activation and norm epsilon."
+        )
+    return Model(weights, origin, DTYPES.get(config.dtype, weights.dtype), tokenizer, report)
 
 
 def _write(model: Model, config: ExportConfig, folder: Path) -> list[str]:

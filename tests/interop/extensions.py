@@ -31,7 +31,7 @@ AttentionBackend = enum.IntEnum("AttentionBackend", ["NVTE_No_Backend", "NVTE_F1
 TORCH_DTYPES = {4: torch.float32, 5: torch.float16, 6: torch.bfloat16, 7: torch.float8_e4m3fn, 8: torch.float8_e5m2}
 
 
-class _CudaIsTheCpu(TorchFunctionMode):
+class CudaIsTheCpu(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if str(kwargs.get("device")).startswith("cuda"):
@@ -43,7 +43,7 @@ def load_apex(source):
     """`source` is a checkout of NVIDIA/apex."""
     sys.modules["amp_C"] = mock.Mock(multi_tensor_adam=_multi_tensor_adam)
     sys.path.insert(0, str(source))
-    _CudaIsTheCpu().__enter__()
+    CudaIsTheCpu().__enter__()
     apex_adam._is_gpu = lambda _: True
 
 
@@ -90,7 +90,7 @@ def load_engine(folder):
 def _as_if_on_cuda(method):
     def wrapped(*args, **kwargs):
         is_available = mock.patch.object(torch.cuda, "is_available", lambda: True)
-        with is_available, mock.patch.object(torch.Tensor, "is_cuda", True), _CudaIsTheCpu():
+        with is_available, mock.patch.object(torch.Tensor, "is_cuda", True), CudaIsTheCpu():
             return method(*args, **kwargs)
 
     return wrapped

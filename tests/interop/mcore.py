@@ -69,10 +69,14 @@ def build(hf, seed=None):
         position_embedding_type="rope" if is_llama else "learned_absolute",
     ).eval()
     if seed is not None:
-        generator = torch.Generator().manual_seed(seed)
-        for name, parameter in model.named_parameters():
-            parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + name.endswith("norm.weight")
+        draw_weights(model, seed)
     return model
+
+
+def draw_weights(model, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + name.endswith("norm.weight")
 
 
 @torch.no_grad()
@@ -81,17 +85,18 @@ def logits(model, ids):
     return model(ids, torch.arange(ids.shape[1]).expand_as(ids), blocked)
 
 
-def save_torch_dist(model, folder, metadata=None):
-    """As Megatron-LM saves, with something that stands for its optimizer state and something for its arguments."""
+def save_torch_dist(model, folder, metadata=None, **common):
+    """As Megatron-LM saves, with something that stands for its optimizer state. `common` is saved beside them."""
     from megatron.core import dist_checkpointing
     from megatron.core.dist_checkpointing.strategies import filesystem_async
 
     moment = dist_checkpointing.ShardedTensor.from_rank_offsets("optimizer.state.exp_avg.decoder.x", torch.ones(3))
-    state = {"model": model.sharded_state_dict(metadata=metadata), "optimizer": moment, "iteration": 7}
+    state = {"model": model.sharded_state_dict(metadata=metadata), "optimizer": moment, "iteration": 7, **common}
     folder.mkdir(parents=True)
     # Its writers run in this process: it would wait forever for a forked one that failed, as they do without psutil.
     inline = mock.Mock(Queue=queue.Queue, JoinableQueue=queue.Queue)
     inline.Process = lambda target, kwargs: mock.Mock(start=lambda: target(**kwargs))
-    patches = {"_get_write_results_queue": queue.Queue, "_process_memory": int}
-    with mock.patch.multiple(filesystem_async, mp=mock.Mock(get_context=lambda _: inline), **patches):
+    # The queue's function lost its underscore in a later release.
+    patches = {"_get_write_results_queue": queue.Queue, "get_write_results_queue": queue.Queue, "_process_memory": int}
+    with mock.patch.multiple(filesystem_async, create=True, mp=mock.Mock(get_context=lambda _: inline), **patches):
         dist_checkpointing.save(state, str(folder))
