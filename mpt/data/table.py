@@ -104,12 +104,15 @@ class Table:
                 columns[name] = list(map(remove, columns[name]))
         return replace(self, columns=columns)
 
+    def source_of(self, name: str, given: str) -> str | None:
+        """The column that `data.columns.name=given` means. Some files may use the wanted name already."""
+        return find_column(given, self.columns) or find_column(name, self.columns)
+
     def renamed(self, wanted: Mapping[str, str]) -> "Table":
         """Applies `data.columns`, and gives the columns that mpt knows their usual spelling."""
         sources = {}
         for name, given in wanted.items():
-            # One mapping serves all files, and some may use the wanted name already.
-            source = find_column(given, self.columns) or find_column(name, self.columns)
+            source = self.source_of(name, given)
             if source is None:
                 raise UsageError(
                     f"{self.name} has no column {given!r} (data.columns.{name}). Its columns: {list(self.columns)}."
@@ -129,6 +132,27 @@ class Table:
         columns = {name: self.columns[source] for name, source in sources.items()}
         types = {name: self.arrow_types[source] for name, source in sources.items() if source in self.arrow_types}
         return replace(self, columns=columns, arrow_types=types)
+
+
+class Renames:
+    """Applies `data.columns` to all the data of a run. A file may lack a column, as long as some file has it."""
+
+    def __init__(self, wanted: Mapping[str, str]) -> None:
+        self._wanted = wanted
+        self._unused = dict(wanted)
+        self._first: Table | None = None
+
+    def apply(self, table: Table) -> Table:
+        if self._first is None:
+            self._first = Table(table.name, {name: [] for name in table.columns}, ())
+        present = {name: given for name, given in self._wanted.items() if table.source_of(name, given) is not None}
+        self._unused = {name: given for name, given in self._unused.items() if name not in present}
+        return table.renamed(present)
+
+    def require_all_used(self) -> None:
+        """After the last table: refuses a name that no file had."""
+        if self._first is not None:
+            self._first.renamed(self._unused)
 
 
 def find_column(name: str, columns: Iterable[str]) -> str | None:

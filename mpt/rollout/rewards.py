@@ -3,13 +3,14 @@
 import asyncio
 import functools
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from mpt.data.prompts import Prompt
 from mpt.data.tokenizer import Chat
+from mpt.errors import UsageError
 from mpt.plugins import load_callable
 from mpt.rollout.reward_call import Columns, RewardCall
 from mpt.rollout.reward_config import RewardConfig
@@ -52,18 +53,44 @@ class RewardFunctions:
         self._timeout = config.timeout
         self.names: list[str] = []
         self.episodes_add_columns = False
+        self._partial_columns: set[str] = set()
+        """Columns that some sets have. They are None in the others."""
         for function in self._functions:
             self.names.append(_unused(_name_of(function), self.names))
 
     def check(self, prompt: Prompt) -> None:
         """Raises now what `score` would raise about the columns of this prompt's set. Runs no function."""
-        self._bind([Completion(prompt, [], "", "stop")], {})
+        self._bind([Completion(prompt, [], "", "stop")], {}, self._partial_columns)
+
+    def check_sets(self, train: Prompt | None, evaluation: Mapping[str, Prompt]) -> list[str]:
+        """Like `check`, with a prompt of each set, by its key. Returns a sentence for each set that lacks columns.
+
+        A column that one set has is None in the others. It is still a mistake if the training data, or all the
+        evaluation sets together, have none of the columns that the functions need.
+        """
+        training = {} if train is None else {"data.train": train}
+        found = {key: self._used_columns(prompt) for key, prompt in {**training, **evaluation}.items()}
+        # What an episode will add is not known yet.
+        for sets in () if self.episodes_add_columns else (training, evaluation):
+            is_served = any(found[key] for key in sets)
+            self._partial_columns = set().union(*found.values()) if is_served else set()
+            for key, prompt in sets.items():
+                try:
+                    self.check(prompt)
+                except UsageError as error:
+                    raise UsageError(f"{key}: {error}") from None
+        self._partial_columns = set().union(*found.values())
+        absent = {key: sorted(self._partial_columns - names) for key, names in found.items()}
+        return [f"{key} lacks {', '.join(names)}: functions get None there" for key, names in absent.items() if names]
 
     def score(self, completions: list[Completion], *, global_step: int, max_steps: int) -> Scores:
         scores = Scores([], {name: [] for name in self.names}, {}, {})
         if not completions:
             return scores
-        calls = self._bind(completions, {"global_step": global_step, "max_steps": max_steps})
+        # Episodes that the budget ended returned nothing, so their columns' names are unknown here.
+        all_cut = self.episodes_add_columns and all(c.finish_reason == "length" for c in completions)
+        state = {"global_step": global_step, "max_steps": max_steps}
+        calls = self._bind(completions, state, None if all_cut else self._partial_columns)
         for call in calls:
             self._limited(call.start, [call])
         if waiting := [call for call in calls if call.unfinished]:
@@ -80,7 +107,13 @@ class RewardFunctions:
             scores.total.append(sum(weighted) if weighted else None)
         return scores
 
-    def _bind(self, completions: list[Completion], state: dict[str, int]) -> list[RewardCall]:
+    def _used_columns(self, prompt: Prompt) -> set[str]:
+        calls = self._bind([Completion(prompt, [], "", "stop")], {}, None)
+        return {name for call in calls for name in call.used_columns}
+
+    def _bind(
+        self, completions: list[Completion], state: dict[str, int], may_be_absent: Container[str] | None
+    ) -> list[RewardCall]:
         samples: Columns = {
             "prompts": [c.prompt.content for c in completions],
             "completions": [c.text if isinstance(c.prompt.content, str) else c.messages for c in completions],
@@ -91,9 +124,7 @@ class RewardFunctions:
         names = dict.fromkeys(name for c in completions for name in c.prompt.columns)
         columns = {name: [c.prompt.columns.get(name) for c in completions] for name in names}
         functions = zip(self.names, self._functions, strict=True)
-        # Episodes that the budget ended returned nothing, so their columns' names are unknown here.
-        all_cut = self.episodes_add_columns and all(c.finish_reason == "length" for c in completions)
-        return [RewardCall(name, function, samples, columns, state, all_cut) for name, function in functions]
+        return [RewardCall(name, function, samples, columns, state, may_be_absent) for name, function in functions]
 
     def _limited(self, work: Callable[[], object], calls: list[RewardCall]) -> None:
         def message() -> str:
