@@ -18,6 +18,7 @@ from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError, require
 
 _BATCH_ROWS = 256
+_BATCH_CHARACTERS = 1 << 20  # A tokenizer needs over 100 bytes per character of its batch.
 # sentencepiece skips longer texts, and keeps in memory all that it trains on.
 _PIECE_CHARACTERS, _TRAINING_PIECES = 1000, 1_000_000
 
@@ -29,18 +30,39 @@ def preprocess(config: PreprocessConfig) -> tuple[int, int]:
     output, given = Path(config.output).expanduser().resolve(), config.tokenizer
     require(config.data.train, "Set data.train to the files of text.")
     require(bool(given.path) != bool(given.vocab_size), "Set either tokenizer.path or tokenizer.vocab_size.")
-    is_free = not output.exists() or (output.is_dir() and not any(output.iterdir()))
-    require(is_free, f"{output} exists. Remove it, or choose another output.")
+    _require_free(output)
     require(next(_documents(config.data), None), f"There is no text in {config.data.train}.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", f".{output.name}.", output.parent) as scratch:
+    # A folder that exists stays itself: it may be a mount point or the working folder, or have its own permissions.
+    parent = next(folder for folder in (output, *output.parents) if folder.exists())
+    try:
+        staging = tempfile.TemporaryDirectory(".partial", f".{output.name}.", parent)
+    except OSError as error:
+        raise UsageError(f"Cannot write to output={output}: {error.strerror}.") from None
+    with staging as scratch:
         folder = Path(scratch, "output")
         tokenizer = Tokenizer.load(given.path or _train_sentencepiece(config, Path(scratch)))
         require(tokenizer.eos_id is not None, f"tokenizer.path={given.path} has no EOS token to end documents with.")
         tokenizer.save(folder / TOKENIZER_FOLDER)
         counts = write_indexed(folder / PREFIX_NAME, _encoded(config, folder / TOKENIZER_FOLDER), tokenizer.vocab_size)
-        folder.replace(output)
+        _require_free(output, but=Path(scratch))
+        _move(folder, output)
     return counts
+
+
+def _require_free(output: Path, but: Path | None = None) -> None:
+    require(output.is_dir() or not output.exists(), f"{output} exists, and is no folder. Choose another output.")
+    found = sorted(path.name for path in output.iterdir() if path != but) if output.exists() else []
+    require(not found, f"{output} exists, and holds {', '.join(found[:3])}. Choose a new or empty folder as output.")
+
+
+def _move(folder: Path, output: Path) -> None:
+    if output.exists():
+        # The index goes last, since nothing reads the folder without it.
+        for path in sorted(folder.iterdir(), key=lambda path: path.suffix == ".idx"):
+            path.rename(output / path.name)
+    else:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        folder.rename(output)
 
 
 def _documents(config: TextConfig) -> Iterator[list[str]]:
@@ -55,7 +77,20 @@ def _documents(config: TextConfig) -> Iterator[list[str]]:
             if not (isinstance(text, str) and is_unicode(text)):
                 raise UsageError(f"{table.where(row)}: the text must be a string of valid Unicode, not {text!r:.60}.")
         texts = [text for text in columns["text"] if text.strip()]
-        yield from (texts[start : start + _BATCH_ROWS] for start in range(0, len(texts), _BATCH_ROWS))
+        yield from _batches(texts)
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    length = 0
+    for text in texts:
+        if batch and (len(batch) == _BATCH_ROWS or length + len(text) > _BATCH_CHARACTERS):
+            yield batch
+            batch, length = [], 0
+        batch.append(text)
+        length += len(text)
+    if batch:
+        yield batch
 
 
 def _encoded(config: PreprocessConfig, tokenizer: Path) -> Iterator[Encoded]:

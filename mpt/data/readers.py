@@ -2,10 +2,10 @@
 
 import contextlib
 import csv
+import functools
 import glob
 import gzip
 import itertools
-import json
 import os
 import re
 import sys
@@ -13,13 +13,21 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+from mpt.data import limits
 from mpt.data.config import source_names
+from mpt.data.json_text import JsonList, decode_json, json_error
 from mpt.data.table import Table
-from mpt.errors import UsageError
+from mpt.errors import UsageError, require
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:(?::(?P<subset>[\w.-]+))?:(?P<split>[\w.+-]+(?:\[.*\])?))?")
+_CHUNK_CHARACTERS = 1 << 20
+_TABLE_CHARACTERS = 16 << 20
+"""A streamed table ends early once its rows are this long together."""
+
+Row = tuple[int, Any, int]
+"""A row's number, its value, and its length in the file."""
 
 
 def read_tables(source: Any) -> list[Table]:
@@ -28,7 +36,7 @@ def read_tables(source: Any) -> list[Table]:
 
 
 def stream_tables(source: Any, size: int) -> Iterator[Table]:
-    """The same rows, read `size` at a time. Only a JSON list is held whole."""
+    """The same rows, at most `size` at a time. Only a `.json` file that is one object is held whole."""
     for name in source_names(source, "A data source"):
         path = os.path.expanduser(name)
         files = [path] if os.path.exists(path) else sorted(filter(os.path.isfile, glob.glob(path, recursive=True)))
@@ -39,11 +47,6 @@ def stream_tables(source: Any, size: int) -> Iterator[Table]:
             yield from _read_hub(name, size, **match.groupdict())
         else:
             raise UsageError(f"No file matches {name} (the working folder is {Path.cwd()}).")
-
-
-def read_file(path: str) -> Table:
-    (table,) = _stream_file(path, sys.maxsize)
-    return table
 
 
 def _stream_file(path: str, size: int) -> Iterator[Table]:
@@ -57,10 +60,23 @@ def _stream_file(path: str, size: int) -> Iterator[Table]:
         raise UsageError(f"Cannot read {path}: {error}") from None
 
 
-def _tables_of_lines(path: str, rows: Iterator[tuple[int, Any]], size: int) -> Iterator[Table]:
+def _table_length(size: int) -> int:
+    return sys.maxsize if size == sys.maxsize else _TABLE_CHARACTERS
+
+
+def _tables_of(path: str, rows: Iterator[Row], size: int, unit: str = "line") -> Iterator[Table]:
     """At least one table, so that an empty file too has a name in messages."""
-    yield Table.from_rows(path, itertools.islice(rows, size), "line")
-    while table := Table.from_rows(path, itertools.islice(rows, size), "line"):
+
+    def next_rows() -> Iterator[tuple[int, Any]]:
+        room = _table_length(size)
+        for number, value, length in itertools.islice(rows, size):
+            yield number, value
+            room -= length
+            if room <= 0:
+                return
+
+    yield Table.from_rows(path, next_rows(), unit)
+    while table := Table.from_rows(path, next_rows(), unit):
         yield table
 
 
@@ -68,15 +84,39 @@ def _suffix(path: str) -> str:
     return Path(path.lower().removesuffix(".gz")).suffix
 
 
-def _lines(path: str) -> Iterator[str]:
+def _open_text(path: str) -> TextIO:
     opener: Any = gzip.open if path.lower().endswith(".gz") else open
     # Bad bytes are let through as surrogates so that the message can name their line.
-    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(file, 1):
+    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _encoding_error(path: str, text: str, first_line: int) -> UsageError:
+    wrong = re.search("[\0\ud800-\udfff]", text)
+    assert wrong
+    line = first_line + text.count("\n", 0, wrong.start())
+    cause = "a NUL byte, as in UTF-16 or a damaged file" if "\0" in text else "bytes of another encoding"
+    return UsageError(f"{path}, line {line}: this is not UTF-8 text ({cause}). Save the file as UTF-8.")
+
+
+def _lines(path: str) -> Iterator[str]:
+    limit = limits.MAX_ROW_CHARACTERS
+    with _open_text(path) as file:
+        for number, line in enumerate(iter(functools.partial(file.readline, limit + 1), ""), 1):
             if "\0" in line or not is_unicode(line):
-                cause = "a NUL byte, as in UTF-16 or a damaged file" if "\0" in line else "bytes of another encoding"
-                raise UsageError(f"{path}, line {number}: this is not UTF-8 text ({cause}). Save the file as UTF-8.")
+                raise _encoding_error(path, line, number)
+            if len(line) > limit:
+                raise UsageError(f"{path}, line {number}: {limits.ROW_TOO_LARGE}.")
             yield line
+
+
+def _chunks(path: str) -> Iterator[str]:
+    line = 1
+    with _open_text(path) as file:
+        while chunk := file.read(_CHUNK_CHARACTERS):
+            if "\0" in chunk or not is_unicode(chunk):
+                raise _encoding_error(path, chunk, line)
+            line += chunk.count("\n")
+            yield chunk
 
 
 def is_unicode(text: str) -> bool:
@@ -88,63 +128,67 @@ def _filled_lines(path: str) -> Iterator[tuple[int, str]]:
 
 
 def _read_text(path: str, size: int) -> Iterator[Table]:
-    return _tables_of_lines(path, ((number, {"text": line}) for number, line in _filled_lines(path)), size)
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(pairs)
-    if len(values) < len(pairs):
-        raise ValueError(f"the name {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
-    return values
-
-
-_decode_json = json.JSONDecoder(object_pairs_hook=_unique_keys).decode
+    return _tables_of(path, ((number, {"text": line}, len(line)) for number, line in _filled_lines(path)), size)
 
 
 def _read_json_lines(path: str, size: int) -> Iterator[Table]:
-    def rows() -> Iterator[tuple[int, Any]]:
+    def rows() -> Iterator[Row]:
         for number, line in _filled_lines(path):
             try:
-                yield number, _decode_json(line)
+                yield number, decode_json(line), len(line)
             except ValueError as error:
-                raise _json_error(path, error, number) from None
+                raise json_error(path, error, number) from None
 
-    return _tables_of_lines(path, rows(), size)
+    return _tables_of(path, rows(), size)
 
 
 def _read_json(path: str, size: int) -> Iterable[Table]:
-    opening = [line for _, line in itertools.islice(_filled_lines(path), 2)]
+    # A line that is too long or badly encoded is left to the readers below, since a whole list may be one line.
     with contextlib.suppress(ValueError):
+        opening = [line for _, line in itertools.islice(_filled_lines(path), 2)]
         if len(opening) == 2:  # `datasets` and pandas save JSON Lines under this suffix.
-            _decode_json(opening[0])
+            decode_json(opening[0])
             return _read_json_lines(path, size)
-    text = "".join(_lines(path))
+    first = next(filter(None, (chunk.lstrip()[:1] for chunk in _chunks(path))), "")
+    if first != "[":
+        return _read_json_object(path, size)
+    items = enumerate(JsonList(path, _chunks(path)), 1)
+    return _tables_of(path, ((number, value, length) for number, (value, length) in items), size, "row")
+
+
+def _read_json_object(path: str, size: int) -> Iterable[Table]:
+    chunks, length = [], 0
+    for chunk in _chunks(path):
+        chunks.append(chunk)
+        length += len(chunk)
+        require(
+            length <= limits.MAX_DOCUMENT_CHARACTERS,
+            f"{path} is larger than {limits.MAX_DOCUMENT_CHARACTERS >> 20} MiB, the limit for a file that is one JSON "
+            "object. Save its rows as a list or as JSON Lines.",
+        )
+    text = "".join(chunks)
+    chunks.clear()
     try:
-        document = _decode_json(text)
+        document = decode_json(text)
     except ValueError as error:
-        raise _json_error(path, error, getattr(error, "lineno", None)) from None
+        raise json_error(path, error, getattr(error, "lineno", None)) from None
     if isinstance(document, dict) and all(isinstance(values, list) for values in document.values()):
         if list(document) in (["data"], ["rows"], ["prompts"]):
-            (document,) = document.values()
-        elif len({len(values) for values in document.values()}) == 1:
+            (rows,) = document.values()
+            return [Table.from_rows(path, enumerate(rows, 1))]
+        if len({len(values) for values in document.values()}) == 1:
+            require(len(document) <= limits.MAX_COLUMNS, f"{path}: {limits.TOO_WIDE}.")
             return [Table.from_columns(path, document)]
     if isinstance(document, dict) and text.strip().count("\n") == 0:
         return _read_json_lines(path, size)
-    if not isinstance(document, list):
-        raise UsageError(f"{path} must hold a list of rows, or columns as lists of one length.")
-    return [Table.from_rows(path, enumerate(document, 1))]
+    raise UsageError(f"{path} must hold a list of rows, or columns as lists of one length.")
 
 
-def _json_error(path: str, error: ValueError, line: int | None) -> UsageError:
-    cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-    return UsageError(f"{path}{f', line {line}' if line else ''}: invalid JSON ({cause}).")
-
-
-def _csv_records(path: str) -> Iterator[tuple[int, list[str]]]:
-    """Each record that is not blank, with the line on which it starts."""
+def _csv_records(path: str) -> Iterator[Row]:
+    """The cells of each record that is not blank, with the line on which it starts."""
     opening = list(itertools.islice(_filled_lines(path), 2)) or [(1, "")]
     start, header = opening[0]
-    if hint := re.fullmatch(r"sep=(.)", header):  # Excel's way to state the separator
+    if hint := re.fullmatch(r'sep=([^"])', header):  # Excel's way to state the separator
         separator, start, header = hint[1], start + 1, opening[-1][1]
     else:
         candidates = "\t,;|" if _suffix(path) == ".tsv" else ",;\t|"  # The first wins a tie.
@@ -152,35 +196,44 @@ def _csv_records(path: str) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(2**31 - 1)
     # A cell's leading space is part of its value, unless the header too was typed with one after every separator.
     spaced = 0 < header.count(separator) == header.count(f"{separator} ")
-    lines = itertools.islice(_lines(path), start - 1, None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
-    number = start
+    number, length = start, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal length
+        for line in itertools.islice(_lines(path), start - 1, None):
+            length += len(line)
+            if length > limits.MAX_ROW_CHARACTERS:
+                raise UsageError(f"{path}, line {number}: {limits.ROW_TOO_LARGE}, or close its open quote.")
+            yield line
+
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=spaced and separator != " ", strict=True)
     try:
         for cells in reader:
             if "".join(cells).strip():
-                yield number, cells
-            number = start + reader.line_num
+                yield number, cells, length
+            number, length = start + reader.line_num, 0
     except csv.Error as error:
         raise UsageError(f"{path}, line {number}: a cell's quotes are unbalanced ({error}).") from None
 
 
 def _read_csv(path: str, size: int) -> Iterator[Table]:
     records = _csv_records(path)
-    header_line, header = next(records, (1, []))
+    header_line, header, _ = next(records, (1, [], 0))
+    require(len(header) <= limits.MAX_COLUMNS, f"{path}, line {header_line}: {limits.TOO_WIDE}.")
     names = [cell.strip() or f"column_{i}" for i, cell in enumerate(header, 1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise UsageError(f"{path}, line {header_line}: the header names the column {repeated[0]!r} twice.")
 
-    def rows() -> Iterator[tuple[int, dict[str, str]]]:
-        for number, cells in records:
+    def rows() -> Iterator[Row]:
+        for number, cells, length in records:
             if len(cells) < len(names) or any(cells[len(names) :]):
                 raise UsageError(
                     f"{path}, line {number}: {len(cells)} cells, but the header on line {header_line} has "
                     f"{len(names)}: {names}. The header must come first, and a cell with a separator needs quotes."
                 )
-            yield number, dict(zip(names, cells, strict=False))
+            yield number, dict(zip(names, cells, strict=False)), length
 
-    for table in _tables_of_lines(path, rows(), size):
+    for table in _tables_of(path, rows(), size):
         for name, cell in zip(names, header, strict=True):
             if not cell.strip() and not any(table.columns.get(name, ())):  # a spreadsheet's empty margin
                 table.columns.pop(name, None)
@@ -188,17 +241,9 @@ def _read_csv(path: str, size: int) -> Iterator[Table]:
 
 
 def _read_parquet(path: str, size: int) -> Iterator[Table]:
-    import pyarrow
-    import pyarrow.parquet
+    from mpt.data.parquet import read_parquet  # pyarrow is slow to import.
 
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            first = 1
-            for batch in file.iter_batches(size) if file.metadata.num_rows > size else [file.read()]:
-                yield Table.from_arrow(path, batch, first)
-                first += len(batch)
-    except pyarrow.ArrowException as error:
-        raise UsageError(f"Cannot read {path} as Parquet: {error}") from None
+    return read_parquet(path, size, _table_length(size))
 
 
 def _read_hub(name: str, size: int, repo: str, subset: str | None, split: str | None) -> Iterator[Table]:

@@ -1,6 +1,5 @@
 """Rows in memory, with their origin for error messages."""
 
-import json
 import os
 import sys
 from array import array
@@ -8,8 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mpt.data import limits
 from mpt.data.arrow import json_decoder, padding_remover
+from mpt.data.json_text import decode_json
 from mpt.errors import UsageError
+from mpt.nesting import is_nested_deeper
 
 _KNOWN_COLUMNS = ("prompt", "text", "messages", "completion", "chosen", "rejected", "tools", "chat_template_kwargs")
 
@@ -37,7 +39,10 @@ class Table:
             elif not isinstance(row, dict | Mapping):
                 raise UsageError(f"{name}, {unit} {number}: expected columns or a prompt, found {row!r:.60}.")
             if row.keys() != columns.keys():
-                columns |= {key: [None] * count for key in row if key not in columns}
+                new = [key for key in row if key not in columns]
+                if len(columns) + len(new) > limits.MAX_COLUMNS:
+                    raise UsageError(f"{name}, {unit} {number}: {limits.TOO_WIDE}.")
+                columns |= {key: [None] * count for key in new}
             for key, values in columns.items():
                 values.append(row.get(key))
             numbers.append(number)
@@ -55,6 +60,9 @@ class Table:
             return cls.from_dataset(name, rows, slice(0, len(rows)))
         named = ({column: row} if isinstance(row, str | list) else row for row in rows)
         table = cls.from_rows(name, enumerate(named, 1))
+        for key, values in table.columns.items():
+            if is_nested_deeper(values, limits.MAX_DEPTH):
+                raise UsageError(f"{name}, column {key!r}: {limits.TOO_DEEP}.")
         if datasets and isinstance(rows, datasets.Dataset | datasets.IterableDataset) and rows.features:
             table.arrow_types = {each.name: each.type for each in rows.features.arrow_schema}
         return table
@@ -65,7 +73,7 @@ class Table:
         table = cls.from_columns(name, batch.to_pydict(maps_as_pydicts="strict"), first)
         table.arrow_types = {each.name: each.type for each in batch.schema}
         for column, kind in table.arrow_types.items():
-            if decode := json_decoder(kind, json.loads):
+            if decode := json_decoder(kind, decode_json):
                 values = table.columns[column]
                 try:
                     for row, value in enumerate(values):
@@ -79,7 +87,7 @@ class Table:
         """From a slice of a `datasets.Dataset`."""
         types = {each.name: each.type for each in dataset.features.arrow_schema}
         # The JSON parser of `datasets` rounds floats wrongly, so those columns are read from the stored text.
-        with_json = [column for column, kind in types.items() if json_decoder(kind, json.loads)]
+        with_json = [column for column, kind in types.items() if json_decoder(kind, decode_json)]
         columns = dataset[rows]
         if with_json:
             stored = dataset.with_format("arrow", columns=with_json)[rows]

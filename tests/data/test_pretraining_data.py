@@ -141,3 +141,23 @@ def test_bad_datasets_are_named(tmp_path):
     Path(f"{prefix}.idx").write_text("text")
     with pytest.raises(UsageError, match="not an indexed dataset"):
         corpus_of(prefix)
+
+
+def test_an_empty_output_folder_stays_the_same_folder(tmp_path):
+    (tmp_path / "out").mkdir()
+    inode = (tmp_path / "out").stat().st_ino
+    run(tmp_path, write_texts(tmp_path / "a.jsonl", TEXTS[:3]))
+    assert (tmp_path / "out").stat().st_ino == inode
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["tokenizer", "tokens.bin", "tokens.idx"]
+
+
+def test_a_file_that_appears_in_the_output_meanwhile_is_kept(tmp_path, monkeypatch):
+    def write_beside_the_user(*arguments):
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out" / "tokens.bin").write_text("mine")
+        return write_indexed(*arguments)
+
+    monkeypatch.setattr("mpt.data.preprocess.write_indexed", write_beside_the_user)
+    with pytest.raises(UsageError, match=r"holds tokens\.bin"):
+        run(tmp_path, write_texts(tmp_path / "a.jsonl", TEXTS[:3]))
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["mine"]
