@@ -156,6 +156,10 @@ class RLTrainer(Trainer[RLConfig]):
             source = self.source
             return self.bridge.merge(source.evaluator.run(source.collector, self.step, self.console) if source else {})
 
+    def preview(self) -> list[str]:
+        """What `--dry-run` shows of the data."""
+        return self.source.preview() if self.source else []
+
     def holding_state(self) -> contextlib.AbstractContextManager[None]:
         return self._optimizer_state.held()
 
