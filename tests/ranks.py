@@ -38,11 +38,13 @@ def run_ranks(world_size, function, *args, timeout=200):
             _run_rank, (world_size, folder, function, args), world_size, join=False, start_method="forkserver"
         )
         deadline = time.monotonic() + timeout
-        while not job.join(timeout=1, grace_period=0):
-            if time.monotonic() > deadline:
-                for process in job.processes:
-                    process.kill()
-                raise TimeoutError(f"{function.__name__} did not end within {timeout} s")
+        try:
+            while not job.join(timeout=1, grace_period=0):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"{function.__name__} did not end within {timeout} s")
+        finally:
+            for process in job.processes:
+                process.kill()
         return [torch.load(Path(folder, f"{rank}.pt"), "cpu", weights_only=False) for rank in range(world_size)]
 
 
@@ -53,6 +55,8 @@ def rank_device():
 
 def _run_rank(rank, world_size, folder, function, args):
     torch.set_num_threads(1)
+    # With more ranks than cores, gloo's threads otherwise preempt a sender and spin on the lock that it holds.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo")
     if use_gpus := has_gpus(world_size):
         if torch.cuda.device_count() < world_size:
