@@ -1,6 +1,5 @@
 """The weight files of a Hugging Face folder or hub repository, and slices of the tensors in them."""
 
-import hashlib
 import math
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -72,14 +71,6 @@ class TensorFiles:
         if self.shapes[first] != self.shapes[second] or self.non_floats & {first, second}:
             return False
         return all(map(torch.equal, self.blocks(first), self.blocks(second)))
-
-    def fingerprint(self, ignored: tuple[str, ...] = ()) -> str:
-        """A hash of each tensor's first values: cheap, and changed by any training."""
-        digest = hashlib.sha256()
-        for name in sorted(self.shapes):
-            if self.shapes[name] and not name.endswith(ignored):
-                digest.update(self.open(name)[:8].float().numpy().tobytes())
-        return digest.hexdigest()
 
 
 class StoredReader:

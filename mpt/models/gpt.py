@@ -45,7 +45,11 @@ class GPTModel(nn.Module):
     rotary: Tensor | None
     adapter: Adapter | None = None
     frozen_layers: int | None = None
-    """If the embeddings are frozen, the number of blocks after them in which nothing trains."""
+    """In a partly frozen model, the number of first blocks in which nothing trains."""
+    trains_inputs = True
+    """Whether anything before the first block trains."""
+    added_tokens = 0
+    """The number of last tokens that had no row in the checkpoint that the model started from."""
 
     def __init__(
         self,
@@ -110,7 +114,13 @@ class GPTModel(nn.Module):
         return self.embedding.weight if self.is_tied and self.embedding else None
 
     def trains_earlier_chunks(self, lap: int) -> bool:
-        return self.frozen_layers is None or self.frozen_layers < self.chunks[lap].start
+        return self.trains_inputs or (self.frozen_layers or 0) < self.chunks[lap].start
+
+    @property
+    def backward_layers(self) -> int:
+        """The number of this rank's blocks that the backward pass runs through."""
+        first = 0 if self.trains_inputs else self.frozen_layers or 0
+        return sum(int(depth) >= first for depth in self.layers)
 
     def check_in_place(self) -> None:
         weight = next(self.parameters(), None)

@@ -1,5 +1,6 @@
 """Reads a Hugging Face checkpoint, a slice at a time."""
 
+import copy
 import functools
 import os
 from collections.abc import Set
@@ -10,13 +11,18 @@ from typing import Any
 import torch
 
 from mpt.data.hub_files import loading, read_json, read_model_config  # noqa: F401
+from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.models.config import Adapter, GPTConfig
 from mpt.models.families import FAMILIES
 from mpt.models.files import StoredReader, TensorFiles
+from mpt.models.fingerprint import Fingerprint, take_fingerprint
 from mpt.models.gpt import GPTModel
 from mpt.models.hf_config import build_hf_config, read_generation_config, read_token_ids, write_configs
 from mpt.models.tuning import add_adapter
+from mpt.models.vocabulary import ResizedVocabulary, rows_needed
+from mpt.parallel.axis import Axis
+from mpt.parallel.layers import ALONE
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import model_parts
 from mpt.parallel.weights import RandomWeights, WeightSource
@@ -44,6 +50,29 @@ class Pretrained:
         with loading("config.json", self.path):
             config = self.family.read_config(self.hf_config)
         self.config = replace(config, eos_ids=read_token_ids(self.path, eos))
+        self.stored_config = self.config
+        """Describes the weight files, whose vocabulary may differ from that of `config`."""
+        self._fingerprint: Fingerprint | None = None
+
+    def with_vocabulary(self, vocab_size: int, tied_embeddings: bool | None = None) -> "Pretrained":
+        """The same checkpoint, read into tables of `vocab_size` rows. A tied head can also become a copy."""
+        is_tied = self.config.tied_embeddings and tied_embeddings is not False
+        config = replace(self.config, vocab_size=vocab_size, tied_embeddings=is_tied)
+        if config == self.config:
+            return self
+        resized = copy.copy(self)
+        resized.config, resized.hf_config = config, copy.deepcopy(self.hf_config)
+        resized.hf_config.vocab_size, resized.hf_config.tie_word_embeddings = vocab_size, is_tied
+        return resized
+
+    def fitted_to(self, tokenizer: Tokenizer) -> "Pretrained":
+        """The same checkpoint, with a row for each token that was added to the tokenizer."""
+        return self.with_vocabulary(max(self.config.vocab_size, rows_needed(tokenizer)))
+
+    @property
+    def added_ids(self) -> range:
+        """The tokens that have no row in the files."""
+        return range(self.stored_config.vocab_size, self.config.vocab_size)
 
     def save_configs(self, folder: Path, hf_config: Any = None, end_ids: Set[int] = frozenset()) -> None:
         """The saved model stops generating at `end_ids`, as well as at its own EOS tokens."""
@@ -78,9 +107,11 @@ class Pretrained:
         require(names, f"{self.path} has no weights.")
         return self.files.open(names[0])[:1].dtype
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return self.files.fingerprint(self.family.derived)
+    def fingerprint(self, ranks: Axis = ALONE) -> Fingerprint:
+        """All of `ranks` call this, and share the work of reading every weight."""
+        if self._fingerprint is None:
+            self._fingerprint = take_fingerprint(self.files, ranks, self.family.derived)
+        return self._fingerprint
 
     @property
     def scores(self) -> int:
@@ -89,15 +120,16 @@ class Pretrained:
 
     def weights(self, scores: int = 0, new_score: bool = False) -> WeightSource:
         """Checks every name and shape. With `new_score`, the score head starts at zero instead of being read."""
-        shapes = whole_shapes(self.config, scores)
+        stored = self.stored_config
+        shapes = whole_shapes(stored, scores)
         if new_score:
             del shapes["score.weight"]
         # The other role's head is of no use.
         ignored = ("lm_head.weight", "score.weight", *self.family.derived)
-        reader = StoredReader(self.files, self.family.stored_tensors(shapes, self.config), shapes, ignored)
-        if self.config.tied_embeddings and not scores and "lm_head.weight" in self.files.shapes:
+        reader = StoredReader(self.files, self.family.stored_tensors(shapes, stored), shapes, ignored)
+        if stored.tied_embeddings and not scores and "lm_head.weight" in self.files.shapes:
             self._check_tie(reader.owners["embedding.weight"].name)
-        return reader
+        return reader if self.config == stored else ResizedVocabulary(reader, stored.vocab_size, stored.tied_embeddings)
 
     def _check_tie(self, embedding: str) -> None:
         require(

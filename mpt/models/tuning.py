@@ -1,6 +1,7 @@
 """Training a part of a model: low-rank adapters, or only the top blocks."""
 
 import copy
+from collections.abc import Collection
 
 from torch import nn
 
@@ -17,7 +18,7 @@ def freeze_below(model: GPTModel, depth: int) -> None:
     for module in (model.embedding, model.project_in, model.embedding_norm, model.positions, *blocks):
         if module is not None:
             module.requires_grad_(False)
-    model.frozen_layers = depth
+    model.frozen_layers, model.trains_inputs = depth, False
 
 
 def add_adapter(model: GPTModel, adapter: Adapter, source: WeightSource) -> None:
@@ -35,6 +36,17 @@ def add_adapter(model: GPTModel, adapter: Adapter, source: WeightSource) -> None
                 complete_copied_gradients(layer, model.layout.tp)
     fill_weights(model, model.layout, source, skip=base)
     model.adapter, model.frozen_layers = adapter, min(adapter.layers)
+    model.trains_inputs = False
+
+
+def unfreeze(model: GPTModel, names: Collection[str]) -> None:
+    """Lets these vocabulary tables and norms of a partly frozen model train in full, on whichever stage they are."""
+    for name, parameter in model.named_parameters():
+        if name in names:
+            parameter.requires_grad_()
+    depths = [int(name.split(".")[1]) for name in names if name.startswith("layers.")]
+    model.frozen_layers = min([model.frozen_layers or 0, *depths])
+    model.trains_inputs = any(name.startswith("embedding") for name in names)
 
 
 def share_frozen(model: GPTModel, other: GPTModel) -> None:

@@ -20,7 +20,7 @@ def update_bytes(model: GPTModel, batch: Pass, recompute: bool) -> int:
     layout, pp, laps = model.layout, model.layout.pp, model.layout.virtual_stages
     widths = Widths.of(model.config, layout.tp.size, model.dtype.itemsize)
     saved = saved_by_block(model, widths)
-    layers = sum(int(depth) >= (model.frozen_layers or 0) for depth in model.layers)
+    layers = model.backward_layers
     call = max(map(len, schedule_calls(batch.count, layout)))
     # Passes of a chunk that torch's schedules have run forward before their first backward pass.
     ahead = min(call * laps, pp.size - pp.rank if laps == 1 else (laps - 1) * pp.size + 2 * (pp.size - pp.rank) - 1)

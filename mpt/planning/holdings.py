@@ -29,13 +29,20 @@ class _ShapeLoader(ModelLoader):
         config = job.config
         # These two need a GPU, and keep the same tensors.
         train, optim = replace(config.train, fp8=False), replace(config.optim, implementation="torch")
-        self.config, self.layout, self.origin = (
-            replace(config, train=train, optim=optim),
-            layout,
-            job.origin(config.model.path),
-        )
+        self.config, self.layout = replace(config, train=train, optim=optim), layout
         self.options, self._trained = {"dtype": job.dtype}, {}
-        self._imported = PeftAdapter(config.lora.path, self.origin) if config.lora.path else None
+        origin = job.origin(config.model.path)
+        self._imported = PeftAdapter(config.lora.path, origin) if config.lora.path else None
+        self.origin = self._imported.origin if self._imported else origin
+
+    def origin_of(self, job: Job, path: str | None) -> Pretrained:
+        return self.origin if path in (None, job.config.model.path) else job.origin(path)
+
+    def _padding_only_id(self) -> None:
+        return None
+
+    def _report_vocabulary(self, name: str, model: GPTModel, origin: Pretrained) -> None:
+        """A plan prints only its own report."""
 
     def _is_random(self, origin: Pretrained) -> bool:
         return True
@@ -74,13 +81,13 @@ def build_holdings(job: Job, layout: Layout, is_apart: bool = False) -> Holdings
         trained, learner = loader.trained(name, role, loader.origin, None, bool(critic and critic.on_actor))
         held.add(name, trained.model, learner)
     if critic and not critic.on_actor and is_apart == bool(critic.ranks):
-        learner = loader.trained("critic", Critic, job.origin(critic.path or config.model.path), None)[1]
+        learner = loader.trained("critic", Critic, loader.origin_of(job, critic.path), None)[1]
         held.add("critic", learner.model, learner)
     if is_apart:
         return held
     needs_reference = job.is_rl and (config.algorithm.kl_coef > 0 or config.algorithm.loss not in LOSSES)
     if needs_reference or isinstance(config, DPOConfig):
-        held.add("reference", loader.reference(trained, job.origin(config.reference.path or config.model.path)))
+        held.add("reference", loader.reference(trained, loader.origin_of(job, config.reference.path)))
     if job.is_rl and config.reward.model:
         held.add("reward model", _reward_model(job, layout))
     return held

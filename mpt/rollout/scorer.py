@@ -10,9 +10,11 @@ import torch
 from mpt.data.sample import Sample
 from mpt.errors import require
 from mpt.models.files import TensorFiles
+from mpt.models.fingerprint import take_fingerprint
 from mpt.models.pretrained import WEIGHT_FILES, Pretrained, is_supported
 from mpt.models.roles import RewardModel
 from mpt.models.scoring import forward_scores, make_microbatches
+from mpt.models.vocabulary import grow_hf_embedding
 from mpt.parallel.layout import Layout
 from mpt.parallel.offload import Offload
 from mpt.rollout.reward_config import RewardConfig
@@ -28,9 +30,10 @@ class ShardedReward:
     def __init__(self, config: RewardConfig, layout: Layout, microbatch_tokens: int, **options: Any) -> None:
         assert config.model
         self.__name__ = "model"
-        origin = Pretrained(config.model)
+        self.text = RewardText(config.model)
+        origin = Pretrained(config.model).fitted_to(self.text.tokenizer)
         self.model = RewardModel.from_pretrained(origin, layout, **options).model
-        self.index, self.text = label_index(origin.hf_config, config.model_label), RewardText(config.model)
+        self.index = label_index(origin.hf_config, config.model_label)
         self.microbatch_tokens = microbatch_tokens
         self._scores: list[float] = []
 
@@ -60,10 +63,12 @@ class Scorer:
             self.model = ShardedReward(config, layout, microbatch_tokens, **model_options)
         elif config.model:
             self.model = ClassifierReward(config.model, config.model_label, layout.device)
-        # Taken now, from the files that were loaded.
-        self.fingerprint = (
-            config.model and TensorFiles(os.path.expanduser(config.model), WEIGHT_FILES, str).fingerprint()
-        )
+            grow_hf_embedding(self.model.model, self.model.text.tokenizer)
+        self.fingerprint: str | None = None
+        if config.model:
+            # Taken now, from the files that were loaded.
+            files = TensorFiles(os.path.expanduser(config.model), WEIGHT_FILES, str)
+            self.fingerprint = take_fingerprint(files, layout.world)
         self.functions = RewardFunctions(
             config, [*functions, *([(self.model, config.model_weight)] if self.model else [])]
         )

@@ -20,20 +20,24 @@ class FrozenBase:
     seed: int | None
     """Set if the weights were drawn at random, on a `device` of this type."""
     device: str | None
+    unfrozen: tuple[str, ...] | None = None
+    """The vocabulary tables and norms that trained nonetheless. Version 0.1 saved no such field."""
 
     @staticmethod
     def from_json(fields: dict[str, Any] | None) -> "FrozenBase | None":
         if fields and (saved := fields["adapter"]):
             groups, layers = tuple(map(tuple, saved["groups"])), tuple(saved["layers"])
             fields = fields | {"adapter": Adapter(saved["rank"], saved["alpha"], groups, layers)}
+        if fields and fields.get("unfrozen") is not None:
+            fields = fields | {"unfrozen": tuple(fields["unfrozen"])}
         return FrozenBase(**fields) if fields else None
 
     def weights(self, config: GPTConfig, scores: int, path: str | None = None) -> WeightSource:
         """`path` is where the base is now, if it has moved."""
         if self.seed is not None:
             return RandomWeights(self.seed, config.init_std, torch.device(str(self.device)))
-        origin = Pretrained(path or self.path)
-        require(origin.fingerprint == self.fingerprint, _changed(origin.path))
+        origin = Pretrained(path or self.path).with_vocabulary(config.vocab_size, config.tied_embeddings)
+        require(origin.fingerprint() == self.fingerprint, _changed(origin.path))
         return origin.weights(scores, new_score=scores > 0)
 
 
@@ -45,8 +49,13 @@ def require_same_base(role: str, saved: FrozenBase | None, current: FrozenBase |
         "model.num_layers_unfrozen as they were, or start from its export with model.path.",
     )
     if saved and current:
-        sources = [(base.fingerprint, base.seed, base.device) for base in (saved, current)]
-        require(sources[0] == sources[1], _changed(current.path))
+        is_same = (current.fingerprint, current.seed, current.device) == (saved.fingerprint, saved.seed, saved.device)
+        require(is_same, _changed(current.path))
+        require(
+            saved.unfrozen in (None, current.unfrozen),
+            f"The checkpoint's {role} trained other embeddings or norms than this run would. "
+            "Keep lora.path and the tokenizer as they were, or start from its export with model.path.",
+        )
 
 
 def _changed(path: str) -> str:

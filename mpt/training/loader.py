@@ -12,20 +12,25 @@ from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.interop.fp8 import check_fp8, use_fp8
 from mpt.models.config import Adapter
+from mpt.models.fingerprint import Fingerprint, take_fingerprint
 from mpt.models.gpt import GPTModel
 from mpt.models.peft_format import PeftAdapter, target_groups
 from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, RewardModel, Role
-from mpt.models.tuning import add_adapter, freeze_below, share_frozen, starting_point
+from mpt.models.tuning import add_adapter, freeze_below, share_frozen, starting_point, unfreeze
+from mpt.models.vocabulary import VOCABULARY_TABLES
 from mpt.parallel.apex_adam import check_apex
 from mpt.parallel.layout import Layout
 from mpt.parallel.weights import PatchedWeights, RandomWeights, WeightSource
 from mpt.training.config import RunConfig
+from mpt.training.console import Console
 from mpt.training.frozen import FrozenBase
 from mpt.training.learner import Learner
 from mpt.training.runtime import DTYPES, choose_kernels, choose_precision, keep_freed_memory
 
 AnyRole = TypeVar("AnyRole", bound=Role)
+# These change no result, or else change the shape of a tensor, which loading checks.
+FREE_ON_RESUME = ("eos_ids", "init_std", "max_positions", "vocab_size", "attention_dropout")
 
 
 class ModelLoader:
@@ -40,12 +45,13 @@ class ModelLoader:
         self.options: dict[str, Any] = {"dtype": DTYPES[self.precision], "kernels": self.kernels}
         if config.optim.implementation == "apex":
             check_apex(layout.device)
-        self.origin = Pretrained(str(config.model.path))
+        origin = Pretrained(str(config.model.path))
+        self._imported = imported = PeftAdapter(config.lora.path, origin) if config.lora.path else None
+        self.tokenizer = Tokenizer.load(imported.files.path if imported and imported.has_tokenizer else origin.path)
+        self.tokenizer.hf.chat_template = read_chat_template(config.data) or self.tokenizer.hf.chat_template
+        self.origin = (imported.origin if imported else origin).fitted_to(self.tokenizer)
         if not layout.placement:
             self._check_fits(self.origin)
-        self.tokenizer = Tokenizer.load(self.origin.path)
-        self.tokenizer.hf.chat_template = read_chat_template(config.data) or self.tokenizer.hf.chat_template
-        self._imported = PeftAdapter(config.lora.path, self.origin) if config.lora.path else None
         self._plan(self.origin)
         self._trained: dict[str, Role] = {}
         if layout.device.type == "cpu":
@@ -58,6 +64,7 @@ class ModelLoader:
             self._check_fits(other)
         if other is self.origin:
             return other
+        other = other.fitted_to(self.tokenizer)
         require(
             other.config.vocab_size >= self.origin.config.vocab_size
             and self.tokenizer.hf.get_vocab().items() <= Tokenizer.load(other.path).hf.get_vocab().items(),
@@ -66,9 +73,11 @@ class ModelLoader:
         return other
 
     def fingerprint(self, origin: Pretrained) -> str:
-        """Of the weights that a model from `origin` starts with."""
-        imported = self._imported_for(origin)
-        return self._base_print(origin) + (imported.files.fingerprint() if imported else "")
+        """Identifies the weights that a model from `origin` starts with. Every rank that holds it calls this."""
+        parts = [self._base_print(origin)]
+        if imported := self._imported_for(origin):
+            parts.append(take_fingerprint(imported.files, self.layout.world))
+        return Fingerprint.combine(parts).partition(":")[0]
 
     def reference(self, actor: Role, origin: Pretrained) -> GPTModel:
         """The frozen model that `actor` is kept close to. With one `origin`, they share what is frozen in both."""
@@ -93,6 +102,10 @@ class ModelLoader:
             add_adapter(model, adapter, weights)
         elif frozen_layers is not None:
             freeze_below(model, frozen_layers)
+        model.added_tokens = len(origin.added_ids)
+        if model.frozen_layers is not None:
+            unfreeze(model, self._unfrozen(origin))
+        self._report_vocabulary(name, model, origin)
         if self.config.train.fp8:
             use_fp8(model)
         for other in self._trained.values():
@@ -121,6 +134,17 @@ class ModelLoader:
             origin.save_configs(folder / name, config, end_ids)
         self.tokenizer.save(folder / "tokenizer")
 
+    def require_same_models(self, checkpoint: Path) -> None:
+        """Refuses to resume if the config.json of a trained model now describes another computation."""
+        for name, role in self._trained.items():
+            saved, current = vars(Pretrained(checkpoint / name).config), vars(role.model.config)
+            changed = [field for field in saved if field not in FREE_ON_RESUME and saved[field] != current[field]]
+            require(
+                not changed,
+                f"The {name}'s config.json has changed since the checkpoint, in {', '.join(changed)}. "
+                "Put it back, or choose another output, with train.init_from to carry on from the checkpoint.",
+            )
+
     def _check_fits(self, origin: Pretrained) -> None:
         origin.config.check_tp(self.layout.tp.size)
         if self.config.train.fp8:
@@ -133,7 +157,7 @@ class ModelLoader:
         return self.options["dtype"] if self._is_random(origin) else origin.dtype
 
     def _base_print(self, origin: Pretrained) -> str:
-        return "random" if self._is_random(origin) else origin.fingerprint
+        return "random" if self._is_random(origin) else origin.fingerprint(self.layout.world)
 
     def _imported_for(self, origin: Pretrained) -> PeftAdapter | None:
         return self._imported if origin is self.origin else None
@@ -153,16 +177,40 @@ class ModelLoader:
         groups = target_groups(origin.family, lora.targets)
         return frozen, Adapter(rank, lora.alpha or rank, groups, tuple(range(frozen or 0, layers)))
 
+    def _unfrozen(self, origin: Pretrained) -> tuple[str, ...]:
+        """The tensors that train in full even with LoRA or frozen blocks."""
+        imported = self._imported_for(origin)
+        names = set(imported.whole_tensors if imported else ())
+        # New rows all start alike, so a model could never tell frozen ones apart. Padding is never read.
+        if any(token != self._padding_only_id() for token in origin.added_ids):
+            names.update(VOCABULARY_TABLES)
+        return tuple(sorted(names))
+
+    def _padding_only_id(self) -> int | None:
+        pad_id = self.tokenizer.hf.pad_token_id
+        return None if pad_id in self.tokenizer.end_ids else pad_id
+
+    def _report_vocabulary(self, name: str, model: GPTModel, origin: Pretrained) -> None:
+        console = Console(self.layout.world.is_first)
+        if added := origin.added_ids:
+            console.say(f"The {name}'s vocabulary grows from {added.start:,} to {added.stop:,} tokens")
+        if model.frozen_layers is not None and set(VOCABULARY_TABLES) & set(self._unfrozen(origin)):
+            console.say(f"The {name}'s vocabulary tables train in full, since added tokens or lora.path changed them")
+
     def _frozen_base(self, model: GPTModel, origin: Pretrained) -> FrozenBase | None:
         if model.frozen_layers is None:
             return None
         path = str(Path(origin.path).resolve()) if Path(origin.path).is_dir() else origin.path
         drawn = (self.config.train.seed, self.layout.device.type) if self._is_random(origin) else (None, None)
-        return FrozenBase(path, self._base_print(origin), model.frozen_layers, model.adapter, *drawn)
+        return FrozenBase(
+            path, self._base_print(origin), model.frozen_layers, model.adapter, *drawn, self._unfrozen(origin)
+        )
 
     def _read(self, role: type[Role], origin: Pretrained) -> tuple[int, WeightSource]:
         random, imported = RandomWeights(self.config.train.seed, origin.config.init_std), self._imported_for(origin)
-        patches = dict.fromkeys(("lora_A", "lora_B"), imported.weights if imported else random)
+        patches: dict[str, WeightSource] = dict.fromkeys(("lora_A", "lora_B"), random)
+        if imported:
+            patches = dict.fromkeys((*patches, *imported.whole_tensors), imported.weights)
         scores, weights = role.scores, cast(WeightSource, random)
         if not self._is_random(origin):
             if issubclass(role, RewardModel) and not origin.scores:
