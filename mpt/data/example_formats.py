@@ -1,132 +1,221 @@
 """What a row means to SFT and to DPO: its texts, and the samples that their tokens become."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpt.data.chat.conversation import Conversation
+from mpt.data.chat.encoding import Tokens
+from mpt.data.chat.messages import with_roles
+from mpt.data.chat.renderer import TEMPLATE_COLUMNS, ChatRenderer, Row
+from mpt.data.chat.transcript import Transcript
 from mpt.data.config import ExampleConfig
-from mpt.data.prompt_encoder import PromptEncoder, checked_chat
+from mpt.data.long_text import clipped, is_surely_over
+from mpt.data.readers import is_unicode
+from mpt.data.row_layouts import chat_in_layout, message_list
 from mpt.data.sample import Sample
-from mpt.data.tokenizer import Chat, Tokenizer
-from mpt.data.turns import TurnFinder
+from mpt.data.tokenizer import Chat, common_length
 from mpt.errors import UsageError, require
 
-Row = Mapping[str, Any]
-Tokens = tuple[np.ndarray, np.ndarray]
-"""A text's ids, and which of them are trained."""
+Side = list[Tokens]
+"""The sequences of an SFT example, or of one answer of a pair. Only a chat can need more than one."""
+# Below this many messages, finding a chat's turns costs little even if the chat is then dropped.
+_LONG_CHAT = 32
+
+
+class PlainText(NamedTuple):
+    text: str
+    prompt_length: int = 0
+    """The characters at its start that are not trained."""
 
 
 @dataclass
-class Text:
-    text: str
-    is_templated: bool
-    cuts: list[int] = field(default_factory=lambda: [0])
-    """The characters at which the loss is turned on, off, on and so forth."""
+class Example:
+    """A row as text."""
+
+    sides: list[PlainText | list[Transcript]]
+    columns: set[str]
+    """Those that it was made from."""
+    unused: set[str] = field(default_factory=set)
 
 
 class ExampleFormat(ABC):
     """Errors leave it to the caller to name the row."""
 
-    texts_per_row = 1
+    sides_per_row = 1
     without_prompt = 0
     """Pairs so far that have no prompt. That is allowed, but is also what a misnamed column looks like."""
 
-    def __init__(self, tokenizer: Tokenizer, config: ExampleConfig) -> None:
-        self.tokenizer, self.config = tokenizer, config
-        self.turns = TurnFinder(PromptEncoder(tokenizer, config))
+    def __init__(self, renderer: ChatRenderer, config: ExampleConfig, max_tokens: int) -> None:
+        """`max_tokens` is the model's context."""
+        self.renderer, self.tokenizer, self.config = renderer, renderer.tokenizer, config
+        self.limit = min(max_tokens, config.max_tokens or max_tokens)
 
     @abstractmethod
-    def texts(self, row: Row) -> list[Text]: ...
+    def example(self, row: Row) -> Example: ...
 
     @abstractmethod
-    def samples(self, example: list[Tokens], group: int) -> list[Sample]: ...
+    def samples(self, sides: list[Side], group: int) -> list[Sample]: ...
 
-    def framed(self, ids: list[int], is_templated: bool) -> list[int]:
-        return ids if is_templated else self.tokenizer.as_document(ids)
+    def framed(self, ids: list[int]) -> list[int]:
+        """Plain text with its special tokens."""
+        return self.tokenizer.as_document(ids)
+
+    def _joined(self, *texts: str) -> str:
+        require(all(map(is_unicode, texts)), "the text holds half of a surrogate pair, which is not valid Unicode.")
+        return "".join(clipped(text, self.limit, self.tokenizer.encode_batch) for text in texts)
+
+    def _transcripts(self, conversation: Conversation, first: int) -> list[Transcript]:
+        if len(conversation.messages) > _LONG_CHAT and self.config.overlong in ("error", "drop"):
+            whole = conversation.as_written()
+            if is_surely_over(whole, self.limit, self.renderer.encode):
+                return [Transcript.whole(whole)]
+        transcripts = conversation.transcripts(first)
+        require(transcripts, "the chat has no assistant turn to learn from.")
+        return transcripts
 
 
 class SFTFormat(ExampleFormat):
-    def texts(self, row: Row) -> list[Text]:
+    def example(self, row: Row) -> Example:
         if row.get("completion") is not None:
-            prompt, completion = _prompt_and_answer(row, "completion")
-            require(prompt, "there is a completion, but no prompt. Choose its column with data.columns.prompt=NAME.")
-            if isinstance(prompt, str):
-                return [Text(prompt + completion, False, [len(prompt)])]
-            text, cuts = self.turns.find(prompt + completion, row, len(prompt))
-            # As in TRL, a completion runs to the end of the text.
-            cuts = cuts[:-1] if completion[-1]["role"] == "assistant" else cuts
-        else:
-            name = _filled_column(row, "messages", "text")
-            if name == "text" and isinstance(row[name], str):
-                require(row[name].strip(), "the text is empty.")
-                return [Text(row[name], False)]
-            if isinstance(row[name], str):
-                raise UsageError(f"messages must be a list, not the text {row[name]!r:.60}.")
-            text, cuts = self.turns.find(checked_chat(row[name], name), row)
-        require(cuts, "the chat has no assistant turn to learn from.")
-        return [Text(text, True, cuts)]
+            prompt, completion = _prompt_and_answer(row.get("prompt"), row["completion"], "completion")
+            has_prompt = prompt or (row.get("prompt") and not isinstance(completion, str))
+            require(
+                has_prompt, "there is a completion, but no prompt. Choose its column with data.columns.prompt=NAME."
+            )
+            columns = {"completion", *_prompt_column(row, prompt, completion)}
+            if isinstance(completion, str):
+                start = self._joined(prompt)
+                return Example([PlainText(start + self._joined(completion), len(start))], columns)
+            return self._chat_example(prompt + completion, len(prompt), row, columns)
+        if row.get("messages") is not None:
+            return self._chat_example(message_list(row["messages"], "messages"), 0, row, {"messages"})
+        if isinstance(text := row.get("text"), str):
+            require(text.strip(), "the text is empty.")
+            return Example([PlainText(self._joined(text))], {"text"})
+        if text is not None:
+            return self._chat_example(text, 0, row, {"text"})
+        if found := chat_in_layout(row):
+            return self._chat_example(found[0], 0, row, found[1])
+        raise _missing_column(
+            row, "prompt and completion, messages or text", "completion" if "prompt" in row else "text"
+        )
 
-    def samples(self, example: list[Tokens], group: int) -> list[Sample]:
-        return [Sample(ids[:1], ids[1:], trained[1:], group) for ids, trained in example]
+    def samples(self, sides: list[Side], group: int) -> list[Sample]:
+        (sequences,) = sides
+        start = 1 if len(sequences) == 1 else _untrained_shared_length(sequences)
+        return [Sample(ids[:start], ids[start:], trained[start:], group) for ids, trained in sequences]
+
+    def _chat_example(self, chat: Any, first: int, row: Row, columns: set[str]) -> Example:
+        conversation = self.renderer.read(chat, row, "the chat")
+        return Example([self._transcripts(conversation, first)], {*columns, *TEMPLATE_COLUMNS}, conversation.unused)
 
 
 class PairFormat(ExampleFormat):
     """For DPO. What both texts start with cancels in its loss, so all of that is the prompt, and is not scored."""
 
-    texts_per_row = 2
+    sides_per_row = 2
 
-    def texts(self, row: Row) -> list[Text]:
-        sides = [_prompt_and_answer(row, _filled_column(row, name)) for name in ("chosen", "rejected")]
-        require(type(sides[0][1]) is type(sides[1][1]), "chosen and rejected must both be strings, or both chats.")
-        self.without_prompt += not row.get("prompt")
-        return [self.render(prompt + answer, row) for prompt, answer in sides]
+    def example(self, row: Row) -> Example:
+        for name in ("chosen", "rejected"):
+            if row.get(name) is None:
+                raise _missing_column(row, name, name)
+        given, columns = _pair_prompt(row)
+        self.without_prompt += not given
+        sides = [_prompt_and_answer(given, row[name], name) for name in ("chosen", "rejected")]
+        (prompt, chosen), (_, rejected) = sides
+        require(type(chosen) is type(rejected), "chosen and rejected must both be strings, or both chats.")
+        columns = {"chosen", "rejected", *(columns if prompt else _prompt_column(row, prompt, chosen))}
+        if isinstance(chosen, str):
+            return Example([PlainText(self._joined(*side)) for side in sides], columns)
 
-    def render(self, content: str | Chat, row: Row) -> Text:
-        return Text(content, False) if isinstance(content, str) else Text(self.turns.render(content, row), True)
+        example = self.chat_pair([prompt + answer for prompt, answer in sides], row)
+        example.columns |= columns
+        require(
+            chosen == rejected or example.sides[0] != example.sides[1] or not example.unused,
+            f"chosen and rejected differ only in what is unused: {'; '.join(sorted(example.unused))}.",
+        )
+        return example
 
-    def samples(self, example: list[Tokens], group: int) -> list[Sample]:
-        start = max(1, shared_length(example))
+    def chat_pair(self, chats: list[Chat], row: Row) -> Example:
+        chosen, rejected = conversations = [self.renderer.read(chat, row, "the chat") for chat in chats]
+        # The sides are compared from their first difference on, and always on their last answers.
+        last_answers = [_last_answer(each.messages) for each in conversations]
+        first = min(common_length(chosen.messages, rejected.messages), *last_answers)
+        sides: list[Any] = [self._transcripts(each, first) for each in conversations]
+        return Example(sides, set(TEMPLATE_COLUMNS), chosen.unused | rejected.unused)
+
+    def samples(self, sides: list[Side], group: int) -> list[Sample]:
+        sequences = [(tokens, side) for side, own in enumerate(sides) for tokens in own]
+        tokens = [each for each, _ in sequences]
+        start = max(1, shared_length(tokens)) if len(tokens) == 2 else _untrained_shared_length(tokens)
         return [
-            Sample(ids[:start], ids[start:], trained[start:], group, is_bound=side == 1)
-            for side, (ids, trained) in enumerate(example)
+            Sample(ids[:start], ids[start:], trained[start:], group, is_bound=index > 0, is_rejected=side == 1)
+            for index, ((ids, trained), side) in enumerate(sequences)
         ]
 
 
-def shared_length(pair: list[Tokens]) -> int:
-    """How many tokens both start with, short of the last of either."""
-    (first, _), (second, _) = pair
-    limit = min(len(first), len(second)) - 1
-    return int(np.append(first[:limit] != second[:limit], True).argmax())
+def shared_length(sequences: Sequence[Tokens]) -> int:
+    """How many tokens all start with, short of the last of any."""
+    limit = min(len(each.ids) for each in sequences) - 1
+    differs = np.any([each.ids[:limit] != sequences[0].ids[:limit] for each in sequences[1:]], axis=0)
+    return int(np.append(differs, True).argmax())
 
 
-def _filled_column(row: Row, *names: str) -> str:
-    for name in names:
-        if row.get(name) is not None:
-            return name
-    wanted = "prompt and completion, messages or text" if "text" in names else names[0]
-    raise UsageError(
+def _untrained_shared_length(sequences: Sequence[Tokens]) -> int:
+    """The length of the prompt that these sequences can share, since none of them trains on it."""
+    return max(1, min(shared_length(sequences), *(int(each.trained.argmax()) for each in sequences)))
+
+
+def _last_answer(chat: Chat) -> int:
+    return max((index for index, message in enumerate(chat) if message["role"] == "assistant"), default=0)
+
+
+def _missing_column(row: Row, wanted: str, key: str) -> UsageError:
+    return UsageError(
         f"the row has no {wanted}. Its columns: {[name for name, value in row.items() if value is not None]}. "
-        f"Choose one with data.columns.{'completion' if row.get('prompt') and 'text' in names else names[-1]}=NAME."
+        f"Choose one with data.columns.{key}=NAME."
     )
 
 
-def _prompt_and_answer(row: Row, column: str) -> tuple[Any, Any]:
+def _pair_prompt(row: Row) -> tuple[Any, set[str]]:
+    """The prompt, and the columns that hold it."""
+    if row.get("prompt") is None and not _is_whole_chat(row["chosen"]) and (found := chat_in_layout(row)):
+        return found
+    return row.get("prompt"), {"prompt"}
+
+
+def _prompt_column(row: Row, prompt: str | Chat, answer: str | Chat) -> set[str]:
+    """The prompt column, if it is used or only repeats a question of the chat."""
+    contents = [] if isinstance(answer, str) else [each.get("content") for each in answer if isinstance(each, Mapping)]
+    return {"prompt"} if prompt or row.get("prompt") in contents else set()
+
+
+def _is_whole_chat(answer: Any) -> bool:
+    first = with_roles(answer[0]) if answer and isinstance(answer, list) else None
+    return isinstance(first, Mapping) and first.get("role") != "assistant"
+
+
+def _prompt_and_answer(prompt: Any, answer: Any, column: str) -> tuple[Any, Any]:
     """Two strings or two chats, which join into the whole example."""
-    prompt, answer = row.get("prompt"), row[column]
     if isinstance(answer, str) and isinstance(prompt, str | None):
-        require(f"{prompt or ''}{answer}".strip(), f"{column} is empty.")
+        require(answer.strip() or (prompt or "").strip(), f"{column} is empty.")
         return prompt or "", answer
     if isinstance(answer, str):
         answer = [{"role": "assistant", "content": answer}]
+    elif isinstance(answer, Mapping):
+        answer = [answer]
     if not (answer and isinstance(answer, list)):
         raise UsageError(f"{column} must be a string or a list of messages, not {answer!r:.60}.")
+    # Many datasets have whole chats as their answers, and the prompt once more by itself.
+    if prompt is None or (isinstance(prompt, str) and _is_whole_chat(answer)):
+        return [], answer
     if isinstance(prompt, str):
-        # Many datasets have whole chats as their answers, and the question once more as a string.
-        is_whole = isinstance(answer[0], dict) and answer[0].get("role") != "assistant"
-        prompt = None if is_whole else [{"role": "user", "content": prompt}]
-    prompt = [] if prompt is None else checked_chat(prompt)
-    checked_chat(prompt + answer, column)
-    return prompt, answer
+        return [{"role": "user", "content": prompt}], answer
+    if not isinstance(prompt, list):
+        raise UsageError(f"the prompt must be a string or a list of messages, not {prompt!r:.60}.")
+    repeats_prompt = len(answer) > len(prompt) and answer[: len(prompt)] == prompt
+    return prompt, answer[len(prompt) :] if repeats_prompt else answer

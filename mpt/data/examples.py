@@ -3,14 +3,17 @@
 import functools
 import hashlib
 from array import array
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from mpt.data.example_formats import ExampleFormat, Text, Tokens, shared_length
+from mpt.data.chat.encoding import Tokens
+from mpt.data.example_formats import Example, ExampleFormat, PlainText, Side, shared_length
+from mpt.data.long_text import BATCH_CHARACTERS, token_count
 from mpt.data.order import rows_at
 from mpt.data.packing import Extents
-from mpt.data.readers import is_unicode
+from mpt.data.row_layouts import CHAT_COLUMNS, naming_row
 from mpt.data.sample import Sample
 from mpt.data.table import Table
 from mpt.errors import UsageError, require
@@ -19,31 +22,53 @@ BATCH_ROWS = 1024
 
 
 class ExampleSet:
-    def __init__(self, tables: Iterable[Table], form: ExampleFormat, max_tokens: int, seed: int | None) -> None:
-        """`max_tokens` is the model's context. Without a seed, the rows keep their order."""
+    def __init__(self, tables: Iterable[Table], form: ExampleFormat, seed: int | None) -> None:
+        """Without a seed, the rows keep their order."""
         self.form, self.seed = form, seed
         self.dropped = self.cut = 0
-        self._limit = min(max_tokens, form.config.max_tokens or max_tokens)
-        self._tokens, self._trained, self._offsets = array("i"), bytearray(), array("q", [0])
+        self.unused: Counter[str] = Counter()
+        """What has no effect on training, with the number of rows that have it."""
+        self._tokens, self._trained = array("i"), bytearray()
+        # Where each sequence starts in the tokens, and where each side starts in the sequences.
+        self._offsets, self._sides = array("q", [0]), array("q", [0])
         names: dict[str, None] = {}
         for table in tables:
             names[table.name] = None
-            for start in range(0, len(table), BATCH_ROWS):
-                self._add(table.renamed(form.config.columns), range(start, min(start + BATCH_ROWS, len(table))))
-        cause = f"all {self.dropped} are over {self._limit} tokens" if self.dropped else "there are no rows"
+            if len(table):
+                self._add(form.renderer.without_padding(table.renamed(form.config.columns), *CHAT_COLUMNS))
+        cause = f"all {self.dropped} are over {form.limit} tokens" if self.dropped else "there are no rows"
         require(len(self), f"No examples in {', '.join(names)}: {cause}.")
 
     def __len__(self) -> int:
-        return (len(self._offsets) - 1) // self.form.texts_per_row
+        return (len(self._sides) - 1) // self.form.sides_per_row
 
-    def __getitem__(self, index: int) -> list[Tokens]:
+    def __getitem__(self, index: int) -> list[Side]:
         tokens, trained = np.frombuffer(self._tokens, np.int32), np.frombuffer(self._trained, bool)
-        texts = range(index * self.form.texts_per_row, (index + 1) * self.form.texts_per_row)
-        return [(tokens[run], trained[run]) for run in (slice(self._offsets[i], self._offsets[i + 1]) for i in texts)]
+
+        def sequence(number: int) -> Tokens:
+            run = slice(self._offsets[number], self._offsets[number + 1])
+            return Tokens(tokens[run], trained[run])
+
+        sides = range(index * self.form.sides_per_row, (index + 1) * self.form.sides_per_row)
+        return [list(map(sequence, range(self._sides[side], self._sides[side + 1]))) for side in sides]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of the sequences."""
+        return np.diff(self._offsets)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return "".join(hashlib.sha256(each).hexdigest()[:20] for each in (self._tokens, self._trained, self._offsets))
+        """Twenty digits each for the tokens, for which are trained, and for where sequences start."""
+        arrays: list[array | bytearray] = [self._tokens, self._trained, self._offsets]
+        if len(self._sides) != len(self._offsets):
+            arrays.append(self._sides)
+        return "".join(hashlib.sha256(each).hexdigest()[:20] for each in arrays)
+
+    @staticmethod
+    def text_fingerprint(fingerprint: str) -> str:
+        """The part that does not depend on which tokens are trained."""
+        return fingerprint[:20] + fingerprint[40:]
 
     def share(self, positions: range, rank: int, ranks: int) -> list[Sample]:
         """One rank's part of the examples at these positions of the stream of epochs. The parts cost the same."""
@@ -51,57 +76,116 @@ class ExampleSet:
         samples = [sample for position, row in rows for sample in self.form.samples(self[row], position)]
         return samples[Extents.of(samples).split(ranks)[rank]]
 
-    def _add(self, table: Table, rows: range) -> None:
-        texts: list[Text] = []
-        width = self.form.texts_per_row
-        try:
-            for row in rows:
-                texts += self.form.texts({name: values[row] for name, values in table.columns.items()})
-                is_valid = all(is_unicode(each.text) for each in texts[-width:])
-                require(is_valid, "the text holds half of a surrogate pair, which is not valid Unicode.")
-            encoded = self.form.tokenizer.encode_with_cuts([each.text for each in texts], [each.cuts for each in texts])
-            for index, row in enumerate(rows):  # noqa: B007
-                own = range(index * width, (index + 1) * width)
-                example = [self._tokens_of(texts[i], *encoded[i]) for i in own]
-                for ids, trained in self._fit(example):
-                    self._tokens.frombytes(ids.tobytes())
-                    self._trained += trained.tobytes()
-                    self._offsets.append(len(self._tokens))
-        except UsageError as error:
-            raise UsageError(f"{table.where(row)}: {error}") from error.__cause__
+    def _add(self, table: Table) -> None:
+        for batch in self._batches(table):
+            for row, sides in zip(batch, self._encoded(list(batch.values())), strict=True):
+                with naming_row(table, row):
+                    self._store(self._fit(sides))
 
-    def _tokens_of(self, text: Text, bare: list[int], cuts: list[int]) -> Tokens:
-        require(bare, "the text has no tokens.")
-        tokenizer, ids = self.form.tokenizer, self.form.framed(bare, text.is_templated)
-        shift = 0 if text.is_templated else len(tokenizer.with_bos(bare)) - len(bare)
-        trained = np.zeros(len(ids), bool)
-        for start, end in zip(cuts[::2], [*cuts[1::2], len(ids)], strict=False):
-            trained[start + shift : end + shift] = True
-        require(self.form.texts_per_row == 2 or trained[1:].any(), "the row has no token to learn from.")
-        return np.array(ids, np.int32), trained
+    def _batches(self, table: Table) -> Iterator[dict[int, Example]]:
+        batch: dict[int, Example] = {}
+        characters = 0
+        for row in range(len(table)):
+            cells = {name: values[row] for name, values in table.columns.items() if values[row] is not None}
+            with naming_row(table, row):
+                example = batch[row] = self.form.example(cells)
+            self.unused.update(example.unused)
+            self.unused.update(
+                f"the column {name!r:.60}" for name in cells.keys() - example.columns if _has(cells[name])
+            )
+            characters += sum(map(_characters, example.sides))
+            if len(batch) == BATCH_ROWS or characters > BATCH_CHARACTERS or row == len(table) - 1:
+                yield batch
+                batch, characters = {}, 0
 
-    def _fit(self, example: list[Tokens]) -> list[Tokens]:
+    def _encoded(self, examples: list[Example]) -> Iterator[list[Side]]:
+        sides = [side for example in examples for side in example.sides]
+        texts = [side for side in sides if isinstance(side, PlainText)]
+        transcripts = [each for side in sides if not isinstance(side, PlainText) for each in side]
+        cuts = [[each.prompt_length] for each in texts]
+        encoded_texts = iter(self.form.tokenizer.encode_with_cuts([each.text for each in texts], cuts))
+        encoded_transcripts = iter(self.form.renderer.encode_transcripts(transcripts, self.form.limit))
+        for example in examples:
+            yield [
+                [self._plain_tokens(*next(encoded_texts))]
+                if isinstance(side, PlainText)
+                else [tokens for _ in side for tokens in next(encoded_transcripts)]
+                for side in example.sides
+            ]
+
+    def _plain_tokens(self, bare: list[int], cuts: list[int]) -> Tokens:
+        if not bare:
+            return Tokens(np.zeros(0, np.int32), np.zeros(0, bool))
+        ids = self.form.framed(bare)
+        opening = len(self.form.tokenizer.with_bos(bare)) - len(bare)
+        return Tokens(np.array(ids, np.int32), np.arange(len(ids)) >= opening + cuts[0])
+
+    def _store(self, sides: list[Side]) -> None:
+        for side in sides:
+            for ids, trained in side:
+                self._tokens.frombytes(ids.tobytes())
+                self._trained += trained.tobytes()
+                self._offsets.append(len(self._tokens))
+            self._sides.append(len(self._offsets) - 1)
+
+    def _fit(self, sides: list[Side]) -> list[Side]:
         """Nothing if the example is dropped, or if cutting it leaves nothing to learn."""
-        config, longest = self.form.config, max(len(ids) for ids, _ in example)
-        if longest <= self._limit:
-            return example
-        require(
-            config.overlong != "error",
-            f"the example has {longest} tokens, over "
-            f"{'data.max_tokens=' if self._limit == config.max_tokens else 'the context of '}{self._limit}. "
-            "Set data.overlong to drop, cut_left or cut_right.",
-        )
-        bos, excess = len(self.form.tokenizer.chat_bos(example[0][0][:1].tolist())), longest - self._limit
-        removed = slice(bos, bos + excess) if config.overlong == "cut_left" else slice(self._limit, None)
-        cut = [(np.delete(ids, removed), np.delete(trained, removed)) for ids, trained in example]
-        if len(example) == 1:
-            is_useful = bool(cut[0][1][1:].any())
+        config, limit = self.form.config, self.form.limit
+        lengths = [len(each.ids) for side in sides for each in side]
+        require(min(lengths), "the text has no tokens.")
+        require(len(sides) == 2 or all(map(_trains, sides[0])), "the row has no token to learn from.")
+        if max(lengths) <= limit:
+            return sides
+        if config.overlong == "error":
+            raise UsageError(
+                f"the example has {token_count(max(lengths), limit)}, over "
+                f"{'data.max_tokens=' if limit == config.max_tokens else 'the context of '}{limit}. "
+                "Set data.overlong to drop, cut_left or cut_right."
+            )
+        cut = [] if config.overlong == "drop" else self._cut_pair(sides) if len(sides) == 2 else self._cut(sides[0])
+        if cut:
+            self.cut += 1
         else:
-            # Both lose the same tokens of their prompt, or keep some of those in which they differ.
-            shared = shared_length(example)
-            is_useful = bos + excess < shared if config.overlong == "cut_left" else shared < self._limit
-        if config.overlong == "drop" or not is_useful:
             self.dropped += 1
-            return []
-        self.cut += 1
         return cut
+
+    def _cut(self, side: Side) -> list[Side]:
+        cut = [self._shortened(each, len(each.ids) - self.form.limit) for each in side]
+        useful = list(filter(_trains, cut))
+        return [useful] if useful else []
+
+    def _cut_pair(self, sides: list[Side]) -> list[Side]:
+        """Both lose the same tokens of their prompt, or keep some of those in which they differ."""
+        pair = [each for side in sides for each in side]
+        if len(pair) > 2:
+            return []
+        excess = max(len(each.ids) for each in pair) - self.form.limit
+        if self.form.config.overlong == "cut_left":
+            is_useful = self._bos_length(pair[0]) + excess < shared_length(pair)
+        else:
+            is_useful = shared_length(pair) < self.form.limit
+        return [[self._shortened(each, excess)] for each in pair] if is_useful else []
+
+    def _shortened(self, tokens: Tokens, excess: int) -> Tokens:
+        if self.form.config.overlong == "cut_left":
+            start = self._bos_length(tokens)
+            removed = slice(start, start + max(0, excess))
+        else:
+            removed = slice(self.form.limit, None)
+        return Tokens(np.delete(tokens.ids, removed), np.delete(tokens.trained, removed))
+
+    def _bos_length(self, tokens: Tokens) -> int:
+        return len(self.form.tokenizer.chat_bos(tokens.ids[:1].tolist()))
+
+
+def _trains(tokens: Tokens) -> bool:
+    """Nothing predicts a sequence's first token."""
+    return bool(tokens.trained[1:].any())
+
+
+def _has(cell: object) -> bool:
+    return not isinstance(cell, str | list | dict) or len(cell) > 0
+
+
+def _characters(side: PlainText | list) -> int:
+    return len(side.text) if isinstance(side, PlainText) else sum(len(each.text) for each in side)

@@ -5,19 +5,24 @@ import hashlib
 import json
 import re
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from mpt.data.chat.messages import with_roles
+from mpt.data.chat.renderer import TEMPLATE_COLUMNS, ChatRenderer
 from mpt.data.config import DataConfig
+from mpt.data.long_text import BATCH_CHARACTERS, token_count
 from mpt.data.order import rows_at
-from mpt.data.prompt_encoder import TEMPLATE_COLUMNS, PromptEncoder
+from mpt.data.prompt_encoder import PromptEncoder, RenderedPrompt
 from mpt.data.readers import read_tables
+from mpt.data.row_layouts import CHAT_COLUMNS, chat_in_layout, has_layout, message_list, naming_row
 from mpt.data.table import Table
 from mpt.data.tokenizer import Chat, Tokenizer
-from mpt.errors import UsageError
+from mpt.errors import UsageError, require
 
 _BATCH_ROWS = 1024
 
@@ -28,22 +33,34 @@ class Prompt:
     """As in the data, also when `ids` were cut."""
     ids: np.ndarray
     columns: dict[str, Any]
+    template_row: Mapping[str, Any] = field(default_factory=dict)
+    """The tools and arguments with which a chat was rendered."""
 
 
 class PromptSet:
-    def __init__(self, tables: list[Table], tokenizer: Tokenizer, config: DataConfig, max_tokens: int) -> None:
+    def __init__(
+        self,
+        tables: list[Table],
+        tokenizer: Tokenizer,
+        config: DataConfig,
+        max_tokens: int,
+        renderer: ChatRenderer | None = None,
+    ) -> None:
         if max_tokens < 1:
             raise UsageError("The model's context leaves no room for a prompt. Lower rollout.max_new_tokens.")
         self._as_chat = config.as_chat
         self.dropped = 0
         self.cut = 0
+        self.unused: Counter[str] = Counter()
+        """What the model never reads, with the number of rows that have it."""
         self._asked_limit = config.max_prompt_tokens
         self._limit = min(max_tokens, config.max_prompt_tokens or max_tokens)
         self._contents: list[str | Chat] = []
         self._columns: dict[str, list[Any]] = {}
+        self._template_rows: dict[int, dict[str, Any]] = {}
         # All ids lie in one array: a million small ones would cost more than their tokens.
         self._tokens, self._offsets = array("i"), array("q", [0])
-        encoder = PromptEncoder(tokenizer, config)
+        encoder = PromptEncoder(tokenizer, config, renderer)
         for table in filter(len, tables):
             self._add(table.renamed(config.columns), encoder)
         if not self._contents:
@@ -56,7 +73,16 @@ class PromptSet:
     def __getitem__(self, index: int) -> Prompt:
         index = range(len(self))[index]
         ids = np.array(self._tokens[self._offsets[index] : self._offsets[index + 1]], dtype=np.int32)
-        return Prompt(self._contents[index], ids, {name: values[index] for name, values in self._columns.items()})
+        columns = {name: values[index] for name, values in self._columns.items()}
+        return Prompt(self._contents[index], ids, columns, self._template_rows.get(index, {}))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self._offsets)
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._columns)
 
     def indices(self, start: int, count: int, seed: int, shuffle: bool) -> list[int]:
         """Rows at positions `start` to `start + count` of the endless stream of epochs."""
@@ -74,11 +100,13 @@ class PromptSet:
         return digest.hexdigest()
 
     def _add(self, table: Table, encoder: PromptEncoder) -> None:
-        contents, columns = _split_off_prompts(table)
-        if self._as_chat:
-            contents = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in contents]
+        contents, columns = self._split_off_prompts(table)
         kept = array("q")
-        for row, ids in self._fitting_ids(table, contents, encoder):
+        # Reward functions get the rows as they were read, and only the template gets them without padding.
+        unpadded = encoder.renderer.without_padding(table, *CHAT_COLUMNS)
+        for row, ids in self._fitting_ids(unpadded, encoder):
+            if template_row := _template_row(unpadded, row):
+                self._template_rows[len(self) + len(kept)] = template_row
             kept.append(row)
             self._tokens.extend(ids)
             self._offsets.append(len(self._tokens))
@@ -87,36 +115,46 @@ class PromptSet:
             values += [columns[name][row] for row in kept] if name in columns else [None] * len(kept)
         self._contents += [contents[row] for row in kept]
 
-    def _fitting_ids(
-        self, table: Table, contents: list[Any], encoder: PromptEncoder
-    ) -> Iterator[tuple[int, list[int]]]:
-        extras = {name: values for name, values in table.columns.items() if name in TEMPLATE_COLUMNS}
-        for start in range(0, len(table), _BATCH_ROWS):
-            rows = range(start, min(start + _BATCH_ROWS, len(table)))
-            options = {row: {name: values[row] for name, values in extras.items()} for row in rows}
-            texts = []
-            try:
-                for row in rows:
-                    texts.append(encoder.render(contents[row], options[row]))
-                for row, ids in zip(rows, encoder.tokenizer.encode_batch(texts), strict=True):
-                    if fitted := self._fit(ids, contents[row], options[row], encoder):
-                        yield row, fitted
-            except UsageError as error:
-                raise UsageError(f"{table.where(row)}: {error}") from error.__cause__
+    def _split_off_prompts(self, table: Table) -> tuple[list[Any], dict[str, list[Any]]]:
+        columns = dict(table.columns)
+        name = next((name for name in ("prompt", "text") if name in columns), None)
+        # The columns of a whole chat stay, so that a reward function can see the answer that is left out.
+        contents = columns.pop(name) if name else _questions_of_chats(table)
+        if self._as_chat:
+            contents = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in contents]
+        return [list(map(with_roles, each)) if isinstance(each, list) else each for each in contents], columns
 
-    def _fit(
-        self, ids: list[int], content: str | Chat, options: Mapping[str, Any], encoder: PromptEncoder
-    ) -> list[int] | None:
-        if not ids:
-            raise UsageError("the prompt has no tokens.")
-        if isinstance(content, str):
-            ids = encoder.tokenizer.with_bos(ids)
+    def _fitting_ids(self, table: Table, encoder: PromptEncoder) -> Iterator[tuple[int, list[int]]]:
+        for batch in self._batches(table, encoder):
+            for (row, prompt), ids in zip(batch.items(), encoder.encode(list(batch.values())), strict=True):
+                with naming_row(table, row):
+                    fitted = self._fit(ids, prompt, encoder)
+                if fitted:
+                    yield row, fitted
+
+    def _batches(self, table: Table, encoder: PromptEncoder) -> Iterator[dict[int, RenderedPrompt]]:
+        batch: dict[int, RenderedPrompt] = {}
+        characters = 0
+        for row, content in enumerate(self._split_off_prompts(table)[0]):
+            with naming_row(table, row):
+                require(not isinstance(content, str) or content.strip(), "the prompt is empty.")
+                prompt = batch[row] = encoder.render(content, _template_row(table, row), self._limit)
+            if prompt.conversation:
+                self.unused.update(prompt.conversation.unused)
+            characters += len(prompt.text)
+            if len(batch) == _BATCH_ROWS or characters > BATCH_CHARACTERS or row == len(table) - 1:
+                yield batch
+                batch, characters = {}, 0
+
+    def _fit(self, ids: list[int], prompt: RenderedPrompt, encoder: PromptEncoder) -> list[int] | None:
+        opening = [] if prompt.conversation else encoder.tokenizer.frame[0]
+        require(ids != opening or prompt.text == encoder.tokenizer.ids_to_text(ids), "the prompt has no tokens.")
         if len(ids) <= self._limit:
             return ids
         if encoder.config.overlong == "error":
             by_key = self._limit == self._asked_limit
             raise UsageError(
-                f"the prompt has {len(ids)} tokens, over the limit of {self._limit}. "
+                f"the prompt has {token_count(len(ids), self._limit)}, over the limit of {self._limit}. "
                 f"{'Raise data.max_prompt_tokens' if by_key else 'Lower rollout.max_new_tokens'}, "
                 "or set data.overlong to drop, cut_left or cut_right."
             )
@@ -124,7 +162,7 @@ class PromptSet:
             self.dropped += 1
             return None
         self.cut += 1
-        return encoder.cut(ids, self._limit, content, options)
+        return encoder.cut(ids, self._limit, prompt)
 
 
 def load_prompts(source: Any, tokenizer: Tokenizer, config: DataConfig, max_tokens: int) -> PromptSet:
@@ -137,24 +175,28 @@ def make_prompts(rows: Iterable[Any], tokenizer: Tokenizer, config: DataConfig, 
     return PromptSet([Table.from_python("prompts", rows, "prompt")], tokenizer, config, max_tokens)
 
 
-def _split_off_prompts(table: Table) -> tuple[list[Any], dict[str, list[Any]]]:
-    columns = dict(table.columns)
-    for name in ("prompt", "text"):
-        if name in columns:
-            return columns.pop(name), columns
-    if "messages" not in columns:
+def _template_row(table: Table, row: int) -> dict[str, Any]:
+    return {name: table.columns[name][row] for name in TEMPLATE_COLUMNS if name in table.columns}
+
+
+def _questions_of_chats(table: Table) -> list[Chat]:
+    """Each row's chat, without a last message from the assistant."""
+    if "messages" not in table.columns and not has_layout(table.columns):
         raise UsageError(
-            f"{table.name} has no prompt, text or messages column. Its columns: {list(columns)}. "
+            f"{table.name} has no prompt, text or messages column. Its columns: {list(table.columns)}. "
             "Choose one with data.columns.prompt=NAME."
         )
-    # The column itself stays, so that a reward function can see the answer that is left out.
-    prompts = []
-    for row, chat in enumerate(columns["messages"]):
-        if isinstance(chat, str):
-            raise UsageError(f"{table.where(row)}: messages must be a list of messages, not the text {chat!r:.60}.")
-        last = chat[-1] if chat and isinstance(chat, list) else None
-        prompts.append(chat[:-1] if isinstance(last, dict) and last.get("role") == "assistant" else chat)
-    return prompts, columns
+    questions = []
+    for row in range(len(table)):
+        cells = {name: values[row] for name, values in table.columns.items()}
+        with naming_row(table, row):
+            if cells.get("messages") is not None:
+                chat = message_list(cells["messages"], "messages")
+            else:
+                chat, _ = chat_in_layout(cells) or ([], set())
+        is_answered = chat and isinstance(chat[-1], Mapping) and chat[-1].get("role") == "assistant"
+        questions.append(chat[:-1] if is_answered else chat)
+    return questions
 
 
 def _stable_form(value: Any) -> Any:

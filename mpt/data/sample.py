@@ -1,9 +1,13 @@
 """The one record that passes between rollouts, rewards and training."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+Appended = tuple[int, int, list[dict[str, Any]]]
+"""The start and stop in a completion of messages that an episode added, and those messages."""
 
 
 @dataclass(eq=False)
@@ -25,6 +29,9 @@ class Sample:
     columns: dict[str, Any] = field(default_factory=dict)
     is_bound: bool = False
     """Stays in the micro-batch of the sample before it, as the second of a preference pair must."""
+    is_rejected: bool = False
+    """Belongs to the worse answer of a preference pair."""
+    appended: Sequence[Appended] = ()
     position_resets: np.ndarray | None = None
     """Completion tokens, by index, at which positions start again from 0."""
     attention_resets: np.ndarray | None = None

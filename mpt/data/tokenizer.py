@@ -2,8 +2,9 @@
 
 import functools
 import os
+import re
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mpt.data.tokenizer_files import load_tokenizer, save_tokenizer
@@ -18,6 +19,7 @@ class Tokenizer:
         self.hf = hf_tokenizer
         self.end_ids: set[int] = set() if hf_tokenizer.eos_token_id is None else {hf_tokenizer.eos_token_id}
         """The tokens that end what a model writes: EOS, and a chat's end of turn once chats are in use."""
+        self._spellings: dict[str, list[int]] = {}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Tokenizer":
@@ -45,6 +47,18 @@ class Tokenizer:
         start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
         return framed[:start], framed[start + len(bare) :]
 
+    @functools.cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """The tokens that are matched in a text before anything else, special or not. Whitespace is left out."""
+        added = {token.content: index for index, token in self.hf.added_tokens_decoder.items()}
+        added |= dict(zip(self.hf.all_special_tokens, self.hf.all_special_ids, strict=True))
+        return {text: index for text, index in added.items() if text.strip()}
+
+    @functools.cached_property
+    def special_tokens(self) -> frozenset[str]:
+        flagged = {token.content for token in self.hf.added_tokens_decoder.values() if token.special}
+        return frozenset(flagged.union(self.hf.all_special_tokens) & self.added_tokens.keys())
+
     def text_to_ids(self, text: str) -> list[int]:
         """Adds no special token."""
         return self.encode_batch([text])[0]
@@ -52,6 +66,28 @@ class Tokenizer:
     def ids_to_text(self, ids: Sequence[int]) -> str:
         """Keeps special tokens."""
         return self._decode(ids, skip_special_tokens=False)
+
+    def continuation_ids(self, text: str, **options: Any) -> list[int]:
+        """For text that follows other tokens. SentencePiece would put a space before it, as before a new text."""
+        if self._adds_space:
+            lead, ids = self.hf(["\n", f"\n{text}"], verbose=False, **_IDS_ONLY, **options)["input_ids"]
+            if self.ids_to_text(lead).endswith("\n") and ids[: len(lead)] == lead:
+                return ids[len(lead) :]
+        return self.hf(text, verbose=False, **_IDS_ONLY, **options)["input_ids"]
+
+    def continued_text(self, ids: Sequence[int]) -> str:
+        """For tokens that follow others. It keeps special tokens, and the space that the first token opens with."""
+        lead, lead_text = self._lead
+        return self.ids_to_text([*lead, *ids])[len(lead_text) :]
+
+    def spell(self, token: str) -> list[int]:
+        """Ordinary tokens that read like this added token."""
+        if token not in self._spellings:
+            ids = self.continuation_ids(token, split_special_tokens=True)
+            if self.added_tokens.get(token) in ids:
+                ids = [each for character in token for each in self.continuation_ids(character)]
+            self._spellings[token] = ids
+        return self._spellings[token]
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         """Adds no special token."""
@@ -90,11 +126,18 @@ class Tokenizer:
         """The BOS that a rendered chat starts with, if any. Only the template decides whether there is one."""
         return [first for first in ids[:1] if first == self.hf.bos_token_id or first in self.frame[0]]
 
-    def render_chat(self, messages: Chat, **options: Any) -> str:
-        return self.hf.apply_chat_template([without_none(m) for m in messages], tokenize=False, **options)
-
     def save(self, folder: str | os.PathLike[str]) -> None:
         save_tokenizer(self.hf, folder)
+
+    @functools.cached_property
+    def _lead(self) -> tuple[list[int], str]:
+        ids = self.text_to_ids("a")
+        return ids, self.ids_to_text(ids)
+
+    @functools.cached_property
+    def _adds_space(self) -> bool:
+        lead, lead_text = self._lead
+        return self.ids_to_text(lead + lead) != lead_text + lead_text
 
     def _decode(self, ids: Any, skip_special_tokens: bool) -> str:
         ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
@@ -118,6 +161,6 @@ def common_length(first: Any, second: Any) -> int:
     return next((i for i, (one, other) in enumerate(zip(first, second, strict=False)) if one != other), len(second))
 
 
-def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Parquet gives every dict the keys of all the others, set to None, and templates test for keys."""
-    return {key: value for key, value in values.items() if value is not None}
+def token_pattern(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of these tokens at each place, as a tokenizer does."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=lambda token: (-len(token), token)))) or "(?!)")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpt.data.chat.messages import opens_turn
 from mpt.data.config import DataConfig
 from mpt.data.prompt_encoder import PromptEncoder
 from mpt.data.tokenizer import Chat, Tokenizer
@@ -89,10 +90,13 @@ def start(
     runner, generations = Engine(actor.model, tokenizer, engine), []
     for index, prompt in enumerate(prompts):
         ids = prompt.tolist() if isinstance(prompt, Tensor) else encode_prompt(encoder, prompt)
+        is_chat = not isinstance(prompt, Tensor | str)
+        # A base model's EOS is often not the token that ends a turn.
+        ends = [*stop_ids, *encoder.renderer.end_ids()] if is_chat and not ignore_eos else stop_ids
         budget = max_new_tokens if max_length is None else _room(max_length, len(ids))
         if budget is None:
             budget = max(1, min(DEFAULT_NEW_TOKENS, runner.max_length - len(ids)))
-        sampling = SamplingConfig(budget, temperature, top_p, top_k, 1, stop, stop_ids, ignore_eos)
+        sampling = SamplingConfig(budget, temperature, top_p, top_k, 1, stop, ends, ignore_eos)
         generations += runner.add(ids, sampling, seed, first_index=index)
     return runner, generations
 
@@ -123,4 +127,4 @@ def _room(max_length: int, length: int) -> int:
 
 def _text_stream(engine: Engine, generation: Generation, prompt: str | Chat) -> TextStream:
     assert engine.tokenizer
-    return TextStream(engine.tokenizer, generation, not isinstance(prompt, str) and prompt[-1]["role"] != "assistant")
+    return TextStream(engine.tokenizer, generation, opens_turn(prompt))

@@ -1,26 +1,24 @@
 """Prompts into token ids, and sampled ids into text as they arrive."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mpt.data.prompt_encoder import PromptEncoder
-from mpt.data.readers import is_unicode
 from mpt.data.tokenizer import Chat, Tokenizer
-from mpt.errors import require
 from mpt.generation.scheduler import Generation
 
 # What a decoder shows for the first bytes of a character.
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
-def encode_prompt(encoder: PromptEncoder, prompt: str | Chat, row: Mapping[str, Any] | None = None) -> list[int]:
-    tokenizer = encoder.tokenizer
-    if not isinstance(prompt, str):
-        return tokenizer.text_to_ids(encoder.render(prompt, row or {}))
-    require(is_unicode(prompt), "The prompt is not valid Unicode.")
-    return tokenizer.with_bos(tokenizer.text_to_ids(prompt))
+def encode_prompt(
+    encoder: PromptEncoder, prompt: str | Chat, row: Mapping[str, Any] | None = None, *, max_tokens: int = sys.maxsize
+) -> list[int]:
+    """A prompt far over `max_tokens` is refused before it is tokenised whole."""
+    return encoder.encode_within(prompt, row or {}, max_tokens)
 
 
 class TextStream:
@@ -58,8 +56,5 @@ def _possible_start(text: str, stop: str) -> int:
 
 def token_texts(tokenizer: Tokenizer, ids: Sequence[int] | np.ndarray, known: dict[int, str]) -> list[str]:
     """Each token as it reads inside a text. `known` remembers them between calls."""
-    if missing := set(ids) - known.keys():
-        lead = tokenizer.text_to_ids("a")
-        start = len(tokenizer.ids_to_text(lead))
-        known |= {token: tokenizer.ids_to_text([*lead, token])[start:] for token in missing}
+    known |= {token: tokenizer.continued_text([token]) for token in set(ids) - known.keys()}
     return [known[token] for token in ids]

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from mpt.data.chat.messages import opens_turn
+from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.prompts import Prompt
 from mpt.data.sample import Sample
-from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.generation.config import SamplingConfig
 from mpt.parallel.layout import Layout
 from mpt.plugins import load_callable
+from mpt.rollout.completion_text import turns_of, written_text
 from mpt.rollout.config import RolloutConfig
 from mpt.rollout.interface import RolloutEngine, RolloutRequest
 from mpt.rollout.partial import PartialRequest, PartialRolloutManager
@@ -43,6 +45,7 @@ class Rollouts:
             }
             if not sample.loss_mask.all():
                 record["loss_mask"] = sample.loss_mask.astype(int).tolist()
+                record["turns"] = completion.turns
             if scores.extras:
                 record["extras"] = {name: values[index] for name, values in scores.extras.items()}
             yield record
@@ -50,9 +53,9 @@ class Rollouts:
 
 class Collector:
     def __init__(
-        self, config: RolloutConfig, engine: RolloutEngine, tokenizer: Tokenizer, layout: Layout, max_positions: int
+        self, config: RolloutConfig, engine: RolloutEngine, renderer: ChatRenderer, layout: Layout, max_positions: int
     ) -> None:
-        self.config, self.engine, self.tokenizer = config, engine, tokenizer
+        self.config, self.engine, self.renderer, self.tokenizer = config, engine, renderer, renderer.tokenizer
         self.layout, self.max_positions = layout, max_positions
         self.version: int | None = None
         """Of the weights that the engine has."""
@@ -68,7 +71,7 @@ class Collector:
             self.engine,
             new_tokens_per_chunk=config.new_tokens_per_chunk,
             function=load_callable(config.function) if config.function else None,
-            tokenizer=self.tokenizer,
+            renderer=self.renderer,
             timeout=config.timeout,
         )
 
@@ -87,14 +90,16 @@ class Collector:
         return self.rollouts(samples, prompts)
 
     def rollouts(self, samples: list[Sample], prompts: Mapping[int, Prompt]) -> Rollouts:
-        texts = self.tokenizer.decode_batch([sample.completion_ids.tolist() for sample in samples])
         completions = []
-        for sample, text in zip(samples, texts, strict=True):
+        for sample in samples:
             prompt = prompts[sample.group]
             # What an episode returned joins the row's columns.
             sample.columns = prompt.columns | sample.columns if sample.columns else prompt.columns
             seen = replace(prompt, columns=sample.columns)
-            completions.append(Completion(seen, sample.completion_ids.tolist(), text, sample.finish_reason))
+            ids = sample.completion_ids.tolist()
+            text = written_text(self.tokenizer, ids, opens_turn(prompt.content))
+            turns = turns_of(self.tokenizer, prompt.content, sample)
+            completions.append(Completion(seen, ids, text, sample.finish_reason, turns))
         return Rollouts(samples, completions)
 
     def _single_turns(self, request: RolloutRequest, groups: Sequence[int], sampling: SamplingConfig) -> list[Sample]:
@@ -104,7 +109,7 @@ class Collector:
             batch.batch_size == len(groups) * size,
             f"{engine} returned {batch.batch_size} rows for {len(groups)} prompts x {size} samples.",
         )
-        samples = batch.samples(np.repeat(groups, size).tolist(), sampling.max_new_tokens, self.tokenizer.eos_id)
+        samples = batch.samples(np.repeat(groups, size).tolist(), sampling.max_new_tokens, self.tokenizer.end_ids)
         for index, sample in enumerate(samples):
             require(len(sample.prompt_ids), f"{engine} returned a row with no prompt before response_start_idx.")
             require(

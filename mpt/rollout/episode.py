@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from mpt.data.chat.messages import normalized_chat, opens_turn
+from mpt.data.chat.renderer import ChatRenderer
+from mpt.data.long_text import clipped
 from mpt.data.prompts import Prompt
-from mpt.data.sample import Sample
-from mpt.data.tokenizer import Chat, Tokenizer
-from mpt.errors import require
+from mpt.data.sample import Appended, Sample
+from mpt.data.tokenizer import Chat
+from mpt.errors import UsageError, require
 from mpt.generation.config import SamplingConfig
 from mpt.rollout.chunks import Piece
-
-_MARK = "@@mpt@@"
+from mpt.rollout.completion_text import written_text
 
 
 class BudgetSpent(BaseException):
@@ -33,13 +35,18 @@ class Progress:
     sampled: list[bool] = field(default_factory=list)
     finish_reason: str | None = None
     columns: dict[str, Any] = field(default_factory=dict)
+    appended: list[Appended] = field(default_factory=list)
 
     @staticmethod
     def of(sample: Sample) -> "Progress":
         assert sample.versions is not None
         arrays = sample.completion_ids, sample.series["sampler_logprobs"], sample.versions, sample.loss_mask
         tokens, logprobs, versions, sampled = (array.tolist() for array in arrays)
-        return Progress(tokens, logprobs, versions, sampled, sample.finish_reason, sample.columns)
+        return Progress(tokens, logprobs, versions, sampled, sample.finish_reason, sample.columns, [*sample.appended])
+
+    def snapshot(self) -> "Progress":
+        """A copy that later tokens do not change."""
+        return Progress(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def extend(self, piece: Piece, sampled: bool) -> None:
         self.tokens += piece.tokens
@@ -57,6 +64,7 @@ class Progress:
             np.array(self.versions, np.int32),
             {"sampler_logprobs": np.array(self.logprobs, np.float32)},
             columns=self.columns,
+            appended=self.appended,
         )
 
 
@@ -66,7 +74,7 @@ class Episode:
 
     _prompt: Prompt
     _sampling: SamplingConfig
-    _tokenizer: Tokenizer | None
+    _renderer: ChatRenderer | None
     _ask: Callable[[int, list[int], int, SamplingConfig], Awaitable[Piece]]
     progress: Progress
     was_cut: bool = False
@@ -98,7 +106,9 @@ class Episode:
             await self.sample_turn(start, min(max_new_tokens or self.tokens_left, self.tokens_left), stop)
         finally:
             self.working_since = time.monotonic()
-        return self._text().decode_batch([self.progress.tokens[start:]])[0]
+        appended = self.progress.appended
+        is_new_message = appended[-1][1] == start if appended else start == 0 and opens_turn(self._prompt.content)
+        return written_text(self._chats().tokenizer, self.progress.tokens[start:], is_new_message)
 
     async def sample_turn(self, start: int, limit: int, stop: Sequence[str] | None = None) -> None:
         """Samples the turn that began at completion token `start` to its end, a chunk at a time."""
@@ -113,20 +123,28 @@ class Episode:
 
     def append(self, text: str) -> None:
         """Adds text that the model reads but is not trained on. What it sampled keeps its ids."""
-        ids = self._text().text_to_ids(text)
+        renderer = self._chats()
+        (ids,) = renderer.encode([clipped(text, self.tokens_left, renderer.encode)], continues=True)
         self.was_cut = len(ids) > self.tokens_left
         ids = ids[: self.tokens_left]
         self.progress.extend(Piece(ids, [0.0] * len(ids), [-1] * len(ids), False), sampled=False)
 
     def append_messages(self, messages: Chat) -> None:
         """Closes the assistant's turn, adds `messages` as the chat template writes them, and opens the next turn."""
-        tokenizer = self._text()
-        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-        text = tokenizer.render_chat([*before, *messages], add_generation_prompt=True).partition(_MARK)[2]
-        last = self.progress.tokens[-1:]
-        already_closed = tokenizer.ids_to_text(last) if last and not tokenizer.decode_batch([last])[0] else ""
-        self.append(text.removeprefix(already_closed))
+        renderer, progress, prompt = self._chats(), self.progress, self._prompt
+        added = normalized_chat(messages, "append_messages")
+        history = [{"role": "user", "content": "?"}] if isinstance(prompt.content, str) else prompt.content
+        if not opens_turn(history):
+            history = history[:-1]
+        last = progress.tokens[-1:]
+        closed_with = renderer.tokenizer.ids_to_text(last) if last and progress.sampled[-1] else ""
+        conversation = renderer.read([*history, *added], prompt.template_row)
+        start = len(progress.tokens)
+        self.append(conversation.after_turn(len(history), closed_with))
+        if len(progress.tokens) > start:
+            progress.appended.append((start, len(progress.tokens), added))
 
-    def _text(self) -> Tokenizer:
-        require(self._tokenizer, "An episode needs a tokenizer.")
-        return self._tokenizer  # type: ignore[return-value]
+    def _chats(self) -> ChatRenderer:
+        if self._renderer is None:
+            raise UsageError("An episode needs a tokenizer.")
+        return self._renderer

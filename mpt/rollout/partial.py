@@ -1,7 +1,6 @@
 """Generates groups of samples in chunks, on either engine, while the weights may change."""
 
 import asyncio
-import copy
 import functools
 import inspect
 import itertools
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.prompts import Prompt
 from mpt.data.sample import Sample
 from mpt.data.tokenizer import Tokenizer
@@ -58,6 +58,7 @@ class PartialRolloutManager:
         *,
         function: EpisodeFunction | None = None,
         tokenizer: Tokenizer | None = None,
+        renderer: ChatRenderer | None = None,
         timeout: float = 600,
     ) -> None:
         if not isinstance(engine, ChunkedEngine):
@@ -69,7 +70,8 @@ class PartialRolloutManager:
         self.request_queue = SimpleQueue() if request_queue is None else request_queue
         self.reply_queue = SimpleQueue() if reply_queue is None else reply_queue
         self.channel, self.chunk_size = engine.channel(), new_tokens_per_chunk
-        self.function, self.tokenizer, self.timeout = function, tokenizer, timeout
+        self.function, self.timeout = function, timeout
+        self.renderer = renderer or (ChatRenderer(tokenizer) if tokenizer else None)
         self.drive = self.channel.drive
         self.chunk_requests = 0
         self._groups: dict[Hashable, tuple[Prompt, list[Episode], Future[Any]]] = {}
@@ -119,13 +121,16 @@ class PartialRolloutManager:
         def snapshot() -> dict[Hashable, list[Progress]]:
             return {
                 id: [
-                    copy.deepcopy(each.progress) if each.progress.finish_reason or not self.function else Progress()
+                    each.progress.snapshot() if each.progress.finish_reason or not self.function else Progress()
                     for each in episodes
                 ]
                 for id, (_, episodes, _) in self._groups.items()
             }
 
-        return self.channel.background.call(snapshot)
+        try:
+            return self.channel.background.call(snapshot, self.timeout)
+        except TimeoutError:
+            raise self._overdue() from None
 
     def cancel(self) -> None:
         """Forgets the groups that have no reply yet."""
@@ -142,7 +147,7 @@ class PartialRolloutManager:
         earlier = request.progress or [Progress() for _ in range(request.sampling.n_samples_per_prompt)]
         episodes = [
             Episode(
-                prompt, request.sampling, self.tokenizer, functools.partial(self._ask, seed, (serial, index)), progress
+                prompt, request.sampling, self.renderer, functools.partial(self._ask, seed, (serial, index)), progress
             )
             for index, progress in enumerate(earlier)
         ]

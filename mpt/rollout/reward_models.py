@@ -1,61 +1,110 @@
 """Reward models: the text that they read, the score that their logits mean, and one that transformers runs."""
 
+import itertools
+import json
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from mpt.data.chat.messages import normalized_chat
+from mpt.data.chat.renderer import ChatRenderer
+from mpt.data.hub_files import loading
+from mpt.data.long_text import clipped
 from mpt.data.tokenizer import Chat, Tokenizer
-from mpt.data.tokenizer_files import loading
 from mpt.errors import UsageError
+from mpt.models.pretrained import Pretrained, is_supported
 
 _BATCH_TOKENS = 8192
+
+
+class Rendered(NamedTuple):
+    text: str
+    is_templated: bool
+    """Whether a template has already put the special tokens in."""
+    unused: set[str]
 
 
 class RewardText:
     """Encodes prompts with their completions for the reward model at `path`, whatever the policy's tokenizer is."""
 
-    def __init__(self, path: str) -> None:
-        from transformers import AutoConfig
-
-        self.tokenizer = Tokenizer.load(path)
-        with loading("a reward model", path):
-            config = AutoConfig.from_pretrained(os.path.expanduser(path), trust_remote_code=False).get_text_config()
-        limits = (getattr(config, "max_position_embeddings", None), self.tokenizer.hf.model_max_length)
+    def __init__(self, path: str, renderer: ChatRenderer | None = None) -> None:
+        self.renderer = renderer or ChatRenderer(Tokenizer.load(path))
+        self.tokenizer = self.renderer.tokenizer
+        limits = (_context_of(path), self.tokenizer.hf.model_max_length)
         self.max_tokens: int = min(int(limit) for limit in limits if limit and limit > 0)
         self.cut = 0
 
     def encode(self, prompts: Sequence[str | Chat], completions: Sequence[str | Chat]) -> list[list[int]]:
-        rendered = [self.render(*pair) for pair in zip(prompts, completions, strict=True)]
-        encoded = self.tokenizer.encode_batch([text for text, _ in rendered])
-        return [self._fit(ids, templated) for ids, (_, templated) in zip(encoded, rendered, strict=True)]
-
-    def render(self, prompt: str | Chat, completion: str | Chat) -> tuple[str, bool]:
-        """The text, and whether a template has already put the special tokens in."""
-        answer = completion if isinstance(completion, str) else "".join(map(_text_of, completion))
-        if isinstance(prompt, str):
-            return prompt + answer, False
-        if prompt[-1]["role"] == "assistant":  # The policy continued this turn.
-            prompt, answer = prompt[:-1], _text_of(prompt[-1]) + answer
-        chat = [*prompt, {"role": "assistant", "content": answer}]
-        if not self.tokenizer.hf.chat_template:
-            return "\n".join(map(_text_of, chat)), False
         try:
-            return self.tokenizer.render_chat(chat), True
-        except Exception as error:  # Templates refuse roles and orders that they do not know, each in its own way.
-            raise UsageError(f"The chat template of reward.model failed on {chat!r:.200}: {error}") from error
+            rendered = [self._render_rollout(*pair) for pair in zip(prompts, completions, strict=True)]
+        except UsageError as error:
+            raise UsageError(f"reward.model cannot read a sample: {error}") from error
+        texts = [clipped(each.text, self.max_tokens, self.renderer.encode) for each in rendered]
+        return [
+            self._fit(ids, each.is_templated) for ids, each in zip(self.renderer.encode(texts), rendered, strict=True)
+        ]
 
-    def framed(self, ids: list[int], templated: bool) -> list[int]:
-        return ids if templated else self.tokenizer.with_bos(ids) + self.tokenizer.frame[1]
+    def render(self, chat: Chat) -> Rendered:
+        """`chat` ends with the answer. A message of the assistant's right before it is the answer's start."""
+        *history, answer = normalized_chat(chat, "the chat")
+        if history and history[-1]["role"] == "assistant" and "tool_calls" not in history[-1]:
+            start = history.pop()
+            answer = start | answer | {"content": start["content"] + answer["content"]}
+        if not self.renderer.has_template:
+            return Rendered("\n".join(map(_plain_text, [*history, answer])), False, set())
+        conversation = self.renderer.read([*history, answer], what="the chat")
+        return Rendered(conversation.finished(), True, conversation.unused)
 
-    def _fit(self, ids: list[int], templated: bool) -> list[int]:
-        ids = self.framed(ids, templated)
+    def framed(self, ids: list[int]) -> list[int]:
+        """Plain text with its special tokens."""
+        return self.tokenizer.with_bos(ids) + self.tokenizer.frame[1]
+
+    def _render_rollout(self, prompt: str | Chat, completion: str | Chat) -> Rendered:
+        turns = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else [*completion]
+        if isinstance(prompt, str):
+            return Rendered(prompt + "".join(turn["content"] for turn in turns), False, set())
+        # What was appended after the policy's last word says nothing about the policy.
+        while turns[-1]["role"] != "assistant":
+            turns.pop()
+        try:
+            return self.render(prompt + turns)
+        except UsageError:
+            if len(turns) == 1:
+                raise
+            # Many reward models know no tools. To them, the user says what an episode appended.
+            return self.render(prompt + _as_dialogue(turns))
+
+    def _fit(self, ids: list[int], is_templated: bool) -> list[int]:
+        ids = ids if is_templated else self.framed(ids)
         if len(ids) <= self.max_tokens:
             return ids
         self.cut += 1
-        head = self.tokenizer.chat_bos(ids) if templated else self.tokenizer.frame[0]
+        head = self.tokenizer.chat_bos(ids) if is_templated else self.tokenizer.frame[0]
         return head + ids[len(ids) - (self.max_tokens - len(head)) :]
+
+
+def _context_of(path: str) -> int | None:
+    from transformers import AutoConfig
+
+    if is_supported(path):
+        return Pretrained(path).config.max_positions
+    with loading("a reward model", path):
+        config = AutoConfig.from_pretrained(os.path.expanduser(path), trust_remote_code=False).get_text_config()
+    return getattr(config, "max_position_embeddings", None)
+
+
+def _as_dialogue(turns: Chat) -> Chat:
+    runs = itertools.groupby(turns, lambda turn: "assistant" if turn["role"] == "assistant" else "user")
+    return [{"role": role, "content": "\n".join(map(_plain_text, run))} for role, run in runs]
+
+
+def _plain_text(message: dict[str, Any]) -> str:
+    """For a model without a chat template. Reasoning and tool calls get lines of their own."""
+    parts = [message.get("reasoning_content"), message["content"]]
+    parts += [call["function"] for call in message.get("tool_calls", ())]
+    return "\n".join(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in parts if each)
 
 
 def label_index(hf_config: Any, label: str | int | None) -> int | None:
@@ -137,8 +186,3 @@ def _load_classifier(path: str, device: torch.device) -> Any:
         )
     model.config.use_cache = False
     return model.to(device).eval()
-
-
-def _text_of(message: dict[str, Any]) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)

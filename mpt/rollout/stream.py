@@ -1,7 +1,6 @@
 """The endless supply of training rollouts. A group's id is its prompt's position in the data order."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import asdict
 from typing import Any
 
 from mpt.data.prompts import Prompt, PromptSet
@@ -58,7 +57,7 @@ class RolloutStream:
         progress: dict[Any, list[Progress]] = {**self._unstarted, **self._manager.progress()}
         progress |= {group: list(map(Progress.of, samples)) for group, samples in self._finished.items()}
         return [
-            {"group": group, "deadline": deadline, "samples": list(map(asdict, progress[group]))}
+            {"group": group, "deadline": deadline, "samples": [vars(each.snapshot()) for each in progress[group]]}
             for group, deadline in self._deadlines.items()
         ]
 

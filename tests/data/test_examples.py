@@ -1,19 +1,18 @@
 import numpy as np
 import pytest
 
-from mpt.data.config import ExampleConfig
 from mpt.data.example_formats import PairFormat, SFTFormat
-from mpt.data.examples import ExampleSet
 from mpt.data.packing import Extents
 from mpt.data.readers import stream_tables
 from mpt.data.sample import Sample
-from mpt.data.table import Table
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError
+from tests.data import templates
 from tests.data.tiny import assistant, tiny_tokenizer, user
 
 CHAT = [user("a"), assistant("b"), user("c"), assistant("d")]
 HEADER = "{% if add_generation_prompt %}a:{% endif %}"
+TAGGED = "{% generation %}{{ m.content }}{% endgeneration %}"
 
 
 def each_message(body, ending=HEADER):
@@ -21,19 +20,11 @@ def each_message(body, ending=HEADER):
 
 
 def examples_of(rows, form=SFTFormat, tokenizer=None, **keys):
-    tables = [Table.from_python("examples", rows, "text")]
-    return ExampleSet(tables, form(tokenizer or tiny_tokenizer(), ExampleConfig(**keys)), 1000, None)
+    return templates.examples_of(rows, tokenizer or tiny_tokenizer(), form, 1000, **keys)
 
 
 def shown(*arguments, **keys):
-    """The samples' texts, with braces around what is trained."""
-    examples, texts = examples_of(*arguments, **keys), []
-    decode = examples.form.tokenizer.ids_to_text
-    for sample in examples.share(range(len(examples)), 0, 1):
-        runs = np.split(sample.completion_ids, np.flatnonzero(np.diff(sample.loss_mask, prepend=False)))
-        pieces = [f"{{{decode(run)}}}" if index % 2 else decode(run) for index, run in enumerate(runs)]
-        texts.append(decode(sample.prompt_ids) + "".join(pieces))
-    return texts
+    return templates.shown(examples_of(*arguments, **keys))
 
 
 @pytest.mark.parametrize(
@@ -64,25 +55,41 @@ def test_what_sft_trains_on(row, expected, has_offsets, monkeypatch):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (each_message("{{ m.content }}</s>{{ '\n' }}"), "u:a</s>\na:{b</s>}\nu:c</s>\na:{d</s>}\n"),
-        (each_message("{{ m.content }}{{ '\n' }}"), "u:a\na:{b\n}u:c\na:{d\n}"),
+        (each_message("{{ m.content }}</s>{{ '\n' }}"), ["u:a</s>\na:{b</s>}\nu:c</s>\na:{d</s>}\n"]),
+        (each_message("{{ m.content }}{{ '\n' }}"), ["u:a\na:{b\n</s>}", "u:a\na:b\nu:c\na:{d\n</s>}"]),
         (
             each_message("{{ '[think]' if loop.last and m.role == 'assistant' }}{{ m.content }}</s>"),
-            "u:a</s>a:{b</s>}u:c</s>a:{[think]d</s>}",
+            ["u:a</s>a:{[think]b</s>}", "u:a</s>a:b</s>u:c</s>a:{[think]d</s>}"],
         ),
         (
             each_message("{{ m.content }}</s>", "{{ 'a:[think]' if add_generation_prompt else '<unk>' }}"),
-            "u:a</s>a:{b</s>}u:c</s>a:{d</s><unk>}",
+            ["u:a</s>a:[think]{b</s>}", "u:a</s>a:b</s>u:c</s>a:[think]{d</s>}<unk>"],
         ),
         (
-            each_message("{% if loop.last %} {%- generation -%} {{ m.content }} {%- endgeneration %}{% endif %}</s>"),
-            "u:</s>a:</s>u:</s>a:{d</s>}",
+            each_message(f"{{% if loop.last %}}{TAGGED}{{% else %}}{{{{ m.content }}}}{{% endif %}}</s>"),
+            ["u:a</s>a:b</s>u:c</s>a:{d</s>}"],
+        ),
+        (
+            each_message(f"{{{{ '[skip]' if m.role == 'assistant' }}}}{TAGGED}</s>"),
+            ["u:a</s>a:[skip]{b</s>}u:c</s>a:[skip]{d</s>}"],
+        ),
+        (
+            "{{ messages | length }}" + each_message("{{ m.content }}</s>"),
+            ["1u:a</s>a:{b</s>}", "3u:a</s>a:b</s>u:c</s>a:{d</s>}"],
         ),
     ],
-    ids=["newline", "no special token", "last turn differs", "header and ending differ", "tags"],
+    ids=[
+        "newline",
+        "no special token",
+        "last turn differs",
+        "header and ending differ",
+        "tags skip a turn",
+        "tags skip a part",
+        "the start changes",
+    ],
 )
 def test_turns_are_found_in_awkward_templates(template, expected):
-    assert shown([CHAT], chat_template=template) == [expected]
+    assert shown([CHAT], chat_template=template) == expected
 
 
 @pytest.mark.hub
@@ -93,17 +100,10 @@ def test_turns_with_a_real_template():
     )
 
 
-@pytest.mark.parametrize(
-    "template",
-    [
-        "{{ messages | length }}" + each_message("{{ m.content }}</s>"),
-        each_message("<unk>{{ m.content }}{{ '<s>' if loop.last and m.role == 'assistant' else '</s>' }}"),
-    ],
-    ids=["the start changes", "a special token opens the turn"],
-)
-def test_a_template_that_rewrites_the_past_is_refused(template):
-    with pytest.raises(UsageError, match=r"row 1: .* up to message 2 .* generation tags"):
-        shown([CHAT], chat_template=template)
+def test_a_turn_that_the_template_does_not_end_is_refused():
+    template = each_message("{{ m.content }}{{ '</s>' if m.content }}")
+    with pytest.raises(UsageError, match=r"row 1: .* message 2 as a continuation"):
+        shown([[user("a"), assistant("")]], chat_template=template)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_overlong_rows(choice, sft, pairs):
         (SFTFormat, '{"text": "much too long"}', "15 tokens, over the context of 9"),
         (SFTFormat, '{"messages": "hi"}', "messages must be a list"),
         (SFTFormat, '{"messages": [{"role": "user", "content": "q"}]}', "no assistant turn"),
-        (SFTFormat, '{"messages": [{"from": "human", "value": "q"}]}', "needs a 'role'"),
+        (SFTFormat, '{"messages": [{"speaker": "human", "value": "q"}]}', "needs a 'role'"),
         (PairFormat, '{"chosen": "a"}', "no rejected"),
         (PairFormat, '{"chosen": "a", "rejected": [{"role": "user", "content": "q"}]}', "both be strings"),
     ],
@@ -159,7 +159,7 @@ def test_overlong_rows(choice, sft, pairs):
 def test_a_bad_row_is_named(tmp_path, form, line, message):
     (tmp_path / "rows.jsonl").write_text('{"text": "a", "chosen": "a", "rejected": "b"}\n' * 3 + line)
     with pytest.raises(UsageError, match=rf"rows\.jsonl, line 4: .*{message}"):
-        ExampleSet(stream_tables(tmp_path / "rows.jsonl", 2), form(tiny_tokenizer(), ExampleConfig()), 9, None)
+        templates.examples_of(list(stream_tables(tmp_path / "rows.jsonl", 2)), tiny_tokenizer(), form, 9)
 
 
 @pytest.mark.parametrize("seed", range(20))

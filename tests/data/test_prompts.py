@@ -73,7 +73,7 @@ def test_the_template_can_be_replaced(tmp_path):
         ({"prompt": [user("")]}, "empty"),
         ({"prompt": 7}, "string or a list of messages"),
         ({"prompt": "\ud83d"}, "not valid Unicode"),
-        ({"prompt": [{"from": "human", "value": "q"}]}, "message 1 needs a 'role'"),
+        ({"prompt": [{"speaker": "human", "value": "q"}]}, "message 1 needs a 'role'"),
         ({"prompt": [user("q"), user(7)]}, "message 2 needs text"),
         ({"prompt": [user("q")], "tools": "{"}, "tools column"),
         ({"prompt": "x" * 20}, "21 tokens, over the limit of 20.*data.overlong"),

@@ -1,6 +1,5 @@
 """`mpt generate` and `mpt serve`."""
 
-import re
 import sys
 from typing import TYPE_CHECKING
 
@@ -8,15 +7,12 @@ import typer
 
 from mpt.cli.keyed import add_keyed_command
 from mpt.data.config import DataConfig
-from mpt.errors import require
+from mpt.errors import printable, require
 from mpt.generation.commands_config import GenerateConfig, InferenceConfig, ServeConfig
 
 if TYPE_CHECKING:
     from mpt.data.prompt_encoder import PromptEncoder
     from mpt.models.roles import Actor
-
-# Every control character but tab and newline.
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def generate(config: GenerateConfig) -> None:
@@ -39,7 +35,7 @@ def generate(config: GenerateConfig) -> None:
     prints = actor.model.layout.world.is_first
     for piece in pieces:
         if prints:
-            print(printable(piece), end="", flush=True)
+            print(printable(piece, sys.maxsize), end="", flush=True)
     if prints:
         print()
 
@@ -52,11 +48,6 @@ def serve(config: ServeConfig) -> None:
     actor, encoder = _load(config)
     engine = Engine(actor.model, encoder.tokenizer, config.rollout)
     serving.serve(engine, encoder, str(config.model.path), config.server)
-
-
-def printable(text: str) -> str:
-    """Spells out what a terminal would act on."""
-    return CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def _load(config: InferenceConfig) -> tuple["Actor", "PromptEncoder"]:

@@ -10,7 +10,9 @@ from mpt.cli.keyed import Settings, listing_keys, read_settings
 from mpt.errors import require
 from mpt.training.config import RunConfig
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Load and check everything, but do not train or write.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Check everything and show the data, but do not train or write.")
+]
 
 
 def run_job(kind: JobKind, config: RunConfig, dry_run: bool) -> None:
@@ -30,6 +32,8 @@ def run_job(kind: JobKind, config: RunConfig, dry_run: bool) -> None:
             trainer.load_checkpoint(config.train.init_from)
         trainer.layout.job.barrier()
     if dry_run:
+        for line in trainer.preview():
+            trainer.console.say(line)
         trainer.console.say("Nothing is wrong that shows before step 1.")
     else:
         trainer.train(keep_rows=False)

@@ -1,13 +1,19 @@
 """Where an RL step's scored samples come from: prompts, an engine and rewards. It lives on the actor's ranks."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mpt.data.prompts import PromptSet, load_prompts, make_prompts
+from mpt.algorithms.rounding import are_equal
+from mpt.data.chat.renderer import TEMPLATE_COLUMNS, ChatRenderer
+from mpt.data.config import keyed_sets
+from mpt.data.prompts import PromptSet
+from mpt.data.readers import read_tables
 from mpt.data.sample import Sample
-from mpt.errors import require
+from mpt.data.table import Table
+from mpt.errors import printable, require
 from mpt.rollout.collector import Collector, Rollouts
 from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.reward_config import RewardConfig
@@ -16,11 +22,15 @@ from mpt.rollout.scorer import Scorer, WeightedFunction
 from mpt.rollout.stream import RolloutStream
 from mpt.training.console import Console
 from mpt.training.continuity import require_same_data
+from mpt.training.data_sets import DataSets
 from mpt.training.loader import ModelLoader
+from mpt.training.logs import json_line
 from mpt.training.metrics import Metrics, Stopwatch, means
-from mpt.training.output import Output, json_line
+from mpt.training.output import Output
+from mpt.training.preview import CLOSE, OPEN, epochs_line, size_line
 from mpt.training.rl.config import RLConfig
 from mpt.training.rl.evaluation import Evaluator
+from mpt.training.rl.notices import SignalNotices
 
 Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
 Batches = list[tuple[Rollouts, Scores]]
@@ -45,21 +55,27 @@ class SampleSource:
         )
         self.config, self.layout, self.tokenizer, self.positions = config, loader.layout, loader.tokenizer, positions
 
-        def read(key: str, rows: Any, source: Any, new_tokens: int) -> PromptSet:
-            reader, data = (load_prompts, source) if rows is None else (make_prompts, rows)
-            prompts = reader(data, loader.tokenizer, config.data, positions - new_tokens)
-            if prompts.dropped or prompts.cut:
-                console.say(f"{key}: {prompts.dropped} overlong prompts dropped, {prompts.cut} cut")
-            return prompts
+        self._notices = SignalNotices(config, console)
+        tables = _prompt_tables(config, given)
+        evaluation_tokens = config.eval.sampling(config.rollout).max_new_tokens
 
-        self.prompts = read("data.train", given.prompts, config.data.train, config.rollout.max_new_tokens)
-        chosen = config.data.eval if given.eval_prompts is None else given.eval_prompts
-        named = chosen if isinstance(chosen, Mapping) else {} if chosen is None else {"": chosen}
-        new_tokens = config.eval.sampling(config.rollout).max_new_tokens
-        sets = {
-            str(name): read("data.eval", None if given.eval_prompts is None else each, each, new_tokens)
-            for name, each in named.items()
-        }
+        def read(renderer: ChatRenderer) -> dict[str, PromptSet]:
+            sets = {}
+            for key, read_tables_of_key in tables.items():
+                new_tokens = config.rollout.max_new_tokens if key == "data.train" else evaluation_tokens
+                sets[key] = PromptSet(
+                    read_tables_of_key(), self.tokenizer, config.data, positions - new_tokens, renderer
+                )
+            return sets
+
+        self.data = DataSets(loader, console, read)
+        # These too end a completion, and are hidden from its text.
+        self.tokenizer.end_ids.update(loader.origin.config.eos_ids)
+        for key, prompts in self.data.sets.items():
+            self.data.say_what_is_left_out(key, "prompts", prompts.dropped, prompts.cut, prompts.unused)
+        if names := [name for name in self.prompts.column_names if name not in (*TEMPLATE_COLUMNS, "messages")]:
+            console.say(f"data.train: columns for reward functions, unused by the prompt: {names!s:.300}")
+        sets = self._evaluation_sets
         require(
             sets or not (config.eval.metric or config.eval.function or given.metric_fn), "Evaluation needs data.eval."
         )
@@ -69,6 +85,7 @@ class SampleSource:
         )
         self.scorer = Scorer(config.reward, _weighted(given.reward_fn), self.layout, tokens, **loader.options)
         self.evaluator = Evaluator(config, sets, self.scorer, Scorer(reported, _weighted(given.metric_fn), self.layout))
+        self._share_date()
         # An episode can supply columns that the data lacks.
         for scorer in (self.scorer, self.evaluator.reported):
             scorer.functions.episodes_add_columns = bool(config.rollout.function)
@@ -77,20 +94,35 @@ class SampleSource:
             self.evaluator.check_columns()
 
     def connect(self, engine: RolloutEngine) -> None:
-        self.collector = Collector(self.config.rollout, engine, self.tokenizer, self.layout, self.positions)
+        self.collector = Collector(self.config.rollout, engine, self.data.renderer, self.layout, self.positions)
         self.stream = RolloutStream(self.collector, self.prompts, self.config.train.seed, self.config.data.shuffle)
 
     @property
-    def fingerprints(self) -> dict[str, str]:
-        sets = {f"data.eval.{name}".strip("."): prompts for name, prompts in self.evaluator.sets.items()}
-        prints = {key: prompts.fingerprint for key, prompts in ({"data.train": self.prompts} | sets).items()}
-        return prints | ({"reward.model": self.scorer.fingerprint} if self.scorer.fingerprint else {})
+    def prompts(self) -> PromptSet:
+        return self.data.sets["data.train"]
+
+    def preview(self) -> list[str]:
+        config, prompts = self.config, self.prompts
+        first = prompts[prompts.indices(0, 1, config.train.seed, config.data.shuffle)[0]]
+        placeholder = f"{OPEN}up to {config.rollout.max_new_tokens:,} sampled tokens{CLOSE}"
+        return [
+            *(size_line(key, len(each), "prompts", each.lengths) for key, each in self.data.sets.items()),
+            epochs_line(len(prompts), "prompts", config.train.steps, config.rollout.prompts_per_step),
+            f"The first prompt, with what is trained in {OPEN}brackets{CLOSE}:",
+            printable(self.tokenizer.ids_to_text(first.ids.tolist())) + placeholder,
+        ]
 
     def state(self) -> dict[str, Any]:
-        return {"data": self.fingerprints, "data_position": self.stream.position}
+        return self.data.state() | {"reward_model": self.scorer.fingerprint, "data_position": self.stream.position}
 
     def restore(self, state: dict[str, Any], is_resume: bool) -> None:
-        require_same_data(state["data"], self.fingerprints, is_resume)
+        # Checkpoints of 0.1.0 list the reward model among the data.
+        data = dict(state["data"])
+        reward_model = data.pop("reward.model", state.get("reward_model"))
+        self.data.restore(state | {"data": data}, is_resume)
+        require_same_data({"reward.model": reward_model}, {"reward.model": self.scorer.fingerprint}, is_resume)
+        self.stream.prompts, self.evaluator.sets = self.prompts, self._evaluation_sets
+        self._share_date()
         self.stream.restore(state["data_position"], [])
         self.collector.version = None
 
@@ -122,15 +154,21 @@ class SampleSource:
                 values[f"reward/function/{name}"] += terms
             for name, logged in scores.metrics.items():
                 values[f"reward/logged/{name}"] += logged
+            values["reward/zero_signal_share"] += self._lacks_signal(scores.total)
             values["rollout/length"] += [len(sample.completion_ids) for sample in samples]
             values["rollout/cut_share"] += [sample.finish_reason == "length" for sample in samples]
             tokens += sum(len(sample.prompt_ids) + len(sample.completion_ids) for sample in samples)
             excluded += scores.total.count(None)
             if self.config.rollout.max_staleness:
                 values["rollout/staleness"] += [_staleness(sample, step) for sample in samples]
-        tokens, excluded = map(sum, zip(*self.layout.dp.gather_objects((tokens, excluded)), strict=True))
+        rewards = [reward for reward in values["reward/mean"] if reward is not None]
+        extremes = [min(rewards), max(rewards)] if rewards else []
+        shares = self.layout.dp.gather_objects((tokens, excluded, extremes))
+        tokens, excluded = sum(share[0] for share in shares), sum(share[1] for share in shares)
         totals = {"reward/excluded": excluded, "rollout/batches": len(batches), "perf/tokens": tokens}
-        return means(values, self.layout.dp) | totals
+        metrics = means(values, self.layout.dp) | totals
+        self._notices.observe(step + 1, metrics, [reward for share in shares for reward in share[2]])
+        return metrics
 
     def save(self, batches: Batches, output: Output, step: int) -> None:
         if self.config.rollout.save and self.layout.replica.is_first:
@@ -138,9 +176,26 @@ class SampleSource:
             shares = (share for text in texts for share in self.layout.dp.stream_to_first(text))
             output.write_rollouts(step, shares) if self.layout.dp.is_first else list(shares)
 
+    @property
+    def _evaluation_sets(self) -> dict[str, PromptSet]:
+        """By name. A lone set has the name ""."""
+        sets = self.data.sets
+        return {key.removeprefix("data.eval").removeprefix("."): sets[key] for key in sets if key != "data.train"}
+
+    def _share_date(self) -> None:
+        if self.scorer.model:
+            self.scorer.model.text.renderer.date = self.data.renderer.date
+
+    def _lacks_signal(self, scores: list[float | None]) -> list[bool]:
+        """For each group, whether its rewards are all equal. A lone sample is no group."""
+        size = self.config.rollout.samples_per_prompt
+        starts = range(0, len(scores), size) if size > 1 else ()
+        groups = ([score for score in scores[start : start + size] if score is not None] for start in starts)
+        return [not group or are_equal(group) for group in groups]
+
     def _usable_groups(self, samples: list[Sample], scores: list[float | None]) -> dict[int, list[Sample]]:
         algorithm, budget = self.config.algorithm, self.config.rollout.max_new_tokens
-        groups, distinct = defaultdict(list), defaultdict(set)
+        groups, rewards = defaultdict(list), defaultdict(list)
         for sample, score in zip(samples, scores, strict=True):
             if score is not None:
                 overshoot = max(0, len(sample.completion_ids) - (budget - algorithm.length_buffer))
@@ -149,10 +204,22 @@ class SampleSource:
                 )
                 sample.score = score - penalty
                 groups[sample.group].append(sample)
-                distinct[sample.group].add(score)
-        return {
-            group: each for group, each in groups.items() if len(distinct[group]) > 1 or not algorithm.dynamic_sampling
-        }
+                rewards[sample.group].append(score)
+        if not algorithm.dynamic_sampling:
+            return groups
+        return {group: each for group, each in groups.items() if not are_equal(rewards[group])}
+
+
+def _prompt_tables(config: RLConfig, given: Given) -> dict[str, Callable[[], list[Table]]]:
+    """For each set's key, a function that reads it. Rows from Python are kept, since they may come from an iterator."""
+    data = config.data
+    files = keyed_sets(data.train if given.prompts is None else None, data.eval if given.eval_prompts is None else None)
+    readers: dict[str, Callable[[], list[Table]]] = {
+        key: functools.partial(read_tables, source) for key, source in files.items()
+    }
+    for key, rows in keyed_sets(given.prompts, given.eval_prompts).items():
+        readers[key] = [Table.from_python("prompts", rows, "prompt")].copy
+    return readers
 
 
 def _staleness(sample: Sample, step: int) -> int:

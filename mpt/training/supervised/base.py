@@ -3,13 +3,14 @@
 import functools
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from mpt.algorithms.losses import LossResult
+from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.config import keyed_sets
 from mpt.data.example_formats import ExampleFormat
 from mpt.data.examples import BATCH_ROWS, ExampleSet
@@ -22,9 +23,11 @@ from mpt.models.gpt import GPTModel
 from mpt.models.roles import Role
 from mpt.models.scoring import Microbatch, make_microbatches
 from mpt.seeds import derive_seed
-from mpt.training.continuity import require_same_data
+from mpt.training.best import require_known_metric
+from mpt.training.data_sets import DataSets
 from mpt.training.loop import Trainer
 from mpt.training.metrics import Metrics
+from mpt.training.preview import CLOSE, OPEN, epochs_line, example_lines, size_line
 from mpt.training.supervised.config import SupervisedConfig
 
 Config = TypeVar("Config", bound=SupervisedConfig)
@@ -42,12 +45,19 @@ class BatchSource(Protocol):
 
 
 class SupervisedTrainer(Trainer[Config]):
-    """A job fills `sets`, calls `_load_model` and then `_announce`, and supplies `objective`."""
+    """A job sets `data`, calls `_load_model` and then `_announce`, and supplies `objective`."""
 
-    sets: Mapping[str, BatchSource]
-    """By key: data.train, and data.eval or data.eval.NAME."""
+    data: DataSets[BatchSource]
+    reported: tuple[str, ...]
+    """The names of an evaluation's metrics."""
+    unit = "examples"
     data_position = 0
     dropout = 0.0
+
+    @property
+    def sets(self) -> Mapping[str, BatchSource]:
+        """By key: data.train, and data.eval or data.eval.NAME."""
+        return self.data.sets
 
     @abstractmethod
     def objective(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int) -> LossResult:
@@ -79,48 +89,72 @@ class SupervisedTrainer(Trainer[Config]):
 
     def evaluate(self) -> Metrics:
         return {
-            f"{key.removeprefix('data.').replace('.', '/', 1)}/{name}": value
+            f"{_metric_prefix(key)}/{name}": value
             for key, source in self.sets.items()
             if key != "data.train" and (key != "data.test" or self.step == self.config.train.steps)
             for name, value in self._measure(source).items()
         }
 
+    def preview(self) -> list[str]:
+        lines = [
+            size_line(key, len(each), self.unit, each.lengths)
+            if isinstance(each, ExampleSet)
+            else f"{key}: {len(each):,} {self.unit}"
+            for key, each in self.sets.items()
+        ]
+        return lines + self._example_lines(self.sets["data.train"].share(range(1), 0, 1))
+
     def job_state(self) -> dict[str, Any]:
-        data = {key: source.fingerprint for key, source in self.sets.items()}
-        return {"data": data, "data_position": self.data_position}
+        return self.data.state() | {"data_position": self.data_position}
 
     def restore_job(self, state: dict[str, Any], is_resume: bool) -> None:
-        require_same_data(state["data"], self.job_state()["data"], is_resume)
+        self.data.restore(state, is_resume)
         self.data_position = state["data_position"]
 
     def _seed_of(self, key: str) -> int | None:
         """Only the training set is shuffled."""
         return self.config.train.seed if key == "data.train" and self.config.data.shuffle else None
 
-    def _read_examples(self, form: ExampleFormat, max_tokens: int, rows: Rows, eval_rows: EvalRows) -> None:
-        data, given = self.config.data, keyed_sets(rows, eval_rows)
+    def _read_examples(self, form_of: Callable[[ChatRenderer], ExampleFormat], rows: Rows, eval_rows: EvalRows) -> None:
+        data = self.config.data
+        # A resume may have to read the rows again, which an iterator would not allow.
+        given = {
+            key: [*each] if isinstance(each, Iterator) else each for key, each in keyed_sets(rows, eval_rows).items()
+        }
         files = keyed_sets(data.train if rows is None else None, data.eval if eval_rows is None else None)
         require("data.train" in files | given, "Set data.train to a file of examples.")
-        tables: dict[str, Iterable[Table]] = {key: stream_tables(each, BATCH_ROWS) for key, each in files.items()}
-        tables |= {key: [Table.from_python("examples", each, "text")] for key, each in given.items()}
-        self.sets = sets = {key: ExampleSet(each, form, max_tokens, self._seed_of(key)) for key, each in tables.items()}
-        for key, examples in sets.items():
-            if examples.dropped or examples.cut:
-                self.console.say(f"{key}: {examples.dropped} overlong examples dropped, {examples.cut} cut")
-        if form.without_prompt:
-            self.console.say(f"{form.without_prompt} pairs have no prompt column, so their sides are taken as whole")
+
+        def read(renderer: ChatRenderer) -> dict[str, BatchSource]:
+            tables: dict[str, Iterable[Table]] = {key: stream_tables(each, BATCH_ROWS) for key, each in files.items()}
+            tables |= {key: [Table.from_python("examples", each, "text")] for key, each in given.items()}
+            return {key: ExampleSet(each, form_of(renderer), self._seed_of(key)) for key, each in tables.items()}
+
+        self.data = DataSets(self.loader, self.console, read)
+        for key, examples in self.sets.items():
+            assert isinstance(examples, ExampleSet)
+            self.data.say_what_is_left_out(key, "examples", examples.dropped, examples.cut, examples.unused)
+            if count := examples.form.without_prompt:
+                self.console.say(f"{key}: {count} pairs have no prompt column, so their sides are taken as whole")
+
+    def _example_lines(self, samples: list[Sample]) -> list[str]:
+        heading = f"The first of the {self.unit}, with what is trained in {OPEN}brackets{CLOSE}:"
+        return [heading, *example_lines(self.loader.tokenizer, samples, map(self._sample_title, samples))]
+
+    def _sample_title(self, sample: Sample) -> str:
+        return f"{len(sample.prompt_ids) + len(sample.completion_ids):,} tokens, {sample.loss_mask.sum():,} trained"
 
     def _load_model(self, name: str, role: type[Role]) -> Role:
         require(len(self.sets) > 1 or not self.config.eval.metric, "eval.metric needs data.eval.")
+        prefixes = [_metric_prefix(key) for key in self.sets if key not in ("data.train", "data.test")]
+        require_known_metric(self.config.eval.metric, [f"{each}/{name}" for each in prefixes for name in self.reported])
         trained, learner = self.loader.trained(name, role, self.loader.origin, None)
         self.learners = [learner]
         return trained
 
-    def _announce(self, job: str, unit: str) -> None:
+    def _announce(self, job: str) -> None:
         self._finish_loading(job)
-        config, size = self.config, len(self.sets["data.train"])
-        steps, batch = config.train.steps, config.train.batch_size
-        self.console.say(f"{size:,} {unit}: {steps:,} steps of {batch:,} are {steps * batch / size:,.2f} epochs")
+        train = self.config.train
+        self.console.say(epochs_line(len(self.sets["data.train"]), self.unit, train.steps, train.batch_size))
 
     def _batch(
         self, source: BatchSource, positions: range, dropout: tuple[float, int] | None = None
@@ -154,3 +188,8 @@ class SupervisedTrainer(Trainer[Config]):
 
         results = model.run_batches([microbatch.batch for microbatch in microbatches], head)
         return dict(zip(names, torch.stack(results).sum(0).tolist(), strict=True)) if results else {}
+
+
+def _metric_prefix(key: str) -> str:
+    """data.eval.NAME gives eval/NAME."""
+    return key.removeprefix("data.").replace(".", "/", 1)

@@ -13,15 +13,16 @@ from mpt.algorithms.losses import LossResult
 from mpt.data.config import weighted_prefixes
 from mpt.data.corpus import Corpus, SequenceFormat
 from mpt.data.example_formats import SFTFormat
+from mpt.data.hub_files import read_json
 from mpt.data.indexed import stored_tokenizer
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError, require
 from mpt.models.gpt import GPTModel
-from mpt.models.pretrained import read_json
 from mpt.models.roles import Actor
 from mpt.models.scoring import Microbatch, scored_rows
 from mpt.parallel.layout import Layout
-from mpt.training.supervised.base import EvalRows, Rows, SupervisedTrainer
+from mpt.training.data_sets import DataSets
+from mpt.training.supervised.base import BatchSource, EvalRows, Rows, SupervisedTrainer
 from mpt.training.supervised.config import PretrainConfig, SFTConfig
 from mpt_kernels.head import linear_token_loss
 
@@ -29,14 +30,16 @@ Config = TypeVar("Config", SFTConfig, PretrainConfig)
 
 
 class LanguageTrainer(SupervisedTrainer[Config]):
+    reported = ("loss", "entropy")
+
     def objective(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int) -> LossResult:
         head = scored_rows(model, microbatch, hidden), model.head_weight, microbatch.targets
         loss, _, entropy = linear_token_loss(*head, lambda logprobs, *_: -logprobs.sum() / count, **model.head_options)
         return loss, {"entropy": entropy.sum() / count}
 
-    def _load_actor(self, job: str, unit: str) -> None:
+    def _load_actor(self, job: str) -> None:
         self.actor = self._load_model("actor", Actor)
-        self._announce(job, unit)
+        self._announce(job)
         asked, rate = self.loader.origin.config, self.config.train.hidden_dropout
         self.dropout = asked.hidden_dropout if rate is None else rate
         # Fine-tuning without any dropout is the usual choice, and needs no notice.
@@ -53,12 +56,14 @@ class SFTTrainer(LanguageTrainer[SFTConfig]):
         self, config: SFTConfig, *, examples: Rows = None, eval_examples: EvalRows = None, layout: Layout | None = None
     ) -> None:
         super().__init__(config, layout)
-        form = SFTFormat(self.loader.tokenizer, self.config.data)
-        self._read_examples(form, self.loader.origin.config.max_positions, examples, eval_examples)
-        self._load_actor("SFT", "examples")
+        data, context = self.config.data, self.loader.origin.config.max_positions
+        self._read_examples(lambda renderer: SFTFormat(renderer, data, context), examples, eval_examples)
+        self._load_actor("SFT")
 
 
 class PretrainTrainer(LanguageTrainer[PretrainConfig]):
+    unit = "sequences"
+
     def __init__(self, config: PretrainConfig, *, layout: Layout | None = None) -> None:
         require(config.data.train, "Set data.train to a folder from mpt preprocess, or to a .bin/.idx prefix.")
         tokenizers = _data_tokenizers(config)
@@ -75,10 +80,10 @@ class PretrainTrainer(LanguageTrainer[PretrainConfig]):
                 tokenizer.hf.get_vocab().items() <= self.loader.tokenizer.hf.get_vocab().items(),
                 f"The tokenizer in {path} is not the model's. Preprocess all the text with one: tokenizer.path=MODEL.",
             )
-        self._read_corpora()
-        self._load_actor("Pretraining", "sequences")
+        self.data = DataSets(self.loader, self.console, lambda _: self._read_corpora())
+        self._load_actor("Pretraining")
 
-    def _read_corpora(self) -> None:
+    def _read_corpora(self) -> dict[str, BatchSource]:
         data, model, eod = self.config.data, self.loader.origin.config, self.loader.tokenizer.eos_id
         form = SequenceFormat(data, data.sequence_length or model.max_positions, eod, model.vocab_size)
         require(form.length <= model.max_positions, f"data.sequence_length is over the model's {model.max_positions}.")
@@ -95,7 +100,7 @@ class PretrainTrainer(LanguageTrainer[PretrainConfig]):
         for index, key in enumerate(("data.train", "data.eval", "data.test")):
             if edges[index] < edges[index + 1]:
                 parts[key] = data.train, edges[index : index + 2]
-        self.sets = {
+        return {
             key: Corpus(weighted_prefixes(source, key), part, form, self._seed_of(key))
             for key, (source, part) in parts.items()
         }

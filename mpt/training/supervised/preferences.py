@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,62 +10,84 @@ from torch import Tensor
 
 from mpt.algorithms.losses import LossResult
 from mpt.algorithms.preferences import pairwise_loss
+from mpt.data.chat.messages import normalized_chat
+from mpt.data.chat.renderer import ChatRenderer, Row
+from mpt.data.chat.transcript import Transcript
 from mpt.data.config import ExampleConfig
-from mpt.data.example_formats import PairFormat, Row, Text, Tokens, shared_length
-from mpt.data.prompt_encoder import read_chat_template
+from mpt.data.example_formats import Example, PairFormat, PlainText, Side, shared_length
 from mpt.data.sample import Sample
 from mpt.data.tokenizer import Chat
 from mpt.errors import require
+from mpt.models.batch import upload
 from mpt.models.gpt import GPTModel
 from mpt.models.roles import Actor, RewardModel
 from mpt.models.scoring import Microbatch, forward_scores, scored_rows, scored_values, store_series
 from mpt.parallel.layout import Layout
 from mpt.rollout.reward_models import RewardText
 from mpt.training.continuity import require_same_reference
+from mpt.training.preview import example_lines
 from mpt.training.supervised.base import Config, EvalRows, Rows, SupervisedTrainer
 from mpt.training.supervised.config import DPOConfig, RewardModelConfig
 
 
 class PairTrainer(SupervisedTrainer[Config]):
+    reported = ("loss", "accuracy", "margin")
+    unit = "pairs"
+
     @abstractmethod
     def rewards(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
-        """One for each sample: chosen, rejected, chosen and so on."""
+        """One for each sample."""
 
     def count(self, samples: Sequence[Sample]) -> int:
-        return len(samples) // 2
+        return sum(not sample.is_bound for sample in samples)
 
     def objective(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int) -> LossResult:
-        chosen, rejected = self.rewards(model, microbatch, hidden).view(-1, 2).unbind(1)
+        chosen, rejected = _sum_by_side(self.rewards(model, microbatch, hidden), microbatch).view(-1, 2).unbind(1)
         margins = chosen - rejected
         values = {"accuracy": margins > 0, "margin": margins}
         return pairwise_loss(margins).sum() / count, {name: each.sum() / count for name, each in values.items()}
 
 
+def _sum_by_side(rewards: Tensor, microbatch: Microbatch) -> Tensor:
+    """Chosen, rejected, chosen and so on. A side is several samples if the template rewrites its earlier turns."""
+    opens_side = np.diff([sample.is_rejected for sample in microbatch.samples], prepend=True) != 0
+    if opens_side.all():
+        return rewards
+    sides = opens_side.cumsum() - 1
+    # A masked sum repeats bit for bit on a GPU, where index_add does not.
+    membership = upload(np.arange(sides[-1] + 1)[:, None] == sides, rewards.device)
+    return (membership * rewards).sum(1)
+
+
 class RewardFormat(PairFormat):
     """The tokens that the finished model will be given when it scores rollouts."""
 
-    def __init__(self, reader: RewardText, config: ExampleConfig) -> None:
-        hf = reader.tokenizer.hf
-        hf.chat_template = read_chat_template(config) or hf.chat_template
-        super().__init__(reader.tokenizer, config)
+    def __init__(self, reader: RewardText, config: ExampleConfig, max_tokens: int) -> None:
+        super().__init__(reader.renderer, config, min(reader.max_tokens, max_tokens))
         self.reader = reader
 
-    def render(self, content: str | Chat, row: Row) -> Text:
-        if isinstance(content, str):
-            return Text(*self.reader.render(content, ""))
-        is_answered = len(content) > 1 and content[-1]["role"] == "assistant" and not content[-1].get("tool_calls")
-        require(is_answered, "a reward model's chat must end with the assistant's text, after a prompt.")
-        return Text(*self.reader.render(content[:-1], content[-1:]))
+    def chat_pair(self, chats: list[Chat], row: Row) -> Example:
+        example = Example([], set())
+        for chat in chats:
+            last = normalized_chat(chat, "the chat")[-1]
+            is_answered = len(chat) > 1 and last["role"] == "assistant" and "tool_calls" not in last
+            require(is_answered, "a reward model's chat must end with the assistant's text, after a prompt.")
+            text, is_templated, unused = self.reader.render(chat)
+            example.sides.append([Transcript.whole(text)] if is_templated else PlainText(self._joined(text)))
+            example.unused |= unused
+        return example
 
-    def framed(self, ids: list[int], is_templated: bool) -> list[int]:
-        return self.reader.framed(ids, is_templated)
+    def framed(self, ids: list[int]) -> list[int]:
+        return self.reader.framed(ids)
 
-    def samples(self, example: list[Tokens], group: int) -> list[Sample]:
+    def samples(self, sides: list[Side], group: int) -> list[Sample]:
         """The only scored row is that of the last token, so a stand-in follows it as its target."""
-        start, samples = shared_length(example) + 1, []
-        for side, (ids, _) in enumerate(example):
+        pair = [tokens for (tokens,) in sides]
+        start, samples = shared_length(pair) + 1, []
+        for is_rejected, (ids, _) in zip((False, True), pair, strict=True):
             rest = np.append(ids[start:], 0)
-            samples.append(Sample(ids[:start], rest, np.arange(len(rest)) == len(rest) - 1, group, is_bound=side == 1))
+            is_last = np.arange(len(rest)) == len(rest) - 1
+            samples.append(Sample(ids[:start], rest, is_last, group, is_bound=is_rejected, is_rejected=is_rejected))
         return samples
 
 
@@ -84,14 +107,24 @@ class RewardTrainer(PairTrainer[RewardModelConfig]):
         require(
             self.config.model.random_init or origin.scores <= 1, f"{origin.path} has several labels, not one score."
         )
-        reader = RewardText(origin.path)
-        limit = min(reader.max_tokens, origin.config.max_positions)
-        self._read_examples(RewardFormat(reader, self.config.data), limit, pairs, eval_pairs)
+
+        def form(renderer: ChatRenderer) -> RewardFormat:
+            return RewardFormat(RewardText(origin.path, renderer), self.config.data, origin.config.max_positions)
+
+        self._read_examples(form, pairs, eval_pairs)
         self.reward_model = self._load_model("reward", RewardModel)
-        self._announce("Reward modelling", "pairs")
+        self._announce("Reward modelling")
 
     def rewards(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
         return scored_values(model, microbatch, hidden).squeeze(1)
+
+    def _example_lines(self, samples: list[Sample]) -> list[str]:
+        # The stand-in target is no part of the text.
+        texts = [
+            replace(each, completion_ids=each.completion_ids[:-1], loss_mask=each.loss_mask[:-1]) for each in samples
+        ]
+        heading = "The first pair. Each side is scored at its last token:"
+        return [heading, *example_lines(self.loader.tokenizer, texts, ("chosen", "rejected"))]
 
 
 class DPOTrainer(PairTrainer[DPOConfig]):
@@ -104,10 +137,10 @@ class DPOTrainer(PairTrainer[DPOConfig]):
         loader = self.loader
         reference = loader.companion("reference.path", self.config.reference.path)
         limit = min(origin.config.max_positions for origin in (loader.origin, reference))
-        self._read_examples(PairFormat(loader.tokenizer, self.config.data), limit, pairs, eval_pairs)
+        self._read_examples(lambda renderer: PairFormat(renderer, self.config.data, limit), pairs, eval_pairs)
         self.actor = self._load_model("actor", Actor)
         self.reference, self._reference_print = loader.reference(self.actor, reference), loader.fingerprint(reference)
-        self._announce("DPO", "pairs")
+        self._announce("DPO")
 
     def prepare(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
         store_series(samples, "ref_logprobs", forward_scores(self.reference, microbatches)[:, 0])
@@ -116,6 +149,9 @@ class DPOTrainer(PairTrainer[DPOConfig]):
         logprobs = model.token_logprobs(scored_rows(model, microbatch, hidden), microbatch.targets)
         ratios = self.config.algorithm.beta * (logprobs - microbatch.series("ref_logprobs"))
         return microbatch.grid()(ratios).sum(1) if microbatch.samples else ratios
+
+    def _sample_title(self, sample: Sample) -> str:
+        return "rejected" if sample.is_rejected else "chosen"
 
     def job_state(self) -> dict[str, Any]:
         return super().job_state() | {"reference": self._reference_print}

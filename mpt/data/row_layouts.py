@@ -1,0 +1,72 @@
+"""Reads the chats that ShareGPT and Alpaca files spread over their own columns."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from mpt.data.chat.messages import parsed_json, with_roles
+from mpt.data.table import Table
+from mpt.data.tokenizer import Chat
+from mpt.errors import UsageError
+
+Row = Mapping[str, Any]
+_SHAREGPT_COLUMNS = ("conversations", "conversation")
+_ANSWER_COLUMNS = ("output", "response")
+CHAT_COLUMNS = ("prompt", "messages", "text", "completion", "chosen", "rejected", *_SHAREGPT_COLUMNS)
+
+
+@contextlib.contextmanager
+def naming_row(table: Table, row: int) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{table.where(row)}: {error}") from error.__cause__
+
+
+def has_layout(columns: Collection[str]) -> bool:
+    return any(name in columns for name in (*_SHAREGPT_COLUMNS, "instruction"))
+
+
+def chat_in_layout(row: Row) -> tuple[Chat, set[str]] | None:
+    """The row's chat and the columns that it came from, or None if the row has neither layout."""
+    if column := next((name for name in _SHAREGPT_COLUMNS if row.get(name) is not None), None):
+        chat, used = message_list(row[column], column), {column}
+    elif row.get("instruction") is not None:
+        chat, used = _alpaca_chat(row)
+    else:
+        return None
+    has_system = any(isinstance(message, Mapping) and message.get("role") == "system" for message in chat)
+    if row.get("system") and not has_system:
+        return [{"role": "system", "content": row["system"]}, *chat], used | {"system"}
+    return chat, used
+
+
+def message_list(value: Any, column: str) -> Chat:
+    """The value of a column that can only hold messages, so that text there must be their JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = parsed_json(value, f"the {column} column")
+    if not isinstance(value, list):
+        raise UsageError(f"{column} must be a list of messages, not {value!r:.60}.")
+    return list(map(with_roles, value))
+
+
+def _alpaca_chat(row: Row) -> tuple[Chat, set[str]]:
+    history = parsed_json(row.get("history") or [], "the history column")
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise UsageError(f"history must be a list of [question, answer] pairs, not {history!r:.60}.")
+    chat: Chat = []
+    for question, answer in history:
+        chat += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+    # Dolly's rows call the input a context.
+    extra = "input" if "input" in row else "context"
+    texts = [row[name] for name in ("instruction", extra) if row.get(name) not in (None, "")]
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError(f"instruction and {extra} must be text, not {texts!r:.60}.")
+    chat.append({"role": "user", "content": "\n\n".join(texts)})
+
+    used = {"instruction", extra, "history"}
+    if column := next((name for name in _ANSWER_COLUMNS if row.get(name) is not None), None):
+        chat.append({"role": "assistant", "content": row[column]})
+        used.add(column)
+    return chat, used

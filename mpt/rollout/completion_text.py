@@ -1,0 +1,36 @@
+"""A completion as text: exactly what the policy wrote, kept apart from what an episode appended."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpt.data.chat.messages import opens_turn
+from mpt.data.sample import Sample
+from mpt.data.tokenizer import Chat, Tokenizer
+
+
+def written_text(tokenizer: Tokenizer, ids: Sequence[int], is_new_message: bool) -> str:
+    """Only end tokens are hidden. Some tokenizers drop a text's opening space, which is right only for a message."""
+    shown = [token for token in ids if token not in tokenizer.end_ids]
+    return tokenizer.ids_to_text(shown) if is_new_message else tokenizer.continued_text(shown)
+
+
+def turns_of(tokenizer: Tokenizer, prompt: str | Chat, sample: Sample) -> Chat | None:
+    """Sampled text as assistant messages, and appended text as tool messages. None if all was sampled."""
+    if sample.loss_mask.all():
+        return None
+    ids, given = sample.completion_ids.tolist(), {start: messages for start, _, messages in sample.appended}
+    edges = {0, len(ids), *(np.flatnonzero(np.diff(sample.loss_mask)) + 1).tolist()}
+    edges.update(edge for start, stop, _ in sample.appended for edge in (start, stop))
+    turns: Chat = []
+    is_new_message = opens_turn(prompt)
+    for start, stop in itertools.pairwise(sorted(edges)):
+        if start in given:
+            turns += given[start]
+        else:
+            text = written_text(tokenizer, ids[start:stop], is_new_message)
+            turns.append({"role": "assistant" if sample.loss_mask[start] else "tool", "content": text})
+        is_new_message = start in given
+    # Many reward functions read the first message as the answer, so that one is never appended text.
+    return turns if sample.loss_mask[0] else [{"role": "assistant", "content": ""}, *turns]
