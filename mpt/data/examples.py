@@ -106,12 +106,18 @@ class ExampleSet:
         encoded_texts = iter(self.form.tokenizer.encode_with_cuts([each.text for each in texts], cuts))
         encoded_transcripts = iter(self.form.renderer.encode_transcripts(transcripts, self.form.limit))
         for example in examples:
-            yield [
+            encoded = [
                 [self._plain_tokens(*next(encoded_texts))]
                 if isinstance(side, PlainText)
                 else [tokens for _ in side for tokens in next(encoded_transcripts)]
                 for side in example.sides
             ]
+            if list(map(len, encoded)) == [1, 1] and not isinstance(example.sides[0], PlainText):
+                # What a pair shares is never scored. Checkpoints of 0.1.0 have fingerprints with it marked as trained.
+                pair = [tokens for (tokens,) in encoded]
+                for tokens in pair:
+                    tokens.trained[: shared_length(pair)] = True
+            yield encoded
 
     def _plain_tokens(self, bare: list[int], cuts: list[int]) -> Tokens:
         if not bare:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mpt.data.chat.messages import normalized_chat
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.hub_files import loading
 from mpt.data.long_text import clipped
@@ -47,14 +46,11 @@ class RewardText:
         ]
 
     def render(self, chat: Chat) -> Rendered:
-        """`chat` ends with the answer. A message of the assistant's right before it is the answer's start."""
-        *history, answer = normalized_chat(chat, "the chat")
-        if history and history[-1]["role"] == "assistant" and "tool_calls" not in history[-1]:
-            start = history.pop()
-            answer = start | answer | {"content": start["content"] + answer["content"]}
+        """`chat` ends with the answer."""
+        chat = self.renderer.with_whole_answer(chat)
         if not self.renderer.has_template:
-            return Rendered("\n".join(map(_plain_text, [*history, answer])), False, set())
-        conversation = self.renderer.read([*history, answer], what="the chat")
+            return Rendered("\n".join(map(_plain_text, chat)), False, set())
+        conversation = self.renderer.read(chat, what="the chat")
         return Rendered(conversation.finished(), True, conversation.unused)
 
     def framed(self, ids: list[int]) -> list[int]:

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from mpt.data.chat.coverage import CALL_TEXT, REASONING, Part, coverage_of
-from mpt.data.chat.probes import ANSWER, CALL, VALUE
+from mpt.data.chat.messages import Message
+from mpt.data.chat.probes import ANSWER, CALL, VALUE, tool_call
 from mpt.data.chat.template import Arguments, ChatTemplate, TemplateRefusal
 from mpt.data.chat.transcript import Transcript, render_transcripts
 from mpt.data.chat.turn import lost_part_error
@@ -81,7 +82,7 @@ class Conversation:
             text = self.template.render_prompt(chat, self.arguments).partition(ANSWER["content"])[2]
         except TemplateRefusal:
             # Some templates take a tool's result only after a call.
-            chat = [*history, CALL, *added]
+            chat = [*history, _call_answered_by(added), *added]
             after_value = self.template.render_prompt(chat, self.arguments).partition(VALUE)[2]
             end_token = self.template.call_end_token
             if not (end_token and end_token in after_value):
@@ -136,3 +137,10 @@ class Conversation:
         """What is missing from the first prompt that follows message `index`."""
         answers = (later for later in range(index + 1, len(chat)) if chat[later]["role"] == "assistant")
         return coverage_of(self.template, chat[: next(answers, len(chat))], self.arguments, as_prompt=True).lost
+
+
+def _call_answered_by(added: Chat) -> Message:
+    """Templates take the tool's name from the call, so the stand-in has that of the result."""
+    call = tool_call(VALUE)
+    call["function"]["name"] = added[0].get("name", "tool")
+    return CALL | {"tool_calls": [call]}

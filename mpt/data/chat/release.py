@@ -6,6 +6,7 @@ from mpt.data.chat.conversation import Conversation
 from mpt.data.chat.renderer import ChatRenderer, Row
 from mpt.data.chat.transcript import Transcript
 from mpt.data.table import Table
+from mpt.data.tokenizer import Chat
 from mpt.errors import require
 
 
@@ -33,6 +34,10 @@ class ReleaseRenderer(ChatRenderer):
         require(all(isinstance(each, dict) and "role" in each for each in messages), "a message has no role.")
         chat = [{name: value for name, value in message.items() if value is not None} for message in messages]
         return ReleaseConversation(chat, self._template_for(arguments), arguments)
+
+    def with_whole_answer(self, messages: Chat) -> Chat:
+        *history, answer = super().with_whole_answer(messages)
+        return [*messages[: len(history)], {"role": "assistant", "content": answer["content"]}]
 
     def without_padding(self, table: Table, *columns: str) -> Table:
         return table

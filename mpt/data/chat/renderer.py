@@ -65,6 +65,14 @@ class ChatRenderer:
         except RecursionError:
             raise UsageError(f"{what} is nested too deeply.") from None
 
+    def with_whole_answer(self, messages: Chat) -> Chat:
+        """The chat, normalized. If the last message continues one that the assistant had started, they are joined."""
+        *history, answer = normalized_chat(messages, "the chat")
+        if history and history[-1]["role"] == "assistant" and "tool_calls" not in history[-1]:
+            start = history.pop()
+            answer = start | answer | {"content": start["content"] + answer["content"]}
+        return [*history, answer]
+
     def encode(self, texts: list[str], *, continues: bool = False) -> list[list[int]]:
         """The ids of a conversation's texts. `continues` says that other tokens come before them."""
         return encode_escaped(self.tokenizer, texts, continues=continues)
