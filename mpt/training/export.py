@@ -32,12 +32,15 @@ def write_export(
     """Writes a new folder, and returns a sentence on its type. `role` and `base` are `SavedModel`'s."""
     saved = SavedModel(source, role, base)
     origin, chosen = saved.origin, choose_dtype(saved, dtype)
-    shutil.copytree(source / "tokenizer", folder)
-    pad_id = _prepare_padding(folder, origin.config.eos_ids) if saved.scores else None
+    # Saved anew, since a checkpoint of mpt 0.1 holds files that transformers 4 cannot read.
+    tokenizer = Tokenizer.load(source / "tokenizer")
+    pad_id = _prepare_padding(tokenizer, origin.config.eos_ids) if saved.scores else None
     export_model(saved.weights, origin, chosen.dtype, folder, pad_id)
+    tokenizer.save(folder)
     if saved.base and saved.base.adapter:
         adapted = str(saved.base_path)
         export_adapter(saved.weights.trained, saved.base.adapter, origin, adapted, folder / ADAPTER_FOLDER)
+        tokenizer.save(folder / ADAPTER_FOLDER)
     return chosen.report
 
 
@@ -54,13 +57,12 @@ def publish_export(target: Path, write: Callable[[Path], list[str]]) -> list[str
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _prepare_padding(folder: Path, eos_ids: tuple[int, ...]) -> int:
+def _prepare_padding(tokenizer: Tokenizer, eos_ids: tuple[int, ...]) -> int:
     """transformers scores the last token that is not the pad id, so a classifier needs one that ends no text."""
-    tokenizer = Tokenizer.load(str(folder))
     hf = tokenizer.hf
-    if hf.pad_token_id in (None, hf.eos_token_id, *eos_ids):
+    # A token that the chat template writes may end a chat without being an EOS.
+    if hf.pad_token_id in (None, hf.eos_token_id, *eos_ids) or hf.pad_token in str(hf.chat_template):
         hf.add_special_tokens({"pad_token": NEW_PAD_TOKEN})
     # transformers counts GPT-2's positions from a row's first cell, padded or not.
     hf.padding_side = hf.init_kwargs["padding_side"] = "right"
-    tokenizer.save(folder)
     return int(hf.pad_token_id)

@@ -88,15 +88,22 @@ def logits(model, ids):
 def save_torch_dist(model, folder, metadata=None, **common):
     """As Megatron-LM saves, with something that stands for its optimizer state. `common` is saved beside them."""
     from megatron.core import dist_checkpointing
-    from megatron.core.dist_checkpointing.strategies import filesystem_async
 
     moment = dist_checkpointing.ShardedTensor.from_rank_offsets("optimizer.state.exp_avg.decoder.x", torch.ones(3))
     state = {"model": model.sharded_state_dict(metadata=metadata), "optimizer": moment, "iteration": 7, **common}
     folder.mkdir(parents=True)
+    with _inline_writers():
+        dist_checkpointing.save(state, str(folder))
+
+
+def _inline_writers():
+    try:
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
+    except ImportError:  # From 0.21 on, torch writes the files.
+        return contextlib.nullcontext()
     # Its writers run in this process: it would wait forever for a forked one that failed, as they do without psutil.
     inline = mock.Mock(Queue=queue.Queue, JoinableQueue=queue.Queue)
     inline.Process = lambda target, kwargs: mock.Mock(start=lambda: target(**kwargs))
     # The queue's function lost its underscore in a later release.
     patches = {"_get_write_results_queue": queue.Queue, "get_write_results_queue": queue.Queue, "_process_memory": int}
-    with mock.patch.multiple(filesystem_async, create=True, mp=mock.Mock(get_context=lambda _: inline), **patches):
-        dist_checkpointing.save(state, str(folder))
+    return mock.patch.multiple(filesystem_async, create=True, mp=mock.Mock(get_context=lambda _: inline), **patches)

@@ -14,6 +14,7 @@ from mpt.parallel.layout import Layout
 from tests.interop import extensions
 from tests.interop import library_checks as checks
 from tests.ranks import run_ranks
+from tests.supervised.runs import make_trainer
 
 CPU = torch.device("cpu")
 
@@ -73,6 +74,14 @@ def test_an_optimizer_that_departs_from_adamw_is_refused_at_the_start(fault, mon
     monkeypatch.setattr(apex_adam, "_import_fused_adam", lambda: Faulty)
     with pytest.raises(UsageError, match="does not make AdamW's update"):
         check_apex(CPU)
+
+
+def test_a_run_says_that_apex_has_never_run_on_a_gpu(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(apex_adam, "_is_gpu", lambda _: True)
+    monkeypatch.setattr(apex_adam, "_import_fused_adam", lambda: TorchAsFusedAdam)
+    for name, is_warned in (("torch", False), ("apex", True)):
+        make_trainer("sft", checks.sft_settings(tmp_path) | {"optim.implementation": name})
+        assert ("optim.implementation=apex has never run on a GPU" in capsys.readouterr().out) == is_warned
 
 
 @pytest.mark.parametrize("error", [ModuleNotFoundError, OSError, RuntimeError])

@@ -14,7 +14,9 @@ from mpt.errors import UsageError
 from mpt.training.checkpoint import Checkpoint
 from mpt.training.export import export_checkpoint
 from mpt.training.ownership import RECEIPT
+from tests import tiny
 from tests.interop.test_megatron import export, read_tensors
+from tests.supervised.runs import CHAT_PAIRS, make_trainer, write_rows
 from tests.tiny import ppo_config, ppo_settings
 
 
@@ -44,6 +46,23 @@ def test_the_command_writes_the_trained_model(run, checkpoint, tmp_path):
 def test_the_critic_is_a_classifier(checkpoint, tmp_path):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(export(checkpoint, tmp_path, role="critic"))
     assert torch.equal(model.score.weight, Checkpoint(checkpoint).tensors("critic.weight").whole("score.weight"))
+
+
+def test_a_classifier_pads_with_a_token_that_no_chat_ends_in(tmp_path):
+    vocab = [*tiny.VOCAB[:-1], "<turn>"]
+    tiny.save_model(tmp_path / "model", labels=1)
+    tokenizer = tiny.make_tokenizer(vocab)
+    tokenizer.add_special_tokens({"pad_token": "<turn>"})
+    tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("<eos>", "<turn>")
+    tokenizer.save_pretrained(tmp_path / "model")
+    settings = {"model.path": str(tmp_path / "model"), "data.train": write_rows(tmp_path / "pairs.jsonl", CHAT_PAIRS)}
+    make_trainer("reward", settings | {"train.precision": "fp32"}).save_checkpoint(tmp_path / "checkpoint")
+    folder = export(tmp_path / "checkpoint", tmp_path / "out")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    batch = transformers.AutoTokenizer.from_pretrained(folder)(["ab<turn>", "abcd"], padding=True, return_tensors="pt")
+    original = tiny.make_model(labels=1)
+    expected = original.score(original.model(batch.input_ids[:1, :3]).last_hidden_state[:, -1])
+    torch.testing.assert_close(model(**batch).logits[:1], expected)
 
 
 def test_a_checkpoint_survives_the_way_through_megatron(run, checkpoint, tmp_path):
@@ -96,7 +115,7 @@ def test_an_export_that_lists_only_names_loses_nothing(checkpoint, tmp_path):
 
 def test_other_folders_are_refused(run, checkpoint):
     before = contents(run)
-    for target in (run / "prompts.jsonl", run / "reference", checkpoint / "actor"):
+    for target in (run / "prompts.jsonl", run / "reference", run / "output" / "hf", checkpoint / "actor"):
         with pytest.raises(UsageError, match=f"output={target} (holds .* did not write|is a file)"):
             export(checkpoint, target, role="critic")
     assert contents(run) == before

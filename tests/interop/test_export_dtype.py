@@ -81,6 +81,28 @@ def test_the_report_agrees_with_the_files(family, keys, default, tmp_path, capsy
         assert reported(capsys) == percent_kept(tmp_path / "start", exact, rounded)
 
 
+@pytest.mark.parametrize("is_random", [False, True])
+def test_a_run_takes_the_key_on_resume_and_reports(is_random, tmp_path, capsys):
+    train(tmp_path, model__random_init=is_random)
+    percent = re.search(r"fp32, which keeps all of the update. bf16 would keep (\d+)%", capsys.readouterr().out)[1]
+    assert int(percent) < 50
+    train(tmp_path, model__random_init=is_random, checkpoint__export_dtype="bf16")
+    assert f"Warning: The export is in bf16, which keeps {percent}% of" in capsys.readouterr().out
+    assert flat(tmp_path / "run" / "hf").dtype == torch.bfloat16
+
+
+def test_a_start_from_the_hub_is_read_from_its_cache(small_update, tmp_path, monkeypatch):
+    folder, checkpoint = small_update
+    repository = tmp_path / "models--someone--model"
+    shutil.copytree(folder / "start", repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    expected = export_dtype.choose_dtype(SavedModel(checkpoint), "auto")
+    monkeypatch.setattr(SavedModel, "start_path", "someone/model")
+    assert export_dtype.choose_dtype(SavedModel(checkpoint), "auto") == expected
+
+
 def test_a_sample_of_rows_gives_nearly_the_same_share(tmp_path, monkeypatch):
     saved = SavedModel(train(tmp_path, "gpt2", optim__lr=1e-3))
     whole = export_dtype.kept_share(saved, torch.bfloat16)

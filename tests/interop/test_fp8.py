@@ -1,6 +1,8 @@
 """FP8 linears, through transformer-engine's real Python code."""
 
+import contextlib
 import copy
+import io
 import sys
 from unittest import mock
 
@@ -19,6 +21,7 @@ from tests.interop import extensions
 from tests.interop import library_checks as checks
 from tests.interop.library_checks import MODEL, Drawn, gradients
 from tests.ranks import run_ranks
+from tests.supervised.runs import make_trainer
 
 CPU = torch.device("cpu")
 
@@ -47,6 +50,18 @@ def _compare_in_one_process(engine, settings):
 
 def test_fp8_gives_the_plain_gradients_up_to_its_rounding(engine, tmp_path):
     run_ranks(1, _compare_in_one_process, engine, checks.sft_settings(tmp_path))
+
+
+def _start_a_run(engine, settings):
+    extensions.load_engine(engine)
+    with contextlib.redirect_stdout(io.StringIO()) as console:
+        make_trainer("sft", settings | {"train.fp8": True}, layout=Layout())
+    return console.getvalue()
+
+
+def test_a_run_says_that_fp8_has_never_run_on_a_gpu(engine, tmp_path):
+    (console,) = run_ranks(1, _start_a_run, engine, checks.sft_settings(tmp_path))
+    assert "Warning: train.fp8=true has never run on a GPU" in console
 
 
 def _compare_on_ranks(engine, settings):
