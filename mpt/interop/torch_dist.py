@@ -19,6 +19,7 @@ METADATA_FILE = ".metadata"
 COMMON_FILE = "common.pt"
 COMMON_KEY = "common_state/shard_0_1"
 """megatron-core 0.19 keeps the arguments under this key among the tensors, and no longer in `COMMON_FILE`."""
+MAX_COMMON_MIB = 256
 TRACKER_FILE = "latest_checkpointed_iteration.txt"
 # Leaves out optimizer state. Some savers keep the halves of a gated MLP apart, as _w and _v.
 MODEL_KEY = re.compile(r"(?:module\.|model\.)*((?:embedding|decoder|output_layer|mtp)\..*?)(_w|_v)?")
@@ -77,7 +78,11 @@ class _ArgumentsUnpickler(pickle.Unpickler):
 def _parse_arguments(file: BinaryIO) -> dict[str, Any]:
     """From the state that `torch.save` wrote to `file`, alone or in a list. Empty if it has none."""
     with zipfile.ZipFile(file) as archive:
-        content = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+        entry = next(each for each in archive.infolist() if each.filename.endswith("/data.pkl"))
+        if entry.file_size > MAX_COMMON_MIB << 20:
+            raise ValueError(f"its arguments unpack to over the limit of {MAX_COMMON_MIB} MiB")
+        with archive.open(entry) as pickled:
+            content = pickled.read(entry.file_size)
     state = _ArgumentsUnpickler(io.BytesIO(content)).load()
     if isinstance(state, list):
         (state,) = state

@@ -95,9 +95,11 @@ def _read_pretrained(source: Path, config: ExportConfig) -> Model:
     origin = Pretrained(source)
     require(config.format != "hf", f"source={source} is in Hugging Face format already. Set format=megatron.")
     check_expressible(origin)
+    tokenizer = Tokenizer.load(source)
+    origin = origin.fitted_to(tokenizer)
     shapes = whole_shapes(origin.config, origin.scores)
     weights = MergedWeights(shapes, StoredShards(()), origin.weights(origin.scores), None)
-    return Model(weights, origin, DTYPES.get(config.dtype, origin.dtype), Tokenizer.load(source))
+    return Model(weights, origin, DTYPES.get(config.dtype, origin.dtype), tokenizer)
 
 
 def _read_megatron(source: Path, config: ExportConfig) -> Model:

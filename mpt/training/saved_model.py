@@ -55,12 +55,9 @@ class SavedModel:
         if self._settings.get("model.random_init") and self.start_path == self._settings["model.path"]:
             require(self.checkpoint.state.get("device") == "cpu", "the run's random start cannot be drawn again.")
             return RandomWeights(self._settings["train.seed"], self.origin.config.init_std), shapes
-        start = Pretrained(_local_folder(str(self.start_path)))
-        found = whole_shapes(start.config, self.scores)
-        # An embedding that grew is left out. Any other difference means that the path now holds another model.
-        same = {name: shape for name, shape in shapes.items() if found.get(name) == shape}
-        require(shapes.keys() - same.keys() <= {"embedding.weight", "head.weight"}, f"{start.path} has changed.")
-        return start.weights(self.scores, new_score=self.scores > 0), same
+        start = Pretrained(_local_folder(str(self.start_path))).with_vocabulary(self.origin.config.vocab_size)
+        require(whole_shapes(start.config, self.scores) == self.weights.shapes, f"{start.path} has changed.")
+        return start.weights(self.scores, new_score=self.scores > 0), shapes
 
 
 def _local_folder(path: str) -> Path:

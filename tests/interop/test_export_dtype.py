@@ -16,10 +16,10 @@ from tests.interop.test_megatron import export, read_tensors
 from tests.supervised.runs import COMPLETIONS, make_trainer, write_rows
 
 
-def train(folder, family="llama", **keys):
+def train(folder, family="llama", vocab=tiny.VOCAB, **keys):
     """Three SFT steps in bf16 from a bf16 model. Returns the checkpoint."""
     tiny.make_model(family).bfloat16().save_pretrained(folder / "start")
-    tiny.make_tokenizer().save_pretrained(folder / "start")
+    tiny.make_tokenizer(vocab).save_pretrained(folder / "start")
     settings = {
         "output": str(folder / "run"),
         "model.path": str(folder / "start"),
@@ -101,6 +101,17 @@ def test_a_start_from_the_hub_is_read_from_its_cache(small_update, tmp_path, mon
     expected = export_dtype.choose_dtype(SavedModel(checkpoint), "auto")
     monkeypatch.setattr(SavedModel, "start_path", "someone/model")
     assert export_dtype.choose_dtype(SavedModel(checkpoint), "auto") == expected
+
+
+def test_added_tokens_are_exported_and_their_start_is_no_update(tmp_path, capsys):
+    checkpoint = train(tmp_path, vocab=[*tiny.VOCAB, "<tool>"], optim__lr=1e-6)
+    assert reported(capsys) < 10
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "hf").lm_head.out_features == 102
+    for name, source in (("trained", checkpoint), ("untrained", tmp_path / "start")):
+        megatron = export(source, tmp_path / name, format="megatron")
+        table = read_tensors(export(megatron, tmp_path / "back"))["model.embed_tokens.weight"].float()
+        assert len(table) == 102
+        torch.testing.assert_close(table[101], table[:101].mean(0), rtol=0.01, atol=1e-4)
 
 
 def test_a_sample_of_rows_gives_nearly_the_same_share(tmp_path, monkeypatch):

@@ -200,6 +200,17 @@ def test_arguments_that_change_the_weights_meaning_are_refused(arguments, copied
     assert_refused(copied, saved, "trained with --rotary-")
 
 
+def test_a_folder_without_arguments_gets_a_warning(saved, tmp_path, capsys):
+    export(saved[0] / "run", tmp_path / "out", architecture=saved[0] / "hf")
+    assert "records no training arguments" in capsys.readouterr().out
+
+
+def test_arguments_past_the_limit_are_not_unpacked(copied, saved, monkeypatch):
+    monkeypatch.setattr("mpt.interop.torch_dist.MAX_COMMON_MIB", 1)
+    torch.save({"args": argparse.Namespace(note="x" * (1 << 20))}, copied / "common.pt")
+    assert_refused(copied, saved, "over the limit of 1 MiB")
+
+
 def test_code_in_the_metadata_does_not_run(copied, saved, tmp_path):
     edit_metadata(copied, lambda metadata, _: setattr(metadata, "planner_data", Planted(tmp_path / "ran")))
     assert_refused(copied, saved, "mkdir.*runs no pickled code")
