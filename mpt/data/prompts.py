@@ -57,6 +57,7 @@ class PromptSet:
         self._limit = min(max_tokens, config.max_prompt_tokens or max_tokens)
         self._contents: list[str | Chat] = []
         self._columns: dict[str, list[Any]] = {}
+        self._prompt_columns = set(TEMPLATE_COLUMNS)
         self._template_rows: dict[int, dict[str, Any]] = {}
         # All ids lie in one array: a million small ones would cost more than their tokens.
         self._tokens, self._offsets = array("i"), array("q", [0])
@@ -81,8 +82,9 @@ class PromptSet:
         return np.diff(self._offsets)
 
     @property
-    def column_names(self) -> list[str]:
-        return list(self._columns)
+    def other_columns(self) -> list[str]:
+        """Those that have no part in any prompt."""
+        return [name for name in self._columns if name not in self._prompt_columns]
 
     def indices(self, start: int, count: int, seed: int, shuffle: bool) -> list[int]:
         """Rows at positions `start` to `start + count` of the endless stream of epochs."""
@@ -119,7 +121,8 @@ class PromptSet:
         columns = dict(table.columns)
         name = next((name for name in ("prompt", "text") if name in columns), None)
         # The columns of a whole chat stay, so that a reward function can see the answer that is left out.
-        contents = columns.pop(name) if name else _questions_of_chats(table)
+        contents, sources = (columns.pop(name), set()) if name else _questions_of_chats(table)
+        self._prompt_columns |= sources
         if self._as_chat:
             contents = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in contents]
         return [list(map(with_roles, each)) if isinstance(each, list) else each for each in contents], columns
@@ -179,24 +182,25 @@ def _template_row(table: Table, row: int) -> dict[str, Any]:
     return {name: table.columns[name][row] for name in TEMPLATE_COLUMNS if name in table.columns}
 
 
-def _questions_of_chats(table: Table) -> list[Chat]:
-    """Each row's chat, without a last message from the assistant."""
+def _questions_of_chats(table: Table) -> tuple[list[Chat], set[str]]:
+    """Each row's chat without a last message from the assistant, and the columns that the chats came from."""
     if "messages" not in table.columns and not has_layout(table.columns):
         raise UsageError(
             f"{table.name} has no prompt, text or messages column. Its columns: {list(table.columns)}. "
             "Choose one with data.columns.prompt=NAME."
         )
-    questions = []
+    questions, sources = [], set[str]()
     for row in range(len(table)):
         cells = {name: values[row] for name, values in table.columns.items()}
         with naming_row(table, row):
             if cells.get("messages") is not None:
-                chat = message_list(cells["messages"], "messages")
+                chat, used = message_list(cells["messages"], "messages"), {"messages"}
             else:
-                chat, _ = chat_in_layout(cells) or ([], set())
+                chat, used = chat_in_layout(cells) or ([], set())
+        sources |= used
         is_answered = chat and isinstance(chat[-1], Mapping) and chat[-1].get("role") == "assistant"
         questions.append(chat[:-1] if is_answered else chat)
-    return questions
+    return questions, sources
 
 
 def _stable_form(value: Any) -> Any:

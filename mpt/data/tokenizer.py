@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mpt.data.tokenizer_files import load_tokenizer, save_tokenizer
@@ -67,13 +67,9 @@ class Tokenizer:
         """Keeps special tokens."""
         return self._decode(ids, skip_special_tokens=False)
 
-    def continuation_ids(self, text: str, **options: Any) -> list[int]:
+    def continuation_ids(self, text: str) -> list[int]:
         """For text that follows other tokens. SentencePiece would put a space before it, as before a new text."""
-        if self._adds_space:
-            lead, ids = self.hf(["\n", f"\n{text}"], verbose=False, **_IDS_ONLY, **options)["input_ids"]
-            if self.ids_to_text(lead).endswith("\n") and ids[: len(lead)] == lead:
-                return ids[len(lead) :]
-        return self.hf(text, verbose=False, **_IDS_ONLY, **options)["input_ids"]
+        return self._continuation(text, self.text_to_ids)
 
     def continued_text(self, ids: Sequence[int]) -> str:
         """For tokens that follow others. It keeps special tokens, and the space that the first token opens with."""
@@ -83,7 +79,8 @@ class Tokenizer:
     def spell(self, token: str) -> list[int]:
         """Ordinary tokens that read like this added token."""
         if token not in self._spellings:
-            ids = self.continuation_ids(token, split_special_tokens=True)
+            ids = self._continuation(token, self._ordinary_ids)
+            # A Unigram model has its special tokens in its own vocabulary.
             if self.added_tokens.get(token) in ids:
                 ids = [each for character in token for each in self.continuation_ids(character)]
             self._spellings[token] = ids
@@ -128,6 +125,23 @@ class Tokenizer:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         save_tokenizer(self.hf, folder)
+
+    def _continuation(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        if self._adds_space:
+            lead, ids = encode("\n"), encode(f"\n{text}")
+            if self.ids_to_text(lead).endswith("\n") and ids[: len(lead)] == lead:
+                return ids[len(lead) :]
+        return encode(text)
+
+    def _ordinary_ids(self, text: str) -> list[int]:
+        """Matches no added token."""
+        if not self.hf.is_fast:
+            return self.hf.encode(text, add_special_tokens=False, split_special_tokens=True)
+        # In a fast tokenizer that option is a switch, which would also act on other threads' texts.
+        backend = self.hf.backend_tokenizer
+        text = backend.normalizer.normalize_str(text) if backend.normalizer else text
+        words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)] if backend.pre_tokenizer else [text]
+        return [token.id for word in words for token in backend.model.tokenize(word)]
 
     @functools.cached_property
     def _lead(self) -> tuple[list[int], str]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mpt.data.chat.messages import normalized_chat, opens_turn
+from mpt.data.chat.messages import Message, normalized_chat, opens_turn
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.long_text import clipped
 from mpt.data.prompts import Prompt
@@ -142,9 +143,15 @@ class Episode:
         start = len(progress.tokens)
         self.append(conversation.after_turn(len(history), closed_with))
         if len(progress.tokens) > start:
-            progress.appended.append((start, len(progress.tokens), added))
+            progress.appended.append((start, len(progress.tokens), list(map(_as_appended, added))))
 
     def _chats(self) -> ChatRenderer:
         if self._renderer is None:
             raise UsageError("An episode needs a tokenizer.")
         return self._renderer
+
+
+def _as_appended(message: Message) -> Message:
+    """As rewards and checkpoints get it: plain JSON, and never in the assistant's name, which is the policy's alone."""
+    role = "tool" if message["role"] == "assistant" else message["role"]
+    return json.loads(json.dumps(message | {"role": role}, default=str))

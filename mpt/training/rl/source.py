@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpt.algorithms.rounding import are_equal
-from mpt.data.chat.renderer import TEMPLATE_COLUMNS, ChatRenderer
+from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.config import keyed_sets
 from mpt.data.prompts import PromptSet
 from mpt.data.readers import read_tables
@@ -73,7 +73,7 @@ class SampleSource:
         self.tokenizer.end_ids.update(loader.origin.config.eos_ids)
         for key, prompts in self.data.sets.items():
             self.data.say_what_is_left_out(key, "prompts", prompts.dropped, prompts.cut, prompts.unused)
-        if names := [name for name in self.prompts.column_names if name not in (*TEMPLATE_COLUMNS, "messages")]:
+        if names := self.prompts.other_columns:
             console.say(f"data.train: columns for reward functions, unused by the prompt: {names!s:.300}")
         sets = self._evaluation_sets
         require(
