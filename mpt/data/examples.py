@@ -23,7 +23,7 @@ BATCH_ROWS = 1024
 
 class ExampleSet:
     def __init__(self, tables: Iterable[Table], form: ExampleFormat, seed: int | None) -> None:
-        """Without a seed, the rows keep their order."""
+        """The tables have had `data.columns` applied. Without a seed, the rows keep their order."""
         self.form, self.seed = form, seed
         self.dropped = self.cut = 0
         self.unused: Counter[str] = Counter()
@@ -35,7 +35,7 @@ class ExampleSet:
         for table in tables:
             names[table.name] = None
             if len(table):
-                self._add(form.renderer.without_padding(table.renamed(form.config.columns), *CHAT_COLUMNS))
+                self._add(form.renderer.without_padding(table, *CHAT_COLUMNS))
         cause = f"all {self.dropped} are over {form.limit} tokens" if self.dropped else "there are no rows"
         require(len(self), f"No examples in {', '.join(names)}: {cause}.")
 

@@ -20,7 +20,7 @@ from mpt.data.order import rows_at
 from mpt.data.prompt_encoder import PromptEncoder, RenderedPrompt
 from mpt.data.readers import read_tables
 from mpt.data.row_layouts import CHAT_COLUMNS, chat_in_layout, has_layout, message_list, naming_row
-from mpt.data.table import Table
+from mpt.data.table import Renames, Table
 from mpt.data.tokenizer import Chat, Tokenizer
 from mpt.errors import UsageError, require
 
@@ -46,6 +46,7 @@ class PromptSet:
         max_tokens: int,
         renderer: ChatRenderer | None = None,
     ) -> None:
+        """The tables have had `data.columns` applied."""
         if max_tokens < 1:
             raise UsageError("The model's context leaves no room for a prompt. Lower rollout.max_new_tokens.")
         self._as_chat = config.as_chat
@@ -63,7 +64,7 @@ class PromptSet:
         self._tokens, self._offsets = array("i"), array("q", [0])
         encoder = PromptEncoder(tokenizer, config, renderer)
         for table in filter(len, tables):
-            self._add(table.renamed(config.columns), encoder)
+            self._add(table, encoder)
         if not self._contents:
             cause = f"all {self.dropped} are over {self._limit} tokens" if self.dropped else "there are no rows"
             raise UsageError(f"No prompts in {', '.join(table.name for table in tables)}: {cause}.")
@@ -170,12 +171,25 @@ class PromptSet:
 
 def load_prompts(source: Any, tokenizer: Tokenizer, config: DataConfig, max_tokens: int) -> PromptSet:
     """From a file, a glob, a hub id or a list of these. `max_tokens` is the room that the model's context leaves."""
-    return PromptSet(read_tables(source), tokenizer, config, max_tokens)
+    return _lone_set(read_tables(source), tokenizer, config, max_tokens)
 
 
 def make_prompts(rows: Iterable[Any], tokenizer: Tokenizer, config: DataConfig, max_tokens: int) -> PromptSet:
     """From Python data: strings, message lists or dict rows, or a `datasets.Dataset`."""
-    return PromptSet([Table.from_python("prompts", rows, "prompt")], tokenizer, config, max_tokens)
+    return _lone_set([Table.from_python("prompts", rows, "prompt")], tokenizer, config, max_tokens)
+
+
+def _lone_set(tables: list[Table], tokenizer: Tokenizer, config: DataConfig, max_tokens: int) -> PromptSet:
+    return PromptSet(renamed_tables({"": tables}, config.columns)[""], tokenizer, config, max_tokens)
+
+
+def renamed_tables(sets: Mapping[str, list[Table]], columns: Mapping[str, str]) -> dict[str, list[Table]]:
+    """Applies `data.columns` to the tables of each set. A name that no table has is refused."""
+    renames = Renames(columns)
+    renamed = {key: [renames.apply(table) for table in tables] for key, tables in sets.items()}
+    if any(len(table) for tables in sets.values() for table in tables):
+        renames.require_all_used()
+    return renamed
 
 
 def _template_row(table: Table, row: int) -> dict[str, Any]:

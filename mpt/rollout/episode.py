@@ -20,6 +20,7 @@ from mpt.errors import UsageError, require
 from mpt.generation.config import SamplingConfig
 from mpt.rollout.chunks import Piece
 from mpt.rollout.completion_text import written_text
+from mpt.rollout.private_copies import lazy_dict
 
 
 class BudgetSpent(BaseException):
@@ -90,7 +91,7 @@ class Episode:
 
     @functools.cached_property
     def columns(self) -> dict[str, Any]:
-        return copy.deepcopy(self._prompt.columns)
+        return lazy_dict(self._prompt.columns)
 
     @property
     def tokens_left(self) -> int:

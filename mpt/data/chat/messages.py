@@ -1,10 +1,10 @@
 """Checks messages and gives them one form, whichever file, client or library they came from."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from mpt.data.json_text import decode_json
 from mpt.data.tokenizer import Chat
 from mpt.errors import UsageError, require
 
@@ -75,8 +75,8 @@ def parsed_json(value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
+        return decode_json(value)
+    except ValueError as error:
         raise UsageError(f"{what} is not valid JSON ({error}): {value!r:.60}.") from None
 
 

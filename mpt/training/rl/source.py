@@ -9,7 +9,7 @@ from typing import Any
 from mpt.algorithms.rounding import are_equal
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.config import keyed_sets
-from mpt.data.prompts import PromptSet
+from mpt.data.prompts import PromptSet, renamed_tables
 from mpt.data.readers import read_tables
 from mpt.data.sample import Sample
 from mpt.data.table import Table
@@ -61,11 +61,10 @@ class SampleSource:
 
         def read(renderer: ChatRenderer) -> dict[str, PromptSet]:
             sets = {}
-            for key, read_tables_of_key in tables.items():
-                new_tokens = config.rollout.max_new_tokens if key == "data.train" else evaluation_tokens
-                sets[key] = PromptSet(
-                    read_tables_of_key(), self.tokenizer, config.data, positions - new_tokens, renderer
-                )
+            own_tables = {key: read_own() for key, read_own in tables.items()}
+            for key, own in renamed_tables(own_tables, config.data.columns).items():
+                room = positions - (config.rollout.max_new_tokens if key == "data.train" else evaluation_tokens)
+                sets[key] = PromptSet(own, self.tokenizer, config.data, room, renderer)
             return sets
 
         self.data = DataSets(loader, console, read)
@@ -89,9 +88,10 @@ class SampleSource:
         # An episode can supply columns that the data lacks.
         for scorer in (self.scorer, self.evaluator.reported):
             scorer.functions.episodes_add_columns = bool(config.rollout.function)
-        if not config.rollout.function:
-            self.scorer.functions.check(self.prompts[0])
-            self.evaluator.check_columns()
+        firsts = {key: prompts[0] for key, prompts in self.data.sets.items() if key != "data.train"}
+        notes = self.scorer.functions.check_sets(self.prompts[0], firsts)
+        for note in notes + self.evaluator.reported.functions.check_sets(None, firsts):
+            console.say(note)
 
     def connect(self, engine: RolloutEngine) -> None:
         self.collector = Collector(self.config.rollout, engine, self.data.renderer, self.layout, self.positions)

@@ -17,7 +17,7 @@ from mpt.data.examples import BATCH_ROWS, ExampleSet
 from mpt.data.packing import Extents
 from mpt.data.readers import stream_tables
 from mpt.data.sample import Sample
-from mpt.data.table import Table
+from mpt.data.table import Renames, Table
 from mpt.errors import require
 from mpt.models.gpt import GPTModel
 from mpt.models.roles import Role
@@ -127,7 +127,11 @@ class SupervisedTrainer(Trainer[Config]):
         def read(renderer: ChatRenderer) -> dict[str, BatchSource]:
             tables: dict[str, Iterable[Table]] = {key: stream_tables(each, BATCH_ROWS) for key, each in files.items()}
             tables |= {key: [Table.from_python("examples", each, "text")] for key, each in given.items()}
-            return {key: ExampleSet(each, form_of(renderer), self._seed_of(key)) for key, each in tables.items()}
+            renames, sets = Renames(data.columns), dict[str, BatchSource]()
+            for key, own in tables.items():
+                sets[key] = ExampleSet(map(renames.apply, own), form_of(renderer), self._seed_of(key))
+            renames.require_all_used()
+            return sets
 
         self.data = DataSets(self.loader, self.console, read)
         for key, examples in self.sets.items():
