@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,13 +37,13 @@ def is_log(path: Path) -> bool:
     """Whether mpt may append to it: it is missing, or empty, or has a row of a run."""
     if os.path.lexists(path) and not path.is_file():
         return False
-    lines = _lines(path)
-    return not lines or any(_step_of(line) is not None or _is_torn(line) for line in lines)
+    is_empty = not path.exists() or not path.stat().st_size
+    return is_empty or any(_step_of(line) is not None or _is_torn(line) for line in _lines(path))
 
 
 def drop_rows_after(log: Path, step: int) -> None:
     """Lines that are no rows of a run stay."""
-    lines = _lines(log)
+    lines = list(_lines(log))
     kept = [line for line in lines if not _is_torn(line) and ((own := _step_of(line)) is None or own <= step)]
     if kept and not kept[-1].endswith(b"\n"):
         kept[-1] += b"\n"
@@ -53,8 +53,10 @@ def drop_rows_after(log: Path, step: int) -> None:
         staging(real).replace(real)
 
 
-def _lines(log: Path) -> list[bytes]:
-    return log.read_bytes().splitlines(keepends=True) if log.exists() else []
+def _lines(log: Path) -> Iterator[bytes]:
+    if log.exists():
+        with log.open("rb") as file:
+            yield from file
 
 
 def _step_of(line: bytes) -> int | None:

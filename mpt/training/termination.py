@@ -45,6 +45,7 @@ class Termination:
         self.request, self.speaks, self.can_drop_step = Request(), speaks, can_drop_step
         self._polled, self._undo = Request(), contextlib.ExitStack()
         self._pipe: int | None = None
+        self._had_ended_child = _has_ended_child()
 
     def __enter__(self) -> "Termination":
         if threading.current_thread() is threading.main_thread():
@@ -71,7 +72,7 @@ class Termination:
                 # Not print, which this handler may have interrupted.
                 os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to exit at once, without saving.\n")
             self._catch(signal.SIGCHLD, self._drop_spoiled_step)
-            if _has_ended_child():
+            if _has_ended_child() and not self._had_ended_child:
                 self._drop_spoiled_step()
 
     def poll(self) -> Request:

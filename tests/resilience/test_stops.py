@@ -162,7 +162,7 @@ def on_two_ranks(settings, tmp_path, prepare, environment=()):
 
 @pytest.mark.parametrize(
     ("rank", "place", "step", "keys"),
-    [(1, "reward", 3, {"train.offload": True}), (0, "eval", 2, {"critic.ranks": 1})],
+    [(1, "reward", 3, {"train.offload": True, "parallel.tp": 2}), (0, "eval", 2, {"critic.ranks": 1})],
 )
 def test_when_one_rank_raises_all_save(settings, out, whole, tmp_path, rank, place, step, keys):
     code, printed = on_two_ranks(settings | keys, tmp_path, functools.partial(plan_for_rank, rank, place, step, fail))
