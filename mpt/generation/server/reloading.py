@@ -113,7 +113,11 @@ class Reloader:
     def _check_config(self, fields: Mapping[str, Any]) -> None:
         served = vars(self.model.config)
         changed = [name for name in served if name not in FREE_FIELDS and fields.get(name) != served[name]]
-        require(not changed, f"its config differs from the served model's in {', '.join(changed)}.")
+        require(
+            not changed,
+            f"its config differs from the served model's in {', '.join(changed)}. "
+            "Start the server from a model with the same config, such as an export of the run.",
+        )
 
 
 def _confined(root: Path, file: Path) -> Path:
