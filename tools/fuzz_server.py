@@ -163,10 +163,13 @@ def _check_answer(status: int, content_type: str, answer: bytes) -> None:
 def fuzzing(chat_template: str | None = None) -> Iterator[Fuzzer]:
     from tests.generation.oracle import make_engine
     from tests.generation.serving import serving_here
-    from tests.tiny import save_model
+    from tests.tiny import make_tokenizer, save_model
 
     with tempfile.TemporaryDirectory() as folder:
-        model = save_model(folder, num_hidden_layers=1, max_position_embeddings=256)
+        tokenizer = make_tokenizer()
+        tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+        model = save_model(folder, vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=256)
+        tokenizer.save_pretrained(folder)
         # The cache is small, so that sequences are preempted and sessions are dropped.
         with serving_here(make_engine(model, pages=40, prefill_tokens=200), chat_template) as server:
             fuzzer = Fuzzer(server.url)

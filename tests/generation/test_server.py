@@ -202,7 +202,7 @@ def test_echo_scores_the_prompt(client, name, new_tokens):
         ({"model": "other"}, 404, "other"),
         ({"messages": []}, 400, "empty"),
         ({"messages": ["hi"]}, 400, "role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "text parts"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
     ],
     ids=lambda value: ascii(value)[:30],
 )

@@ -13,6 +13,7 @@ from mpt.generation.server.reloading import Reloader
 from mpt.generation.snapshot import MANIFEST_FILE, SnapshotWriter
 from mpt.models.config import Adapter
 from mpt.models.peft_format import PeftAdapter
+from mpt.models.pretrained import Pretrained
 from mpt.models.tuning import add_adapter
 from mpt.parallel.config import ParallelConfig
 from mpt.parallel.weights import StoredShards
@@ -208,3 +209,12 @@ def test_only_old_snapshots_are_deleted(models, tmp_path):
     folders = {file.parent.name for file in tmp_path.glob("*/mpt_*")}
     assert folders == {"mpt_weights_2", "mpt_weights_3", frozen}
     assert not (tmp_path / "mpt_weights_1").exists()
+
+
+def test_a_server_that_gave_added_tokens_rows_reloads_its_original_folder(tmp_path):
+    tokenizer = Tokenizer.load(save_model(tmp_path / "model"))
+    tokenizer.hf.add_tokens(["<new>"])
+    engine = Engine(Actor.from_pretrained(Pretrained(tmp_path / "model").fitted_to(tokenizer)).model, tokenizer)
+    before = sample(engine)
+    Reloader(engine).reload(str(tmp_path), "model", 1)
+    assert (engine.version, engine.model.config.vocab_size, sample(engine)) == (1, 102, before)

@@ -107,6 +107,8 @@ class Reloader:
             require(name.endswith(".safetensors"), f"{name} is not a safetensors file.")
             require(_confined(root, folder / name).is_file(), f"it has no {name}.")
         origin = Pretrained(folder)
+        if self.engine.tokenizer:
+            origin = origin.fitted_to(self.engine.tokenizer)
         self._check_config(vars(origin.config))
         return NewWeights(origin.weights())
 

@@ -1,11 +1,12 @@
 """Reads and checks a request, so that nothing in it can make the engine fail."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from mpt.data.chat.messages import opens_turn
 from mpt.data.prompt_encoder import PromptEncoder
 from mpt.data.readers import is_unicode
 from mpt.errors import require
@@ -71,14 +72,19 @@ def read_job(fields: Fields, is_chat: bool, encoder: PromptEncoder, engine: Engi
         prompts = [_chat_prompt(messages, fields, encoder, engine)]
         logprobs = _chat_logprobs(fields)
         new_tokens = _chat_new_tokens(fields, len(prompts[0]), bool(logprobs), engine)
-        is_continued = messages[-1]["role"] == "assistant"
-        neutral = {"add_generation_prompt": [not is_continued], "continue_final_message": [is_continued]}
+        neutral = {
+            "add_generation_prompt": [opens_turn(messages)],
+            "continue_final_message": [not opens_turn(messages)],
+        }
     else:
         prompts = _plain_prompts(fields, n, encoder, engine)
         logprobs = fields.count("logprobs", None, 0, MAX_TOP_LOGPROBS)
         new_tokens = fields.count("max_tokens", 16, 0)
         neutral = {}
     sampling = _sampling(fields, max(1, new_tokens), n)
+    if is_chat and not sampling.ignore_eos:
+        # A base model's EOS is often not the token that ends a turn.
+        sampling = replace(sampling, stop_ids=[*sampling.stop_ids, *encoder.renderer.end_ids()])
     job = Job(
         is_chat=is_chat,
         prompts=prompts,
@@ -162,8 +168,11 @@ def _plain_prompts(fields: Fields, n: int, encoder: PromptEncoder, engine: Engin
     prompts = [given] if isinstance(given, str) or _is_ids(given) else given
     require(len(prompts) * n <= MAX_CHOICES, f"Prompts times n may be {MAX_CHOICES} at most.")
     require(all(isinstance(each, str) or _is_ids(each) for each in prompts), "Each prompt must be text or token ids.")
-    # One at a time, so that the first overlong prompt is the last one to be tokenized.
-    return [_checked_ids(encode_prompt(encoder, each) if isinstance(each, str) else each, engine) for each in prompts]
+    checked = []
+    for prompt in prompts:
+        ids = encode_prompt(encoder, prompt, max_tokens=engine.max_length) if isinstance(prompt, str) else prompt
+        checked.append(_checked_ids(ids, engine))
+    return checked
 
 
 def _checked_ids(ids: list[int], engine: Engine) -> np.ndarray:
@@ -172,10 +181,5 @@ def _checked_ids(ids: list[int], engine: Engine) -> np.ndarray:
 
 
 def _chat_prompt(messages: list[Any], fields: Fields, encoder: PromptEncoder, engine: Engine) -> np.ndarray:
-    for message in messages:
-        if isinstance(message, dict) and isinstance(parts := message.get("content"), list):
-            texts: Any = [part.get("text") if isinstance(part, dict) else None for part in parts]
-            require(all(isinstance(text, str) for text in texts), "The content of messages may have only text parts.")
-            message["content"] = "\n".join(texts)
     row = {"chat_template_kwargs": fields.take("chat_template_kwargs", {}, dict)}
-    return _checked_ids(encode_prompt(encoder, messages, row), engine)
+    return _checked_ids(encode_prompt(encoder, messages, row, max_tokens=engine.max_length), engine)
