@@ -7,6 +7,8 @@ MAX_DEPTH = 100
 """Copying, hashing and rendering a value all recurse, and Python allows 1,000 calls."""
 MAX_COLUMNS = 4096
 """Every row has a cell in every column, so rows that each bring a new name would take quadratic memory."""
+MAX_BLANK_LINES = 1_000_000
+"""In a file that is 99% blank lines. A small gzip can hold a billion."""
 MAX_EXPANSION = 1000
 """How many times its own size a Parquet file may unpack to, once that is more than `MAX_DOCUMENT_CHARACTERS`."""
 

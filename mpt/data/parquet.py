@@ -78,11 +78,21 @@ def _checked_batches(path: str, file: Any, max_rows: int, max_bytes: int) -> Ite
 
 def _checked_size(path: str, batch: Any, first: int) -> int:
     """The batch's bytes. It is halved until each part is within the limit for one row."""
-    # A slice of a dictionary column would count the whole dictionary.
-    size = sum(column.nbytes for column in batch.columns if not pyarrow.types.is_dictionary(column.type))
+    size = sum(map(_bytes_in_python, batch.columns))
     if size > limits.MAX_ROW_CHARACTERS:
         require(len(batch) > 1, f"{path}, row {first}: {limits.ROW_TOO_LARGE}.")
         half = len(batch) // 2
         _checked_size(path, batch.slice(0, half), first)
         _checked_size(path, batch.slice(half), first + half)
     return size
+
+
+def _bytes_in_python(values: pyarrow.Array) -> int:
+    """A lower bound on what the values take as Python objects."""
+    if isinstance(values, pyarrow.StructArray):
+        return sum(_bytes_in_python(values.field(index)) for index in range(values.type.num_fields))
+    if pyarrow.types.is_list(values.type) or pyarrow.types.is_large_list(values.type):
+        return _bytes_in_python(values.flatten())
+    # A slice of a dictionary column would count the whole dictionary.
+    stored = 0 if pyarrow.types.is_dictionary(values.type) else values.nbytes
+    return max(stored, _BYTES_PER_CELL * len(values))

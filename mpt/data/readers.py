@@ -99,13 +99,17 @@ def _encoding_error(path: str, text: str, first_line: int) -> UsageError:
 
 
 def _lines(path: str) -> Iterator[str]:
-    limit = limits.MAX_ROW_CHARACTERS
+    limit, blank = limits.MAX_ROW_CHARACTERS, 0
     with _open_text(path) as file:
         for number, line in enumerate(iter(functools.partial(file.readline, limit + 1), ""), 1):
             if "\0" in line or not is_unicode(line):
                 raise _encoding_error(path, line, number)
             if len(line) > limit:
                 raise UsageError(f"{path}, line {number}: {limits.ROW_TOO_LARGE}.")
+            if line.isspace():
+                blank += 1
+                if blank > limits.MAX_BLANK_LINES and blank > 0.99 * number:
+                    raise UsageError(f"{path} has more than {limits.MAX_BLANK_LINES:,} blank lines, and little else.")
             yield line
 
 

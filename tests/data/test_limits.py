@@ -18,6 +18,7 @@ from tools.fuzz_readers import fuzz, valid_inputs
 def small_limits(monkeypatch):
     monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 10_000)
     monkeypatch.setattr(limits, "MAX_DOCUMENT_CHARACTERS", 40_000)
+    monkeypatch.setattr(limits, "MAX_BLANK_LINES", 1000)
     monkeypatch.setattr(readers, "_CHUNK_CHARACTERS", 1000)
     monkeypatch.setattr(readers, "_TABLE_CHARACTERS", 10_000)
 
@@ -34,6 +35,7 @@ def write(path, content):
     ("name", "start", "repeated", "message"),
     [
         ("a.jsonl.gz", '"fine"\n"', "a", "line 2: the row is larger than"),
+        ("a.txt.gz", "", "\n", "blank lines"),
         ("a.txt.gz", "", "a", "line 1: the row is larger than"),
         ("a.csv.gz", "prompt\n", "a", "line 2: the row is larger than"),
         ("a.csv.gz", 'prompt\n"', "a\n", "line 2: the row is larger than.*open quote"),
@@ -78,6 +80,7 @@ def test_long_rows_stream_in_short_tables(tmp_path, small_limits, suffix):
         ({"prompt": ["a", "b" * 15_000, "c"]}, "row 2: the row is larger than"),
         ({"prompt": ["a" * 15_000]}, "from row 1 on: the row is larger than"),
         ({"prompt": ["a" * 9000] * 1000}, "unpacks to more than"),
+        ({"prompt": [{"a": [None] * 2000}]}, "row 1: the row is larger than"),
         ({"prompt": pyarrow.nulls(1_000_000)}, "unpacks to more than"),
     ],
 )
