@@ -13,6 +13,7 @@ import numpy as np
 
 from mpt.data.config import PreprocessConfig, TextConfig
 from mpt.data.indexed import PREFIX_NAME, TOKENIZER_FOLDER, write_indexed
+from mpt.data.long_documents import encode_long
 from mpt.data.readers import is_unicode, stream_tables
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError, require
@@ -113,7 +114,9 @@ def _worker_tokenizer(folder: Path) -> Tokenizer:
 
 def _encode(folder: Path, texts: list[str]) -> Encoded:
     tokenizer = _worker_tokenizer(folder)
-    documents = [tokenizer.as_document(ids) for ids in tokenizer.encode_batch(texts)]
+    # A text that is longer than a batch is always alone in one.
+    encoded = [encode_long(tokenizer, texts[0])] if len(texts) == 1 else tokenizer.encode_batch(texts)
+    documents = [tokenizer.as_document(ids) for ids in encoded]
     return np.fromiter(itertools.chain.from_iterable(documents), np.int32), list(map(len, documents))
 
 

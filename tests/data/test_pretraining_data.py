@@ -1,4 +1,5 @@
 import json
+import random
 from collections import Counter
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from mpt.data import long_documents
 from mpt.data.config import CorpusConfig, PreprocessConfig, TextConfig, TokenizerConfig, weighted_prefixes
 from mpt.data.corpus import Corpus, SequenceFormat
 from mpt.data.indexed import open_indexed, write_indexed
@@ -161,3 +163,18 @@ def test_a_file_that_appears_in_the_output_meanwhile_is_kept(tmp_path, monkeypat
     with pytest.raises(UsageError, match=r"holds tokens\.bin"):
         run(tmp_path, write_texts(tmp_path / "a.jsonl", TEXTS[:3]))
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("name", ["trained", pytest.param("openai-community/gpt2", marks=pytest.mark.hub)])
+def test_a_long_document_has_the_tokens_of_the_whole_text(tmp_path, monkeypatch, name):
+    if name == "trained":
+        run(tmp_path, write_texts(tmp_path / "a.jsonl"), vocab_size=300)
+    tokenizer = Tokenizer.load(tmp_path / "out" / "tokenizer" if name == "trained" else name)
+    words = ["document", " ", " ", "  ", "\n", "\n\n", "!", "1234", "é", "語", "'s", tokenizer.hf.eos_token]
+    text = "".join(random.Random(0).choices(words, k=5000))
+    whole = tokenizer.hf(text, add_special_tokens=False)["input_ids"]
+    lengths, encode_batch = [], tokenizer.encode_batch
+    monkeypatch.setattr(tokenizer, "encode_batch", lambda texts: lengths.extend(map(len, texts)) or encode_batch(texts))
+    monkeypatch.setattr(long_documents, "PIECE_CHARACTERS", 100)
+    assert long_documents.encode_long(tokenizer, text) == whole
+    assert max(lengths) < len(text) / 3
