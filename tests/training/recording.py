@@ -52,16 +52,17 @@ def record_run(config, **trainer_options):
     return {"updates": updates, "metrics": rows, "rollouts": rollouts}
 
 
-def assert_gradients_close(actual, expected):
+def assert_gradients_close(actual, expected, may_be_zero=False):
     assert actual.keys() == expected.keys()
     global_norm = torch.stack([gradient.double().norm() for gradient in expected.values()]).norm()
-    assert global_norm > 0
+    assert global_norm > 0 or may_be_zero
     for name, gradient in expected.items():
         error = (actual[name].double() - gradient.double()).norm()
         assert error <= 1e-4 * gradient.double().norm() + 1e-7 * global_norm, name
 
 
-def assert_same_run(actual, expected):
+def assert_same_run(actual, expected, may_be_zero=False):
+    """`may_be_zero` allows updates with no gradient, such as those of groups with equal rewards."""
     for actual_rows, expected_rows in zip(actual["rollouts"], expected["rollouts"], strict=True):
         for row, wanted in zip(actual_rows, expected_rows, strict=True):
             for key in ("prompt", "completion", "prompt_ids", "completion_ids", "finish_reason", "group"):
@@ -70,7 +71,7 @@ def assert_same_run(actual, expected):
                 torch.testing.assert_close(row[key], wanted[key], rtol=0, atol=2e-5)
     for role, updates in expected["updates"].items():
         for update, wanted in zip(actual["updates"][role], updates, strict=True):
-            assert_gradients_close(update["gradients"], wanted["gradients"])
+            assert_gradients_close(update["gradients"], wanted["gradients"], may_be_zero)
             torch.testing.assert_close(update["metrics"], wanted["metrics"], rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(*(results_only(run["metrics"]) for run in (actual, expected)), rtol=1e-4, atol=1e-6)
 

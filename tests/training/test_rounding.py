@@ -1,5 +1,6 @@
 """Rounding never decides an update, and small real signals still do."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,9 @@ import torch
 from mpt import GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer, load_config
 from mpt.algorithms.losses import gspo_loss
 from mpt.training.rl import trainer as rl_trainer
+from tests import other_packages
+from tests.interop import extensions
+from tests.ranks import run_ranks
 from tests.supervised.runs import watch_gradients
 from tests.tiny import PROMPTS, save_model, vowel_share
 
@@ -22,16 +26,16 @@ def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"))
 
 
+def make_trainer(model, job, changes, reward=vowel_share):
+    """A trainer with the job's default algorithm, in bf16."""
+    schema, trainer = JOBS[job]
+    config = load_config(None, {"model.path": model, "train.precision": "bf16"} | SMALL | changes, schema)
+    return trainer(config, prompts=PROMPTS, reward_fn=reward)
+
+
 @pytest.fixture
 def build(model):
-    """Makes a trainer with the job's default algorithm, in bf16."""
-
-    def make(job, changes, reward=vowel_share):
-        schema, trainer = JOBS[job]
-        config = load_config(None, {"model.path": model, "train.precision": "bf16"} | SMALL | changes, schema)
-        return trainer(config, prompts=PROMPTS, reward_fn=reward)
-
-    return make
+    return functools.partial(make_trainer, model)
 
 
 def repeating(*rewards):
@@ -82,30 +86,18 @@ def test_a_real_change_is_still_clipped(build):
     assert 0.5 < row["actor/clip_fraction"] <= 0.75  # Three of the four updates follow a change.
 
 
-def round_inputs_to_fp8(model):
-    """As train.fp8 does: in passes with gradients, and with one scale for a whole micro-batch."""
-
-    def rounded(_, arguments):
-        if not torch.is_grad_enabled():
-            return arguments
-        x = arguments[0]
-        scale = 448 / x.detach().float().abs().max()
-        error = (x.detach().float() * scale).to(torch.float8_e4m3fn).float() / scale - x.detach()
-        return (x + error.to(x.dtype), *arguments[1:])
-
-    for block in model.layers.values():
-        block.mlp.up.register_forward_pre_hook(rounded)
+def steps_in_fp8(engine, model):
+    extensions.load_engine(engine)
+    changes = SEVERAL_UPDATES | {"train.fp8": True, "optim.lr": 0, "train.microbatch_tokens": 64}
+    return [make_trainer(model, "grpo", changes | {"algorithm.loss": loss}).train_step() for loss in ("ppo", "gspo")]
 
 
-@pytest.mark.parametrize("loss", ["ppo", "gspo"])
-def test_fp8_rounding_moves_no_ratio(build, loss):
-    trainer = build("grpo", SEVERAL_UPDATES | {"algorithm.loss": loss, "optim.lr": 0, "train.microbatch_tokens": 40})
-    trainer.config.train.fp8 = True
-    round_inputs_to_fp8(trainer.actor.model)
-    row = trainer.train_step()
-    assert row["kl/sampler"] > 1e-5
-    assert row["kl/old"] < 1e-12
-    assert row["actor/clip_fraction"] == 0
+def test_fp8_rounding_moves_no_ratio(tmp_path):
+    engine = other_packages.install(*extensions.ENGINE_PACKAGES)
+    for row in run_ranks(1, steps_in_fp8, engine, save_model(tmp_path, intermediate_size=64))[0]:
+        assert row["kl/sampler"] > 1e-4
+        assert row["kl/old"] < 1e-12
+        assert row["actor/clip_fraction"] == 0
 
 
 @pytest.mark.parametrize(

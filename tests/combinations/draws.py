@@ -1,0 +1,226 @@
+"""Draws a valid combination of documented keys, and ways to spread it over ranks."""
+
+import random
+from dataclasses import dataclass
+
+from tests.tiny import ARCHITECTURES, WIDE_VOCAB
+
+# RL has the most keys, so it gets half of the draws.
+JOB_ORDER = ("ppo", "grpo", "sft", "ppo", "reward", "grpo", "dpo", "pretrain")
+FUNCTIONS = "tests.combinations.inputs"
+LORA_TARGETS = {"gpt2": ["c_attn"], "bloom": ["query_key_value", "dense_4h_to_h"], "opt": ["v_proj", "fc1"]}
+
+
+@dataclass(frozen=True)
+class Draw:
+    seed: int
+    job: str
+    keys: dict
+    """The keys that decide the result."""
+    spreads: list[dict]
+    """Keys that may not change it. If there are two sets, the run stops after step 1 and resumes with the second."""
+
+
+def draw(seed, ranks, inputs):
+    return Drawer(seed, ranks, inputs).draw()
+
+
+class Drawer:
+    def __init__(self, seed, ranks, inputs):
+        self.seed, self.ranks, self.inputs = seed, ranks, inputs
+        self.random = random.Random(f"{seed} on {ranks}")
+        self.job = JOB_ORDER[seed % len(JOB_ORDER)]
+        self.keys = {"train.steps": 2, "train.precision": "fp32", "optim.lr": 1e-3, "optim.eps": 1e-4}
+        self.families = []
+        """Of all the run's models, which TP must be able to split."""
+
+    def draw(self):
+        self.draw_model()
+        self.draw_optimizer()
+        if self.job in ("ppo", "grpo"):
+            self.draw_rollouts()
+            self.draw_rewards()
+            self.draw_algorithm()
+        elif self.job == "pretrain":
+            self.draw_corpus()
+        else:
+            self.draw_examples()
+        # A run that stops after step 1 evaluates there, so all runs do.
+        self.keys["eval.every"] = 1
+        spreads = [self.draw_spread() for _ in range(self.pick(1, 1, 2))]
+        return Draw(self.seed, self.job, self.keys, spreads)
+
+    def pick(self, *values):
+        return self.random.choice(values)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def maybe(self, probability, key, *values):
+        """Sets the key to one of the values, or leaves its default. Returns whether it was set."""
+        if self.chance(probability):
+            self.keys[key] = self.pick(*values)
+        return key in self.keys
+
+    def companion(self, seed, labels=0):
+        """Another model with the actor's vocabulary. transformers gives Qwen2 a tokenizer of its own."""
+        others = [family for family in ARCHITECTURES if family != "qwen2"]
+        family = "qwen2" if self.families[0] == "qwen2" else self.pick(self.families[0], self.pick(*others))
+        self.families.append(family)
+        return self.inputs.model(family, seed, labels)
+
+    def draw_model(self):
+        family, layers = self.pick(*ARCHITECTURES), self.pick(1, 3, 3, 5)
+        self.families.append(family)
+        depth = "n_layer" if "n_layer" in ARCHITECTURES[family] else "num_hidden_layers"
+        fields = {depth: layers, "tie_word_embeddings": self.chance(0.5)}
+        if family == "opt" and self.chance(0.5):
+            fields |= {"do_layer_norm_before": False, "word_embed_proj_dim": 16}
+        self.keys["model.path"] = self.inputs.model(family, **fields)
+        self.maybe(0.5, "train.seed", 1, 7)
+        self.maybe(0.2, "data.shuffle", False)
+        if self.job != "pretrain":
+            self.maybe(0.1, "model.random_init", True)
+        elif family != "qwen2":  # A new Qwen2 is refused with any tokenizer but its own.
+            self.maybe(0.5, "model.random_init", True)
+        # Such a run is not compared with one process, so the suite's few draws include none.
+        if self.seed % 11 == 10:
+            self.keys["train.precision"] = self.pick("bf16", "fp16")
+        if self.maybe(0.3, "lora.rank", 1, 4):
+            self.maybe(0.5, "lora.alpha", 8.0)
+            self.maybe(0.3, "lora.targets", LORA_TARGETS.get(family, ["k_proj", "up_proj"]))
+        elif self.chance(0.15) and "model.random_init" not in self.keys:
+            self.keys["lora.path"] = self.inputs.adapter(self.keys["model.path"])
+        if "lora.path" not in self.keys:
+            self.maybe(0.3, "model.num_layers_unfrozen", 1, min(layers, 2), min(layers, 3))
+
+    def draw_optimizer(self):
+        self.maybe(0.3, "optim.weight_decay", 0.1)
+        self.maybe(0.3, "optim.clip_norm", None, 0.05)
+        self.maybe(0.2, "optim.warmup_steps", 2)
+        if self.maybe(0.3, "optim.schedule", "linear", "cosine"):
+            self.keys["optim.decay_steps"] = 3
+            self.maybe(0.5, "optim.min_lr_ratio", 0.1)
+
+    def draw_examples(self):
+        kinds = ("completions", "texts", "chats") if self.job == "sft" else ("pairs", "chat_pairs")
+        rows = self.inputs.rows(self.pick(*kinds))
+        self.keys |= {"data.train": rows, "train.batch_size": self.pick(1, 3, 5, 9)}
+        if self.maybe(0.5, "data.eval", rows, {"first": rows, "second": rows}):
+            self.maybe(0.5, "eval.batches", 1)
+        if self.maybe(0.2, "data.max_tokens", 40):
+            self.keys["data.overlong"] = "drop"
+        if self.job == "sft":
+            self.maybe(0.4, "train.hidden_dropout", 0.2, None)
+        if self.job == "dpo":
+            self.maybe(0.5, "algorithm.beta", 0.5)
+            if self.chance(0.5):
+                self.keys["reference.path"] = self.companion(seed=1)
+
+    def draw_corpus(self):
+        first, second = (self.inputs.tokens(self.keys["model.path"], part) for part in (0, 9))
+        self.keys["data.train"] = self.pick(first, [first, second], [0.3, first, 0.7, second])
+        self.keys |= {"data.sequence_length": self.pick(7, 24), "train.batch_size": self.pick(1, 3, 5)}
+        if self.maybe(0.5, "data.split", "6,2,2"):
+            self.keys["eval.batches"] = 2
+        self.maybe(0.5, "train.hidden_dropout", 0.0, 0.2)
+        self.maybe(0.5, "data.eod_mask_loss", True)
+        if self.maybe(0.5, "data.reset_attention_mask", True):
+            self.maybe(0.5, "data.reset_position_ids", True)
+
+    def draw_rollouts(self):
+        keys = self.keys
+        keys["data.train"] = self.inputs.rows("prompts")
+        keys["rollout.prompts_per_step"] = self.pick(1, 3, 4)
+        keys["rollout.samples_per_prompt"] = self.pick(2, 3)
+        keys["rollout.max_new_tokens"] = self.pick(1, 5, 8)
+        self.maybe(0.7, "rollout.stop_ids", list(range(1, len(WIDE_VOCAB), 8)))
+        self.maybe(0.2, "rollout.stop", ["a", "e", "7"])
+        self.maybe(0.4, "rollout.temperature", 0.7, 1.4)
+        self.maybe(0.2, "rollout.top_k", 20)
+        self.maybe(0.2, "rollout.top_p", 0.8)
+        self.maybe(0.3, "data.as_chat", True)
+        if self.maybe(0.2, "data.max_prompt_tokens", 16):
+            keys["data.overlong"] = self.pick("drop", "cut_left", "cut_right")
+        if self.maybe(0.3, "data.eval", keys["data.train"], {"first": keys["data.train"]}):
+            self.maybe(0.5, "eval.samples_per_prompt", 2)
+            self.maybe(0.3, "eval.temperature", 0.0)
+        if self.maybe(0.25, "rollout.function", f"{FUNCTIONS}:tool_episode", f"{FUNCTIONS}:chat_episode"):
+            keys["rollout.max_new_tokens"] = self.pick(5, 14)
+            keys["data.as_chat"] = True
+        if self.maybe(0.25, "rollout.max_staleness", 1, 2):
+            self.maybe(0.5, "rollout.new_tokens_per_chunk", 2)
+
+    def draw_rewards(self):
+        checksum, parity = f"{FUNCTIONS}:checksum", f"{FUNCTIONS}:parity"
+        self.keys["reward.function"] = self.pick(checksum, checksum, parity, {checksum: 0.5, parity: 2})
+        if self.chance(0.3):
+            labels = self.pick(1, 1, 3)
+            self.keys["reward.model"] = self.companion(seed=3, labels=labels)
+            self.maybe(0.5, "reward.model_weight", 0.5)
+            if labels > 1:
+                self.keys["reward.model_label"] = "LABEL_1"
+        self.maybe(0.2, "algorithm.reward_clip", 1.5)
+        self.maybe(0.3, "algorithm.reward_scale", 2.0, "running")
+        self.maybe(0.2, "algorithm.dynamic_sampling", 2)
+        self.maybe(0.2, "algorithm.length_buffer", min(3, self.keys["rollout.max_new_tokens"]))
+
+    def draw_algorithm(self):
+        keys = self.keys
+        keys |= {"algorithm.epochs": self.pick(1, 2), "algorithm.minibatches": self.pick(1, 2)}
+        keys["algorithm.loss"] = self.pick("ppo", "ppo", "gspo", f"{FUNCTIONS}:whole_sample_loss")
+        if keys["algorithm.loss"] == "ppo":
+            self.maybe(0.5, "algorithm.loss_args", {"clip_high": 0.28}, {"mean_of_samples": True}, {"clip": 1e-5})
+        elif keys["algorithm.loss"] == "gspo":
+            self.maybe(0.5, "algorithm.loss_args", {"entropy_coef": 0.01}, {"max_importance": 1.5})
+        arguments = {
+            "grpo": {"scale": False},
+            "rloo": {},
+            "reinforce_pp": {"gamma": 0.9, "group_baseline": True},
+            "gae": {"gamma": 0.9, "lam": 0.8},
+        }
+        uses_gae = self.job == "ppo" and self.chance(0.8)
+        keys["algorithm.advantage"] = "gae" if uses_gae else self.pick("grpo", "rloo", "reinforce_pp")
+        self.maybe(0.4, "algorithm.advantage_args", arguments[keys["algorithm.advantage"]])
+        self.maybe(0.3, "algorithm.whiten_advantages", True, False)
+        keys["algorithm.kl_coef"] = self.pick(0.0, 0.05, 0.05)
+        if keys["algorithm.kl_coef"]:
+            keys["algorithm.kl_in"] = self.pick("reward", "loss")
+            if self.maybe(0.3, "algorithm.kl_target", 6.0):
+                keys["algorithm.kl_horizon"] = 20
+            if self.chance(0.5):
+                keys["reference.path"] = self.companion(seed=1)
+        if self.job == "ppo":
+            self.draw_critic()
+
+    def draw_critic(self):
+        self.maybe(0.3, "algorithm.value_clip", None, 0.01)
+        self.maybe(0.3, "algorithm.value_coef", 0.5)
+        if not self.maybe(0.3, "critic.on_actor", True):
+            self.maybe(0.3, "critic.lr", 2e-3)
+            if self.chance(0.5):
+                self.keys["critic.path"] = self.companion(seed=2, labels=self.pick(0, 1))
+                self.keys.pop("lora.targets", None)  # Another family has other names.
+
+    def draw_spread(self):
+        spread, ranks = {}, self.ranks
+        if self.job == "ppo" and "critic.on_actor" not in self.keys and self.chance(0.4):
+            spread["critic.ranks"] = self.random.randrange(1, ranks)
+            spread["critic.tp"], spread["critic.pp"] = self.draw_grid(spread["critic.ranks"])
+            ranks -= spread["critic.ranks"]
+        tp, pp = self.draw_grid(ranks)
+        spread |= {"parallel.tp": tp, "parallel.pp": pp, "parallel.virtual_stages": self.pick(1, 2) if pp > 1 else 1}
+        spread |= {"train.microbatch_tokens": self.pick(1, 24, 64, 4096), "train.recompute": self.chance(0.4)}
+        spread["checkpoint.background"] = self.chance(0.5)
+        if self.job in ("ppo", "grpo"):
+            spread["train.offload"] = self.chance(0.4)
+            spread["rollout.max_batch"] = self.pick(512, 3)
+            spread["rollout.prefill_tokens"] = self.pick(8192, 8)
+        return spread
+
+    def draw_grid(self, ranks):
+        """TP and PP. DP takes the ranks that remain."""
+        heads = [ARCHITECTURES[family].get("n_head", 4) for family in self.families]
+        sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
+        grids = [(tp, pp) for tp in sizes for pp in sizes if ranks % (tp * pp) == 0]
+        return self.pick(*[(tp, pp) for tp, pp in grids if all(count % tp == 0 for count in heads)])
