@@ -9,6 +9,7 @@ from torch import Tensor
 from mpt.algorithms.losses import LossResult
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch
+from mpt.models.vocabulary import SavedWithoutAddedTokens
 from mpt.parallel.config import OptimConfig
 from mpt.parallel.optimizer import STORED_KINDS, Counters, ShardedAdam
 from mpt.parallel.pipeline import run_backward
@@ -74,7 +75,8 @@ class Learner:
         state = dict(checkpoint.state["optimizers"][self.name])
         require_same_base(self.name, FrozenBase.from_json(state.pop("base", None)), self.base)
         for kind in STORED_KINDS:
-            self.optimizer.load(kind, checkpoint.tensors(f"{self.name}.{kind}"))
+            saved = checkpoint.tensors(f"{self.name}.{kind}")
+            self.optimizer.load(kind, SavedWithoutAddedTokens(saved, self.model))
         counters = Counters(**state)
         # A run forked into or out of fp16 starts its loss scale anew.
         if not (self.optimizer.scales_loss and counters.loss_scale > 1):
