@@ -48,6 +48,7 @@ def _compare_in_one_process(engine, settings):
     checks.assert_learns_alike(settings, {"train.fp8": True}, Layout(), 0.2)
 
 
+@pytest.mark.hub
 def test_fp8_gives_the_plain_gradients_up_to_its_rounding(engine, tmp_path):
     run_ranks(1, _compare_in_one_process, engine, checks.sft_settings(tmp_path))
 
@@ -59,6 +60,7 @@ def _start_a_run(engine, settings):
     return console.getvalue()
 
 
+@pytest.mark.hub
 def test_a_run_says_that_fp8_has_never_run_on_a_gpu(engine, tmp_path):
     (console,) = run_ranks(1, _start_a_run, engine, checks.sft_settings(tmp_path))
     assert "Warning: train.fp8=true has never run on a GPU" in console
@@ -75,6 +77,7 @@ def _compare_on_ranks(engine, settings):
         checks.assert_learns_alike(settings | keys, {"train.fp8": True}, layout, 1e-4)
 
 
+@pytest.mark.hub
 def test_fp8_keeps_the_gradients_with_tp_dp_and_pp(engine, tmp_path):
     run_ranks(2, _compare_on_ranks, engine, checks.sft_settings(tmp_path))
 
@@ -93,6 +96,7 @@ def _check_inference(engine):
     assert model.layers["0"].mlp(torch.ones(0, MODEL.hidden_size), False).shape == (0, MODEL.hidden_size)
 
 
+@pytest.mark.hub
 def test_fp8_leaves_names_and_inference_alone(engine):
     run_ranks(1, _check_inference, engine)
 
@@ -111,6 +115,7 @@ def _check_refusals(engine):
         check_fp8(MODEL, Layout())
 
 
+@pytest.mark.hub
 def test_unfit_devices_and_sizes_are_named(engine):
     run_ranks(1, _check_refusals, engine)
 
