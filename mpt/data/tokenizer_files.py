@@ -28,6 +28,8 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
         # For a folder with only a config.json, transformers makes up a tokenizer with no words.
         if len(hf) <= len(hf.all_special_ids) + 1:
             raise ValueError("it has no tokenizer files")
+        # Some fields are first read when a text is encoded.
+        hf.encode("")
     return hf
 
 

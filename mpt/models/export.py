@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from collections.abc import Set
 from pathlib import Path
 from typing import Protocol
 
@@ -40,11 +41,17 @@ class MergedWeights:
 
 
 def export_model(
-    weights: WholeWeights, origin: Pretrained, dtype: torch.dtype, folder: Path, pad_id: int | None = None
+    weights: WholeWeights,
+    origin: Pretrained,
+    dtype: torch.dtype,
+    folder: Path,
+    pad_id: int | None = None,
+    end_ids: Set[int] = frozenset(),
 ) -> None:
     """`origin` is the checkpoint that the model started from, which supplies the configs.
 
     `pad_id` is for a classifier. If it lies past the vocabulary, the embedding grows to hold it.
+    `end_ids` stop generation, besides the EOS tokens of `origin`.
     """
     folder.mkdir(parents=True, exist_ok=True)
     config, shapes = copy.deepcopy(origin.hf_config), dict(weights.shapes)
@@ -83,4 +90,4 @@ def export_model(
     for earlier in [folder / WEIGHTS_FILE, *folder.glob("model-?????-of-?????.safetensors")]:
         if earlier.name not in weight_map.values():
             earlier.unlink(missing_ok=True)
-    origin.save_configs(folder, config)
+    origin.save_configs(folder, config, end_ids)

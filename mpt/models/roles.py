@@ -1,6 +1,7 @@
 """The roles of RLHF, each a `GPTModel` that takes padded `input_ids` and any 0/1 `attention_mask`."""
 
 import tempfile
+from collections.abc import Set
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,9 +21,10 @@ class Role(nn.Module):
     scores = 0
     """How many numbers a new model of this role gives a token. At 0 it gives logits."""
 
-    def __init__(self, model: GPTModel, origin: Pretrained | None = None) -> None:
+    def __init__(self, model: GPTModel, origin: Pretrained | None = None, end_ids: Set[int] = frozenset()) -> None:
+        """`end_ids` are the tokens that end what the model writes, besides its EOS."""
         super().__init__()
-        self.model, self.origin = model, origin
+        self.model, self.origin, self.end_ids = model, origin, end_ids
 
     @classmethod
     def from_pretrained(cls, path: str | Path | Pretrained, layout: Layout | None = None, **options: Any) -> Self:
@@ -54,7 +56,9 @@ class Role(nn.Module):
                     self.model.config, 0 if self.model.has_vocabulary else stored.shapes["score.weight"][0]
                 )
                 weights = MergedWeights(shapes, stored, stored, self.model.adapter)
-                export_model(weights, self.origin, self.model.dtype, folder)
+                # An adapter's product is too small to survive being added in 16 bits.
+                dtype = torch.float32 if self.model.adapter else self.model.dtype
+                export_model(weights, self.origin, dtype, folder, end_ids=self.end_ids)
             layout.world.barrier()
 
     def _token_scores(self, input_ids: Tensor, attention_mask: Tensor | None) -> tuple[Tensor, Tensor]:

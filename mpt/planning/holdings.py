@@ -38,6 +38,9 @@ class _ShapeLoader(ModelLoader):
     def origin_of(self, job: Job, path: str | None) -> Pretrained:
         return self.origin if path in (None, job.config.model.path) else job.origin(path)
 
+    def _end_ids(self) -> set[int]:
+        return set()
+
     def _padding_only_id(self) -> None:
         return None
 

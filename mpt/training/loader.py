@@ -1,6 +1,7 @@
 """Brings a run's models in, at its precision and on its layout, and writes the trained one out."""
 
 import copy
+from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -111,7 +112,8 @@ class ModelLoader:
         for other in self._trained.values():
             if other.origin is origin:
                 share_frozen(model, other.model)
-        built = self._trained[name] = role(model, origin)
+        end_ids = self._end_ids() if model.has_vocabulary else frozenset[int]()
+        built = self._trained[name] = role(model, origin, end_ids)
         optim = self.config.optim if lr is None else replace(self.config.optim, lr=lr)
         learner = Learner(name, model, optim, self._frozen_base(model, origin))
         if model.dtype != torch.float32 and (adapter or model.dtype != self._stored_dtype(origin)):
@@ -130,8 +132,7 @@ class ModelLoader:
             # Even then an adapter's product is too small to survive being added in 16 bits.
             computed = torch.float32 if role.model.adapter else self.options["dtype"]
             config.dtype = torch.promote_types(self._stored_dtype(origin), computed)
-            end_ids = self.tokenizer.end_ids if role.model.has_vocabulary else set()
-            origin.save_configs(folder / name, config, end_ids)
+            origin.save_configs(folder / name, config, role.end_ids)
         self.tokenizer.save(folder / "tokenizer")
 
     def require_same_models(self, checkpoint: Path) -> None:
@@ -185,6 +186,9 @@ class ModelLoader:
         if any(token != self._padding_only_id() for token in origin.added_ids):
             names.update(VOCABULARY_TABLES)
         return tuple(sorted(names))
+
+    def _end_ids(self) -> Set[int]:
+        return self.tokenizer.end_ids
 
     def _padding_only_id(self) -> int | None:
         pad_id = self.tokenizer.hf.pad_token_id

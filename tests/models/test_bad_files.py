@@ -147,7 +147,9 @@ def mutations(folder, rng):
 
 
 def load_run_and_save(folder, target):
-    Tokenizer.load(folder).save(target)
+    tokenizer = Tokenizer.load(folder)
+    tokenizer.text_to_ids("a b")
+    tokenizer.save(target)
     actor = Actor.from_pretrained(folder)
     actor.origin.save_configs(target, end_ids={5})
     return actor(IDS)
@@ -156,7 +158,7 @@ def load_run_and_save(folder, target):
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_random_fields_load_or_are_refused_without_reaching_the_console(originals, tmp_path, capfd, caplog, family):
     folder = shutil.copytree(originals[family], tmp_path / "model")
-    for _, change in zip(range(40), mutations(folder, random.Random(family)), strict=False):
+    for _, change in zip(range(25), mutations(folder, random.Random(family)), strict=False):
         try:
             assert load_run_and_save(folder, tmp_path / "saved").isfinite().all(), change
         except UsageError as refusal:

@@ -15,7 +15,8 @@ from tests.tiny import EOS, ppo_config, ppo_settings
 def described(settings, folder, end_ids):
     loader = ModelLoader(ppo_config(settings), Layout(torch.device("cpu")))
     loader.tokenizer.end_ids |= end_ids
-    loader.trained("actor", Actor, loader.origin, None)
+    actor, _ = loader.trained("actor", Actor, loader.origin, None)
+    actor.save_pretrained(folder / "direct")
     loader.describe(folder)
     return folder / "actor"
 
@@ -36,6 +37,7 @@ def test_an_end_of_turn_is_saved_as_an_eos(original, expected, tmp_path):
         file.write_text(json.dumps(original))
     saved = transformers.GenerationConfig.from_pretrained(described(settings, tmp_path / "saved", {7}))
     assert saved.eos_token_id == expected
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "saved/direct").eos_token_id == expected
     assert saved.top_k == transformers.GenerationConfig(**original or {}).top_k
 
 

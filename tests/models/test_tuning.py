@@ -133,7 +133,9 @@ def test_a_small_bf16_update_survives_the_merge(tmp_path):
     job = Job(tmp_path / "base", lora__rank=2, train__precision="bf16", optim__lr=1e-5)
     job.train_step()
     name = "model.layers.0.mlp.up_proj.weight"
-    assert (load_hf(export(job, tmp_path)).get_parameter(name) != hf.get_parameter(name)).float().mean() > 0.9
+    job.role.save_pretrained(tmp_path / "direct")
+    for folder in (export(job, tmp_path), tmp_path / "direct"):
+        assert (load_hf(folder).get_parameter(name) != hf.get_parameter(name)).float().mean() > 0.9
 
 
 @pytest.mark.parametrize(
