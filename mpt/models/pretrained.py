@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mpt.data.hub_files import loading, read_json, read_model_config  # noqa: F401
+from mpt.data.hub_files import loading, read_model_config
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.models.config import Adapter, GPTConfig

@@ -38,7 +38,9 @@ class ShardedReward:
         self._scores: list[float] = []
 
     def prepare(self, completions: list[Completion], own: slice) -> None:
-        encoded = self.text.encode([each.prompt.content for each in completions], [each.text for each in completions])
+        prompts = [each.prompt.content for each in completions]
+        answers = [each.text if isinstance(each.prompt.content, str) else each.messages for each in completions]
+        encoded = self.text.encode(prompts, answers)
         samples = [Sample.for_last_token(np.array(ids), group) for group, ids in enumerate(encoded)]
         logits = forward_scores(self.model, make_microbatches(samples, self.microbatch_tokens, self.model.layout))
         self._scores = scores_from_logits(torch.from_numpy(logits[own]), self.index)

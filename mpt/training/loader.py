@@ -78,7 +78,7 @@ class ModelLoader:
         parts = [self._base_print(origin)]
         if imported := self._imported_for(origin):
             parts.append(take_fingerprint(imported.files, self.layout.world))
-        return Fingerprint.combine(parts).partition(":")[0]
+        return Fingerprint.combine(parts)
 
     def reference(self, actor: Role, origin: Pretrained) -> GPTModel:
         """The frozen model that `actor` is kept close to. With one `origin`, they share what is frozen in both."""
@@ -205,10 +205,9 @@ class ModelLoader:
         if model.frozen_layers is None:
             return None
         path = str(Path(origin.path).resolve()) if Path(origin.path).is_dir() else origin.path
-        drawn = (self.config.train.seed, self.layout.device.type) if self._is_random(origin) else (None, None)
-        return FrozenBase(
-            path, self._base_print(origin), model.frozen_layers, model.adapter, *drawn, self._unfrozen(origin)
-        )
+        seed, device = (self.config.train.seed, self.layout.device.type) if self._is_random(origin) else (None, None)
+        fingerprint, unfrozen = self._base_print(origin), self._unfrozen(origin)
+        return FrozenBase(path, fingerprint, model.frozen_layers, model.adapter, seed, device, unfrozen)
 
     def _read(self, role: type[Role], origin: Pretrained) -> tuple[int, WeightSource]:
         random, imported = RandomWeights(self.config.train.seed, origin.config.init_std), self._imported_for(origin)

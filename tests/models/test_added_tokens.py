@@ -7,8 +7,10 @@ import peft
 import pytest
 import torch
 import transformers
+from typer.testing import CliRunner
 
 from mpt import Actor, Layout, ParallelConfig, PPOTrainer, RewardModel, SFTTrainer, load_config
+from mpt.cli.main import build_app
 from mpt.data.tokenizer import Tokenizer
 from mpt.models.pretrained import Pretrained
 from mpt.rollout.reward_config import RewardConfig
@@ -82,6 +84,13 @@ def test_lora_learns_to_write_each_new_token(root, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
     written = load_hf(tmp_path / "hf").generate(**tokenizer(["a", "b"], return_tensors="pt"), max_new_tokens=1)
     assert tokenizer.batch_decode(written) == ["a<3>", "b<29>"]
+
+
+def test_the_generate_command_reads_a_new_token(root):
+    settings = [f"model.path={root / 'untied'}", "prompt=a<29>", "rollout.temperature=0", "rollout.max_new_tokens=1"]
+    result = CliRunner().invoke(build_app(), ["generate", "train.precision=fp32", *settings])
+    logits = grown_by_hand(load_hf(root / "untied"))(torch.tensor([[VOCAB.index("a"), ROWS - 1]])).logits
+    assert result.stdout == VOCAB[logits[0, -1].argmax()] + "\n"
 
 
 def test_a_pad_token_alone_leaves_the_base_frozen(tmp_path):

@@ -68,6 +68,7 @@ def _load(config: InferenceConfig) -> tuple["Actor", "PromptEncoder"]:
     kernels = choose_kernels(config.kernels, layout.device)
     origin, precision = Pretrained(str(config.model.path)), choose_precision(config.train.precision, layout.device)
     encoder = PromptEncoder(Tokenizer.load(origin.path), DataConfig(**vars(config.data)))
+    origin = origin.fitted_to(encoder.tokenizer)
     actor = Actor.from_pretrained(origin, layout, dtype=DTYPES[precision], kernels=kernels)
     if layout.world.is_first:
         print(f"{origin.path}: {layout}, {precision}, {kernels} kernels", file=sys.stderr, flush=True)
