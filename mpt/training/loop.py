@@ -190,6 +190,7 @@ class Trainer(ABC, Generic[Config]):
         self.changed_code = changed_code(state.get("code", {}), self._code) if is_resume else []
         self.restore_job(state["job"], is_resume)
         if is_resume:
+            self.loader.require_same_models(checkpoint.folder)
             self.restore_ranks(checkpoint)
         for learner in self.learners:
             learner.restore(checkpoint)

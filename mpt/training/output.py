@@ -16,14 +16,12 @@ from mpt.training.checkpoint_folders import is_checkpoint, recover, remove_check
 from mpt.training.config import DEFAULT_KEEP, RunConfig
 from mpt.training.files import staging
 from mpt.training.ledger import Ledger
-from mpt.training.logs import drop_rows_after, is_log, json_line, read_log, write_durably
+from mpt.training.logs import drop_rows_after, is_log, read_log, write_durably
 from mpt.training.manifest import Manifest, readable_manifest
 from mpt.training.ownership import file_facts
 from mpt.training.run_inputs import require_inputs_apart
 from mpt.training.same_run import changed_settings, is_from_first_release, stored_settings
 from mpt.training.settings import comparable_settings, load_config, to_yaml
-
-__all__ = ["Output", "json_line"]
 
 HEADER = "# The resolved settings of an mpt run.\n"
 _CHECKPOINT = r"checkpoint_\d+|best_checkpoint"
@@ -134,17 +132,24 @@ class Output:
 
     def _adopt_unrecorded_files(self, newest: Manifest) -> None:
         """The first release kept no ledger. Its files are recognised by what its checkpoint and its log say."""
-        adopted = []
-        if self._has_header() and self.settings.read_bytes().count(b"#") == 1:
-            saved, written = comparable_settings(newest.state["settings"], self.config), self._settings_in_file()
-            if written and all(written.get(key, value) == value for key, value in saved.items()):
-                adopted.append(self.settings)
+        adopted = [self.settings] if self._has_unedited_settings(newest) else []
         logged = {row["step"] for row in read_log(self.metrics) if row["step"] > newest.step}
         for number, path in self._saved_rollouts():
             if number in logged and path.is_file() and path.stat().st_mtime_ns <= self.metrics.stat().st_mtime_ns:
                 adopted.append(path)
         for path in adopted:
             self.ledger.record(path, file_facts(path))
+
+    def _has_unedited_settings(self, newest: Manifest) -> bool:
+        """Whether config.yaml holds the checkpoint's keys, and no comment but its header."""
+        if not (self._has_header() and self.settings.read_bytes().count(b"#") == 1):
+            return False
+        try:
+            in_file = load_config(self.settings, (), type(self.config))
+        except UsageError:
+            return False
+        saved, written = comparable_settings(newest.state["settings"], in_file), stored_settings(in_file)
+        return all(written.get(key, value) == value for key, value in saved.items())
 
     def _check_unsaved_run(self) -> None:
         """With no checkpoint, the run starts again. The log of a run with other keys must not be lost to that."""

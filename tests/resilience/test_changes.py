@@ -68,6 +68,20 @@ def test_each_kind_of_code_is_fingerprinted(tmp_path):
         assert all(key in name for name in changed)
 
 
+def test_a_first_release_config_yaml_loses_its_secret_on_a_resume(settings, out, tmp_path, monkeypatch):
+    train(settings, train__steps=1, checkpoint__keep=2, data__chat_template_kwargs={"api_key": "hunter22"})
+    saved = Checkpoint(out / "checkpoints" / "checkpoint_1")
+    del saved.state["code"]
+    write_manifest(saved.folder, 1, saved.state, saved.files)
+    (out / ".mpt_ledger.jsonl").unlink()
+    monkeypatch.setenv("API_KEY", "hunter22")
+    text = (out / "config.yaml").read_text()
+    assert "hunter22" in text
+    (tmp_path / "run.yaml").write_text(text.replace("hunter22", "${oc.env:API_KEY}"))
+    PPOTrainer(load_config(tmp_path / "run.yaml", ["train.steps=2"])).train()
+    assert "hunter22" not in (out / "config.yaml").read_text()
+
+
 def test_a_key_that_the_checkpoint_lacks_blocks_nothing(settings, out, capsys):
     train(settings, train__steps=1)
     saved = Checkpoint(out / "checkpoints" / "checkpoint_1")

@@ -24,11 +24,6 @@ class Evaluator:
         self.config, self.sets, self.scorer, self.reported = config, sets, scorer, reported
         self._check_metric()
 
-    def check_columns(self) -> None:
-        for prompts in self.sets.values():
-            self.scorer.functions.check(prompts[0])
-            self.reported.functions.check(prompts[0])
-
     def run(self, collector: Collector, step: int, console: Console) -> Metrics:
         config, metrics = self.config, Metrics()
         sampling = config.eval.sampling(config.rollout)
