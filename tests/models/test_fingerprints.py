@@ -66,3 +66,14 @@ def test_a_changed_last_row_is_refused(saved, tmp_path, key, message):
                 export_checkpoint(folder / "output/checkpoints/checkpoint_1", tmp_path / "hf")
     finally:
         shutil.copy(original, settings[key])
+
+
+def test_a_changed_config_is_refused(saved):
+    file = saved[0] / "actor/config.json"
+    original = file.read_text()
+    file.write_text(json.dumps(json.loads(original) | {"rms_norm_eps": 0.1}))
+    try:
+        with pytest.raises(UsageError, match=r"config\.json has changed since the checkpoint, in norm_eps"):
+            PPOTrainer(ppo_config(saved[1])).train()
+    finally:
+        file.write_text(original)
