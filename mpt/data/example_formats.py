@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,12 +68,12 @@ class ExampleFormat(ABC):
         require(all(map(is_unicode, texts)), "the text holds half of a surrogate pair, which is not valid Unicode.")
         return "".join(clipped(text, self.limit, self.tokenizer.encode_batch) for text in texts)
 
-    def _transcripts(self, conversation: Conversation, first: int) -> list[Transcript]:
+    def _transcripts(self, conversation: Conversation) -> list[Transcript]:
         if len(conversation.messages) > _LONG_CHAT and self.config.overlong in ("error", "drop"):
             whole = conversation.as_written()
             if is_surely_over(whole, self.limit, self.renderer.encode):
                 return [Transcript.whole(whole)]
-        transcripts = conversation.transcripts(first)
+        transcripts = conversation.transcripts()
         require(transcripts, "the chat has no assistant turn to learn from.")
         return transcripts
 
@@ -109,9 +109,9 @@ class SFTFormat(ExampleFormat):
         start = 1 if len(sequences) == 1 else _untrained_shared_length(sequences)
         return [Sample(ids[:start], ids[start:], trained[start:], group) for ids, trained in sequences]
 
-    def _chat_example(self, chat: Any, first: int, row: Row, columns: set[str]) -> Example:
-        conversation = self.renderer.read(chat, row, "the chat")
-        return Example([self._transcripts(conversation, first)], {*columns, *TEMPLATE_COLUMNS}, conversation.unused)
+    def _chat_example(self, chat: Any, prompt_length: int, row: Row, columns: set[str]) -> Example:
+        conversation = self.renderer.read(chat, row, "the chat", prompt_length)
+        return Example([self._transcripts(conversation)], {*columns, *TEMPLATE_COLUMNS}, conversation.unused)
 
 
 class PairFormat(ExampleFormat):
@@ -132,7 +132,7 @@ class PairFormat(ExampleFormat):
         if isinstance(chosen, str):
             return Example([PlainText(self._joined(*side)) for side in sides], columns)
 
-        example = self.chat_pair([prompt + answer for prompt, answer in sides], row)
+        example = self.chat_pair(sides, row)
         example.columns |= columns
         require(
             chosen == rejected or example.sides[0] != example.sides[1] or not example.unused,
@@ -140,13 +140,15 @@ class PairFormat(ExampleFormat):
         )
         return example
 
-    def chat_pair(self, chats: list[Chat], row: Row) -> Example:
-        chosen, rejected = conversations = [self.renderer.read(chat, row, "the chat") for chat in chats]
+    def chat_pair(self, sides: list[tuple[Chat, Chat]], row: Row) -> Example:
+        """Each side is a prompt and an answer."""
+        conversations = [self.renderer.read(prompt + answer, row, "the chat", len(prompt)) for prompt, answer in sides]
+        chosen, rejected = conversations
         # The sides are compared from their first difference on, and always on their last answers.
         last_answers = [_last_answer(each.messages) for each in conversations]
         first = min(common_length(chosen.messages, rejected.messages), *last_answers)
-        sides: list[Any] = [self._transcripts(each, first) for each in conversations]
-        return Example(sides, set(TEMPLATE_COLUMNS), chosen.unused | rejected.unused)
+        texts: list[Any] = [self._transcripts(replace(each, first_trained=first)) for each in conversations]
+        return Example(texts, set(TEMPLATE_COLUMNS), chosen.unused | rejected.unused)
 
     def samples(self, sides: list[Side], group: int) -> list[Sample]:
         sequences = [(tokens, side) for side, own in enumerate(sides) for tokens in own]

@@ -35,7 +35,7 @@ class ExampleSet:
         for table in tables:
             names[table.name] = None
             if len(table):
-                self._add(form.renderer.without_padding(table, *CHAT_COLUMNS))
+                self._add(form.renderer.with_decoded_chats(form.renderer.without_padding(table, *CHAT_COLUMNS)))
         cause = f"all {self.dropped} are over {form.limit} tokens" if self.dropped else "there are no rows"
         require(len(self), f"No examples in {', '.join(names)}: {cause}.")
 

@@ -64,7 +64,7 @@ class PromptSet:
         self._tokens, self._offsets = array("i"), array("q", [0])
         encoder = PromptEncoder(tokenizer, config, renderer)
         for table in filter(len, tables):
-            self._add(table, encoder)
+            self._add(encoder.renderer.with_decoded_chats(table), encoder)
         if not self._contents:
             cause = f"all {self.dropped} are over {self._limit} tokens" if self.dropped else "there are no rows"
             raise UsageError(f"No prompts in {', '.join(table.name for table in tables)}: {cause}.")

@@ -1,7 +1,9 @@
 """Reads the chats that ShareGPT and Alpaca files spread over their own columns."""
 
 import contextlib
+import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from mpt.data.chat.messages import parsed_json, with_roles
@@ -12,6 +14,7 @@ from mpt.errors import UsageError
 Row = Mapping[str, Any]
 _SHAREGPT_COLUMNS = ("conversations", "conversation")
 _ANSWER_COLUMNS = ("output", "response")
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:.*\}\s*\]\s*$""", re.DOTALL)
 CHAT_COLUMNS = ("prompt", "messages", "text", "completion", "chosen", "rejected", *_SHAREGPT_COLUMNS)
 
 
@@ -48,6 +51,23 @@ def message_list(value: Any, column: str) -> Chat:
     if not isinstance(value, list):
         raise UsageError(f"{column} must be a list of messages, not {value!r:.60}.")
     return list(map(with_roles, value))
+
+
+def with_decoded_chats(table: Table) -> Table:
+    """Prompts and answers that are the JSON text of a list of messages become that list."""
+    columns = dict(table.columns)
+    for name in ("prompt", "chosen", "rejected", "completion"):
+        cells = columns.get(name, [])
+        rows = [row for row, cell in enumerate(cells) if isinstance(cell, str) and _CHAT_AS_TEXT.match(cell)]
+        if name == "completion":
+            # After a plain prompt, such JSON is what the model is asked to write.
+            rows = [row for row in rows if isinstance(columns.get("prompt", cells)[row], list)]
+        if rows:
+            cells = columns[name] = list(cells)
+        for row in rows:
+            with naming_row(table, row):
+                cells[row] = parsed_json(cells[row], f"the {name} column looks like a chat, but")
+    return replace(table, columns=columns)
 
 
 def _alpaca_chat(row: Row) -> tuple[Chat, set[str]]:

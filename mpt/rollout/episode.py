@@ -126,7 +126,13 @@ class Episode:
     def append(self, text: str) -> None:
         """Adds text that the model reads but is not trained on. What it sampled keeps its ids."""
         renderer = self._chats()
-        (ids,) = renderer.encode([clipped(text, self.tokens_left, renderer.encode)], continues=True)
+        text = clipped(text, self.tokens_left, renderer.encode)
+        if last_token := self._last_added_token():
+            # Some such tokens swallow the whitespace after them.
+            lead, joined = renderer.encode([last_token, last_token + text])
+            ids = joined[len(lead) :]
+        else:
+            (ids,) = renderer.encode([text], continues=True)
         self.was_cut = len(ids) > self.tokens_left
         ids = ids[: self.tokens_left]
         self.progress.extend(Piece(ids, [0.0] * len(ids), [-1] * len(ids), False), sampled=False)
@@ -138,13 +144,18 @@ class Episode:
         history = [{"role": "user", "content": "?"}] if isinstance(prompt.content, str) else prompt.content
         if not opens_turn(history):
             history = history[:-1]
-        last = progress.tokens[-1:]
-        closed_with = renderer.tokenizer.ids_to_text(last) if last and progress.sampled[-1] else ""
+        closed_with = self._last_added_token() if progress.sampled[-1:] == [True] else ""
         conversation = renderer.read([*history, *added], prompt.template_row)
         start = len(progress.tokens)
         self.append(conversation.after_turn(len(history), closed_with))
         if len(progress.tokens) > start:
             progress.appended.append((start, len(progress.tokens), list(map(_as_appended, added))))
+
+    def _last_added_token(self) -> str:
+        """The completion's last token if it is one of the tokenizer's added ones, such as an end token."""
+        tokenizer = self._chats().tokenizer
+        text = tokenizer.ids_to_text(self.progress.tokens[-1:])
+        return text if text in tokenizer.added_tokens else ""
 
     def _chats(self) -> ChatRenderer:
         if self._renderer is None:

@@ -47,7 +47,7 @@ class RewardText:
 
     def render(self, chat: Chat) -> Rendered:
         """`chat` ends with the answer."""
-        chat = self.renderer.with_whole_answer(chat)
+        chat = self.renderer.with_whole_answers(chat)
         if not self.renderer.has_template:
             return Rendered("\n".join(map(_plain_text, chat)), False, set())
         conversation = self.renderer.read(chat, what="the chat")
@@ -67,10 +67,8 @@ class RewardText:
         try:
             return self.render(prompt + turns)
         except UsageError:
-            if len(turns) == 1:
-                raise
-            # Many reward models know no tools. To them, the user says what an episode appended.
-            return self.render(prompt + _as_dialogue(turns))
+            # Many reward models know no tools, and some no system prompt. To them, the user says all of that.
+            return self.render(_as_dialogue(self.renderer.with_whole_answers(prompt + turns)))
 
     def _fit(self, ids: list[int], is_templated: bool) -> list[int]:
         ids = ids if is_templated else self.framed(ids)

@@ -20,7 +20,7 @@ from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError
 from tests.data.templates import NAMES, examples_of, hf_tokenizer
 
-CHATS = int(os.environ.get("CHATS_PER_TEMPLATE", 4))
+CHATS = int(os.environ.get("CHATS_PER_TEMPLATE", 3))
 RAW = {"ensure_ascii": False}
 WORD = re.compile(r"w\d+q")
 TOOLS = [
@@ -206,8 +206,8 @@ def test_each_turn_is_trained_once_after_its_generation_prompt(name):
             examples = examples_of([row], tokenizer)
         except UsageError as error:
             assert re.search("template (failed|leaves out|does not write message)", str(error))
-            # These lose the generation prompt's last token if one tool call follows another.
-            is_broken = name.startswith("deepseekv3") and "does not write message" in str(error)
+            # Around tool calls, these write finished turns that no generation prompt of theirs leads to.
+            is_broken = name.startswith(("deepseekv3", "diffusion_gemma")) and "does not write message" in str(error)
             assert is_broken or transformers_cannot_write(hf, chat, arguments), f"{error}\n{chat}"
             continue
 

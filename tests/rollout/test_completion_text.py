@@ -3,8 +3,8 @@
 import asyncio
 
 import pytest
+from tokenizers import AddedToken, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from mpt import GRPOConfig, GRPOTrainer, load_config
@@ -154,6 +154,32 @@ def test_a_reward_model_reads_an_episodes_messages(tmp_path):
         chat = [user("Tide?"), turns[0], turns[1] | {"role": role}, turns[2]]
         expected = tokenizer.hf.apply_chat_template(chat, return_dict=False)
         assert reward_text(tmp_path, tokenizer).encode([chat[:1]], [turns]) == [expected]
+
+
+@pytest.mark.parametrize("name", ["smollm2", "phi3", "gemma"])
+def test_a_reward_model_without_tools_reads_all_of_the_text(tmp_path, name):
+    asked = assistant("") | {"tool_calls": [{"function": {"name": "tide", "arguments": {"port": "Cork"}}}]}
+    prompt = [{"role": "system", "content": "Brief."}, user("Tide?"), asked, {"role": "tool", "content": "low"}]
+    turns = [assistant(" is low."), user("Sure?"), assistant("Yes.")]
+    call = '{"name": "tide", "arguments": {"port": "Cork"}}'
+    chat = [user("Brief.\nTide?"), assistant(call), user("low"), assistant("It is low."), *turns[1:]]
+    (ids,) = reward_text(tmp_path, tokenizer_of(name)).encode([[*prompt, assistant("It")]], [turns])
+    assert ids == tokenizer_of(name).hf.apply_chat_template(chat, return_dict=False)
+
+
+def test_an_end_token_that_swallows_whitespace_does_so_in_episodes():
+    hf = hf_tokenizer("phi3")
+    hf.add_tokens([AddedToken("<|end|>", special=True, rstrip=True)], special_tokens=True)
+    tokenizer = Tokenizer(hf)
+
+    async def run(episode):
+        await episode.generate()
+        episode.append_messages([user("Why?")])
+
+    completion = play(tokenizer, [user("Hi.")], [tokenizer.text_to_ids("Yes.<|end|>")], run)
+    chat = [user("Hi."), assistant("Yes."), user("Why?")]
+    expected = hf.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    assert [*completion.prompt.ids, *completion.ids] == expected and "<|end|><|user|>" in hf.decode(expected)
 
 
 def test_a_reward_model_keeps_a_system_prompt_that_its_template_moves(tmp_path):

@@ -172,6 +172,7 @@ RELEASE = json.loads(Path(__file__).with_name("release_chat_states.json").read_t
 @pytest.mark.parametrize("case", RELEASE, ids=lambda case: case["name"])
 def test_the_first_releases_runs_resume_and_say_if_their_tokens_were_wrong(tmp_path, capsys, case):
     settings = {"model.path": save_model(tmp_path, max_position_embeddings=512), "data.chat_template": case["template"]}
+    settings["data.overlong"] = "cut_right"
     state = case["state"] | {"reference": None}
     build(case["job"], settings, case["rows"]).restore_job(state, is_resume=True)
     assert ("0.1.0, which gave the chats in data.train wrong tokens" in capsys.readouterr().out) == case["was_wrong"]

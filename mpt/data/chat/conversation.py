@@ -1,13 +1,13 @@
 """A chat together with its template and arguments, and the texts that each use of it needs."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mpt.data.chat.coverage import CALL_TEXT, REASONING, Part, coverage_of
-from mpt.data.chat.messages import Message
+from mpt.data.chat.messages import Message, is_continued, joined_turn
 from mpt.data.chat.probes import ANSWER, CALL, VALUE, tool_call
 from mpt.data.chat.template import Arguments, ChatTemplate, TemplateRefusal
-from mpt.data.chat.transcript import Transcript, render_transcripts
+from mpt.data.chat.transcript import PREFILL_FIELD, Transcript, render_transcripts
 from mpt.data.chat.turn import lost_part_error
 from mpt.data.tokenizer import Chat, token_pattern
 from mpt.errors import require
@@ -27,6 +27,17 @@ class Conversation:
     arguments: Arguments
     unused: set[str] = field(default_factory=set)
     """What the user wrote that has no effect, in words. Each rendering adds what it finds."""
+    first_trained: int = 0
+    """Messages before this one are only read."""
+
+    def answered_from(self, index: int) -> "Conversation":
+        """With the messages before `index` as the prompt. If that leaves a turn open, the answer continues it."""
+        chat = self.messages
+        if not (0 < index < len(chat) and is_continued(chat[index - 1], chat[index])):
+            return replace(self, first_trained=index)
+        start = chat[index - 1]
+        joined = joined_turn(start, chat[index]) | {PREFILL_FIELD: len(start["content"])}
+        return replace(self, messages=[*chat[: index - 1], joined, *chat[index + 1 :]], first_trained=index - 1)
 
     def prompt(self) -> str:
         """With the generation prompt or, if the assistant spoke last, with its turn left open."""
@@ -34,19 +45,22 @@ class Conversation:
         if last["role"] != "assistant":
             text = self.template.render_prompt(self.messages, self.arguments)
             self._note_lost_context(len(self.messages))
+            self._note_lost_tools(text)
             return text
         require("tool_calls" not in last, "the prompt ends with a tool call. Add its result, or remove the call.")
         text = self.template.render(self.messages, self.arguments, continue_final_message=True)
         self._note_lost_context(len(self.messages) - 1)
+        self._note_lost_tools(text)
         return text
 
-    def transcripts(self, first: int = 0) -> list[Transcript]:
-        """The sequences that train the assistant's turns from message `first` on. Empty if there is no such turn."""
-        trained = self._trained_turns(first)
+    def transcripts(self) -> list[Transcript]:
+        """The sequences that train the assistant's turns. Empty if there is no such turn."""
+        trained = self._trained_turns()
         if not trained:
             return []
         transcripts = render_transcripts(self.template, self.messages, trained, self.arguments)
         self._note_lost_context(trained[0])
+        self._note_lost_tools(transcripts[-1].rounds[0].context)
         if len(trained) > 1:
             self._lost_context(trained[-1])
         if trained[-1] < len(self.messages) - 1:
@@ -97,13 +111,13 @@ class Conversation:
         is_closed = last_token in self.template.frame_tokens and last_token in closing[0]
         return text.partition(last_token)[2] if is_closed else text
 
-    def _trained_turns(self, first: int) -> list[int]:
+    def _trained_turns(self) -> list[int]:
         chat, template = self.messages, self.template
         untagged = coverage_of(template, chat, self.arguments).untagged if template.has_tags else frozenset()
         # A greeting that opens the chat follows no prompt, so the model will never be asked for it.
         return [
             index
-            for index in range(max(first, 1), len(chat))
+            for index in range(max(self.first_trained, 1), len(chat))
             if chat[index]["role"] == "assistant"
             and chat[index].get("weight") != 0
             and index not in untagged
@@ -114,6 +128,15 @@ class Conversation:
         """Some templates want a question before they write a generation prompt."""
         opening = self.messages[:1]
         return opening[0]["role"] == "user" or bool(self.template.attempt(self.template.dialect.translate(opening)))
+
+    def _note_lost_tools(self, prompt: str) -> None:
+        tools = self.arguments.get("tools")
+        schemas = (
+            [tool.get("function", tool) for tool in tools if isinstance(tool, dict)] if isinstance(tools, list) else []
+        )
+        names = [str(schema["name"]) for schema in schemas if isinstance(schema, dict) and "name" in schema]
+        if not all(name in prompt for name in names):
+            self.unused.add("the tools, which the chat template leaves out")
 
     def _note_lost_context(self, stop: int) -> tuple[Part, ...]:
         lost = self._lost_context(stop)

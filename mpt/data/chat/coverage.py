@@ -13,7 +13,7 @@ import xxhash
 
 from mpt.data.chat.marks import PREFIX, mark
 from mpt.data.chat.messages import THINK_CLOSE, THINK_OPEN, Message, with_reasoning
-from mpt.data.chat.probes import CALL_ID, tool_call
+from mpt.data.chat.probes import CALL_ID, TOOL_NAME, tool_call
 from mpt.data.chat.template import Arguments, ChatTemplate, TemplateRefusal
 from mpt.data.tokenizer import Chat
 
@@ -68,11 +68,18 @@ def _outline_of(chat: Chat) -> tuple[Chat, list[Part]]:
         if "reasoning_content" in message:
             outlined = with_reasoning(outlined, new_mark(REASONING))
         if "tool_calls" in message:
-            outlined["tool_calls"] = [tool_call(new_mark(TOOL_CALL)) for _ in message["tool_calls"]]
+            outlined["tool_calls"] = [_outlined_call(call, new_mark(TOOL_CALL)) for call in message["tool_calls"]]
         if message["role"] == "tool":
-            outlined |= {"name": "probe", "tool_call_id": CALL_ID}
+            outlined |= {"name": TOOL_NAME, "tool_call_id": CALL_ID}
         outline.append(outlined)
     return outline, parts
+
+
+def _outlined_call(call: Message, own_mark: str) -> Message:
+    outlined = tool_call(own_mark)
+    if not isinstance(call["function"]["arguments"], dict):
+        outlined["function"]["arguments"] = own_mark
+    return outlined
 
 
 def _outlined_content(message: Message, new_mark: Callable[[str], str]) -> str:

@@ -16,11 +16,16 @@ from mpt.errors import require
 
 class Escaper:
     def __init__(self, template: ChatTemplate) -> None:
-        control_tokens = template.frame_tokens | template.tokenizer.special_tokens
+        frame, results = template.frame_tokens, template.result_tokens
+        control_tokens = frame | results | template.tokenizer.special_tokens
         self._from_outside = token_pattern(control_tokens)
-        # The assistant writes tokens such as a tool's tags itself, and a system message may explain them.
-        self._by_role = dict.fromkeys(("assistant", "system", "developer"), token_pattern(template.frame_tokens))
-        self._by_role["user"] = token_pattern(control_tokens - template.user_markers)
+        # The assistant writes tokens such as a call's tags itself, and a system message may explain any of them.
+        self._by_role = {
+            "system": token_pattern(frame),
+            "developer": token_pattern(frame),
+            "assistant": token_pattern(frame | results),
+            "user": token_pattern(control_tokens - template.user_markers),
+        }
 
     def message(self, message: Message) -> Message:
         return _escaped(message, self._by_role.get(message["role"], self._from_outside))

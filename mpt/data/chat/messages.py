@@ -1,5 +1,6 @@
 """Checks messages and gives them one form, whichever file, client or library they came from."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -61,6 +62,15 @@ def with_reasoning(message: Message, reasoning: str | None) -> Message:
     return others | dict.fromkeys(REASONING_FIELDS, reasoning)
 
 
+def is_continued(start: Message, rest: Message) -> bool:
+    """Whether `rest` continues a turn that the assistant had started, as generation would."""
+    return start["role"] == rest["role"] == "assistant" and "tool_calls" not in start
+
+
+def joined_turn(start: Message, rest: Message) -> Message:
+    return start | rest | {"content": start["content"] + rest["content"]}
+
+
 def split_reasoning(message: Message) -> tuple[str, str]:
     """The reasoning and the answer, whether the reasoning has its own field or opens the content."""
     content = message["content"]
@@ -104,7 +114,11 @@ def _normalized_message(given: Any) -> Message:
 
     if not isinstance(reasoning, str | None):
         raise UsageError(f"needs text as its reasoning, not {reasoning!r:.60}.")
-    return with_reasoning(message, reasoning or None)
+    # Under a name that no template reads, a second reasoning is reported as unused.
+    others = {
+        f"second {name}": message[name] for name in REASONING_FIELDS if message.get(name) not in (None, "", reasoning)
+    }
+    return with_reasoning(message | others, reasoning or None)
 
 
 def _is_parts(content: list[Any]) -> bool:
@@ -138,9 +152,10 @@ def _normalized_call(given: Any) -> dict[str, Any]:
     function = call.get("function", call)
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise UsageError(f"has a tool call without a name: {given!r:.80}.")
-    name = function["name"]
-    arguments = parsed_json(function.get("arguments") or {}, f"calls {name:.40} with an argument string that")
-    if not isinstance(arguments, dict):
-        raise UsageError(f"calls {name:.40} with arguments that are not an object: {arguments!r:.60}.")
+    name, arguments = function["name"], function.get("arguments") or {}
+    # A trace may hold a call that the model got wrong, whose arguments then stay as they were written.
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError):
+            arguments = decode_json(arguments)
     others = {key: value for key, value in call.items() if key not in ("function", "name", "arguments")}
     return {"type": "function", **others, "function": {"name": name, "arguments": arguments}}

@@ -8,10 +8,11 @@ from typing import Any
 from mpt.data.chat.conversation import Conversation
 from mpt.data.chat.encoding import Tokens, TranscriptEncoder
 from mpt.data.chat.escaping import Escaper, encode_escaped
-from mpt.data.chat.messages import REASONING_FIELDS, is_blank, normalized_chat, parsed_json
+from mpt.data.chat.messages import REASONING_FIELDS, is_blank, is_continued, joined_turn, normalized_chat, parsed_json
 from mpt.data.chat.template import ChatTemplate
 from mpt.data.chat.transcript import Transcript
 from mpt.data.chat.turn import turn_writer
+from mpt.data.row_layouts import with_decoded_chats
 from mpt.data.table import Table
 from mpt.data.tokenizer import Chat, Tokenizer
 from mpt.errors import UsageError, require
@@ -52,26 +53,35 @@ class ChatRenderer:
         """Whether the template of any chat that has been read does."""
         return any(template.mentions("strftime_now") for template in self._templates.values())
 
-    def read(self, messages: Any, row: Row | None = None, what: str = "the prompt") -> Conversation:
-        """`row` may have the `TEMPLATE_COLUMNS`. Errors leave it to the caller to name the row."""
+    def read(
+        self, messages: Any, row: Row | None = None, what: str = "the prompt", prompt_length: int = 0
+    ) -> Conversation:
+        """`row` may have the `TEMPLATE_COLUMNS`. Errors leave it to the caller to name the row.
+
+        The first `prompt_length` messages are a prompt, and the others its answer.
+        """
         try:
             chat = normalized_chat(messages, what)
             require(not is_blank(chat), f"{what} is empty.")
             arguments = self._arguments_for(row or {})
             template = self._template_for(arguments)
+            if isinstance(arguments.get("tools"), list) and not template.takes_bare_tools:
+                arguments["tools"] = list(map(_wrapped_tool, arguments["tools"]))
             escaper = self._escapers.get(template) or self._escapers.setdefault(template, Escaper(template))
             unused = set(_unused(template, chat, arguments))
-            return Conversation(list(map(escaper.message, chat)), template, escaper.arguments(arguments), unused)
+            conversation = Conversation(
+                list(map(escaper.message, chat)), template, escaper.arguments(arguments), unused
+            )
         except RecursionError:
             raise UsageError(f"{what} is nested too deeply.") from None
+        return conversation.answered_from(prompt_length)
 
-    def with_whole_answer(self, messages: Chat) -> Chat:
-        """The chat, normalized. If the last message continues one that the assistant had started, they are joined."""
-        *history, answer = normalized_chat(messages, "the chat")
-        if history and history[-1]["role"] == "assistant" and "tool_calls" not in history[-1]:
-            start = history.pop()
-            answer = start | answer | {"content": start["content"] + answer["content"]}
-        return [*history, answer]
+    def with_whole_answers(self, messages: Chat) -> Chat:
+        """The chat, normalized, with each turn that continues one of the assistant's joined to it."""
+        chat: Chat = []
+        for message in normalized_chat(messages, "the chat"):
+            chat.append(joined_turn(chat.pop(), message) if chat and is_continued(chat[-1], message) else message)
+        return chat
 
     def encode(self, texts: list[str], *, continues: bool = False) -> list[list[int]]:
         """The ids of a conversation's texts. `continues` says that other tokens come before them."""
@@ -86,6 +96,10 @@ class ChatRenderer:
         writers = [turn_writer(template) for template in list(self._escapers)]
         tokens = {token for writer in writers for token in (writer.end_token, writer.call_end_token) if token}
         return {self.tokenizer.added_tokens[token] for token in tokens}
+
+    def with_decoded_chats(self, table: Table) -> Table:
+        """CSV files can hold a chat only as JSON text, which would otherwise be taken for a plain prompt or answer."""
+        return with_decoded_chats(table)
 
     def without_padding(self, table: Table, *columns: str) -> Table:
         """Arrow gives every object the keys of all the others, set to None, and a template would write those out."""
@@ -120,9 +134,7 @@ class ChatRenderer:
 
 def _unused(template: ChatTemplate, chat: Chat, arguments: Mapping[str, Any]) -> Iterator[str]:
     for name in arguments:
-        if name == "tools" and not template.shows_tools:
-            yield "the tools, which the chat template leaves out"
-        elif not template.mentions(name):
+        if name != "tools" and not template.mentions(name):
             yield f"the argument {name!r:.40}, which the chat template does not read"
     for message in chat:
         for name in message.keys() - _KNOWN_FIELDS:
@@ -133,6 +145,11 @@ def _unused(template: ChatTemplate, chat: Chat, arguments: Mapping[str, Any]) ->
                 is_used = (name == "weight" and message[name] in (0, 1)) or template.mentions(name)
             if not is_used:
                 yield f"the field {name!r:.40} of messages, which the chat template does not read"
+
+
+def _wrapped_tool(tool: Any) -> Any:
+    is_bare = isinstance(tool, dict) and "name" in tool and "function" not in tool
+    return {"type": "function", "function": tool} if is_bare else tool
 
 
 def _structured(row: Row, column: str, kind: type) -> Any:

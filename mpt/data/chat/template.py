@@ -13,7 +13,7 @@ from mpt.data.chat.deadline import Overdue, deadline
 from mpt.data.chat.dialect import Dialect, find_dialect
 from mpt.data.chat.marks import mark, readable
 from mpt.data.chat.messages import THINK_CLOSE, THINK_OPEN
-from mpt.data.chat.probes import ANSWER, CALL, QUESTION, SYSTEM, TOOL, VALUE
+from mpt.data.chat.probes import ANSWER, CALL, QUESTION, RESULT, SYSTEM, TOOL, TOOL_NAME, VALUE, tool_call
 from mpt.data.tokenizer import Chat, Tokenizer, common_length, token_pattern
 from mpt.errors import UsageError
 
@@ -80,9 +80,9 @@ class ChatTemplate:
         return find_dialect(self.source, self.attempt)
 
     @functools.cached_property
-    def shows_tools(self) -> bool:
-        question = self.dialect.translate([QUESTION])
-        return self.attempt(question, tools=[TOOL]) != self.attempt(question)
+    def takes_bare_tools(self) -> bool:
+        """Whether a tool may be just a function's schema, without OpenAI's wrapper around it."""
+        return self._shows_tool(TOOL["function"]) or not self._shows_tool(TOOL)
 
     @functools.cached_property
     def shows_names(self) -> bool:
@@ -131,7 +131,12 @@ class ChatTemplate:
         after = self._text_after(VALUE, [QUESTION, CALL], tools=[TOOL]).rstrip()
         if self.end_token is None or self.end_token in after:
             return self.end_token
-        last_tokens = (token for token in self.tokenizer.special_tokens if after.endswith(token))
+        # A token that also stands between two calls ends a call, but not the turn.
+        two_calls = CALL | {"tool_calls": [tool_call(VALUE), tool_call(ANSWER["content"])]}
+        between = self._text_after(VALUE, [QUESTION, two_calls], tools=[TOOL]).rpartition(ANSWER["content"])[0]
+        last_tokens = (
+            token for token in self.tokenizer.special_tokens if after.endswith(token) and token not in between
+        )
         return max(last_tokens, key=len, default=self.end_token)
 
     @functools.cached_property
@@ -147,6 +152,12 @@ class ChatTemplate:
         return frozenset(filter(None, tokens)) - {THINK_OPEN, THINK_CLOSE}
 
     @functools.cached_property
+    def result_tokens(self) -> frozenset[str]:
+        """The tokens that the template puts around a tool's result."""
+        text = self._text_after(ANSWER["content"], [QUESTION, ANSWER, RESULT])
+        return frozenset(self._added_tokens.findall(text)) - {THINK_OPEN, THINK_CLOSE}
+
+    @functools.cached_property
     def user_markers(self) -> frozenset[str]:
         """What the template looks for at either end of a user's message, such as a wrapped tool result."""
         tested = re.findall(r"""\.(?:startswith|endswith)\(\s*["']([^"']+)["']""", self.source)
@@ -160,6 +171,9 @@ class ChatTemplate:
     def _tagged_program(self) -> str:
         # The block tags stay on the outside, so that Jinja trims the same whitespace as around the generation tag.
         return _GENERATION_TAG.sub(r"{%\1 if true %}" + TAG + r"{% endif \2%}", self._program)
+
+    def _shows_tool(self, tool: Any) -> bool:
+        return TOOL_NAME in self.attempt(self.dialect.translate([QUESTION]), tools=[tool])
 
     def _text_after(self, text: str, chat: Chat, **options: Any) -> str:
         return self.attempt(self.dialect.translate(chat), **options).partition(text)[2]

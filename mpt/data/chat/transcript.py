@@ -1,8 +1,9 @@
 """Joins a chat's trained turns into as few sequences as keep each turn after its own generation prompt."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from mpt.data.chat.marks import mark
 from mpt.data.chat.template import MAX_RENDERED_CHARACTERS, Arguments, ChatTemplate, TemplateRefusal
 from mpt.data.chat.turn import Turn, render_turn
 from mpt.data.tokenizer import Chat
@@ -10,6 +11,9 @@ from mpt.errors import require
 
 # Rendering the whole history for each turn would take quadratic time, so long chats are rendered in windows.
 _WINDOW_TURNS = 6
+PREFILL_FIELD = mark("prefill")
+"""In a message, the number of its content's first characters that belong to the prompt."""
+_PREFILL_END = mark("split")
 
 
 class Round(NamedTuple):
@@ -56,8 +60,7 @@ def _turn_by_turn(template: ChatTemplate, chat: Chat, trained: list[int], argume
     transcripts: list[Transcript] = []
     text, characters = "", 0
     for index in trained:
-        prompt = template.render_prompt(chat[:index], arguments)
-        turn = render_turn(template, chat[:index], prompt, chat[index], arguments)
+        prompt, turn = _prompt_and_turn(template, chat, index, arguments)
         if not (transcripts and prompt.startswith(text)):
             # The template has rewritten an earlier turn, so this one needs a sequence of its own.
             transcripts.append(Transcript())
@@ -72,6 +75,17 @@ def _turn_by_turn(template: ChatTemplate, chat: Chat, trained: list[int], argume
             f"over {MAX_RENDERED_CHARACTERS:,} characters in all. Split the chat.",
         )
     return transcripts
+
+
+def _prompt_and_turn(template: ChatTemplate, chat: Chat, index: int, arguments: Arguments) -> tuple[str, Turn]:
+    history, message = chat[:index], chat[index]
+    prompt = template.render_prompt(history, arguments)
+    if not (length := message.get(PREFILL_FIELD)):
+        return prompt, render_turn(template, history, prompt, message, arguments)
+    marked = message | {"content": message["content"][:length] + _PREFILL_END + message["content"][length:]}
+    turn = render_turn(template, history, prompt, marked, arguments)
+    prefill, _, rest = turn.text.rpartition(_PREFILL_END)
+    return prompt + prefill, replace(turn, text=rest, untagged=())
 
 
 def _in_windows(template: ChatTemplate, chat: Chat, trained: list[int], arguments: Arguments) -> Transcript | None:

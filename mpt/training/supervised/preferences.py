@@ -66,9 +66,9 @@ class RewardFormat(PairFormat):
         super().__init__(reader.renderer, config, min(reader.max_tokens, max_tokens))
         self.reader = reader
 
-    def chat_pair(self, chats: list[Chat], row: Row) -> Example:
+    def chat_pair(self, sides: list[tuple[Chat, Chat]], row: Row) -> Example:
         example = Example([], set())
-        for chat in chats:
+        for chat in (prompt + answer for prompt, answer in sides):
             last = normalized_chat(chat, "the chat")[-1]
             is_answered = len(chat) > 1 and last["role"] == "assistant" and "tool_calls" not in last
             require(is_answered, "a reward model's chat must end with the assistant's text, after a prompt.")
