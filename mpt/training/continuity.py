@@ -1,7 +1,11 @@
 """What must be the same for a run to carry on from a checkpoint, besides its keys."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 
+from mpt.data.hub_files import read_json
+from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 
 
@@ -21,4 +25,24 @@ def require_same_reference(saved: str | None, current: str | None, is_resume: bo
         (path and not is_resume) or None in (saved, current) or saved == current,
         "The reference model's weights are not those that the checkpoint was trained against. "
         "Put the original back, or start another output with train.init_from and reference.path.",
+    )
+
+
+def definition_of(path: str, tokenizer: Tokenizer | None = None) -> str:
+    """A fingerprint of what decides a frozen model's outputs besides its weights."""
+    fields = read_json(path, "config.json")
+    parts: list[object] = [{name: fields[name] for name in fields.keys() - {"transformers_version", "_name_or_path"}}]
+    if tokenizer:
+        hf = tokenizer.hf
+        parts += [hf.get_vocab(), hf.chat_template, hf.model_max_length, tokenizer.frame]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def require_same_definitions(saved: Mapping[str, str], current: Mapping[str, str]) -> None:
+    """By the key that names each model. Checkpoints of 0.1.0 have none."""
+    changed = [key for key in current if saved.get(key, current[key]) != current[key]]
+    require(
+        not changed,
+        f"The config or the tokenizer of {' and '.join(changed)} has changed since the checkpoint. "
+        "Put it back, or choose another output, with train.init_from to carry on from the checkpoint.",
     )

@@ -25,6 +25,7 @@ from mpt.parallel.layout import Layout
 from mpt.parallel.weights import PatchedWeights, RandomWeights, WeightSource
 from mpt.training.config import RunConfig
 from mpt.training.console import Console
+from mpt.training.continuity import definition_of
 from mpt.training.frozen import FrozenBase
 from mpt.training.learner import Learner
 from mpt.training.runtime import DTYPES, choose_kernels, choose_precision, keep_freed_memory
@@ -55,6 +56,8 @@ class ModelLoader:
             self._check_fits(self.origin)
         self._plan(self.origin)
         self._trained: dict[str, Role] = {}
+        self.definitions: dict[str, str] = {}
+        """For each further model's key, a fingerprint of its files other than the weights."""
         if layout.device.type == "cpu":
             keep_freed_memory()
 
@@ -66,6 +69,7 @@ class ModelLoader:
         if other is self.origin:
             return other
         other = other.fitted_to(self.tokenizer)
+        self.definitions[key] = definition_of(other.path)
         require(
             other.config.vocab_size >= self.origin.config.vocab_size
             and self.tokenizer.hf.get_vocab().items() <= Tokenizer.load(other.path).hf.get_vocab().items(),

@@ -17,6 +17,7 @@ from mpt.training.best import lower_is_better
 from mpt.training.checkpoint import Checkpoint
 from mpt.training.config import RunConfig
 from mpt.training.console import Console
+from mpt.training.continuity import require_same_definitions
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
 from mpt.training.manifest import readable_manifest
@@ -164,7 +165,8 @@ class Trainer(ABC, Generic[Config]):
         keep = self.layout.job.broadcast_object(output.keep if self.layout.job.is_first else None)
         settings = flat_settings(self.config) | {"checkpoint.keep": keep}
         kind, device = type(self.config).__name__, self.layout.device.type
-        return {"kind": kind, "settings": settings, "code": self._code, "device": device}
+        definitions = self.loader.definitions
+        return {"kind": kind, "settings": settings, "code": self._code, "definitions": definitions, "device": device}
 
     def snapshot(self, identity: Mapping[str, Any]) -> Contents:
         """The state between two steps. Its tensors are the live ones, and stay valid until the next update."""
@@ -191,6 +193,7 @@ class Trainer(ABC, Generic[Config]):
         self.restore_job(state["job"], is_resume)
         if is_resume:
             self.loader.require_same_models(checkpoint.folder)
+            require_same_definitions(state.get("definitions", {}), self.loader.definitions)
             self.restore_ranks(checkpoint)
         for learner in self.learners:
             learner.restore(checkpoint)

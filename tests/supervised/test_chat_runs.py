@@ -237,3 +237,23 @@ def test_a_run_without_signal_says_so_once(tmp_path, capsys, reward, said):
     assert "of the samples were cut at rollout.max_new_tokens=2" in warnings.pop()
     assert [said in line for line in warnings] == ([True] if said else [])
     assert rows[0]["reward/zero_signal_share"] == (1 if said else 0)
+
+
+@pytest.mark.parametrize(
+    ("key", "file", "old", "new"),
+    [
+        ("reference.path", "config.json", "10000", "500"),
+        ("reward.model", "config.json", "10000", "500"),
+        ("reward.model", "chat_template.jinja", ":", "="),
+    ],
+)
+def test_a_resume_notices_an_edit_to_a_frozen_models_files(tmp_path, key, file, old, new):
+    folders = {"reference.path": tmp_path / "reference", "reward.model": tmp_path / "reward"}
+    save_model(folders["reference.path"], seed=1)
+    save_model(folders["reward.model"], labels=1)
+    settings = {"model.path": save_model(tmp_path / "model"), "output": tmp_path / "output", "algorithm.kl_coef": 0.1}
+    build("grpo", settings | folders | {"train.steps": 1}, ["a"]).train()
+    path = folders[key] / file
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(UsageError, match=f"config or the tokenizer of {key} has changed"):
+        build("grpo", settings | folders | {"train.steps": 2}, ["a"]).train()

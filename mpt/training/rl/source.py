@@ -21,7 +21,7 @@ from mpt.rollout.rewards import Scores
 from mpt.rollout.scorer import Scorer, WeightedFunction
 from mpt.rollout.stream import RolloutStream
 from mpt.training.console import Console
-from mpt.training.continuity import require_same_data
+from mpt.training.continuity import definition_of, require_same_data
 from mpt.training.data_sets import DataSets
 from mpt.training.loader import ModelLoader
 from mpt.training.logs import json_line
@@ -85,6 +85,8 @@ class SampleSource:
         self.scorer = Scorer(config.reward, _weighted(given.reward_fn), self.layout, tokens, **loader.options)
         self.evaluator = Evaluator(config, sets, self.scorer, Scorer(reported, _weighted(given.metric_fn), self.layout))
         self._share_date()
+        if config.reward.model and self.scorer.model:
+            loader.definitions["reward.model"] = definition_of(config.reward.model, self.scorer.model.text.tokenizer)
         # An episode can supply columns that the data lacks.
         for scorer in (self.scorer, self.evaluator.reported):
             scorer.functions.episodes_add_columns = bool(config.rollout.function)
