@@ -9,6 +9,7 @@ import collections
 import contextlib
 import http.client
 import json
+import os
 import random
 import sys
 import tempfile
@@ -190,14 +191,17 @@ def main() -> None:
         with atheris.instrument_imports(include=["mpt.generation", "mpt.data"]):
             import mpt.generation.server.serving  # noqa: F401
 
-    with fuzzing(options.chat_template) as fuzzer:
+    with contextlib.ExitStack() as running:
+        fuzzer = running.enter_context(fuzzing(options.chat_template))
         deadline = time.process_time() + options.seconds
 
         def check(tape: bytes) -> None:
             fuzzer.check(tape)
             if time.process_time() > deadline:
                 print(f"{fuzzer.statuses.total()} requests, by status: {dict(fuzzer.statuses)}", flush=True)
-                sys.exit()
+                running.close()
+                # libFuzzer never returns, and would report an ordinary exit as a crash.
+                os._exit(0)
 
         if options.atheris:
             atheris.Setup([sys.argv[0], f"-seed={options.seed}", f"-max_len={TAPE_BYTES}", "-len_control=0"], check)
