@@ -13,6 +13,7 @@ from mpt.errors import UsageError
 
 Row = Mapping[str, Any]
 _SHAREGPT_COLUMNS = ("conversations", "conversation")
+LAYOUT_COLUMNS = {*_SHAREGPT_COLUMNS, "instruction"}
 _ANSWER_COLUMNS = ("output", "response")
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:.*\}\s*\]\s*$""", re.DOTALL)
 CHAT_COLUMNS = ("prompt", "messages", "text", "completion", "chosen", "rejected", *_SHAREGPT_COLUMNS)
@@ -27,7 +28,7 @@ def naming_row(table: Table, row: int) -> Iterator[None]:
 
 
 def has_layout(columns: Collection[str]) -> bool:
-    return any(name in columns for name in (*_SHAREGPT_COLUMNS, "instruction"))
+    return not LAYOUT_COLUMNS.isdisjoint(columns)
 
 
 def chat_in_layout(row: Row) -> tuple[Chat, set[str]] | None:

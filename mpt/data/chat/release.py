@@ -1,11 +1,13 @@
 """Renders chats as mpt 0.1.0 did, to tell whether the data behind one of its checkpoints has changed."""
 
+from dataclasses import replace
 from typing import Any
 
 from mpt.data.chat.conversation import Conversation
 from mpt.data.chat.renderer import ChatRenderer, Row
 from mpt.data.chat.transcript import Round, Transcript
 from mpt.data.chat.turn import Turn
+from mpt.data.row_layouts import LAYOUT_COLUMNS
 from mpt.data.table import Table
 from mpt.data.tokenizer import Chat, common_length
 from mpt.errors import require
@@ -50,7 +52,10 @@ class ReleaseRenderer(ChatRenderer):
         return [*messages[: len(messages) - 2 + len(start)], {"role": "assistant", "content": answer["content"]}]
 
     def with_decoded_chats(self, table: Table) -> Table:
-        return table
+        """Nothing was decoded, and pairs got no prompt from ShareGPT's or Alpaca's columns."""
+        if "chosen" not in table.columns or table.columns.keys() & {"prompt", "messages", "text"}:
+            return table
+        return replace(table, columns={name: table.columns[name] for name in table.columns.keys() - LAYOUT_COLUMNS})
 
     def without_padding(self, table: Table, *columns: str) -> Table:
         return table
