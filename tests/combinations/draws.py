@@ -8,6 +8,8 @@ from tests.tiny import ARCHITECTURES, WIDE_VOCAB
 # RL has the most keys, so it gets half of the draws.
 JOB_ORDER = ("ppo", "grpo", "sft", "ppo", "reward", "grpo", "dpo", "pretrain")
 FUNCTIONS = "tests.combinations.inputs"
+# The test part is evaluated wherever a run ends, so such a run cannot stop after step 1.
+WITH_TEST_PART = "6,2,2"
 LORA_TARGETS = {"gpt2": ["c_attn"], "bloom": ["query_key_value", "dense_4h_to_h"], "opt": ["v_proj", "fc1"]}
 
 
@@ -19,6 +21,8 @@ class Draw:
     """The keys that decide the result."""
     spreads: list[dict]
     """Keys that may not change it. If there are two sets, the run stops after step 1 and resumes with the second."""
+    repeats_one_process: bool
+    """False where the docs allow the samples to differ between layouts. Such a draw only has to run."""
 
 
 def draw(seed, ranks, inputs):
@@ -47,8 +51,20 @@ class Drawer:
             self.draw_examples()
         # A run that stops after step 1 evaluates there, so all runs do.
         self.keys["eval.every"] = 1
-        spreads = [self.draw_spread() for _ in range(self.pick(1, 1, 2))]
-        return Draw(self.seed, self.job, self.keys, spreads)
+        parts = 1 if self.keys.get("data.split") == WITH_TEST_PART else self.pick(1, 1, 2)
+        spreads = [self.draw_spread() for _ in range(parts)]
+        return Draw(self.seed, self.job, self.keys, spreads, all(map(self.repeats_one_process, spreads)))
+
+    def repeats_one_process(self, spread):
+        if self.keys["train.precision"] != "fp32":
+            return False
+        if "rollout.max_staleness" not in self.keys:
+            return True
+        if "rollout.function" in self.keys:
+            return False  # Episodes finish in no fixed order.
+        # Each replica trains on those of its own groups that finish first. Without EOS, they all finish together.
+        has_one_replica = spread["parallel.tp"] * spread["parallel.pp"] + spread.get("critic.ranks", 0) == self.ranks
+        return has_one_replica or "rollout.ignore_eos" in self.keys
 
     def pick(self, *values):
         return self.random.choice(values)
@@ -121,7 +137,7 @@ class Drawer:
         first, second = (self.inputs.tokens(self.keys["model.path"], part) for part in (0, 9))
         self.keys["data.train"] = self.pick(first, [first, second], [0.3, first, 0.7, second])
         self.keys |= {"data.sequence_length": self.pick(7, 24), "train.batch_size": self.pick(1, 3, 5)}
-        if self.maybe(0.5, "data.split", "6,2,2"):
+        if self.maybe(0.5, "data.split", "6,2", WITH_TEST_PART):
             self.keys["eval.batches"] = 2
         self.maybe(0.5, "train.hidden_dropout", 0.0, 0.2)
         self.maybe(0.5, "data.eod_mask_loss", True)
@@ -150,6 +166,8 @@ class Drawer:
             keys["data.as_chat"] = True
         if self.maybe(0.25, "rollout.max_staleness", 1, 2):
             self.maybe(0.5, "rollout.new_tokens_per_chunk", 2)
+            if self.maybe(0.6, "rollout.ignore_eos", True):
+                keys |= {"rollout.stop": [], "rollout.stop_ids": []}
 
     def draw_rewards(self):
         checksum, parity = f"{FUNCTIONS}:checksum", f"{FUNCTIONS}:parity"
@@ -214,6 +232,8 @@ class Drawer:
         spread["checkpoint.background"] = self.chance(0.5)
         if self.job in ("ppo", "grpo"):
             spread["train.offload"] = self.chance(0.4)
+        # With partial rollouts, these limits decide which weights sample a token.
+        if self.job in ("ppo", "grpo") and "rollout.max_staleness" not in self.keys:
             spread["rollout.max_batch"] = self.pick(512, 3)
             spread["rollout.prefill_tokens"] = self.pick(8192, 8)
         return spread

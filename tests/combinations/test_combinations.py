@@ -131,8 +131,7 @@ def test_random_runs_equal_one_process(inputs, tmp_path, block):
     for case in cases:
         with collecting(failures, case):
             assert_finite(spread[case.seed])
-            # In 16 bits, rounding can change a sample between layouts.
-            if case.keys["train.precision"] == "fp32":
+            if case.repeats_one_process:
                 assert_same_run(spread[case.seed], alone[case.seed], may_be_zero=True)
                 assert_same_export(tmp_path / f"spread_{case.seed}" / "hf", tmp_path / f"alone_{case.seed}" / "hf")
     if failures:

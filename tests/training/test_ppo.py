@@ -68,10 +68,10 @@ def test_dropout_in_the_models_config_stays_off(fresh, tmp_path):
 @pytest.mark.hub
 def test_bf16_rounding_clips_almost_nothing_on_a_real_model(tmp_path):
     changes = {"train.precision": "bf16", "reward.model": None, "reward.model_label": None, "data.eval": None}
-    trainer = PPOTrainer(
-        load_config("sentiment", changes | {"algorithm": {"epochs": 1, "minibatches": 1}}), reward_fn=vowel_share
-    )
-    assert trainer.train_step()["actor/clip_fraction"] < 0.01
+    changes |= {"algorithm": {"epochs": 1, "minibatches": 2}, "optim.lr": 0}
+    trainer = PPOTrainer(load_config("sentiment", changes), reward_fn=vowel_share)
+    # This is the mean over two updates, and only the second takes its old log-probs from the sampler.
+    assert trainer.train_step()["actor/clip_fraction"] < 0.01 / 2
 
 
 def test_samples_differ_within_a_group_and_between_steps(settings):
