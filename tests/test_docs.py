@@ -11,9 +11,9 @@ import pytest
 
 from mpt import load_config
 from mpt.cli.keyed import read_settings
+from mpt.config.schema import schema_keys
+from mpt.config.settings import RECIPES, recipe_names
 from mpt.models.families import FAMILIES
-from mpt.training.schema import schema_keys
-from mpt.training.settings import RECIPES, recipe_names
 from tests.generation.serving import serving
 from tests.tiny import read_rows, save_model
 from tools.write_key_reference import PAGE, page, schemas

@@ -21,8 +21,8 @@ from harness import Settings, measure_roofline
 from model_shapes import write_config
 from report import describe
 
+from mpt.config.generation import SamplingConfig
 from mpt.generation.cache import PAGE_SIZE
-from mpt.generation.config import SamplingConfig
 from mpt.generation.engine import Engine
 from mpt.generation.scheduler import Generation
 from mpt.models.gpt import GPTModel

@@ -24,7 +24,8 @@ from model_shapes import SHAPES, write_config, write_tokenizer
 
 from mpt import Actor, Layout
 from mpt.generation import Engine, SamplingConfig
-from mpt.training.runtime import DTYPES, choose_precision, keep_freed_memory
+from mpt.models.dtypes import DTYPES
+from mpt.runtime.devices import choose_precision, keep_freed_memory
 from tests.generation.serving import serving
 
 Work = list[tuple[list[int], int]]

@@ -24,17 +24,17 @@ import torch
 import torch.distributed as dist
 
 import mpt
-from mpt.data.config import DataConfig
+from mpt.checkpoint.export import export_checkpoint
+from mpt.config.data import DataConfig
 from mpt.data.prompts import load_prompts
 from mpt.data.sample import Sample
+from mpt.files.atomic import sync
 from mpt.generation import Engine, SamplingConfig
 from mpt.generation.decode_step import MAX_BURST
 from mpt.models import GPTConfig, GPTModel
 from mpt.models.families import FAMILIES
 from mpt.models.scoring import make_microbatches
 from mpt.parallel.axis import Axis
-from mpt.training.export import export_checkpoint
-from mpt.training.files import sync
 from mpt.training.minibatches import deal_minibatches
 from tests.gpu_path.traffic import Collective, recording
 from tests.ranks import run_ranks

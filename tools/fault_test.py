@@ -15,8 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from mpt.training.checkpoint import Checkpoint
-from mpt.training.settings import to_yaml
+from mpt.checkpoint.reading import Checkpoint
+from mpt.config.settings import to_yaml
 from tests.resilience.runs import assert_same_output, checkpoint_names, small_settings
 from tests.tiny import ppo_config, read_rows
 from tools.fault_rig import ip, linked_namespaces, one_node, two_nodes

@@ -9,7 +9,7 @@ import time
 import torch
 
 from mpt.cli.main import main
-from mpt.training.loop import Trainer
+from mpt.training.trainer import Trainer
 
 
 def is_in(phase, trainer):

@@ -23,9 +23,9 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
+from mpt.config.settings import comparable_settings, flat_settings, load_config, to_yaml
 from mpt.data.readers import read_tables, stream_tables
 from mpt.errors import UsageError
-from mpt.training.settings import comparable_settings, flat_settings, load_config, to_yaml
 
 ROWS = [
     {"prompt": [{"role": "user", "content": "é\n"}], "answer": "007", "info": {"n": 1.5e-7}},

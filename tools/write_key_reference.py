@@ -6,7 +6,7 @@ from pathlib import Path
 import typer
 
 from mpt.cli.main import build_app
-from mpt.training.schema import schema_keys
+from mpt.config.schema import schema_keys
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
 MARK = "<!-- Written by tools/write_key_reference.py from here on. -->\n"

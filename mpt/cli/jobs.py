@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from mpt.training.config import RunConfig
-from mpt.training.rl.config import GRPOConfig, PPOConfig
-from mpt.training.supervised.config import DPOConfig, PretrainConfig, RewardModelConfig, SFTConfig
+from mpt.config.rl import GRPOConfig, PPOConfig
+from mpt.config.run import RunConfig
+from mpt.config.supervised import DPOConfig, PretrainConfig, RewardModelConfig, SFTConfig
 
 
 class JobKind(NamedTuple):

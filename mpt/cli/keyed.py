@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from mpt.config.schema import schema_keys
 from mpt.errors import require
-from mpt.training.schema import schema_keys
 
 Config = TypeVar("Config")
 Settings = Annotated[
@@ -31,7 +31,7 @@ def listing_keys(config_class: type) -> type[typer.core.TyperCommand]:
 
 
 def read_settings(words: list[str] | None, schema: type[Config]) -> Config:
-    from mpt.training.settings import load_config
+    from mpt.config.settings import load_config
 
     words = words or []
     for word in words:

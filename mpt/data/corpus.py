@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpt.data.config import CorpusConfig
+from mpt.config.data import CorpusConfig
 from mpt.data.indexed import find_prefix, open_indexed
 from mpt.data.order import epoch_order
 from mpt.data.sample import Sample

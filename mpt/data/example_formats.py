@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpt.config.data import ExampleConfig
 from mpt.data.chat.conversation import Conversation
 from mpt.data.chat.encoding import Tokens
 from mpt.data.chat.messages import with_roles
 from mpt.data.chat.renderer import TEMPLATE_COLUMNS, ChatRenderer, Row
 from mpt.data.chat.transcript import Transcript
-from mpt.data.config import ExampleConfig
 from mpt.data.long_text import clipped, is_surely_over
 from mpt.data.readers import is_unicode
 from mpt.data.row_layouts import chat_in_layout, message_list

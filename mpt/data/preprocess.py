@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpt.data.config import PreprocessConfig, TextConfig
+from mpt.config.data import PreprocessConfig, TextConfig
 from mpt.data.indexed import PREFIX_NAME, TOKENIZER_FOLDER, write_indexed
 from mpt.data.long_documents import encode_long
 from mpt.data.readers import is_unicode, stream_tables

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mpt.config.data import RowConfig, SourceConfig
 from mpt.data.chat.conversation import Conversation
 from mpt.data.chat.renderer import ChatRenderer, Row
-from mpt.data.config import RowConfig, SourceConfig
 from mpt.data.long_text import clipped, token_count
 from mpt.data.readers import is_unicode
 from mpt.data.tokenizer import Tokenizer

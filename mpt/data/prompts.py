@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from mpt.config.data import DataConfig
 from mpt.data.chat.messages import with_roles
 from mpt.data.chat.renderer import TEMPLATE_COLUMNS, ChatRenderer
-from mpt.data.config import DataConfig
 from mpt.data.long_text import BATCH_CHARACTERS, token_count
 from mpt.data.order import rows_at
 from mpt.data.prompt_encoder import PromptEncoder, RenderedPrompt

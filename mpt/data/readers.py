@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from mpt.config.data import source_names
 from mpt.data import limits
-from mpt.data.config import source_names
 from mpt.data.json_text import JsonList, decode_json, json_error
 from mpt.data.table import Table
 from mpt.errors import UsageError, require

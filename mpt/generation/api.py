@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpt.config.data import DataConfig
+from mpt.config.generation import EngineConfig, SamplingConfig
 from mpt.data.chat.messages import opens_turn
-from mpt.data.config import DataConfig
 from mpt.data.prompt_encoder import PromptEncoder
 from mpt.data.tokenizer import Chat, Tokenizer
 from mpt.errors import UsageError, require
-from mpt.generation.config import EngineConfig, SamplingConfig
 from mpt.generation.engine import Engine
 from mpt.generation.scheduler import Generation
 from mpt.generation.text import TextStream, encode_prompt

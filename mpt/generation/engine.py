@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from mpt import heartbeat
+from mpt.config.generation import EngineConfig, SamplingConfig
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.generation.cache import PAGE_SIZE, KVCache
-from mpt.generation.config import EngineConfig, SamplingConfig
 from mpt.generation.decode_step import MAX_BURST
 from mpt.generation.decoder import CudaGraphs, Decoder
 from mpt.generation.prefill import prefill

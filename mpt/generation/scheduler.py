@@ -6,8 +6,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from mpt.config.generation import SamplingConfig
 from mpt.generation.cache import KVCache, pages_for
-from mpt.generation.config import SamplingConfig
 
 # Sessions share their prompts' pages, so the cache's budget alone would not bound the ids that they keep on the host.
 MAX_SESSIONS, MAX_SESSION_TOKENS = 16384, 1 << 24

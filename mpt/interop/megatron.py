@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mpt.config.export import MegatronConfig
 from mpt.errors import require
-from mpt.interop.config import MegatronConfig
 from mpt.interop.megatron_arguments import check_arguments
 from mpt.interop.torch_dist import TorchDistFiles, find_torch_dist
 from mpt.models.config import GPTConfig

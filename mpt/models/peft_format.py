@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from mpt.config.model import LoraConfig
 from mpt.data.hub_files import fetch, read_json
 from mpt.errors import require, suggestion
-from mpt.models.config import PROJECTIONS, Adapter, LoraConfig
+from mpt.models.config import PROJECTIONS, Adapter
 from mpt.models.families.family import Family, Shapes
 from mpt.models.files import StoredReader, TensorFiles
 from mpt.models.peft_tables import PeftTables

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpt.config.parallel import OptimConfig
 from mpt.errors import UsageError, require
-from mpt.parallel.config import OptimConfig
 
 USE_TORCH = "Use optim.implementation=torch."
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from mpt.config.parallel import ParallelConfig
 from mpt.errors import require
 from mpt.parallel.axis import Axis
-from mpt.parallel.config import ParallelConfig
 from mpt.parallel.rendezvous import join_job
 
 

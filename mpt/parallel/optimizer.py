@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from mpt.config.parallel import OptimConfig
 from mpt.errors import UsageError
 from mpt.parallel.apex_adam import ApexAdam
 from mpt.parallel.buckets import Bucket, make_buckets
-from mpt.parallel.config import OptimConfig
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Part, Shard, model_parts, sum_copies
 from mpt.parallel.weights import WeightSource

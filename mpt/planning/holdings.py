@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from mpt.algorithms.losses import LOSSES
+from mpt.config.generation import EngineConfig
+from mpt.config.supervised import DPOConfig, RewardModelConfig
 from mpt.data.hub_files import loading
-from mpt.generation.config import EngineConfig
 from mpt.generation.engine import Engine
 from mpt.models.gpt import GPTModel
 from mpt.models.peft_format import PeftAdapter
@@ -19,7 +20,6 @@ from mpt.parallel.layout import Layout
 from mpt.planning.job import Job
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
-from mpt.training.supervised.config import DPOConfig, RewardModelConfig
 
 
 class _ShapeLoader(ModelLoader):

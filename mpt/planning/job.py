@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpt.config.rl import CriticConfig, RLConfig
+from mpt.config.supervised import DPOConfig, PretrainConfig, RewardModelConfig
 from mpt.data.packing import Extents
 from mpt.errors import require
+from mpt.models.dtypes import DTYPES
 from mpt.models.pretrained import Pretrained
 from mpt.models.scoring import microbatch_runs
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
-from mpt.training.rl.config import CriticConfig, RLConfig
-from mpt.training.runtime import DTYPES
-from mpt.training.supervised.config import DPOConfig, PretrainConfig, RewardModelConfig
 
 ASSUMED_TOKENS = 512
 

@@ -1,4 +1,4 @@
-"""Rollout engines and rewards."""
+"""Episodes, the stream of samples, and the engines that generate them."""
 
 import lazy_loader
 

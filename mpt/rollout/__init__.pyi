@@ -1,5 +1,5 @@
+from .build import RolloutConfig as RolloutConfig
 from .build import build_rollout as build_rollout
-from .config import RolloutConfig as RolloutConfig
 from .episode import Episode as Episode
 from .interface import RolloutBatch as RolloutBatch
 from .interface import RolloutEngine as RolloutEngine

@@ -1,10 +1,10 @@
 """Chooses a rollout engine by name."""
 
+from mpt.config.rollout import RolloutConfig
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError
 from mpt.models.roles import Actor
 from mpt.plugins import load_callable
-from mpt.rollout.config import RolloutConfig
 from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
 

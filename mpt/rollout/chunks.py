@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from mpt.generation.config import SamplingConfig
+from mpt.config.generation import SamplingConfig
 from mpt.parallel.axis import Axis
 from mpt.rollout.interface import RolloutEngine
 

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from mpt.config.generation import SamplingConfig
+from mpt.config.rollout import RolloutConfig
 from mpt.data.chat.messages import opens_turn
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.prompts import Prompt
 from mpt.data.sample import Sample
 from mpt.errors import require
-from mpt.generation.config import SamplingConfig
 from mpt.parallel.layout import Layout
 from mpt.plugins import load_callable
+from mpt.rewards.functions import Completion, Scores
 from mpt.rollout.completion_text import turns_of, written_text
-from mpt.rollout.config import RolloutConfig
 from mpt.rollout.interface import RolloutEngine, RolloutRequest
 from mpt.rollout.partial import PartialRequest, PartialRolloutManager
-from mpt.rollout.rewards import Completion, Scores
 from mpt.seeds import derive_seed
 
 

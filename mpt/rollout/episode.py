@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mpt.config.generation import SamplingConfig
 from mpt.data.chat.messages import Message, normalized_chat, opens_turn
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.long_text import clipped
@@ -17,10 +18,9 @@ from mpt.data.prompts import Prompt
 from mpt.data.sample import Appended, Sample
 from mpt.data.tokenizer import Chat
 from mpt.errors import UsageError, require
-from mpt.generation.config import SamplingConfig
+from mpt.rewards.private_copies import lazy_dict
 from mpt.rollout.chunks import Piece
 from mpt.rollout.completion_text import written_text
-from mpt.rollout.private_copies import lazy_dict
 
 
 class BudgetSpent(BaseException):

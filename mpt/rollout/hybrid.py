@@ -2,12 +2,12 @@
 
 import functools
 
+from mpt.config.generation import SamplingConfig
+from mpt.config.rollout import RolloutConfig
 from mpt.data.tokenizer import Tokenizer
-from mpt.generation.config import SamplingConfig
 from mpt.generation.engine import Engine
 from mpt.models.roles import Actor
 from mpt.rollout.chunks import BackgroundLoop, Channel, ChunkedEngine
-from mpt.rollout.config import RolloutConfig
 from mpt.rollout.episode import Progress
 from mpt.rollout.interface import RolloutBatch, RolloutRequest
 from mpt.rollout.local_channel import LocalChannel

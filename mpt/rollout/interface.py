@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mpt.config.generation import SamplingConfig
 from mpt.data.sample import Sample
 from mpt.errors import require
-from mpt.generation.config import SamplingConfig
 
 
 def _check_padded(name: str, ids: Tensor, **aligned: Tensor | None) -> None:

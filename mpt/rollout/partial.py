@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpt.config.generation import SamplingConfig
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.prompts import Prompt
 from mpt.data.sample import Sample
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError, require
-from mpt.generation.config import SamplingConfig
 from mpt.rollout.chunks import Chunk, ChunkedEngine, Piece
 from mpt.rollout.episode import BudgetSpent, Episode, Progress
 from mpt.rollout.interface import RolloutEngine

@@ -8,16 +8,16 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from mpt.config.generation import TOKEN_VARIABLE, SamplingConfig
+from mpt.config.rollout import RolloutConfig
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
-from mpt.generation.config import TOKEN_VARIABLE, SamplingConfig
 from mpt.generation.connections import allow_many_connections
 from mpt.generation.snapshot import SnapshotWriter
 from mpt.models.roles import Actor
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.rollout.chunks import BackgroundLoop, Channel, Chunk, ChunkedEngine, Piece
-from mpt.rollout.config import RolloutConfig
 from mpt.rollout.interface import RolloutBatch, RolloutRequest
 from mpt.rollout.partial import PartialRequest, PartialRolloutManager
 from mpt.rollout.servers import ServerPool, Weights

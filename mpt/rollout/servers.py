@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from mpt import heartbeat
+from mpt.config.generation import TOKEN_HEADER, TOKEN_VARIABLE
+from mpt.config.rollout import RolloutConfig
 from mpt.errors import UsageError
-from mpt.generation.config import TOKEN_HEADER, TOKEN_VARIABLE
 from mpt.parallel.axis import Axis
 from mpt.rollout.chunks import Chunk, Piece
-from mpt.rollout.config import RolloutConfig
 
 CONNECT_SECONDS = 10
 FIRST_BACKOFF_SECONDS = 0.25

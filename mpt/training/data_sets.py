@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, Protocol, TypeVar
 
+from mpt.checkpoint.continuity import require_same_data
+from mpt.checkpoint.output import Output
 from mpt.data.chat.release import ReleaseRenderer
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.examples import ExampleSet
 from mpt.errors import UsageError
-from mpt.training.console import Console
-from mpt.training.continuity import require_same_data
+from mpt.reporting.console import Console
 from mpt.training.loader import ModelLoader
-from mpt.training.output import Output
 
 _MAX_NOTES = 12
 

@@ -7,15 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from mpt.algorithms.losses import LossResult
+from mpt.checkpoint.frozen import FrozenBase, require_same_base
+from mpt.checkpoint.reading import Checkpoint
+from mpt.config.parallel import OptimConfig
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch
 from mpt.models.vocabulary import SavedWithoutAddedTokens
-from mpt.parallel.config import OptimConfig
 from mpt.parallel.optimizer import STORED_KINDS, Counters, ShardedAdam
 from mpt.parallel.pipeline import run_backward
-from mpt.training.checkpoint import Checkpoint
-from mpt.training.frozen import FrozenBase, require_same_base
-from mpt.training.metrics import Metrics
+from mpt.reporting.metrics import Metrics
 
 Objective = Callable[[GPTModel, Microbatch, Tensor], LossResult]
 """From the last stage's hidden rows to a micro-batch's share of the loss and of each metric."""

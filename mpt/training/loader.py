@@ -8,11 +8,15 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from mpt.checkpoint.continuity import definition_of
+from mpt.checkpoint.frozen import FrozenBase
+from mpt.config.run import RunConfig
 from mpt.data.prompt_encoder import read_chat_template
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.interop.fp8 import check_fp8, use_fp8
 from mpt.models.config import Adapter
+from mpt.models.dtypes import DTYPES
 from mpt.models.fingerprint import Fingerprint, take_fingerprint
 from mpt.models.gpt import GPTModel
 from mpt.models.peft_format import PeftAdapter, target_groups
@@ -23,12 +27,9 @@ from mpt.models.vocabulary import VOCABULARY_TABLES
 from mpt.parallel.apex_adam import check_apex
 from mpt.parallel.layout import Layout
 from mpt.parallel.weights import PatchedWeights, RandomWeights, WeightSource
-from mpt.training.config import RunConfig
-from mpt.training.console import Console
-from mpt.training.continuity import definition_of
-from mpt.training.frozen import FrozenBase
+from mpt.reporting.console import Console
+from mpt.runtime.devices import choose_kernels, choose_precision, keep_freed_memory
 from mpt.training.learner import Learner
-from mpt.training.runtime import DTYPES, choose_kernels, choose_precision, keep_freed_memory
 
 AnyRole = TypeVar("AnyRole", bound=Role)
 # These change no result, or else change the shape of a tensor, which loading checks.

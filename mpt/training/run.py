@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from mpt.checkpoint.best import deciding_value
+from mpt.checkpoint.final_model import existing_final_model, write_final_model
+from mpt.checkpoint.manifest import Manifest, readable_manifest
+from mpt.checkpoint.output import Output
+from mpt.checkpoint.reading import Checkpoint
+from mpt.checkpoint.rescue import Rescue
+from mpt.checkpoint.resuming import newest_intact, resume_notices
+from mpt.checkpoint.saving import Contents, Saver
 from mpt.errors import require
-from mpt.training.best import deciding_value
-from mpt.training.checkpoint import Checkpoint
-from mpt.training.final_model import existing_final_model, write_final_model
-from mpt.training.logs import append_row
-from mpt.training.manifest import Manifest, readable_manifest
-from mpt.training.metrics import Metrics
-from mpt.training.output import Output
-from mpt.training.rescue import Rescue
-from mpt.training.resuming import newest_intact, resume_notices
-from mpt.training.runtime import peak_memory_gib
-from mpt.training.saving import Contents, Saver
-from mpt.training.termination import STOP_SIGNALS, Termination, signal_name, stop_error
-from mpt.training.trackers import Track, tracking
+from mpt.reporting.logs import append_row
+from mpt.reporting.metrics import Metrics
+from mpt.reporting.trackers import Track, tracking
+from mpt.runtime.devices import peak_memory_gib
+from mpt.runtime.termination import STOP_SIGNALS, Termination, signal_name, stop_error
 
 if TYPE_CHECKING:
-    from mpt.training.loop import Trainer
+    from mpt.training.trainer import Trainer
 
 USER_PHASES = ("generate", "reward", "eval")
 """The phases that run tools and reward functions. None of them changes the weights."""

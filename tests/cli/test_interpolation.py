@@ -5,8 +5,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from mpt import PPOConfig, UsageError, load_config
-from mpt.generation.commands_config import GenerateConfig
-from mpt.training.settings import checked_copy, to_yaml
+from mpt.config.inference import GenerateConfig
+from mpt.config.settings import checked_copy, to_yaml
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from mpt.cli.failure import ending_the_job_on_failure
 from mpt.errors import UsageError
-from mpt.training.console import Console
+from mpt.reporting.console import Console
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b1m\r\u202e\udc80"
 

@@ -4,7 +4,7 @@ import operator
 import pytest
 
 from mpt import UsageError, load_config
-from mpt.training.settings import checked_copy, comparable_settings, flat_settings, to_yaml
+from mpt.config.settings import checked_copy, comparable_settings, flat_settings, to_yaml
 
 FILE = """
 model.path: ${oc.env:MODELS}/small

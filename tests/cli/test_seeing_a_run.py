@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from mpt import PPOTrainer, UsageError
 from mpt.cli.main import build_app
-from mpt.training.console import Console
+from mpt.reporting.console import Console
 from tests.tiny import ppo_config, ppo_settings
 
 

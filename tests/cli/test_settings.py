@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from mpt import GRPOConfig, PPOConfig, UsageError, load_config
-from mpt.training.schema import schema_keys
-from mpt.training.settings import checked_copy, to_yaml
+from mpt.config.schema import schema_keys
+from mpt.config.settings import checked_copy, to_yaml
 
 
 def test_defaults_then_the_file_then_overrides(tmp_path):

@@ -10,8 +10,8 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
 from transformers import PreTrainedTokenizerFast
 
+from mpt.config.data import ExampleConfig
 from mpt.data.chat.renderer import ChatRenderer
-from mpt.data.config import ExampleConfig
 from mpt.data.example_formats import SFTFormat
 from mpt.data.examples import ExampleSet
 from mpt.data.table import Table

@@ -12,8 +12,8 @@ import re
 import numpy as np
 import pytest
 
+from mpt.config.data import DataConfig
 from mpt.data.chat.renderer import ChatRenderer
-from mpt.data.config import DataConfig
 from mpt.data.prompts import PromptSet
 from mpt.data.table import Table
 from mpt.data.tokenizer import Tokenizer

@@ -7,10 +7,10 @@ import threading
 import pytest
 from transformers import PreTrainedTokenizerBase
 
+from mpt.config.data import DataConfig
 from mpt.data.chat import template as template_module
 from mpt.data.chat.messages import MAX_MESSAGES
 from mpt.data.chat.renderer import ChatRenderer
-from mpt.data.config import DataConfig
 from mpt.data.example_formats import PairFormat, SFTFormat
 from mpt.data.prompts import load_prompts, make_prompts
 from mpt.data.readers import read_tables

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from mpt.data.config import DataConfig
+from mpt.config.data import DataConfig
+from mpt.config.reward import RewardConfig
+from mpt.config.settings import load_config
 from mpt.errors import UsageError
-from mpt.rollout.reward_config import RewardConfig
-from mpt.training.settings import load_config
 
 
 def configured(schema, **values):
@@ -41,7 +41,7 @@ def test_a_wrong_value_names_its_key(schema, values, key):
 
 def test_importing_loads_no_slow_library():
     code = (
-        "import sys, mpt.data.prompts, mpt.rollout.rewards;"
+        "import sys, mpt.data.prompts, mpt.rewards.functions;"
         "print({'torch', 'transformers', 'datasets', 'pyarrow'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

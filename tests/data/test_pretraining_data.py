@@ -8,8 +8,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from mpt.config.data import CorpusConfig, PreprocessConfig, TextConfig, TokenizerConfig, weighted_prefixes
 from mpt.data import long_documents
-from mpt.data.config import CorpusConfig, PreprocessConfig, TextConfig, TokenizerConfig, weighted_prefixes
 from mpt.data.corpus import Corpus, SequenceFormat
 from mpt.data.indexed import open_indexed, write_indexed
 from mpt.data.preprocess import preprocess

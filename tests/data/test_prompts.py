@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from mpt.data.config import DataConfig
+from mpt.config.data import DataConfig
 from mpt.data.prompts import load_prompts, make_prompts
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import openai
 
-from mpt.data.config import DataConfig
+from mpt.config.data import DataConfig
+from mpt.config.inference import ServerConfig
 from mpt.data.prompt_encoder import PromptEncoder
-from mpt.generation.commands_config import ServerConfig
 from mpt.generation.server.routes import Routes
 from mpt.generation.server.serving import listening
 from mpt.generation.server.worker import Worker

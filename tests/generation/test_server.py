@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 
 from mpt import Layout
 from mpt.cli.main import build_app
+from mpt.config.inference import ServerConfig
 from mpt.generation import SamplingConfig
-from mpt.generation.commands_config import ServerConfig
 from mpt.generation.server.routes import Routes
 from mpt.parallel.axis import Axis
 from tests.generation.oracle import make_engine, next_logprobs, token_logprobs

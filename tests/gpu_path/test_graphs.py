@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from mpt.generation.config import EngineConfig, SamplingConfig
+from mpt.config.generation import EngineConfig, SamplingConfig
+from mpt.config.parallel import OptimConfig
 from mpt.generation.decoder import CudaGraphs, Decoder
 from mpt.generation.engine import Engine
-from mpt.parallel.config import OptimConfig
 from mpt.parallel.optimizer import ShardedAdam
 from tests.gpu_path.models import FAMILIES, build
 from tests.gpu_path.replays import CheckedGraph

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from mpt.algorithms.losses import ppo_loss
+from mpt.config.generation import EngineConfig, SamplingConfig
+from mpt.config.parallel import OptimConfig
 from mpt.data.sample import Sample
-from mpt.generation.config import EngineConfig, SamplingConfig
 from mpt.generation.engine import Engine
 from mpt.generation.prefill import prefill
 from mpt.models.scoring import make_microbatches
-from mpt.parallel.config import OptimConfig
 from mpt.training.learner import Learner
 from mpt.training.minibatches import Minibatch
 from mpt.training.objectives import PolicyObjective, ValueObjective

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from mpt import machine
 from mpt.cli.main import build_app
+from mpt.runtime import machine
 from mpt_kernels import checks
 
 

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 
 from mpt import Layout, PPOTrainer
+from mpt.config.parallel import OptimConfig
 from mpt.data.sample import Sample
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import make_microbatches
 from mpt.parallel import buckets
-from mpt.parallel.config import OptimConfig
 from mpt.training.learner import Learner
 from tests.gpu_path.models import build
 from tests.gpu_path.traffic import Collective, recording, replay

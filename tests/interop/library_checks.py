@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import torch
 
+from mpt.config.parallel import OptimConfig
 from mpt.interop.fp8 import check_fp8, use_fp8
 from mpt.models.config import PROJECTIONS, Adapter, GPTConfig
 from mpt.models.gpt import GPTModel
 from mpt.models.tuning import add_adapter
 from mpt.parallel.apex_adam import check_apex
-from mpt.parallel.config import OptimConfig
 from mpt.parallel.optimizer import ShardedAdam
 from tests import tiny
 from tests.parallel.test_optimizer import CONFIG, assert_matches_torch, train

@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
+from mpt.config.parallel import ParallelConfig
 from mpt.errors import UsageError
 from mpt.parallel import apex_adam
 from mpt.parallel.apex_adam import check_apex
-from mpt.parallel.config import ParallelConfig
 from mpt.parallel.layout import Layout
 from tests.interop import extensions
 from tests.interop import library_checks as checks

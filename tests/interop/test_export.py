@@ -9,11 +9,11 @@ import transformers
 from typer.testing import CliRunner
 
 from mpt import PPOTrainer
+from mpt.checkpoint.export import export_checkpoint
+from mpt.checkpoint.reading import Checkpoint
 from mpt.cli.main import build_app
 from mpt.errors import UsageError
-from mpt.training.checkpoint import Checkpoint
-from mpt.training.export import export_checkpoint
-from mpt.training.ownership import RECEIPT
+from mpt.files.ownership import RECEIPT
 from tests import tiny
 from tests.interop.test_megatron import export, read_tensors
 from tests.supervised.runs import CHAT_PAIRS, make_trainer, write_rows

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
-from mpt.training import export_dtype
-from mpt.training.saved_model import SavedModel
+from mpt.checkpoint import export_dtype
+from mpt.checkpoint.saved_model import SavedModel
 from tests import tiny
 from tests.interop.test_megatron import export, read_tensors
 from tests.supervised.runs import COMPLETIONS, make_trainer, write_rows

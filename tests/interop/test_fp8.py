@@ -9,12 +9,12 @@ from unittest import mock
 import pytest
 import torch
 
+from mpt.config.parallel import ParallelConfig
 from mpt.errors import UsageError
 from mpt.interop import fp8
 from mpt.interop.fp8 import check_fp8
 from mpt.models.gpt import GPTModel
 from mpt.parallel.axis import Axis
-from mpt.parallel.config import ParallelConfig
 from mpt.parallel.layout import Layout
 from tests import other_packages
 from tests.interop import extensions

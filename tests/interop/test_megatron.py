@@ -13,11 +13,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from mpt import load_config
+from mpt.checkpoint.convert import convert
+from mpt.config.export import ExportConfig
 from mpt.errors import UsageError
-from mpt.interop.config import ExportConfig
 from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import Pretrained
-from mpt.training.convert import convert
 from tests import tiny
 from tests.interop import mcore
 

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from mpt import load_config
+from mpt.config.run import RunConfig
 from mpt.data.sample import Sample
 from mpt.models import Actor
 from mpt.models.scoring import make_microbatches, scored_rows, scored_values
 from mpt.parallel.layout import Layout
-from mpt.training.config import RunConfig
-from mpt.training.loop import Trainer
+from mpt.training.trainer import Trainer
 from tests.training.recording import assemble
 
 IDS = torch.randint(1, 101, (2, 11), generator=torch.Generator().manual_seed(0))

@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 
 from mpt import Actor, Layout, ParallelConfig, PPOTrainer, RewardModel, SFTTrainer, load_config
 from mpt.cli.main import build_app
+from mpt.config.reward import RewardConfig
+from mpt.config.supervised import SFTConfig
 from mpt.data.tokenizer import Tokenizer
 from mpt.models.pretrained import Pretrained
-from mpt.rollout.reward_config import RewardConfig
-from mpt.rollout.scorer import Scorer
-from mpt.training.supervised.config import SFTConfig
+from mpt.rewards.scorer import Scorer
 from tests.models.oracle import IDS, Job, hf_gradients
 from tests.models.test_tuning import CLOSE, export, load_hf
 from tests.ranks import rank_device, run_ranks

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 from mpt import Actor, Layout, ParallelConfig, RewardModel, UsageError
-from mpt.generation.config import SamplingConfig
+from mpt.config.generation import SamplingConfig
 from mpt.generation.engine import Engine
 from mpt.models.block import alibi_slopes
 from mpt.models.pretrained import Pretrained

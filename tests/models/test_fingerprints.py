@@ -8,9 +8,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from mpt import PPOTrainer, UsageError
+from mpt.checkpoint.export import export_checkpoint
 from mpt.models import files
 from mpt.models.pretrained import Pretrained
-from mpt.training.export import export_checkpoint
 from tests.tiny import make_model, ppo_config, ppo_settings, save_model
 
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from mpt import GRPOConfig, GRPOTrainer, UsageError, load_config
-from mpt.training.checkpoint import Checkpoint
-from mpt.training.export import export_checkpoint
+from mpt.checkpoint.export import export_checkpoint
+from mpt.checkpoint.reading import Checkpoint
 from tests.models.test_fingerprints import change_one_weight
 from tests.models.test_tuning import load_hf
 from tests.training.recording import assemble

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from mpt import Actor, RewardModel
+from mpt.checkpoint.export import export_checkpoint
 from mpt.data.tokenizer import Tokenizer
-from mpt.training.export import export_checkpoint
 from tests.data.sentencepieces import train_sentencepiece
 from tests.models.oracle import IDS, Job
 from tests.models.test_families import CASES, rope

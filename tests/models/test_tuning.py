@@ -11,10 +11,10 @@ import transformers
 from safetensors.torch import load_file
 
 from mpt import Actor, Critic, Layout, ParallelConfig, PPOTrainer, RewardModel, UsageError
+from mpt.checkpoint.export import export_checkpoint
 from mpt.models import LoraLinear, convert_to_lora_module
 from mpt.models.dropout import Dropout
 from mpt.models.scoring import forward_scores
-from mpt.training.export import export_checkpoint
 from tests.models.oracle import IDS, Job, hf_gradients, hf_logprobs, make_samples
 from tests.ranks import rank_device, run_ranks
 from tests.tiny import EOS, make_model, ppo_config, ppo_settings, save_model

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from mpt import Actor, Layout, ParallelConfig
-from mpt.generation.config import SamplingConfig
+from mpt.config.generation import SamplingConfig
 from mpt.generation.engine import Engine
 from mpt.parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from mpt_kernels.head import linear_logprobs

@@ -10,15 +10,15 @@ import pytest
 import torch
 
 from mpt import Layout
+from mpt.config.generation import SamplingConfig
+from mpt.config.parallel import ParallelConfig
 from mpt.data.sample import Sample
 from mpt.errors import UsageError
 from mpt.generation.cache import KVCache
-from mpt.generation.config import SamplingConfig
 from mpt.generation.engine import Engine
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import make_microbatches
 from mpt.parallel.axis import Axis
-from mpt.parallel.config import ParallelConfig
 from mpt.parallel.pipeline import deal_layers, run_backward
 from mpt.parallel.weights import RandomWeights
 from tests.gpu_path.models import build

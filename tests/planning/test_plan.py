@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from mpt import Layout, PPOTrainer
 from mpt.cli.main import build_app
-from mpt.parallel.config import ParallelConfig
+from mpt.config.parallel import ParallelConfig
 from mpt.planning.job import Cluster, Job
 from mpt.planning.plan import Planner
 from tests.planning.shapes import SHAPES, config_folder

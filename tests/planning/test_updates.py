@@ -19,7 +19,7 @@ from mpt.planning.activations import forward_bytes, update_bytes
 from mpt.planning.holdings import build_holdings
 from mpt.planning.job import Cluster, Grid, Job
 from mpt.planning.plan import Planner
-from mpt.training import runtime
+from mpt.runtime import devices
 from mpt.training.minibatches import Minibatch
 from mpt.training.objectives import PolicyObjective, ValueObjective
 from tests.gpu_path.host_syncs import tensors_in
@@ -166,5 +166,5 @@ def test_one_of_512_ranks_updates_a_70b_model(tmp_path, stage):
 def test_a_gpu_with_room_takes_larger_passes(tmp_path, monkeypatch, shape, free_gib, keys, expected):
     job = make_job(tmp_path, SHAPES[shape], 1, **keys)
     model = GPTModel(job.model, Layout(torch.device("meta")), dtype=torch.bfloat16, kernels="triton")
-    monkeypatch.setattr(runtime, "free_gpu_bytes", lambda _: free_gib << 30)
-    assert runtime.choose_microbatch_tokens(job.config.train, [model], Layout(torch.device("cuda"))) == expected
+    monkeypatch.setattr(devices, "free_gpu_bytes", lambda _: free_gib << 30)
+    assert devices.choose_microbatch_tokens(job.config.train, [model], Layout(torch.device("cuda"))) == expected

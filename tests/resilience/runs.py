@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from mpt import PPOTrainer
-from mpt.training.checkpoint import Checkpoint
+from mpt.checkpoint.reading import Checkpoint
 from tests.tiny import ppo_config, ppo_settings, read_rows
 from tests.training.recording import results_only
 

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from mpt import DPOConfig, GRPOConfig, PPOTrainer, RewardModelConfig, RewardTrainer, load_config
+from mpt.checkpoint.best import lower_is_better
+from mpt.checkpoint.manifest import write_manifest
+from mpt.checkpoint.reading import Checkpoint
+from mpt.checkpoint.run_inputs import changed_code, code_fingerprints
 from mpt.errors import UsageError
 from mpt.plugins import forget_edited_files
-from mpt.training.best import lower_is_better
-from mpt.training.checkpoint import Checkpoint
-from mpt.training.manifest import write_manifest
-from mpt.training.run_inputs import changed_code, code_fingerprints
 from tests.resilience.runs import train
 from tests.tiny import ppo_config, read_rows
 

@@ -13,13 +13,13 @@ import pytest
 import torch
 
 from mpt import PPOConfig, PPOTrainer
+from mpt.config.schema import schema_keys
+from mpt.config.settings import to_yaml
 from mpt.errors import UsageError
+from mpt.runtime.faults import MEMORY_ADVICE
 from mpt.training import run
-from mpt.training.faults import MEMORY_ADVICE
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
-from mpt.training.schema import schema_keys
-from mpt.training.settings import to_yaml
 from tests.resilience.runs import checkpoint_names, train
 from tests.tiny import ppo_config, read_rows, vowel_share
 from tools.fault_rig import Torchrun, one_node

@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file
 
 from mpt import PPOTrainer, load_config
+from mpt.checkpoint.reading import Checkpoint
 from mpt.errors import UsageError
-from mpt.training.checkpoint import Checkpoint
 from tests.resilience.runs import GROUPS
 from tests.tiny import read_rows
 from tests.training.recording import assemble

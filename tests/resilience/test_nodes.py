@@ -2,7 +2,7 @@
 
 import pytest
 
-from mpt.training.settings import to_yaml
+from mpt.config.settings import to_yaml
 from tests.resilience.runs import assert_same_output, train
 from tests.tiny import ppo_config
 from tools.fault_rig import linked_namespaces, two_nodes

@@ -8,10 +8,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from mpt import PPOTrainer, load_config
+from mpt.checkpoint.export import export_checkpoint
+from mpt.checkpoint.output import Output
+from mpt.checkpoint.reading import Checkpoint
 from mpt.errors import UsageError
-from mpt.training.checkpoint import Checkpoint
-from mpt.training.export import export_checkpoint
-from mpt.training.output import Output
 from tests.resilience.runs import checkpoint_names, train
 from tests.tiny import ppo_config, read_rows
 

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from mpt.errors import UsageError
-from mpt.training import ownership
-from mpt.training.ownership import RECEIPT, Receipt, publish_into, require_apart
+from mpt.files import ownership
+from mpt.files.ownership import RECEIPT, Receipt, publish_into, require_apart
 
 NAMES = ["config.json", "model.safetensors", "model-00001-of-00002.safetensors", "adapter/a.json", "adapter/b.json"]
 

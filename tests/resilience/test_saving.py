@@ -10,13 +10,15 @@ import pytest
 import torch
 
 from mpt import PPOTrainer
+from mpt.checkpoint import reading as checkpoint
+from mpt.checkpoint import saving
+from mpt.checkpoint.output import Output
+from mpt.checkpoint.reading import Checkpoint, DamagedCheckpoint
+from mpt.checkpoint.resuming import newest_intact
 from mpt.errors import UsageError
 from mpt.parallel.axis import Axis
-from mpt.training import checkpoint, run, saving
-from mpt.training.checkpoint import Checkpoint, DamagedCheckpoint
-from mpt.training.console import Console
-from mpt.training.output import Output
-from mpt.training.resuming import newest_intact
+from mpt.reporting.console import Console
+from mpt.training import run
 from tests.resilience.runs import assert_same_output, checkpoint_names, stored_tensors, train
 from tests.tiny import ppo_config
 

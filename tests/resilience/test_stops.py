@@ -10,11 +10,11 @@ import time
 import pytest
 
 from mpt import PPOTrainer
+from mpt.checkpoint.reading import Checkpoint
+from mpt.config.settings import to_yaml
 from mpt.errors import UsageError
 from mpt.generation.engine import Engine
-from mpt.training import termination
-from mpt.training.checkpoint import Checkpoint
-from mpt.training.settings import to_yaml
+from mpt.runtime import termination
 from tests.resilience.runs import assert_same_output, checkpoint_names
 from tests.resilience.test_failures import block_forever, errors
 from tests.tiny import ppo_config, read_rows, vowel_share

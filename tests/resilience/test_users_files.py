@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from mpt import PPOTrainer, load_config
+from mpt.checkpoint.output import Output
+from mpt.checkpoint.reading import Checkpoint
 from mpt.cli.main import build_app
 from mpt.errors import UsageError
-from mpt.training.checkpoint import Checkpoint
-from mpt.training.output import Output
 from tests.resilience.runs import checkpoint_names, train
 from tests.tiny import ppo_config, read_rows
 

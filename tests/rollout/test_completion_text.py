@@ -8,19 +8,19 @@ from tokenizers import Tokenizer as Backend
 from transformers import PreTrainedTokenizerFast
 
 from mpt import GRPOConfig, GRPOTrainer, load_config
+from mpt.config.data import DataConfig
+from mpt.config.generation import SamplingConfig
+from mpt.config.reward import RewardConfig
+from mpt.config.rollout import RolloutConfig
 from mpt.data.chat.renderer import ChatRenderer
-from mpt.data.config import DataConfig
 from mpt.data.prompts import make_prompts
 from mpt.data.tokenizer import Tokenizer
-from mpt.generation.config import SamplingConfig
 from mpt.parallel.layout import Layout
+from mpt.rewards.functions import RewardFunctions
+from mpt.rewards.models import RewardText
 from mpt.rollout.chunks import Piece
 from mpt.rollout.collector import Collector
-from mpt.rollout.config import RolloutConfig
 from mpt.rollout.episode import Episode, Progress
-from mpt.rollout.reward_config import RewardConfig
-from mpt.rollout.reward_models import RewardText
-from mpt.rollout.rewards import RewardFunctions
 from tests.data.templates import hf_tokenizer, source_of, tokenizer_of
 from tests.data.tiny import assistant, user
 from tests.tiny import make_model, read_rows

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from mpt import Actor, Layout, Tokenizer, UsageError
+from mpt.config.parallel import ParallelConfig
 from mpt.generation import Engine
 from mpt.generation.server.reloading import Reloader
 from mpt.generation.snapshot import MANIFEST_FILE, SnapshotWriter
@@ -15,7 +16,6 @@ from mpt.models.config import Adapter
 from mpt.models.peft_format import PeftAdapter
 from mpt.models.pretrained import Pretrained
 from mpt.models.tuning import add_adapter
-from mpt.parallel.config import ParallelConfig
 from mpt.parallel.weights import StoredShards
 from mpt.rollout import RolloutConfig, RolloutRequest, SamplingConfig, build_rollout
 from tests.generation.oracle import make_engine, token_logprobs

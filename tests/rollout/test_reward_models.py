@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from mpt.errors import UsageError
-from mpt.rollout import reward_models
-from mpt.rollout.reward_models import ClassifierReward, RewardText, label_index, scores_from_logits
+from mpt.rewards import models as reward_models
+from mpt.rewards.models import ClassifierReward, RewardText, label_index, scores_from_logits
 from tests.data.tiny import EOS, assistant, tiny_tokenizer, user
 
 SIZES = {"vocab_size": 99, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

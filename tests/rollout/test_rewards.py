@@ -15,11 +15,11 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from mpt.data.config import DataConfig
+from mpt.config.data import DataConfig
+from mpt.config.reward import RewardConfig
 from mpt.data.prompts import Prompt, load_prompts
 from mpt.errors import UsageError
-from mpt.rollout.reward_config import RewardConfig
-from mpt.rollout.rewards import Completion, RewardFunctions
+from mpt.rewards.functions import Completion, RewardFunctions
 from tests.data.tiny import assistant, tiny_tokenizer, user
 
 
@@ -259,7 +259,7 @@ def test_the_time_limit_stops_a_function(function):
 def test_a_function_that_cannot_be_interrupted_ends_the_process():
     code = """
 import time
-from mpt.rollout import rewards, time_limit
+from mpt.rewards import functions as rewards, time_limit
 def stubborn():
     while True:
         try:

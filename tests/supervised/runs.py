@@ -4,9 +4,9 @@ import json
 import random
 
 from mpt import load_config
-from mpt.data.config import PreprocessConfig
+from mpt.config.data import PreprocessConfig
+from mpt.config.supervised import DPOConfig, PretrainConfig, RewardModelConfig, SFTConfig
 from mpt.data.preprocess import preprocess
-from mpt.training.supervised.config import DPOConfig, PretrainConfig, RewardModelConfig, SFTConfig
 from mpt.training.supervised.language import PretrainTrainer, SFTTrainer
 from mpt.training.supervised.preferences import DPOTrainer, RewardTrainer
 from tests.data.tiny import assistant, user

@@ -11,7 +11,7 @@ from mpt import Actor, Layout, RewardModel
 from mpt.algorithms.preferences import pairwise_loss
 from mpt.models.masks import get_ltor_masks_and_position_ids
 from mpt.parallel.weights import unique_weights
-from mpt.rollout.reward_models import ClassifierReward
+from mpt.rewards.models import ClassifierReward
 from tests.data.tiny import assistant, user
 from tests.supervised.runs import (
     CHAT_PAIRS,

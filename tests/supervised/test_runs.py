@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from mpt import Layout, ParallelConfig, Tokenizer, UsageError
 from mpt.cli.main import build_app
-from mpt.training.settings import RECIPES
+from mpt.config.settings import RECIPES
 from tests.ranks import device_of_ranks, rank_device, run_ranks
 from tests.supervised.runs import (
     JOBS,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mpt import Layout
-from mpt.training.settings import to_yaml
+from mpt.config.settings import to_yaml
 from tests.ranks import device_of_ranks, has_gpus, rank_device, run_ranks, torchrun
 from tests.tiny import VOCAB, WIDE_VOCAB, ppo_config, ppo_settings, save_model
 from tests.training.recording import assert_same_run, record_run

@@ -7,7 +7,7 @@ import typer
 
 def doctor() -> None:
     """Show versions, devices and libraries, and check each kernel against its twin."""
-    from mpt import machine
+    from mpt.runtime import machine
     from mpt_kernels.checks import check_kernels
 
     device, dtypes = machine.prepare_triton()

@@ -5,14 +5,14 @@ import os
 import typer
 
 from mpt.cli.keyed import add_keyed_command
+from mpt.config.export import ExportConfig
 from mpt.errors import require
-from mpt.interop.config import ExportConfig
 
 
 def export(config: ExportConfig) -> None:
     """Convert a checkpoint to Hugging Face format, or weights to and from Megatron's, on one CPU."""
     require(os.environ.get("WORLD_SIZE", "1") == "1", "mpt export runs in one process. Start it without torchrun.")
-    from mpt.training.convert import convert
+    from mpt.checkpoint.convert import convert
 
     print(f"The model is in {convert(config)}")
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import typer
 
 from mpt.cli.keyed import add_keyed_command
-from mpt.data.config import DataConfig
+from mpt.config.data import DataConfig
+from mpt.config.inference import GenerateConfig, InferenceConfig, ServeConfig
 from mpt.errors import printable, require
-from mpt.generation.commands_config import GenerateConfig, InferenceConfig, ServeConfig
 
 if TYPE_CHECKING:
     from mpt.data.prompt_encoder import PromptEncoder
@@ -53,10 +53,11 @@ def serve(config: ServeConfig) -> None:
 def _load(config: InferenceConfig) -> tuple["Actor", "PromptEncoder"]:
     from mpt.data.prompt_encoder import PromptEncoder
     from mpt.data.tokenizer import Tokenizer
+    from mpt.models.dtypes import DTYPES
     from mpt.models.pretrained import Pretrained
     from mpt.models.roles import Actor
     from mpt.parallel.layout import Layout
-    from mpt.training.runtime import DTYPES, choose_kernels, choose_precision, keep_freed_memory
+    from mpt.runtime.devices import choose_kernels, choose_precision, keep_freed_memory
 
     keep_freed_memory()
     layout = Layout.create(config.parallel)

@@ -38,7 +38,7 @@ def plan(
 
 def _job_of(source: str) -> str:
     """A recipe's first line shows its command."""
-    from mpt.training.settings import RECIPES, recipe_names
+    from mpt.config.settings import RECIPES, recipe_names
 
     text = (RECIPES / f"{source}.yaml").read_text() if source in recipe_names() else ""
     return found[1] if (found := re.search(r"mpt (\w+)", text)) else "ppo"

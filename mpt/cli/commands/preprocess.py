@@ -3,7 +3,7 @@
 import typer
 
 from mpt.cli.keyed import add_keyed_command
-from mpt.data.config import PreprocessConfig
+from mpt.config.data import PreprocessConfig
 
 
 def preprocess(config: PreprocessConfig) -> None:

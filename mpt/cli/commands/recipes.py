@@ -16,7 +16,7 @@ def recipes(
     folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path(),
 ) -> None:
     """List the recipes, or copy one out with its data and code."""
-    from mpt.training.settings import RECIPES, recipe_names
+    from mpt.config.settings import RECIPES, recipe_names
 
     if name is None:
         for each in recipe_names():

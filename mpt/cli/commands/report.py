@@ -13,7 +13,7 @@ def report(
     out: Annotated[Path | None, typer.Option(help="The picture; by default report.png in the first folder.")] = None,
 ) -> None:
     """Draw the curves and the time per phase of one or more runs."""
-    from mpt.training.report import draw_report
+    from mpt.reporting.report import draw_report
 
     path = out or runs[0] / "report.png"
     if note := draw_report(runs, path):

@@ -7,8 +7,8 @@ import typer
 import mpt
 from mpt.cli.jobs import JOBS, JobKind
 from mpt.cli.keyed import Settings, listing_keys, read_settings
+from mpt.config.run import RunConfig
 from mpt.errors import require
-from mpt.training.config import RunConfig
 
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Check everything and show the data, but do not train or write.")
@@ -17,12 +17,12 @@ DryRun = Annotated[
 
 def run_job(kind: JobKind, config: RunConfig, dry_run: bool) -> None:
     """What can be checked without torch is checked before it loads."""
-    from mpt.training.output import Output
+    from mpt.checkpoint.output import Output
 
     require(config.model.path, "Set model.path to a hub id or a folder, or name a recipe: mpt recipes lists them.")
     Output(config).check()
     from mpt.parallel.rendezvous import join_job
-    from mpt.training.watchdog import SLOW_FACTOR, watched
+    from mpt.runtime.watchdog import SLOW_FACTOR, watched
 
     build = getattr(mpt, kind.trainer)
     join_job(SLOW_FACTOR * config.parallel.timeout)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from mpt.config.generation import SamplingConfig
 from mpt.data.chat.messages import opens_turn
 from mpt.data.prompt_encoder import PromptEncoder
 from mpt.data.readers import is_unicode
 from mpt.errors import require
-from mpt.generation.config import SamplingConfig
 from mpt.generation.engine import Engine
 from mpt.generation.server.fields import Fields
 from mpt.generation.text import encode_prompt

@@ -13,10 +13,10 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from mpt.config.generation import TOKEN_HEADER, SamplingConfig
+from mpt.config.inference import ServerConfig
 from mpt.data.prompt_encoder import PromptEncoder
 from mpt.errors import UsageError, printable
-from mpt.generation.commands_config import ServerConfig
-from mpt.generation.config import TOKEN_HEADER, SamplingConfig
 from mpt.generation.scheduler import Generation, Prefix
 from mpt.generation.server.admission import Budget
 from mpt.generation.server.fields import Fields

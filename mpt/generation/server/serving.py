@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from mpt.config.generation import TOKEN_VARIABLE
+from mpt.config.inference import ServerConfig
 from mpt.data.prompt_encoder import PromptEncoder
 from mpt.errors import UsageError
-from mpt.generation.commands_config import ServerConfig
-from mpt.generation.config import TOKEN_VARIABLE
 from mpt.generation.connections import allow_many_connections
 from mpt.generation.engine import Engine
 from mpt.generation.server.routes import Routes

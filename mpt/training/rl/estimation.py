@@ -9,14 +9,14 @@ import torch
 
 from mpt.algorithms.advantages import ADVANTAGES, AdvantageInput, token_rewards, whiten
 from mpt.algorithms.choice import choose_function
-from mpt.algorithms.config import AlgorithmConfig
 from mpt.algorithms.controllers import RunningMoments, adapt_kl_coef
 from mpt.algorithms.rounding import ABSOLUTE_ROUNDING, LOGPROB_ROUNDING
+from mpt.config.algorithm import AlgorithmConfig
 from mpt.data.sample import Sample
 from mpt.errors import require
 from mpt.parallel.axis import Axis
+from mpt.reporting.metrics import Metrics, means
 from mpt.rollout.interface import right_padded
-from mpt.training.metrics import Metrics, means
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from mpt.checkpoint.best import require_known_metric
+from mpt.config.rl import RLConfig
 from mpt.data.prompts import PromptSet
+from mpt.reporting.console import Console
+from mpt.reporting.metrics import Metrics, means
+from mpt.rewards.scorer import Scorer
 from mpt.rollout.collector import Collector
-from mpt.rollout.scorer import Scorer
 from mpt.seeds import derive_seed
-from mpt.training.best import require_known_metric
-from mpt.training.console import Console
-from mpt.training.metrics import Metrics, means
-from mpt.training.rl.config import RLConfig
 
 
 def pass_at(k: int, passed: Sequence[bool]) -> float:

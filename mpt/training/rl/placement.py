@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mpt.data.sample import Sample
 from mpt.parallel.layout import Layout
-from mpt.training.metrics import Metrics
+from mpt.reporting.metrics import Metrics
 
 
 class Bridge:

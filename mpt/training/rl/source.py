@@ -7,30 +7,30 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpt.algorithms.rounding import are_equal
+from mpt.checkpoint.continuity import definition_of, require_same_data
+from mpt.checkpoint.output import Output
+from mpt.config.data import keyed_sets
+from mpt.config.reward import RewardConfig
+from mpt.config.rl import RLConfig
 from mpt.data.chat.renderer import ChatRenderer
-from mpt.data.config import keyed_sets
 from mpt.data.prompts import PromptSet, renamed_tables
 from mpt.data.readers import read_tables
 from mpt.data.sample import Sample
 from mpt.data.table import Table
 from mpt.errors import printable, require
+from mpt.reporting.console import Console
+from mpt.reporting.logs import json_line
+from mpt.reporting.metrics import Metrics, Stopwatch, means
+from mpt.reporting.notices import SignalNotices
+from mpt.reporting.preview import CLOSE, OPEN, epochs_line, size_line
+from mpt.rewards.functions import Scores
+from mpt.rewards.scorer import Scorer, WeightedFunction
 from mpt.rollout.collector import Collector, Rollouts
 from mpt.rollout.interface import RolloutEngine
-from mpt.rollout.reward_config import RewardConfig
-from mpt.rollout.rewards import Scores
-from mpt.rollout.scorer import Scorer, WeightedFunction
 from mpt.rollout.stream import RolloutStream
-from mpt.training.console import Console
-from mpt.training.continuity import definition_of, require_same_data
 from mpt.training.data_sets import DataSets
 from mpt.training.loader import ModelLoader
-from mpt.training.logs import json_line
-from mpt.training.metrics import Metrics, Stopwatch, means
-from mpt.training.output import Output
-from mpt.training.preview import CLOSE, OPEN, epochs_line, size_line
-from mpt.training.rl.config import RLConfig
 from mpt.training.rl.evaluation import Evaluator
-from mpt.training.rl.notices import SignalNotices
 
 Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
 Batches = list[tuple[Rollouts, Scores]]

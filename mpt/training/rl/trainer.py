@@ -9,32 +9,32 @@ from typing import Any
 from mpt.algorithms.choice import choose_function
 from mpt.algorithms.losses import LOSSES
 from mpt.algorithms.rounding import has_narrow_clip
+from mpt.checkpoint.continuity import require_same_reference
+from mpt.checkpoint.reading import Checkpoint
+from mpt.config.parallel import ParallelConfig
+from mpt.config.rl import CriticConfig, GRPOConfig, PPOConfig, RLConfig
 from mpt.data.sample import Sample
 from mpt.errors import require
 from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, Critic
 from mpt.models.scoring import forward_scores, make_microbatches, store_series
-from mpt.parallel.config import ParallelConfig
 from mpt.parallel.layout import Layout
 from mpt.parallel.offload import Offload
+from mpt.reporting.console import is_milestone
+from mpt.reporting.metrics import Metrics, means
 from mpt.rollout.build import build_rollout
 from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
 from mpt.seeds import derive_seed
-from mpt.training.checkpoint import Checkpoint
-from mpt.training.console import is_milestone
-from mpt.training.continuity import require_same_reference
 from mpt.training.learner import Objective
-from mpt.training.loop import Trainer
-from mpt.training.metrics import Metrics, means
 from mpt.training.minibatches import Minibatch, deal_minibatches
 from mpt.training.objectives import PolicyObjective, ValueObjective, with_value_head
-from mpt.training.rl.config import CriticConfig, GRPOConfig, PPOConfig, RLConfig
 from mpt.training.rl.estimation import Estimate, Estimator
 from mpt.training.rl.old_policy import equals_reference, rescored
 from mpt.training.rl.placement import Bridge
 from mpt.training.rl.source import Batches, Functions, Given, SampleSource
+from mpt.training.trainer import Trainer
 
 
 @dataclass

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from mpt.algorithms.losses import LossResult
+from mpt.checkpoint.best import require_known_metric
+from mpt.config.data import keyed_sets
+from mpt.config.supervised import SupervisedConfig
 from mpt.data.chat.renderer import ChatRenderer
-from mpt.data.config import keyed_sets
 from mpt.data.example_formats import ExampleFormat
 from mpt.data.examples import BATCH_ROWS, ExampleSet
 from mpt.data.packing import Extents
@@ -22,13 +24,11 @@ from mpt.errors import require
 from mpt.models.gpt import GPTModel
 from mpt.models.roles import Role
 from mpt.models.scoring import Microbatch, make_microbatches
+from mpt.reporting.metrics import Metrics
+from mpt.reporting.preview import CLOSE, OPEN, epochs_line, example_lines, size_line
 from mpt.seeds import derive_seed
-from mpt.training.best import require_known_metric
 from mpt.training.data_sets import DataSets
-from mpt.training.loop import Trainer
-from mpt.training.metrics import Metrics
-from mpt.training.preview import CLOSE, OPEN, epochs_line, example_lines, size_line
-from mpt.training.supervised.config import SupervisedConfig
+from mpt.training.trainer import Trainer
 
 Config = TypeVar("Config", bound=SupervisedConfig)
 Rows = Iterable[Any] | None

@@ -10,7 +10,8 @@ from typing import TypeVar
 from torch import Tensor
 
 from mpt.algorithms.losses import LossResult
-from mpt.data.config import weighted_prefixes
+from mpt.config.data import weighted_prefixes
+from mpt.config.supervised import PretrainConfig, SFTConfig
 from mpt.data.corpus import Corpus, SequenceFormat
 from mpt.data.example_formats import SFTFormat
 from mpt.data.hub_files import read_json
@@ -23,7 +24,6 @@ from mpt.models.scoring import Microbatch, scored_rows
 from mpt.parallel.layout import Layout
 from mpt.training.data_sets import DataSets
 from mpt.training.supervised.base import BatchSource, EvalRows, Rows, SupervisedTrainer
-from mpt.training.supervised.config import PretrainConfig, SFTConfig
 from mpt_kernels.head import linear_token_loss
 
 Config = TypeVar("Config", SFTConfig, PretrainConfig)

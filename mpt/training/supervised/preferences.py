@@ -10,10 +10,12 @@ from torch import Tensor
 
 from mpt.algorithms.losses import LossResult
 from mpt.algorithms.preferences import pairwise_loss
+from mpt.checkpoint.continuity import require_same_reference
+from mpt.config.data import ExampleConfig
+from mpt.config.supervised import DPOConfig, RewardModelConfig
 from mpt.data.chat.messages import normalized_chat
 from mpt.data.chat.renderer import ChatRenderer, Row
 from mpt.data.chat.transcript import Transcript
-from mpt.data.config import ExampleConfig
 from mpt.data.example_formats import Example, PairFormat, PlainText, Side, shared_length
 from mpt.data.sample import Sample
 from mpt.data.tokenizer import Chat
@@ -23,11 +25,9 @@ from mpt.models.gpt import GPTModel
 from mpt.models.roles import Actor, RewardModel
 from mpt.models.scoring import Microbatch, forward_scores, scored_rows, scored_values, store_series
 from mpt.parallel.layout import Layout
-from mpt.rollout.reward_models import RewardText
-from mpt.training.continuity import require_same_reference
-from mpt.training.preview import example_lines
+from mpt.reporting.preview import example_lines
+from mpt.rewards.models import RewardText
 from mpt.training.supervised.base import Config, EvalRows, Rows, SupervisedTrainer
-from mpt.training.supervised.config import DPOConfig, RewardModelConfig
 
 
 class PairTrainer(SupervisedTrainer[Config]):

@@ -1,0 +1,1 @@
+"""A run's output folder: the checkpoint format, saving, resuming, export and conversion."""

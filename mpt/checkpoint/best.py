@@ -1,0 +1,33 @@
+"""Which evaluation is the best."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+
+from mpt.config.run import EvalConfig
+from mpt.errors import require, suggestion
+
+_COSTS = re.compile(r"(^|_)(loss|entropy|perplexity|ppl|nll|kl|mse|mae|wer|cer|errors?|error_rate|cut_share)$")
+
+
+def lower_is_better(config: EvalConfig) -> bool:
+    """What `eval.lower_is_better` says, or else what the metric's name does."""
+    if config.lower_is_better is not None:
+        return config.lower_is_better
+    *path, name = (config.metric or config.first_metric).lower().split("/")
+    is_reward_term = path[-1:] == ["reward"] and config.first_metric == "reward"
+    return not is_reward_term and bool(_COSTS.search(name))
+
+
+def deciding_value(config: EvalConfig, evaluation: Mapping[str, float | None]) -> float | None:
+    """Higher is better."""
+    require_known_metric(config.metric, evaluation)
+    value = evaluation[config.metric or next(iter(evaluation))]
+    if value is None or math.isnan(value):
+        return None
+    return -value if lower_is_better(config) else value
+
+
+def require_known_metric(metric: str | None, names: Collection[str]) -> None:
+    if metric is not None:
+        require(metric in names, f"eval.metric={metric} is not one of: {', '.join(names)}.{suggestion(metric, names)}")

@@ -1,0 +1,38 @@
+"""A run's `hf/`: the export of its last checkpoint."""
+
+import shutil
+
+from mpt.checkpoint.export import EXPORT_MARK, write_export
+from mpt.checkpoint.manifest import Manifest
+from mpt.checkpoint.output import Output
+from mpt.checkpoint.same_run import is_from_first_release
+from mpt.files.atomic import staging
+from mpt.files.ownership import RECEIPT, Receipt, publish_into
+
+
+def write_final_model(output: Output, step: int) -> None:
+    checkpoint, dtype = Manifest(output.checkpoint(step)), output.config.checkpoint.export_dtype
+    staged = staging(output.export)
+    try:
+        report = write_export(checkpoint.folder, staged, dtype=dtype)
+        notes = publish_into(output.export, staged, f"{checkpoint.checksum} {dtype}")
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+    for line in (*notes, report, f"The model is in {output.export}"):
+        output.say(line)
+
+
+def existing_final_model(output: Output, checkpoint: Manifest) -> str | None:
+    """A sentence on the model that a finished run has already, or None if it has to be exported."""
+    folder, dtype = output.export, output.config.checkpoint.export_dtype
+    if not (folder / RECEIPT).exists():
+        is_there = is_from_first_release(checkpoint.state) and dtype == "auto" and any(folder.glob("*.safetensors"))
+        advice = f"For a new export, run: mpt export source={checkpoint.folder} output=FOLDER"
+        return f"The model in {folder} is from an earlier mpt, and stays as it is. {advice}" if is_there else None
+    files, source = Receipt.read(folder)
+    if source == EXPORT_MARK:
+        return f"The model in {folder} is from mpt export, and stays as it is."
+    checksum, _, exported_dtype = (source or "").partition(" ")
+    has_weights = all((folder / name).exists() for name in files if name.endswith(".safetensors"))
+    is_current = checksum == checkpoint.checksum and dtype in ("auto", exported_dtype) and has_weights
+    return f"The model is in {folder}" if is_current else None

@@ -1,0 +1,123 @@
+"""The keys of PPO and GRPO."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpt.config.algorithm import AlgorithmConfig
+from mpt.config.data import DataConfig
+from mpt.config.generation import SamplingConfig
+from mpt.config.reward import RewardConfig
+from mpt.config.rollout import RolloutConfig
+from mpt.config.run import EvalConfig, ReferenceConfig, RunConfig, TrainConfig
+from mpt.errors import UsageError, require, require_at_least, require_default
+
+
+@dataclass
+class RLTrainConfig(TrainConfig):
+    offload: bool = False
+    """Keeps frozen models and optimizer state in host memory whenever they are not in use."""
+
+
+@dataclass
+class SampledEvalConfig(EvalConfig):
+    function: Any = None
+    """Functions like reward.function that are only reported."""
+    samples_per_prompt: int = 1
+    """Completions of each prompt; pass@k is reported up to this k."""
+    pass_reward: float = 1.0
+    """A sample passes when its reward is at least this."""
+    temperature: float | None = None
+    """0 is greedy; null takes rollout.temperature."""
+    top_p: float | None = None
+    """null takes rollout.top_p."""
+    top_k: int | None = None
+    """null takes rollout.top_k."""
+    max_new_tokens: int | None = None
+    """null takes rollout.max_new_tokens."""
+
+    def sampling(self, rollout: RolloutConfig) -> SamplingConfig:
+        own = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "max_new_tokens")}
+        changes = {name: value for name, value in own.items() if value is not None}
+        try:
+            return rollout.sampling(n_samples_per_prompt=self.samples_per_prompt, **changes)
+        except UsageError as error:
+            raise UsageError(f"eval.{error}") from None
+
+
+@dataclass
+class RLConfig(RunConfig):
+    data: DataConfig = field(default_factory=DataConfig)
+    train: RLTrainConfig = field(default_factory=RLTrainConfig)
+    eval: SampledEvalConfig = field(default_factory=SampledEvalConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        algorithm, rollout = self.algorithm, self.rollout
+        self.eval.sampling(rollout)
+        samples = rollout.prompts_per_step * rollout.samples_per_prompt
+        require(
+            algorithm.minibatches <= samples,
+            f"algorithm.minibatches={algorithm.minibatches} is more than a step's {samples} samples.",
+        )
+        compares = algorithm.advantage in ("grpo", "rloo") or algorithm.advantage_args.get("group_baseline")
+        require(
+            rollout.samples_per_prompt > 1 or not (compares or algorithm.dynamic_sampling),
+            "This algorithm compares a prompt's samples: set rollout.samples_per_prompt to 2 or more.",
+        )
+        require(
+            algorithm.length_buffer <= rollout.max_new_tokens, "algorithm.length_buffer is over rollout.max_new_tokens."
+        )
+        if not algorithm.kl_coef and ":" not in algorithm.loss:
+            require_default("reference", self.reference, "path", when="with algorithm.kl_coef=0 and a built-in loss")
+
+
+@dataclass
+class CriticConfig:
+    path: str | None = None
+    """The critic's start, with the actor's vocabulary; null takes model.path. A reward model brings its head."""
+    lr: float | None = None
+    """The critic's peak rate; null takes optim.lr."""
+    on_actor: bool = False
+    """A value head on the actor's trunk takes the place of a separate critic."""
+    ranks: int = 0
+    """The last so many ranks hold only the critic, which then updates while the actor does. At 0, all are shared."""
+    tp: int = 1
+    """Tensor-parallel ranks of a critic with its own ranks."""
+    pp: int = 1
+    """Pipeline stages of a critic with its own ranks."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "critic", self, "lr", "ranks")
+        require_at_least(1, "critic", self, "tp", "pp")
+        require(
+            (self.ranks or 1) % (self.tp * self.pp) == 0,
+            f"critic.tp and critic.pp need critic.ranks, as a multiple of {self.tp * self.pp}.",
+        )
+        require(
+            not self.on_actor or (self.path, self.lr, self.ranks) == (None, None, 0),
+            "With critic.on_actor there is no separate critic: remove critic.path, critic.lr and critic.ranks.",
+        )
+
+
+@dataclass
+class PPOConfig(RLConfig):
+    critic: CriticConfig = field(default_factory=CriticConfig)
+
+
+@dataclass
+class GRPOConfig(RLConfig):
+    rollout: RolloutConfig = field(default_factory=lambda: RolloutConfig(prompts_per_step=8, samples_per_prompt=8))
+    algorithm: AlgorithmConfig = field(
+        default_factory=lambda: AlgorithmConfig(
+            epochs=1, minibatches=1, kl_coef=0.0, kl_in="loss", advantage="grpo", whiten_advantages=False
+        )
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.algorithm.advantage != "gae", "algorithm.advantage=gae needs a critic: use mpt ppo.")
+        require_default("algorithm", self.algorithm, "value_clip", "value_coef", when="without a critic: use mpt ppo")

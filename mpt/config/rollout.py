@@ -1,0 +1,74 @@
+"""Keys for rollouts."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from mpt.config.generation import EngineConfig, SamplingConfig
+from mpt.errors import UsageError, require, require_at_least, require_default
+
+
+@dataclass
+class RolloutConfig(EngineConfig):
+    engine: str = "hybrid_engine"
+    """hybrid_engine generates on the training weights, remote on rollout.servers; or file.py:name."""
+    prompts_per_step: int = 32
+    """Prompts in a step, over all ranks."""
+    samples_per_prompt: int = 1
+    """Completions of each prompt."""
+    max_new_tokens: int = 64
+    """The longest completion."""
+    temperature: float = 1.0
+    """Of sampling, and of every log-prob in training."""
+    top_p: float = 1.0
+    """Samples from the likeliest tokens that hold this much probability. Log-probs are not affected."""
+    top_k: int = -1
+    """Samples from this many likeliest tokens; 0 or less is off. Log-probs are not affected."""
+    stop: list[str] = field(default_factory=list)
+    """A completion ends with the token that completes one of these strings."""
+    stop_ids: list[int] = field(default_factory=list)
+    """Token ids that end a completion, besides EOS."""
+    ignore_eos: bool = False
+    """Keeps sampling after EOS."""
+    save: bool = True
+    """Writes every step's samples under rollouts/."""
+    function: str | None = None
+    """file.py:name of an async function that runs a multi-turn episode."""
+    max_staleness: int = 0
+    """Above 0, generation runs ahead of training, and a sample may come from weights this many steps old."""
+    new_tokens_per_chunk: int = 256
+    """Tokens asked for at a time: the most that a failed server or a checkpoint can lose of a sample."""
+    servers: list[str] = field(default_factory=list)
+    """URLs of `mpt serve` processes, for the remote engine."""
+    weights_dir: str | None = None
+    """The folder through which those servers get new weights: their server.weights_dir."""
+    timeout: float = 600
+    """Seconds that a request to a server, or an episode's work between two generations, may take."""
+    retries: int = 5
+    """How often a failed request is tried again, on another server if there is one."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "rollout", self, "prompts_per_step", "new_tokens_per_chunk")
+        require_at_least(0, "rollout", self, "max_staleness", "retries")
+        require_at_least(0, "rollout", self, "temperature", "timeout", inclusive=False)
+        require(
+            bool(self.servers) == (self.engine == "remote"), "rollout.engine=remote and rollout.servers go together."
+        )
+        if self.engine == "remote":
+            limits = (each.name for each in fields(EngineConfig))
+            require_default("rollout", self, *limits, when="with rollout.engine=remote: set it on mpt serve")
+        else:
+            require_default("rollout", self, "weights_dir", when="without rollout.engine=remote")
+        for number, url in enumerate(self.servers, 1):
+            # The URL is not shown: without a scheme, a password in it would not be recognised.
+            is_http = url.startswith(("http://", "https://"))
+            require(is_http, f"rollout.servers must start with http://, unlike item {number}.")
+        try:
+            super().__post_init__()
+            self.sampling()
+        except UsageError as error:
+            raise UsageError(f"rollout.{error}") from None
+
+    def sampling(self, **changes: Any) -> SamplingConfig:
+        shared = ("max_new_tokens", "temperature", "top_p", "top_k", "stop", "stop_ids", "ignore_eos")
+        settings = {name: getattr(self, name) for name in shared}
+        return replace(SamplingConfig(n_samples_per_prompt=self.samples_per_prompt, **settings), **changes)

@@ -1,0 +1,1 @@
+"""Writing files safely: atomically, and only over what mpt itself wrote."""

@@ -1,0 +1,1 @@
+"""What a run shows: metrics, the console, logs, trackers and the report."""

@@ -1,0 +1,1 @@
+"""The machine and the processes: devices, signals and the watchdog."""

@@ -1,0 +1,236 @@
+"""What every job shares: its state, and saving and restoring it. A job supplies its steps and its evaluation."""
+
+import contextlib
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from mpt.checkpoint.best import lower_is_better
+from mpt.checkpoint.continuity import require_same_definitions
+from mpt.checkpoint.manifest import readable_manifest
+from mpt.checkpoint.output import Output
+from mpt.checkpoint.reading import Checkpoint
+from mpt.checkpoint.rescue import Rescue
+from mpt.checkpoint.resuming import open_checked
+from mpt.checkpoint.run_inputs import Fingerprints, changed_code, code_fingerprints, require_inputs_apart
+from mpt.checkpoint.same_run import saved_direction
+from mpt.checkpoint.saving import Contents, Saver
+from mpt.config.run import RunConfig
+from mpt.config.settings import checked_copy, flat_settings
+from mpt.errors import require
+from mpt.parallel.axis import Axis
+from mpt.parallel.layout import Layout
+from mpt.parallel.rendezvous import join_job
+from mpt.plugins import forget_edited_files
+from mpt.reporting.console import Console
+from mpt.reporting.metrics import Metrics, Stopwatch
+from mpt.reporting.trackers import check_installed
+from mpt.runtime.devices import choose_microbatch_tokens
+from mpt.runtime.termination import Termination
+from mpt.runtime.untested import untested_warnings
+from mpt.runtime.watchdog import SLOW_FACTOR, watched
+from mpt.training.learner import Learner
+from mpt.training.loader import ModelLoader
+from mpt.training.run import Run
+
+WATCHED_WAIT = timedelta(days=14)
+"""A collective's own limit while the watchdog runs. A rank may wait for as long as another makes progress."""
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+class Trainer(ABC, Generic[Config]):
+    """Every rank builds one and makes the same calls."""
+
+    def __init__(self, config: Config, layout: Layout | None = None) -> None:
+        self.config = config = checked_copy(config)
+        check_installed(config.log)
+        forget_edited_files()
+        if layout is None:
+            join_job(SLOW_FACTOR * config.parallel.timeout)
+        self.layout = layout or self._create_layout()
+        self._limit_collectives()
+        self.loader = ModelLoader(config, self.layout)
+        self.console, self.stopwatch = Console(self.layout.job.is_first), Stopwatch(self.layout.device)
+        self.learners: list[Learner] = []
+        """The first is the one that is exported."""
+        self.step = 0
+        """Steps completed."""
+        self.best: float | None = None
+        self.output: Output | None = None
+        """Set while `train` runs."""
+        self.given_functions: Mapping[str, Any] = {}
+        """The functions that Python code passed, by argument, so that a resume notices an edit to them."""
+        self.changed_code: list[str] = []
+        """The user's code that differs from what the resumed checkpoint was trained with."""
+        self._code: Fingerprints = {}
+        self.unlogged: Metrics | None = None
+        """The metrics of a finished step whose evaluation or row is still to come."""
+        self.before_step: Contents | None = None
+        """Set while `train` runs a step, so it outlives a step that fails."""
+
+    @abstractmethod
+    def train_step(self) -> Metrics:
+        """Runs step `self.step + 1` and counts it."""
+
+    @abstractmethod
+    def evaluate(self) -> Metrics:
+        """Empty if there is nothing to evaluate on. The first metric decides the best checkpoint by default."""
+
+    @abstractmethod
+    def job_state(self) -> dict[str, Any]:
+        """What a checkpoint holds besides the models and their optimizers, as JSON."""
+
+    @abstractmethod
+    def restore_job(self, state: dict[str, Any], is_resume: bool) -> None: ...
+
+    def rank_state(self) -> Any:
+        """What only this rank knows and a resumed run needs, as JSON; or None."""
+
+    def restore_ranks(self, checkpoint: Checkpoint) -> None:
+        """On a resume, after `restore_job`: takes up `checkpoint.rank_states()`."""
+
+    def holding_state(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps the optimizers' tensors in memory, for another thread to save."""
+        return contextlib.nullcontext()
+
+    def rest(self) -> None:
+        """Frees what the next step can make again. NCCL cannot shut down while CUDA graphs hold its collectives."""
+
+    def close(self) -> None:
+        """Frees what the job holds besides its models."""
+
+    @property
+    def microbatch_tokens(self) -> int:
+        return self.config.train.microbatch_tokens or self._chosen_tokens
+
+    def _create_layout(self) -> Layout:
+        return Layout.create(self.config.parallel)
+
+    def _finish_loading(self, job: str) -> None:
+        """Every rank calls this once its models are loaded."""
+        path, loader, train = self.config.model.path, self.loader, self.config.train
+        self._chosen_tokens = choose_microbatch_tokens(train, [each.model for each in self.learners], self.layout)
+        passes = f", {self.microbatch_tokens:,} tokens a pass" * (self.layout.device.type == "cuda")
+        self.console.say(f"{job} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels{passes}")
+        for warning in untested_warnings(self.config):
+            self.console.say(warning)
+        prints = code_fingerprints(self.config, self.given_functions) if self.layout.job.is_first else {}
+        self._code = self.layout.job.broadcast_object(prints)
+
+    def train(self, keep_rows: bool = True) -> list[Metrics]:
+        """Resumes `output` if it has a checkpoint, and runs to `train.steps`. Returns the rows of the steps it ran.
+
+        Without `keep_rows` they are only in metrics.jsonl, and memory stays flat.
+        After SIGTERM or Ctrl-C it saves at the end of a step, and raises SystemExit or KeyboardInterrupt.
+        After an error it saves the last finished step, unless the failed one had begun to update the weights.
+        """
+        self.output = Output(self.config, self.console.say)
+        try:
+            return Run(self, self.output).execute(keep_rows)
+        finally:
+            self.output = None
+            self.rest()
+
+    @contextlib.contextmanager
+    def watched(self, termination: Termination | None = None, rescue: Rescue | None = None) -> Iterator[None]:
+        """Around a loop of your own, on every rank: a failed, dead or stuck rank ends the job, as in `train`."""
+        self._limit_collectives(WATCHED_WAIT)
+        with watched(self.config.parallel.timeout, lambda: (self.stopwatch.phase, self.step), termination, rescue):
+            yield
+            self.layout.job.barrier()
+        self._limit_collectives()
+
+    def save_checkpoint(self, folder: str | Path) -> None:
+        """Replaces an earlier checkpoint in `folder`, but nothing else."""
+        self.stopwatch.phase, target = "save", Path(folder).expanduser().resolve()
+        is_free = not target.is_file() and (readable_manifest(target) or not any(target.glob("*")))
+        require(is_free, f"{folder} exists and is not a checkpoint. Choose a new folder.")
+        require_inputs_apart(self.config, [target])
+        # After a step that failed, the data position has moved on without the weights.
+        contents = self._before_failed_step() or self.snapshot(self.identity(Output(self.config)))
+        require(contents.is_intact(), f"Step {self.step + 1} failed during its updates, so there is no step to save.")
+        Saver(self.layout).save(target, contents, background=False)
+
+    def load_checkpoint(self, folder: str | Path, is_resume: bool = False) -> None:
+        """From any layout. With `is_resume` the data must be the same, and the best evaluation is remembered."""
+        self.stopwatch.phase = "load"
+        self.restore(open_checked(Path(folder).expanduser(), self.layout.job), is_resume)
+
+    def identity(self, output: Output) -> dict[str, Any]:
+        """The part of a manifest's state that is the same at every step."""
+        keep = self.layout.job.broadcast_object(output.keep if self.layout.job.is_first else None)
+        settings = flat_settings(self.config) | {"checkpoint.keep": keep}
+        kind, device = type(self.config).__name__, self.layout.device.type
+        definitions = self.loader.definitions
+        return {"kind": kind, "settings": settings, "code": self._code, "definitions": definitions, "device": device}
+
+    def snapshot(self, identity: Mapping[str, Any]) -> Contents:
+        """The state between two steps. Its tensors are the live ones, and stay valid until the next update."""
+        learners = self.learners
+        writes = [learner.optimizer.writes_begun for learner in learners]
+        return Contents(
+            step=self.step,
+            state={**identity, "best": self.best, "unlogged": self.unlogged, "job": copy.deepcopy(self.job_state())},
+            optimizers={learner.name: learner.state() for learner in learners},
+            rank_state=self.rank_state(),
+            tensors=lambda: {group: shards for learner in learners for group, shards in learner.tensors().items()},
+            describe=self.loader.describe,
+            is_intact=lambda: writes == [learner.optimizer.writes_begun for learner in learners],
+        )
+
+    def restore(self, checkpoint: Checkpoint, is_resume: bool) -> None:
+        state, kind = checkpoint.state, type(self.config).__name__
+        require(
+            state.get("kind", kind) == kind and all(learner.name in state["optimizers"] for learner in self.learners),
+            f"{checkpoint.folder} is from another kind of job, or has other models than this one. To start from its "
+            "weights, set model.path to its run's hf folder, or to what mpt export makes of it.",
+        )
+        self.changed_code = changed_code(state.get("code", {}), self._code) if is_resume else []
+        self.restore_job(state["job"], is_resume)
+        if is_resume:
+            self.loader.require_same_models(checkpoint.folder)
+            require_same_definitions(state.get("definitions", {}), self.loader.definitions)
+            self.restore_ranks(checkpoint)
+        for learner in self.learners:
+            learner.restore(checkpoint)
+        self.step, self.best, self.unlogged = checkpoint.step, None, None
+        self._forget_failed_step()
+        if is_resume:
+            self.best, self.unlogged = state["best"], state.get("unlogged")
+        # The stored value has its sign turned if lower was better.
+        if self.best and saved_direction(state["settings"], self.config) != lower_is_better(self.config.eval):
+            self.best = -self.best
+
+    def undo_failed_step(self, newest: Checkpoint | None) -> None:
+        """Lets `train` be called again after a step has failed. `newest` is the run's newest checkpoint."""
+        if not (before := self._before_failed_step()):
+            return
+        if newest:
+            self.restore(newest, is_resume=True)
+            return
+        require(
+            before.is_intact() and not before.rank_state,
+            f"Step {self.step + 1} failed half way, and there is no checkpoint to go back to. Make a new trainer.",
+        )
+        self.restore_job(before.state["job"], is_resume=True)
+        self._forget_failed_step()
+
+    def _before_failed_step(self) -> Contents | None:
+        return self.before_step if self.before_step and self.before_step.step == self.step else None
+
+    def _forget_failed_step(self) -> None:
+        if self.before_step:
+            self.before_step = None
+            self.stopwatch.take()
+            for bucket in (bucket for learner in self.learners for bucket in learner.optimizer.buckets):
+                bucket.gradients.zero_()
+
+    def _limit_collectives(self, limit: timedelta | None = None) -> None:
+        """The default is long too: hangs are for the watchdog to find, which knows the phase and can name the rank."""
+        for axis in vars(self.layout).values():
+            if isinstance(axis, Axis) and axis.group:
+                axis.group.set_timeout(limit or timedelta(seconds=2 * SLOW_FACTOR * self.config.parallel.timeout))
