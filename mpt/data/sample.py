@@ -23,8 +23,14 @@ class Sample:
     finish_reason: str = "length"
     versions: np.ndarray | None = None
     """The version of the weights that sampled each token."""
-    series: dict[str, np.ndarray] = field(default_factory=dict)
-    """Named fp32 values: sampler_logprobs, old_logprobs, ref_logprobs, values, advantages, returns."""
+    sampler_logprobs: np.ndarray | None = None
+    """As the engine computed them while sampling. These per-token values are fp32, and None until a stage sets them."""
+    old_logprobs: np.ndarray | None = None
+    """Under the actor before the step's updates."""
+    ref_logprobs: np.ndarray | None = None
+    values: np.ndarray | None = None
+    advantages: np.ndarray | None = None
+    returns: np.ndarray | None = None
     score: float | None = None
     columns: dict[str, Any] = field(default_factory=dict)
     is_bound: bool = False

@@ -1,6 +1,6 @@
 """Samples as micro-batches on the device, and forward passes over them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -40,10 +40,14 @@ class Microbatch:
         keys = row_keys(seeds, self.batch.positions).view(tp.size, -1)[tp.rank]
         self.batch = replace(self.batch, dropout=Dropout(rate, keys))
 
-    def series(self, name: str) -> Tensor:
-        """`[N]`: one of the samples' series."""
-        runs = [sample.series[name][sample.loss_mask] for sample in self.samples]
-        return upload(np.concatenate([np.zeros(0, np.float32), *runs], dtype=np.float32), self.device)
+    def scored(self, field: Callable[[Sample], np.ndarray | None]) -> Tensor:
+        """`[N]`: a per-token field at the scored tokens. Every sample must have it."""
+        runs = [np.zeros(0, np.float32)]
+        for sample in self.samples:
+            values = field(sample)
+            assert values is not None
+            runs.append(values[sample.loss_mask])
+        return upload(np.concatenate(runs, dtype=np.float32), self.device)
 
     def grid(self) -> Callable[[Tensor], Tensor]:
         """A function that spreads `[N]` values over `[samples, longest completion]`, with zeros between."""
@@ -107,9 +111,12 @@ def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperat
     return pp.broadcast_object(torch.cat(results).cpu().numpy() if pp.is_last else np.zeros(0), pp.size - 1)
 
 
-def store_series(samples: Sequence[Sample], name: str, scored: np.ndarray) -> None:
-    """Hands each sample its part of the `[N]` values of the scored tokens."""
+def per_sample(samples: Sequence[Sample], scored: np.ndarray) -> Iterator[tuple[Sample, np.ndarray]]:
+    """Each sample with its part of the `[N]` values of the scored tokens, and zeros at its other tokens."""
     start = 0
     for sample in samples:
-        series = sample.series[name] = np.zeros(len(sample.loss_mask), np.float32)
-        series[sample.loss_mask] = scored[start : (start := start + sample.loss_mask.sum())]
+        stop = start + sample.loss_mask.sum()
+        values = np.zeros(len(sample.loss_mask), np.float32)
+        values[sample.loss_mask] = scored[start:stop]
+        yield sample, values
+        start = stop

@@ -31,7 +31,7 @@ class Rollouts:
 
     def records(self, scores: Scores) -> Iterator[dict[str, Any]]:
         for index, (sample, completion) in enumerate(zip(self.samples, self.completions, strict=True)):
-            logprobs = sample.series.get("sampler_logprobs")
+            logprobs = sample.sampler_logprobs
             record = {
                 "prompt": completion.prompt.content,
                 "completion": completion.text,
@@ -118,8 +118,7 @@ class Collector:
             )
             length = len(sample.prompt_ids) + len(sample.completion_ids)
             require(length <= self.max_positions, f"{engine} gave {length} tokens; the model has {self.max_positions}.")
-            require(
-                np.isfinite(sample.series.get("sampler_logprobs", 0)).all(), f"{engine} gave a non-finite log-prob."
-            )
+            is_finite = sample.sampler_logprobs is None or np.isfinite(sample.sampler_logprobs).all()
+            require(is_finite, f"{engine} gave a non-finite log-prob.")
         # An engine with its own random numbers would leave a replica's ranks with different samples.
         return self.layout.replica.broadcast_object(samples)

@@ -41,8 +41,8 @@ class Progress:
 
     @staticmethod
     def of(sample: Sample) -> "Progress":
-        assert sample.versions is not None
-        arrays = sample.completion_ids, sample.series["sampler_logprobs"], sample.versions, sample.loss_mask
+        assert sample.versions is not None and sample.sampler_logprobs is not None
+        arrays = sample.completion_ids, sample.sampler_logprobs, sample.versions, sample.loss_mask
         tokens, logprobs, versions, sampled = (array.tolist() for array in arrays)
         return Progress(tokens, logprobs, versions, sampled, sample.finish_reason, sample.columns, [*sample.appended])
 
@@ -64,7 +64,7 @@ class Progress:
             group,
             self.finish_reason or "length",
             np.array(self.versions, np.int32),
-            {"sampler_logprobs": np.array(self.logprobs, np.float32)},
+            np.array(self.logprobs, np.float32),
             columns=self.columns,
             appended=self.appended,
         )

@@ -87,7 +87,7 @@ class RolloutBatch:
             return right_padded(rows, fill, dtype).to(ids.device)
 
         tokens = table([sample.completion_ids for sample in samples], -1, np.int64)
-        logprobs = table([sample.series["sampler_logprobs"] for sample in samples], 0, np.float32)
+        logprobs = table([sample.sampler_logprobs for sample in samples], 0, np.float32)
         return RolloutBatch(
             input_ids=torch.cat((ids, tokens.masked_fill(tokens < 0, pad_id)), dim=1),
             attention_mask=torch.cat((mask, (tokens >= 0).to(mask.dtype)), dim=1),
@@ -123,7 +123,7 @@ class RolloutBatch:
             sample.finish_reason = self.finish_reasons[row] if self.finish_reasons else "length" if was_cut else "stop"
             sample.versions = None if versions is None else versions[row, own]
             if logprobs is not None:
-                sample.series["sampler_logprobs"] = np.where(sample.loss_mask, logprobs[row, own], np.float32(0))
+                sample.sampler_logprobs = np.where(sample.loss_mask, logprobs[row, own], np.float32(0))
             samples.append(sample)
         return samples
 

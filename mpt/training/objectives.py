@@ -31,8 +31,13 @@ class PolicyObjective:
     """The weights are the reference's. This pass then gives its log-probs too, and the KL is 0."""
 
     def __call__(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> LossResult:
-        names = ("old_logprobs", "sampler_logprobs", "ref_logprobs", "advantages")
-        fixed = {name: microbatch.series(name) for name in names if all(name in s.series for s in microbatch.samples)}
+        fixed = {
+            "old_logprobs": microbatch.scored(lambda sample: sample.old_logprobs),
+            "sampler_logprobs": microbatch.scored(lambda sample: sample.sampler_logprobs),
+            "advantages": microbatch.scored(lambda sample: sample.advantages),
+        }
+        if all(sample.ref_logprobs is not None for sample in microbatch.samples):
+            fixed["ref_logprobs"] = microbatch.scored(lambda sample: sample.ref_logprobs)
         fixed["mask"] = torch.ones_like(microbatch.targets, dtype=torch.bool)
         lengths = np.array([sample.loss_mask.sum() for sample in microbatch.samples], np.int64)
         fixed["lengths"] = upload(lengths.repeat(lengths).astype(np.float32), microbatch.device)
@@ -82,7 +87,8 @@ class ValueObjective:
     def __call__(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> LossResult:
         values = scored_values(model, microbatch, hidden).squeeze(1)
         clip = None if self.is_first_update else self.clip
-        errors = value_errors(values, microbatch.series("values"), microbatch.series("returns"), clip)
+        old_values = microbatch.scored(lambda sample: sample.values)
+        errors = value_errors(values, old_values, microbatch.scored(lambda sample: sample.returns), clip)
         return self.coef * errors.sum() / self.minibatch.token_count, {}
 
 

@@ -19,7 +19,7 @@ from tests.gpu_path.host_syncs import DeviceFault, no_syncs
 from tests.gpu_path.models import FAMILIES, build
 
 DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]
-SERIES = ("old_logprobs", "sampler_logprobs", "ref_logprobs", "advantages", "values", "returns")
+PER_TOKEN_FIELDS = ("old_logprobs", "sampler_logprobs", "ref_logprobs", "advantages", "values", "returns")
 OBJECTIVES = {
     "token-level": lambda minibatch: PolicyObjective(ppo_loss, 0.8, minibatch),
     "whole samples": lambda minibatch: PolicyObjective(lambda batch: ppo_loss(batch, 0.2, 0.1), 0.8, minibatch),
@@ -36,7 +36,7 @@ def micro_steps(family, device, make_objective, **options):
         for group, length in ((0, 3), (0, 9), (1, 1), (1, 12))
     ]
     for sample in samples:
-        sample.series = dict.fromkeys(SERIES, -np.ones(len(sample.loss_mask), np.float32))
+        vars(sample).update(dict.fromkeys(PER_TOKEN_FIELDS, -np.ones(len(sample.loss_mask), np.float32)))
     objective = make_objective(Minibatch(samples, 22, len(samples)))
     with no_syncs(device) as launches:
         microbatches = make_microbatches(samples, 20, model.layout)

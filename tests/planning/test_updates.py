@@ -23,7 +23,7 @@ from mpt.runtime import devices
 from mpt.training.minibatches import Minibatch
 from mpt.training.objectives import PolicyObjective, ValueObjective
 from tests.gpu_path.host_syncs import tensors_in
-from tests.gpu_path.test_host_syncs import SERIES
+from tests.gpu_path.test_host_syncs import PER_TOKEN_FIELDS
 from tests.planning.shapes import SHAPES, config_folder, lone_rank
 
 LLAMA = SHAPES["8b"] | {"num_hidden_layers": 4, "vocab_size": 32000}
@@ -84,7 +84,7 @@ def pack(job, count, layout):
     ids = np.zeros(job.new_tokens, np.int64)
     samples = [Sample(np.zeros(job.tokens, np.int64), ids, ids == 0, group) for group in range(count)]
     for sample in samples:
-        sample.series = dict.fromkeys(SERIES, np.zeros(len(ids), np.float32))
+        vars(sample).update(dict.fromkeys(PER_TOKEN_FIELDS, np.zeros(len(ids), np.float32)))
     minibatch = Minibatch(samples, count * len(ids), count)
     objectives = {"actor": PolicyObjective(ppo_loss, 1.0, minibatch), "critic": ValueObjective(0.2, 0.5, minibatch)}
     return make_microbatches(samples, job.config.train.least_microbatch_tokens, layout), objectives

@@ -66,7 +66,7 @@ def test_the_export_is_the_trained_model(settings, out):
     def distance(folder):
         logits = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids[None]).logits[0, start - 1 : -1]
         logprobs = (logits / 0.8).log_softmax(-1).gather(1, ids[start:, None])[:, 0]
-        return (logprobs - torch.as_tensor(sample.series["sampler_logprobs"])).abs().max()
+        return (logprobs - torch.as_tensor(sample.sampler_logprobs)).abs().max()
 
     assert distance(out / "hf") < 1e-4
     assert distance(settings["model.path"]) > 0.1

@@ -116,7 +116,7 @@ def test_each_token_keeps_the_logprob_and_version_of_the_weights_that_sampled_it
     ]
     assert sample.versions.tolist() == sorted(sample.versions) and set(sample.versions) == {0, 1}
     expected = torch.stack(by_version)[sample.versions, range(40)]
-    torch.testing.assert_close(torch.from_numpy(sample.series["sampler_logprobs"]), expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(torch.from_numpy(sample.sampler_logprobs), expected, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -185,7 +185,7 @@ def test_a_tools_tokens_are_read_but_not_trained_on_at_any_layout(tmp_path):
     trainer = PPOTrainer(ppo_config(settings))
     for sample in trainer.collect().samples:
         assert trainer.loader.tokenizer.ids_to_text(sample.completion_ids[~sample.loss_mask]) == "[tool]"
-        assert not sample.series["advantages"][~sample.loss_mask].any()
+        assert not sample.advantages[~sample.loss_mask].any()
 
     expected = record_run(ppo_config(settings))
     assert all(row["kl/sampler"] < 1e-9 for row in expected["metrics"])
@@ -286,7 +286,7 @@ def test_a_cancelled_turn_does_not_answer_the_next(engine):
     sample = run_episode(engine, impatient, SamplingConfig(150, ignore_eos=True))
     ids = torch.tensor([[1, 2, *sample.completion_ids]])
     logprobs = engine.engine.model(ids)[0, -6:-1, :101].log_softmax(1)[range(5), ids[0, -5:]]
-    torch.testing.assert_close(torch.from_numpy(sample.series["sampler_logprobs"][-5:]), logprobs, atol=2e-5, rtol=0)
+    torch.testing.assert_close(torch.from_numpy(sample.sampler_logprobs[-5:]), logprobs, atol=2e-5, rtol=0)
 
 
 def test_stale_episodes_with_dynamic_sampling_train_each_group_once_across_a_resume(tmp_path):

@@ -116,7 +116,7 @@ def test_an_excluded_sample_is_left_out_of_its_groups_baseline(settings):
     samples = (
         GRPOTrainer(config, reward_fn=lambda prompts, **_: [1.0, None, 4.0] * (len(prompts) // 3)).collect().samples
     )
-    assert [sample.series["advantages"][0] for sample in samples] == [-3, 3] * 5
+    assert [sample.advantages[0] for sample in samples] == [-3, 3] * 5
 
 
 def test_another_jobs_checkpoint_or_output_is_refused_by_name(settings, tmp_path):

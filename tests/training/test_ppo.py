@@ -87,7 +87,7 @@ def test_training_sees_the_sampled_ids_with_their_closing_eos_and_no_forced_one(
     for sample in samples:
         assert (sample.completion_ids[-1] == EOS) == (sample.finish_reason == "stop")
         assert sample.loss_mask.all()
-        assert len(sample.series["advantages"]) == len(sample.series["old_logprobs"]) == len(sample.completion_ids)
+        assert len(sample.advantages) == len(sample.old_logprobs) == len(sample.completion_ids)
     assert any(len(sample.completion_ids) == 1 for sample in samples)
 
 
@@ -96,7 +96,7 @@ def test_every_return_is_the_score_without_discount_or_kl(fresh):
     config = ppo_config(fresh | SCRIPTED, algorithm__kl_coef=0, algorithm__advantage_args={"lam": 1})
     trainer = PPOTrainer(config, engine=engine)
     for sample in trainer.collect().samples:
-        np.testing.assert_allclose(sample.series["returns"], sample.score * sample.loss_mask, atol=1e-5)
+        np.testing.assert_allclose(sample.returns, sample.score * sample.loss_mask, atol=1e-5)
     assert trainer.reference is None
     assert engine.synced == [0]
 
@@ -143,7 +143,7 @@ def test_a_users_advantage(fresh):
     samples = PPOTrainer(ppo_config(fresh | {"algorithm": own})).collect().samples
     mean = np.mean([sample.score for sample in samples])
     for sample in samples:
-        np.testing.assert_allclose(sample.series["advantages"], 2 * (sample.score - mean), atol=1e-5)
+        np.testing.assert_allclose(sample.advantages, 2 * (sample.score - mean), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """From scored samples to advantages and returns, with the controllers that adapt along the way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -53,13 +53,15 @@ class Estimator:
         `equals_reference` says that the actor has the reference's weights.
         """
 
-        def table(name: str) -> torch.Tensor:
-            return right_padded([sample.series[name] for sample in samples], 0, np.float32)
+        def table(field: Callable[[Sample], Any]) -> torch.Tensor:
+            return right_padded(list(map(field, samples)), 0, np.float32)
 
         config = self.config
         mask = right_padded([sample.loss_mask for sample in samples], False, bool)
-        values = table("values") if has_critic else torch.zeros(mask.shape)
-        log_ratios = table("old_logprobs") - table("ref_logprobs") if has_reference else torch.zeros_like(values)
+        values = table(lambda sample: sample.values) if has_critic else torch.zeros(mask.shape)
+        log_ratios = torch.zeros_like(values)
+        if has_reference:
+            log_ratios = table(lambda sample: sample.old_logprobs) - table(lambda sample: sample.ref_logprobs)
         scores, all_scores = self._shape_scores([sample.score for sample in samples])
         kl_coef = self.kl_coef
         kl_is_rounding = has_reference and (equals_reference or self._is_rounding(log_ratios[mask]))
@@ -72,7 +74,7 @@ class Estimator:
             advantages = whiten(advantages, mask, self._sum_over_ranks)
         for sample, own_advantages, own_returns in zip(samples, advantages.numpy(), returns.numpy(), strict=True):
             length = len(sample.loss_mask)
-            sample.series |= {"advantages": own_advantages[:length], "returns": own_returns[:length]}
+            sample.advantages, sample.returns = own_advantages[:length], own_returns[:length]
 
         observed = {"kl/ref": log_ratios.sum(1).tolist() if has_reference else []}
         if has_critic:

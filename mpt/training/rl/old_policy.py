@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpt.models.gpt import GPTModel
-from mpt.models.scoring import Microbatch, make_microbatches, scored_rows, store_series
+from mpt.models.scoring import Microbatch, make_microbatches, per_sample, scored_rows
 from mpt.parallel.pipeline import run_forward
 from mpt.training.minibatches import Minibatch
 
@@ -18,9 +18,11 @@ def rescored(minibatch: Minibatch, actor: GPTModel, microbatch_tokens: int, temp
 
     Rounding depends on how samples are packed, so the pass uses the micro-batches that the update will use.
     """
-    samples = [replace(sample, series=dict(sample.series)) for sample in minibatch.samples]
+    samples = [replace(sample) for sample in minibatch.samples]
     microbatches = make_microbatches(samples, microbatch_tokens, actor.layout)
-    store_series(samples, "old_logprobs", _training_logprobs(actor, microbatches, temperature))
+    scored = _training_logprobs(actor, microbatches, temperature)
+    for sample, logprobs in per_sample(samples, scored):
+        sample.old_logprobs = logprobs
     return replace(minibatch, samples=samples)
 
 

@@ -33,14 +33,14 @@ class Bridge:
         """Gives the originals of the last `to_critic` the values that their copies have got since."""
         if not self.is_split:
             return
-        returned = self.layout.job.exchange([[sample.series["values"] for sample in share] for share in self._arrivals])
+        returned = self.layout.job.exchange([[sample.values for sample in share] for share in self._arrivals])
         if not self.layout.placement:
             shares = [
                 iter(share)
                 for share in self.layout.replica.broadcast_object([returned[r] for r in self._critic_leaders])
             ]
             for sample in samples:
-                sample.series["values"] = next(shares[sample.group % len(shares)])
+                sample.values = next(shares[sample.group % len(shares)])
 
     def merge(self, metrics: Metrics) -> Metrics:
         """The metrics of both sides. Times that both have are the actor's."""

@@ -18,7 +18,7 @@ from mpt.errors import require
 from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, Critic
-from mpt.models.scoring import forward_scores, make_microbatches, store_series
+from mpt.models.scoring import forward_scores, make_microbatches, per_sample
 from mpt.parallel.layout import Layout
 from mpt.parallel.offload import Offload
 from mpt.reporting.console import is_milestone
@@ -221,22 +221,31 @@ class RLTrainer(Trainer[RLConfig]):
         config, temperature, is_reference = self.config, self.config.rollout.temperature, False
         microbatches = make_microbatches(samples, self.microbatch_tokens, self.layout)
         if self.critic:
-            store_series(samples, "values", forward_scores(self.critic.model, microbatches)[:, 0])
+            scored = forward_scores(self.critic.model, microbatches)[:, 0]
+            for sample, values in per_sample(samples, scored):
+                sample.values = values
         if not (self.actor and self.source):
             return False
         if self.reference:
             with self._frozen.fetched():
-                store_series(samples, "ref_logprobs", forward_scores(self.reference, microbatches, temperature)[:, 0])
+                scored = forward_scores(self.reference, microbatches, temperature)[:, 0]
+                for sample, logprobs in per_sample(samples, scored):
+                    sample.ref_logprobs = logprobs
                 is_reference = equals_reference(self.actor.model, self.reference)
         # Another engine's weights or numerics may differ from the actor's, which the decoupled loss then corrects.
         is_on_policy = isinstance(self.source.collector.engine, HybridEngine) and not config.rollout.max_staleness
         if not is_on_policy or self._has_value_head:
             outputs = forward_scores(self.actor.model, microbatches, temperature)
-            for name, column in zip(("old_logprobs", "values"), outputs.T, strict=False):
-                store_series(samples, name, column)
-        for series in (sample.series for sample in samples):
-            known = series["old_logprobs" if "old_logprobs" in series else "sampler_logprobs"]
-            series |= {name: series.get(name, known) for name in ("old_logprobs", "sampler_logprobs")}
+            for sample, logprobs in per_sample(samples, outputs[:, 0]):
+                sample.old_logprobs = logprobs
+            if self._has_value_head:
+                for sample, values in per_sample(samples, outputs[:, 1]):
+                    sample.values = values
+        for sample in samples:
+            if sample.old_logprobs is None:
+                sample.old_logprobs = sample.sampler_logprobs
+            if sample.sampler_logprobs is None:
+                sample.sampler_logprobs = sample.old_logprobs
         return is_reference
 
     def _minibatches(self, samples: list[Sample], step: int) -> Iterator[Minibatch]:

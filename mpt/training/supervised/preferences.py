@@ -23,7 +23,7 @@ from mpt.errors import require
 from mpt.models.batch import upload
 from mpt.models.gpt import GPTModel
 from mpt.models.roles import Actor, RewardModel
-from mpt.models.scoring import Microbatch, forward_scores, scored_rows, scored_values, store_series
+from mpt.models.scoring import Microbatch, forward_scores, per_sample, scored_rows, scored_values
 from mpt.parallel.layout import Layout
 from mpt.reporting.preview import example_lines
 from mpt.rewards.models import RewardText
@@ -143,11 +143,13 @@ class DPOTrainer(PairTrainer[DPOConfig]):
         self._announce("DPO")
 
     def prepare(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
-        store_series(samples, "ref_logprobs", forward_scores(self.reference, microbatches)[:, 0])
+        scored = forward_scores(self.reference, microbatches)[:, 0]
+        for sample, logprobs in per_sample(samples, scored):
+            sample.ref_logprobs = logprobs
 
     def rewards(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
         logprobs = model.token_logprobs(scored_rows(model, microbatch, hidden), microbatch.targets)
-        ratios = self.config.algorithm.beta * (logprobs - microbatch.series("ref_logprobs"))
+        ratios = self.config.algorithm.beta * (logprobs - microbatch.scored(lambda sample: sample.ref_logprobs))
         return microbatch.grid()(ratios).sum(1) if microbatch.samples else ratios
 
     def _sample_title(self, sample: Sample) -> str:
