@@ -93,10 +93,25 @@ class GPTConfig:
         return self.head_size or self.hidden_size // self.num_heads
 
     @property
+    def flops_per_token(self) -> int:
+        """The FLOPs per token of all the blocks' linears, in a forward pass."""
+        widths = 2 * (self.num_heads + self.kv_heads) * self.head_dim + (2 + self.gated_mlp) * self.ffn_size
+        return 2 * self.num_layers * self.hidden_size * widths
+
+    @property
+    def flops_per_pair(self) -> int:
+        """The FLOPs of attention per pair of a query and a key that it sees, over all layers, in a forward pass."""
+        return 4 * self.num_layers * self.num_heads * self.head_dim
+
+    @property
+    def head_flops(self) -> int:
+        """The FLOPs of the vocabulary head per scored row, in a forward pass."""
+        return 2 * self.vocab_size * (self.embedding_size or self.hidden_size)
+
+    @property
     def head_cost(self) -> float:
         """The vocabulary head's FLOPs, in layers."""
-        widths = 2 * (self.num_heads + self.kv_heads) * self.head_dim + (2 + self.gated_mlp) * self.ffn_size
-        return self.vocab_size * (self.embedding_size or self.hidden_size) / (widths * self.hidden_size)
+        return self.head_flops * self.num_layers / self.flops_per_token
 
     def check_tp(self, tp: int) -> None:
         heads, kv_heads = self.num_heads, self.kv_heads
