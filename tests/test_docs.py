@@ -69,8 +69,17 @@ def test_commands_keys_and_links_exist(path):
         assert (path.parent / link).exists(), link
 
 
+def test_the_tools_that_the_docs_and_ci_run_exist():
+    text = "".join(path.read_text() for path in [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / ".ci/run"])
+    for module in re.findall(r"-m (tools[\w.]*\w)", text):
+        path = ROOT / module.replace(".", "/")
+        assert path.with_suffix(".py").exists() or (path / "__main__.py").exists(), module
+    for file in re.findall(r"\btools/[\w/]+\.\w+", text):
+        assert (ROOT / file).exists(), file
+
+
 def test_the_key_reference_is_current():
-    assert PAGE.read_text() == page(), "Run python tools/write_key_reference.py"
+    assert PAGE.read_text() == page(), "Run python -m tools.write_key_reference"
 
 
 @pytest.mark.parametrize("name", recipe_names())

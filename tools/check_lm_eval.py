@@ -1,4 +1,4 @@
-"""Compares lm-eval's `local-completions` on `mpt serve` with its `hf` backend: python tools/check_lm_eval.py [MODEL]
+"""Compares lm-eval's `local-completions` on `mpt serve` with its `hf` backend: python -m tools.check_lm_eval [MODEL]
 
 Needs `pip install "lm-eval[api]"`. The task is made up here, so no data set is downloaded.
 """
@@ -8,8 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import lm_eval
 

@@ -22,9 +22,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from model_shapes import SHAPES, write_config, write_tokenizer
+# Unlike the other tools, this one is run by its path, from any folder of a checkout that is not installed.
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-ROOT = Path(__file__).resolve().parents[1]
+from tools import ROOT
+from tools.benchmarks.model_shapes import SHAPES, write_config, write_tokenizer
+
 TOTAL_SECONDS = 455
 GRACE_SECONDS = 5
 # In bf16 the sampler and the training pass round differently. A real disagreement is far larger.
@@ -70,11 +73,11 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
     checks = [Job("doctor", ["-m", "mpt", "doctor"], 150), tests_job(toy), ppo_job(1, 1, 1, toy, scratch)]
     checks += [library_job("apex"), library_job("fp8")]
     parallel = [ppo_job(*layout, toy, scratch) for layout in layouts] or [shared_gpu_job()]
-    arguments = ["tools/benchmark_decode.py", *size, "--out", out / "decode_step.json"]
+    arguments = ["-m", "tools.benchmarks.decode", *size, "--out", out / "decode_step.json"]
     decode = [Job("benchmark decode step", arguments, 80, lambda _: describe_decode(out / "decode_step.json"))]
     # TRL is the peer where it is installed.
     sides = "mpt,trl" if importlib.util.find_spec("trl") else "mpt"
-    arguments = ["tools/benchmark.py", "toy" if toy else "grpo-0.5b", "--steps", "1", "--sides", sides]
+    arguments = ["-m", "tools.benchmarks.step", "toy" if toy else "grpo-0.5b", "--steps", "1", "--sides", sides]
     step = [Job("benchmark RL step", [*arguments, "--out", out / "step"], 120, step_summary)]
     if toy:
         return [[*checks, *parallel, *decode, *step, *kernels("sampling", 150, "sampling")]]
@@ -132,7 +135,7 @@ def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path) -> Job:
         "model.path": scratch / "model",
         "model.random_init": "true",
         "data.train": scratch / "prompts.jsonl",
-        "reward.function": "tools/model_shapes.py:even_share",
+        "reward.function": "tools.benchmarks.model_shapes:even_share",
         "rollout.prompts_per_step": 2 if toy else 16,
         "rollout.samples_per_prompt": 4,
         "rollout.max_new_tokens": 4 if toy else 128,
@@ -152,7 +155,7 @@ def judge_ppo(output: Path) -> str:
         if not (row["kl/sampler"] < MAX_SAMPLER_KL and row["actor/grad_norm"] > 0 and row["critic/grad_norm"] > 0):
             raise ValueError(f"the sampler disagrees with training, or a gradient is zero: {row}")
     last = rows[-1]
-    speed = f"{last['time/step']:.2f} s a step, {last['perf/tokens_per_second']:.0f} tokens/s"
+    speed = f"{last['time/step']:.2f} s per step, {last['perf/tokens_per_second']:.0f} tokens/s"
     return f"{speed}, {last['perf/peak_memory_gib']:.1f} GiB, kl/sampler {last['kl/sampler']:.1e}"
 
 
@@ -168,7 +171,7 @@ def describe_decode(file: Path) -> str:
 
 def step_summary(log: str) -> str:
     return "; ".join(
-        line.strip().partition(" (")[0] for line in log.splitlines() if "a step" in line or "x TRL" in line
+        line.strip().partition(" (")[0] for line in log.splitlines() if "per step" in line or "x TRL" in line
     )
 
 

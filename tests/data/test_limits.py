@@ -11,7 +11,7 @@ from mpt.data import limits, readers
 from mpt.data.readers import read_tables, stream_tables
 from mpt.data.table import Renames, Table
 from mpt.errors import UsageError
-from tools.fuzz_readers import fuzz, valid_inputs
+from tools.fuzz.readers import fuzz, valid_inputs
 
 
 @pytest.fixture

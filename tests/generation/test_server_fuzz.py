@@ -1,6 +1,6 @@
 import random
 
-from tools.fuzz_server import TAPE_BYTES, fuzzing
+from tools.fuzz.server import TAPE_BYTES, fuzzing
 
 
 def test_random_requests_are_answered_in_full_or_refused():

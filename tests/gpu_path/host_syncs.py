@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tools.kernel_launches import record_launches
+from tools.compile_check.launches import record_launches
 
 aten = torch.ops.aten
 

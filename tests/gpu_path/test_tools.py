@@ -1,18 +1,21 @@
 """`mpt doctor` and `tools/gpu_check.py` notice failures and carry on past them."""
 
+import importlib.util
+import itertools
 import json
 import math
 import os
 import sys
 import time
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from mpt.cli.main import build_app
+from mpt.plugins import load_callable
 from mpt.runtime import machine
 from mpt_kernels import checks
+from tools import ROOT, gpu_check
 
 
 @pytest.fixture
@@ -57,15 +60,25 @@ def test_a_broken_library_is_told_from_an_absent_one(monkeypatch, tmp_path):
     assert "no libcuda" in states[0]
 
 
-@pytest.fixture
-def gpu_check(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
-    import gpu_check
+@pytest.mark.parametrize(("gpus", "toy"), [(0, True), (1, False), (8, False)])
+def test_gpu_check_names_only_modules_and_files_that_exist(gpus, toy, tmp_path):
+    """Most of these commands run only on a GPU, so nothing else here notices when one goes stale."""
+    modules, paths = set(), set()
+    for job in itertools.chain(*gpu_check.stages(gpus, toy, tmp_path, tmp_path)):
+        for previous, word in itertools.pairwise(["", *map(str, job.arguments)]):
+            if previous == "-m" and " " not in word:  # pytest's -m takes an expression instead.
+                modules.add(word)
+            elif word.startswith("reward.function="):
+                assert callable(load_callable(word.partition("=")[2]))
+            elif "/" in word and str(tmp_path) not in word:
+                paths.add(word.partition("::")[0])
+    assert {"tools.benchmarks.decode", "tools.benchmarks.step"} <= modules
+    assert "kernels/benchmarks" in paths
+    assert [module for module in modules if not importlib.util.find_spec(module)] == []
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
-    return gpu_check
 
-
-def test_gpu_check_carries_on_past_failures(gpu_check, monkeypatch, tmp_path):
+def test_gpu_check_carries_on_past_failures(monkeypatch, tmp_path):
     jobs = [
         gpu_check.Job("crash", ["-c", "raise SystemExit('no luck')"], 60),
         gpu_check.Job("hang", ["-c", "import time; time.sleep(99)"], 0.2),
@@ -81,7 +94,7 @@ def test_gpu_check_carries_on_past_failures(gpu_check, monkeypatch, tmp_path):
     assert gpu_check.run(jobs[3], tmp_path, dict(os.environ), deadline=time.monotonic()).status == "NOT RUN"
 
 
-def test_gpu_check_does_not_call_an_untested_library_ok(gpu_check, monkeypatch, tmp_path):
+def test_gpu_check_does_not_call_an_untested_library_ok(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["gpu_check", "--toy", "--only", "library fp8", "--out", str(tmp_path)])
     assert gpu_check.main() == 0
     (row,) = (tmp_path / "table.txt").read_text().splitlines()[1:]
@@ -90,7 +103,7 @@ def test_gpu_check_does_not_call_an_untested_library_ok(gpu_check, monkeypatch, 
 
 
 @pytest.mark.parametrize("gpus", range(2, 17))
-def test_gpu_check_uses_every_gpu(gpu_check, gpus):
+def test_gpu_check_uses_every_gpu(gpus):
     layouts = gpu_check.parallel_layouts(gpus)
     assert {math.prod(layout) for layout in layouts} == {gpus}
     assert [max(sizes) > 1 for sizes in zip(*layouts, strict=True)] == [gpus % 2 == 0, True, True]

@@ -300,7 +300,7 @@ def test_schedules_skip_hidden_tiles_and_start_with_the_longest():
 def test_new_lengths_reuse_the_kernels_and_views_are_not_copied():
     # A fresh process, because under the interpreter Triton does not specialise.
     script = """
-from tools.compile_kernels import record_launches, specialise
+from tools.compile_check.compiler import record_launches, specialise
 import torch
 from mpt_kernels.attention import AttentionPlan, attention
 

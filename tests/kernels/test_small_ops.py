@@ -282,8 +282,8 @@ import sys
 from mpt_kernels import activation, decode, norm, rotary
 assert "triton" not in sys.modules
 
-from tools.compile_kernels import record_launches, specialise
-from tools.kernel_cases import MODELS, decode, small_ops
+from tools.compile_check.compiler import record_launches, specialise
+from tools.compile_check.cases import MODELS, decode, small_ops
 for model in MODELS:
     seen = []
     for length in 1, 16, 37, 5000:

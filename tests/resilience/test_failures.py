@@ -22,7 +22,7 @@ from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
 from tests.resilience.runs import checkpoint_names, train
 from tests.tiny import ppo_config, read_rows, vowel_share
-from tools.fault_rig import Torchrun, one_node
+from tools.faults.rig import Torchrun, one_node
 
 
 def mistake():

@@ -5,8 +5,8 @@ import pytest
 from mpt.config.settings import to_yaml
 from tests.resilience.runs import assert_same_output, train
 from tests.tiny import ppo_config
-from tools.fault_rig import linked_namespaces, two_nodes
-from tools.fault_test import Scenarios
+from tools.faults.rig import linked_namespaces, two_nodes
+from tools.faults.scenarios import Scenarios
 
 NO_PRIVILEGE = "needs the right to make network namespaces"
 

@@ -19,7 +19,7 @@ from tests.resilience.runs import assert_same_output, checkpoint_names
 from tests.resilience.test_failures import block_forever, errors
 from tests.tiny import ppo_config, read_rows, vowel_share
 from tests.training.recording import results_only
-from tools.fault_rig import one_node
+from tools.faults.rig import one_node
 
 PLAN = {}
 """What goes wrong, by place and by the number of finished steps."""

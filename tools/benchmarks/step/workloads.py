@@ -17,7 +17,7 @@ TOPICS = ("rain", "a violin", "Rome", "an atom", "chess", "bread", "the moon", "
 class Workload:
     job: str
     model: str
-    """A hub id, or one of `tools.model_shapes` for random weights."""
+    """A hub id, or one of `tools.benchmarks.model_shapes` for random weights."""
     prompts: int
     samples: int
     prompt_tokens: tuple[int, int]

@@ -1,4 +1,4 @@
-"""Times updates on long sequences beside megatron-core's GPTModel: python tools/benchmark_training.py [--toy]
+"""Times updates on long sequences beside megatron-core's GPTModel: python -m tools.benchmarks.training [--toy]
 
 mpt runs as `SFTTrainer`. The peer has pure bf16 weights under fused AdamW, which is less work than fp32 masters, and
 its own fused SwiGLU and cross-entropy. Its attention is torch's SDPA, in the place of transformer-engine's.
@@ -17,11 +17,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from model_shapes import write_config, write_tokenizer
 
 import mpt
 from mpt.models.config import GPTConfig
 from mpt.models.pretrained import Pretrained
+from tools.benchmarks.model_shapes import write_config, write_tokenizer
 
 H100_PEAK_FLOPS = 989e12
 
@@ -76,7 +76,7 @@ def megatron_update(folder: Path, config: GPTConfig, sequences: int, length: int
     ids = torch.randint(config.vocab_size, (sequences, length + 1), device="cuda")
 
     def update() -> None:
-        # Two sequences a pass, which is faster than one and still fits.
+        # Two sequences per pass are faster than one, and still fit.
         for rows in ids.split(2):
             (model(rows[:, :-1], None, None, labels=rows[:, 1:]).sum() / ids.numel()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
@@ -117,7 +117,9 @@ def main() -> None:
             seconds = statistics.median([seconds_of(update) for _ in range(4)][1:])
             rate = needed_flops(config, *size) / seconds
             share = f"{rate / H100_PEAK_FLOPS:.1%} of an H100's peak"
-            print(f"{side:9}{shape}, {size[0]} x {size[1]}: {seconds:.3f} s a step, {rate / 1e12:.0f} TFLOP/s, {share}")
+            print(
+                f"{side:9}{shape}, {size[0]} x {size[1]}: {seconds:.3f} s per step, {rate / 1e12:.0f} TFLOP/s, {share}"
+            )
             del update
             gc.collect()
     if dist.is_initialized():

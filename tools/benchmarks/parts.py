@@ -1,5 +1,6 @@
-"""Times the work around a step at two sizes, ten times apart: python tools/benchmark_parts.py [PART ...]"""
+"""Times the work around a step at two sizes, ten times apart: python -m tools.benchmarks.parts [PART ...]"""
 
+import argparse
 import contextlib
 import functools
 import io
@@ -16,8 +17,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
 import torch
@@ -39,8 +38,8 @@ from mpt.training.minibatches import deal_minibatches
 from tests.gpu_path.traffic import Collective, recording
 from tests.ranks import run_ranks
 from tests.tiny import save_model
-from tools.model_shapes import even_share, write_tokenizer
-from tools.step_benchmark.workloads import DISTIL, WORDS
+from tools.benchmarks.model_shapes import even_share, write_tokenizer
+from tools.benchmarks.step.workloads import DISTIL, WORDS
 
 Rows = Iterator[str]
 
@@ -72,7 +71,7 @@ def host(folder: Path) -> Rows:
             engine.add(np.full(256, seed), SamplingConfig(1024, n_samples_per_prompt=min(8, batch)), seed)
         engine.step()
         seconds = timed(lambda engine=engine: [engine.step() for _ in range(62)])
-        yield f"decode, batch {batch}: {seconds / 62 / MAX_BURST * 1e6:.0f} us a step"
+        yield f"decode, batch {batch}: {seconds / 62 / MAX_BURST * 1e6:.0f} us per step"
     for count in (8192, 81920):
         rng = np.random.default_rng(0)
         prompts = [np.zeros(size, np.int32) for size in rng.integers(32, 512, count // 8)]
@@ -142,7 +141,7 @@ def partial(folder: Path) -> Rows:
         generate, step, length = (
             np.mean([row[key] for row in rows]) for key in ("time/generate", "time/step", "rollout/length")
         )
-        yield f"staleness {staleness}: generation {generate:.2f} s, step {step:.2f} s, {length:.0f} tokens an answer"
+        yield f"staleness {staleness}: generation {generate:.2f} s, step {step:.2f} s, {length:.0f} tokens per answer"
 
 
 def _ranked_step(keys: dict[str, Any]) -> tuple[float, Counter[str], Counter[str]]:
@@ -191,10 +190,20 @@ def families(folder: Path) -> Rows:
 
 PARTS = {part.__name__: part for part in (host, data, files, partial, layouts, families)}
 
-if __name__ == "__main__":
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no part is called {', '.join(sorted(unknown))}: choose from {', '.join(PARTS)}")
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
-    for part in sys.argv[1:] or PARTS:
+    for part in options.parts or PARTS:
         print(f"{part}: {PARTS[part].__doc__}")
         with tempfile.TemporaryDirectory() as scratch:
             for line in PARTS[part](Path(scratch)):
                 print(f"  {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

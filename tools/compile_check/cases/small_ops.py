@@ -5,7 +5,7 @@ import torch
 from mpt_kernels.activation import bias_gelu, swiglu
 from mpt_kernels.norm import add_norm
 from mpt_kernels.rotary import HeadNorms, rotary_qkv
-from tools.kernel_cases import ModelShape
+from tools.compile_check.cases import ModelShape
 
 
 def run(model: ModelShape, tokens: int = 4096) -> None:

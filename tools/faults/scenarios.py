@@ -1,7 +1,7 @@
 """Breaks PPO jobs of a tiny model on two CPU ranks, and checks that nothing is lost.
 
-python -m tools.fault_test            30 kills, a full disk, a truncated shard and a cut link
-python -m tools.fault_test --short    the same with 3 kills and forked workers
+python -m tools.faults.scenarios            30 kills, a full disk, a truncated shard and a cut link
+python -m tools.faults.scenarios --short    the same with 3 kills and forked workers
 """
 
 import argparse
@@ -19,7 +19,7 @@ from mpt.checkpoint.reading import Checkpoint
 from mpt.config.settings import to_yaml
 from tests.resilience.runs import assert_same_output, checkpoint_names, small_settings
 from tests.tiny import ppo_config, read_rows
-from tools.fault_rig import ip, linked_namespaces, one_node, two_nodes
+from tools.faults.rig import ip, linked_namespaces, one_node, two_nodes
 
 PHASES = ("generation", "update", "save")
 

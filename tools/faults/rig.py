@@ -11,7 +11,9 @@ from pathlib import Path
 
 import torch.distributed.run
 
-WORKER = Path(__file__).with_name("fault_worker.py")
+from tools import ROOT
+
+WORKER = Path(__file__).with_name("worker.py")
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 LOOPBACK = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 PRELOADED = ["torch._dynamo", "torch.distributed.run", "mpt.cli.main", "mpt.training.rl.trainer", "tests.tiny"]
@@ -82,12 +84,12 @@ def _launch(log, options, arguments, namespace, environment, prepare, forked):
     if namespace:
         with Path("/run/netns", namespace).open() as file:
             assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
-    os.chdir(WORKER.parents[1])
+    os.chdir(ROOT)
     interface = "wire" if namespace else "lo"
     os.environ.update(environment, GLOO_SOCKET_IFNAME=interface, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     if prepare:
         prepare()
     if not forked:
         launcher = [sys.executable, "-m", "torch.distributed.run", *options]
-        os.execv(sys.executable, [*launcher, "-m", "tools.fault_worker", *arguments])
+        os.execv(sys.executable, [*launcher, "-m", "tools.faults.worker", *arguments])
     torch.distributed.run.main([*options, "--start-method=fork", "--run-path", str(WORKER), *arguments])

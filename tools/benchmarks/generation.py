@@ -1,4 +1,4 @@
-"""Times generation on mixed lengths beside transformers' `generate`: python tools/benchmark_generation.py --help
+"""Times generation on mixed lengths beside transformers' `generate`: python -m tools.benchmarks.generation
 
 Both sides get the same weights, precision and prompts, and each answer ends at a length drawn beforehand, as if by an
 EOS. Only those tokens count. transformers runs in each of several settings, and the ratio is to its fastest.
@@ -7,26 +7,23 @@ EOS. Only those tokens count. transformers runs in each of several settings, and
 import argparse
 import asyncio
 import functools
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import aiohttp
 import numpy as np
 import torch
 import transformers
-from model_shapes import SHAPES, write_config, write_tokenizer
 
 from mpt import Actor, Layout
 from mpt.generation import Engine, SamplingConfig
 from mpt.models.dtypes import DTYPES
 from mpt.runtime.devices import choose_precision, keep_freed_memory
 from tests.generation.serving import serving
+from tools.benchmarks.model_shapes import SHAPES, write_config, write_tokenizer
 
 Work = list[tuple[list[int], int]]
 """Prompts, each with the length of its answer."""
@@ -78,7 +75,7 @@ def run_transformers(model: Any, temperature: float, cache: str, batches: int, w
 
 
 def measure(name: str, run: Callable[[Work], int], work: Work, options: argparse.Namespace) -> float:
-    """Tokens a second in the best run. On a GPU, a whole run beforehand compiles and captures."""
+    """Tokens per second in the best run. On a GPU, a whole run beforehand compiles and captures."""
     run(work if torch.cuda.is_available() else [(prompt, 2) for prompt, _ in work[:2]])
     seconds = []
     for _ in range(options.repeats):

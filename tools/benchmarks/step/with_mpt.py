@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 import mpt
-from tools.model_shapes import even_share
-from tools.step_benchmark.workloads import Workload
+from tools.benchmarks.model_shapes import even_share
+from tools.benchmarks.step.workloads import Workload
 
 
 def run(
@@ -49,7 +49,7 @@ def _trainer(work: Workload, path: str, rows: list[dict[str, Any]], seed: int, s
 
 
 def needed_flops(work: Workload, config: Any, metrics: dict[str, Any]) -> float:
-    """The weights' matmuls of an RL step, with each prompt computed once a pass. Attention is left out."""
+    """The weights' matmuls of an RL step, with each prompt computed once per pass. Attention is left out."""
     if "rollout/length" not in metrics:
         return 0
     heads = 2 * (config.num_heads + config.kv_heads) * config.head_dim

@@ -3,7 +3,7 @@
 import torch
 
 from mpt_kernels.head import cross_entropy, linear_logprobs, linear_token_loss
-from tools.kernel_cases import ModelShape
+from tools.compile_check.cases import ModelShape
 
 
 def run(model: ModelShape) -> None:

@@ -3,7 +3,7 @@
 import torch
 
 from mpt_kernels.decode import PageTables, decode_attention, rows_per_tile
-from tools.kernel_cases import ModelShape
+from tools.compile_check.cases import ModelShape
 
 
 def run(model: ModelShape, rows: int = 128, pages_a_row: int = 128) -> None:

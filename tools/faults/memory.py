@@ -1,8 +1,9 @@
 """Checks that memory is flat over many PPO steps of a tiny model, with evaluations and saves. Linux only.
 
-python -m tools.memory_check [STEPS]
+python -m tools.faults.memory [STEPS]
 """
 
+import argparse
 import contextlib
 import gc
 import io
@@ -32,7 +33,12 @@ def measure():
     }
 
 
-def main(steps=500):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("steps", nargs="?", type=int, default=500)
+    steps = parser.parse_args().steps
+    if steps < 5:
+        parser.error("memory is read five times, so it takes at least 5 steps")
     readings, every = {}, steps // 5
 
     class Measured(PPOTrainer):
@@ -54,4 +60,4 @@ def main(steps=500):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

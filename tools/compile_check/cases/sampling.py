@@ -3,7 +3,7 @@
 import torch
 
 from mpt_kernels.sampling import sample
-from tools.kernel_cases import ModelShape
+from tools.compile_check.cases import ModelShape
 
 
 def run(model: ModelShape) -> None:

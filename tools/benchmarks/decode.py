@@ -1,4 +1,4 @@
-"""Times the engine's decode step, on random weights: python tools/benchmark_decode.py [--toy] [--out FILE.json]
+"""Times the engine's decode step, on random weights: python -m tools.benchmarks.decode [--toy] [--out FILE.json]
 
 A step's time includes scheduling and sampling. Its floor is the weights and the cache that it has to read, at the
 bandwidth of a large copy. On a CPU this times the torch twins.
@@ -13,12 +13,14 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels" / "benchmarks"))
+from tools import ROOT
+
+# The kernels' benchmarks measure the roofline. They are a folder of scripts, since `kernels/` must not be a package.
+sys.path.insert(0, str(ROOT / "kernels" / "benchmarks"))
 
 import numpy as np
 import torch
 from harness import Settings, measure_roofline
-from model_shapes import write_config
 from report import describe
 
 from mpt.config.generation import SamplingConfig
@@ -28,6 +30,7 @@ from mpt.generation.scheduler import Generation
 from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import Pretrained
 from mpt.parallel.layout import Layout
+from tools.benchmarks.model_shapes import write_config
 
 # Of the mean distance between sampled and recomputed log-probs, which bf16 rounds differently.
 TOLERANCE = 0.1
@@ -101,7 +104,7 @@ def run_model(shape: str, works: list[Workload], device: torch.device, bandwidth
 
 
 def print_row(*cells: str) -> None:
-    print("{:<14}{:<34}{:>11}{:>18}{:>9}{:>14}{:>9}".format(*cells), flush=True)
+    print("{:<14}{:<34}{:>12}{:>18}{:>9}{:>14}{:>9}".format(*cells), flush=True)
 
 
 def main() -> int:
@@ -113,7 +116,7 @@ def main() -> int:
     roofline = measure_roofline(settings)
     print(machine := describe(settings, roofline))
     print_row(
-        "model", "prompts x samples x new on prompt", "ms a step", "20-80% ms", "x floor", "sharing gain", "error"
+        "model", "prompts x samples x new on prompt", "ms per step", "20-80% ms", "x floor", "sharing gain", "error"
     )
     results = []
     for shape, works in workloads(settings).items():

@@ -1,9 +1,9 @@
 """Compile the Triton kernels for A100 and H100 without a GPU, exactly as their launchers would, and check the result.
 
-    python tools/compile_kernels.py [--only TEXT] [--arch 90] [--jobs 2]
+    python -m tools.compile_check [--only TEXT] [--arch 90] [--jobs 2]
 
 Fails if a kernel needs too much shared memory, if a 16-bit kernel spills many registers or multiplies matrices off the
-tensor cores, or if no case in `tools/kernel_cases/` launches it.
+tensor cores, or if no case in `tools/compile_check/cases/` launches it.
 """
 
 import argparse
@@ -21,8 +21,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-os.environ.pop("TRITON_INTERPRET", None)  # Read when Triton is imported; interpreted kernels cannot be compiled.
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+# Triton reads this variable when it is imported, and interpreted kernels cannot be compiled.
+os.environ.pop("TRITON_INTERPRET", None)
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -30,8 +30,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import mpt_kernels
-from tools import kernel_cases
-from tools.kernel_launches import Launch, record_launches
+from tools.compile_check import cases
+from tools.compile_check.launches import Launch, record_launches
 
 # sm_80's tiles also serve the consumer cards, which have far less than an A100's 163 KB.
 SHARED_MEMORY_KB = {80: 99, 90: 227}
@@ -73,10 +73,10 @@ def specialise(launch: Launch, arch: int) -> Specialisation:
 def collect(archs: list[int], only: str) -> list[tuple[str, Specialisation]]:
     """Each distinct specialisation that the cases launch, with the first model to need it."""
     found: dict[str, tuple[str, Specialisation]] = {}
-    for case in pkgutil.iter_modules(kernel_cases.__path__):
-        module = importlib.import_module(f"{kernel_cases.__name__}.{case.name}")
+    for case in pkgutil.iter_modules(cases.__path__):
+        module = importlib.import_module(f"{cases.__name__}.{case.name}")
         for arch in archs:
-            for model in kernel_cases.MODELS:
+            for model in cases.MODELS:
                 with record_launches(arch) as launches:
                     module.run(model)
                 for launch in launches:
@@ -108,7 +108,7 @@ def compile_and_check(job: Specialisation) -> Report:
 
 
 def read_resource_usage(cubin: bytes) -> tuple[int, int]:
-    """Registers and bytes of stack a thread. Triton kernels use the stack only for spills."""
+    """Registers and bytes of stack per thread. Triton kernels use the stack only for spills."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
@@ -142,7 +142,9 @@ def launchable_kernels() -> set[tuple[str, str]]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.compile_check", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--only", default="", help="compile what has this text in its case, kernel or model name")
     parser.add_argument("--arch", type=int, choices=list(SHARED_MEMORY_KB), help="one architecture instead of all")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="compilations at a time")
@@ -163,7 +165,7 @@ def main() -> int:
             failures += bool(report.problems)
     if not (options.only or options.arch):
         for module, name in sorted(launchable_kernels() - {(job.module, job.kernel) for _, job in found}):
-            print(f"{module}.{name} was never compiled: launch it from a module in tools/kernel_cases/")
+            print(f"{module}.{name} was never compiled: launch it from a module in tools/compile_check/cases/")
             failures += 1
     print(f"Triton {triton.__version__}: {len(found)} specialisations, {failures} failures")
     return 1 if failures else 0

@@ -3,7 +3,7 @@
 import torch
 
 from mpt_kernels.attention import AttentionPlan, attention
-from tools.kernel_cases import META, ModelShape
+from tools.compile_check.cases import META, ModelShape
 
 
 def run(model: ModelShape) -> None:

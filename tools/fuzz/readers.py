@@ -1,7 +1,7 @@
 """Feeds damaged data files and configs to their readers, which may raise nothing but UsageError.
 
-python tools/fuzz_readers.py --seconds 600           # seeded mutations of valid files
-python tools/fuzz_readers.py --seconds 600 --guided  # coverage-guided; needs `pip install atheris`
+python -m tools.fuzz.readers --seconds 600           # seeded mutations of valid files
+python -m tools.fuzz.readers --seconds 600 --guided  # coverage-guided; needs `pip install atheris`
 """
 
 import argparse

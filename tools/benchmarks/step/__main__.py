@@ -1,6 +1,6 @@
 """Times whole training steps of mpt and of TRL, in turn, in fresh processes, on the same work.
 
-    python tools/benchmark.py [WORKLOAD ...] [--ppo-peer FOLDER] [--out FOLDER]
+    python -m tools.benchmarks.step [WORKLOAD ...] [--ppo-peer FOLDER] [--out FOLDER]
 
 TRL dropped PPO after 1.12, so the PPO rows need `pip install --no-deps --target FOLDER trl==1.12.0`.
 """
@@ -20,11 +20,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT))
-
-from tools import model_shapes  # noqa: E402
-from tools.step_benchmark.workloads import CPU, GOOD_SENTIMENT, GPU, WORDS, WORKLOADS, Workload  # noqa: E402
+from tools import ROOT
+from tools.benchmarks import model_shapes
+from tools.benchmarks.step.workloads import CPU, GOOD_SENTIMENT, GPU, WORDS, WORKLOADS, Workload
 
 # Without these, glibc costs the peer much of its time in page faults.
 PEER_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
@@ -42,7 +40,7 @@ def run_here(task: dict[str, Any]) -> dict[str, Any]:
         rows = work.rows(steps, words)
         if work.is_sentiment:
             rows = [{"prompt": line} for line in (ROOT / "mpt/recipes/sentiment_train.txt").read_text().splitlines()]
-        side = importlib.import_module(f"tools.step_benchmark.with_{task['side']}")
+        side = importlib.import_module(f"tools.benchmarks.step.with_{task['side']}")
         result = side.run(work, path, rows, steps, task["seed"], task["settings"])
     on_gpu = torch.cuda.is_available()
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -56,7 +54,7 @@ def measure(side: str, work: Workload, options: argparse.Namespace, settings: li
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, (options.ppo_peer, os.environ.get("PYTHONPATH"))))
     task = {"side": side, "work": dataclasses.asdict(work), "steps": options.steps + 1, "seed": options.seed}
     start = time.time()
-    command = [sys.executable, __file__, "--task", json.dumps(task | {"settings": settings})]
+    command = [sys.executable, "-m", "tools.benchmarks.step", "--task", json.dumps(task | {"settings": settings})]
     child = subprocess.run(command, env=environment, capture_output=True, text=True)
     if child.returncode:
         return {"error": (child.stderr.strip().splitlines() or [f"exit code {child.returncode}"])[-1]}
@@ -75,7 +73,7 @@ def report(name: str, work: Workload, results: dict[str, dict[str, Any]]) -> Non
             print(f"  {side:9} failed: {result['error']}")
             continue
         timed = result["seconds"][1:]
-        facts = [f"{result['step']:6.2f} s a step ({min(timed):.2f} to {max(timed):.2f})"]
+        facts = [f"{result['step']:6.2f} s per step ({min(timed):.2f} to {max(timed):.2f})"]
         facts += [f"start {result['start_seconds']:.1f} s", f"peak {result['peak_gib']:.2f} GiB"]
         if floor := result.get("floor_seconds"):
             facts.append(f"{result['step'] / floor:.2f}x the FLOP floor of {floor:.2f} s")
@@ -108,13 +106,17 @@ def plot(everything: dict[str, dict[str, dict[str, Any]]], path: Path) -> None:
     axes.barh([row + 0.2 for row in range(len(names))], theirs, 0.4, label="TRL", color="#9aa0a6")
     bars = axes.barh([row - 0.2 for row in range(len(names))], ours, 0.4, label="mpt", color="#1a66cc")
     axes.bar_label(bars, [f"{peer / own:.1f}x" for own, peer in zip(ours, theirs, strict=True)], padding=3)
-    axes.set(yticks=range(len(names)), yticklabels=names, xlabel="seconds a step", ylim=(len(names) - 0.5, -0.5))
+    axes.set(yticks=range(len(names)), yticklabels=names, xlabel="seconds per step", ylim=(len(names) - 0.5, -0.5))
     axes.legend()
     figure.savefig(path, dpi=110)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.benchmarks.step",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; or cpu, or gpu")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
     parser.add_argument("--seed", type=int, default=0)

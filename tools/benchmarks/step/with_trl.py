@@ -11,8 +11,8 @@ import torch
 import transformers
 import trl
 
-from tools.model_shapes import even_share
-from tools.step_benchmark.workloads import SENTIMENT_MODEL, Workload
+from tools.benchmarks.model_shapes import even_share
+from tools.benchmarks.step.workloads import SENTIMENT_MODEL, Workload
 
 
 class Clock(transformers.TrainerCallback):

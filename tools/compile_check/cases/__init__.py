@@ -1,4 +1,4 @@
-"""The calls whose Triton launches `tools/compile_kernels.py` compiles.
+"""The calls whose Triton launches `python -m tools.compile_check` compiles.
 
 Every module here defines `run(model: ModelShape) -> None`, which calls public entry points with `backend="triton"` on
 meta tensors, backward passes included. It is called once for each model and GPU.

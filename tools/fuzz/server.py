@@ -1,7 +1,7 @@
 """Sends random requests to a tiny model's server in this process. Each must be answered in full, or get a 4xx.
 
-python tools/fuzz_server.py --seconds 600             # seeded, for that much CPU time
-python tools/fuzz_server.py --seconds 600 --atheris   # guided by coverage; needs `pip install atheris`
+python -m tools.fuzz.server --seconds 600             # seeded, for that much CPU time
+python -m tools.fuzz.server --seconds 600 --atheris   # guided by coverage; needs `pip install atheris`
 """
 
 import argparse
@@ -15,10 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 TAPE_BYTES = 256
 TEXTS = [

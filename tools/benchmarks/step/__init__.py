@@ -1,0 +1,1 @@
+"""The benchmark of whole training steps: its workloads, and one module for each side of the comparison."""

@@ -1,0 +1,1 @@
+"""Fuzzers for the code that reads untrusted input: data files, configs and requests."""
