@@ -62,9 +62,11 @@ class Drawer:
             return True
         if "rollout.function" in self.keys:
             return False  # Episodes finish in no fixed order.
-        # Each replica trains on those of its own groups that finish first. Without EOS, they all finish together.
-        has_one_replica = spread["parallel.tp"] * spread["parallel.pp"] + spread.get("critic.ranks", 0) == self.ranks
-        return has_one_replica or "rollout.ignore_eos" in self.keys
+        # Without EOS, all the groups that the two steps train on finish together, on the first weights.
+        if "rollout.ignore_eos" in self.keys and "algorithm.dynamic_sampling" not in self.keys:
+            return True
+        # Each replica takes its own groups that finish first, and stages decode several tokens at a time.
+        return spread["parallel.tp"] + spread.get("critic.ranks", 0) == self.ranks
 
     def pick(self, *values):
         return self.random.choice(values)
