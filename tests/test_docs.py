@@ -99,6 +99,7 @@ def test_examples_run(name, printed, model, monkeypatch, capsys):
     assert re.search(printed, capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_ppo_finds_shortest_paths_from_random_walks(tmp_path):
     runpy.run_path(str(ROOT / "examples" / "random_walks.py"))["main"](tmp_path)
     scores = [row["eval/reward"] for row in read_rows(tmp_path / "ppo" / "eval.jsonl")]

@@ -118,6 +118,7 @@ def collecting(failures, case):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("block", sorted({seed // BLOCK for seed in chosen_seeds()}))
+@pytest.mark.slow
 def test_random_runs_equal_one_process(inputs, tmp_path, block):
     ranks = RANKS_OF_BLOCKS[block % len(RANKS_OF_BLOCKS)]
     cases = [draw(seed, ranks, inputs) for seed in chosen_seeds() if seed // BLOCK == block]

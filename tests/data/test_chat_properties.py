@@ -21,6 +21,7 @@ from mpt.errors import UsageError
 from tests.data.templates import NAMES, examples_of, hf_tokenizer
 
 CHATS = int(os.environ.get("CHATS_PER_TEMPLATE", 3))
+TEMPLATES = [pytest.param(name, marks=pytest.mark.slow) if "_training" in name else name for name in NAMES]
 RAW = {"ensure_ascii": False}
 WORD = re.compile(r"w\d+q")
 TOOLS = [
@@ -186,7 +187,7 @@ def check_turn(hf, examples, context, span, chat, index, arguments):
             assert written.startswith(text) or written == hf.decode(span[:-1]), (written, text)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_each_turn_is_trained_once_after_its_generation_prompt(name):
     hf, rng = hf_tokenizer(name), random.Random(name)
     hf.chat_control_tokens = []

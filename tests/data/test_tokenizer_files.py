@@ -72,6 +72,7 @@ def test_a_saved_sentencepiece_backend_loads_as_a_fast_tokenizer(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_tekken_matches_mistral_common_where_that_is_installed(tmp_path):
     assert run_with(MISTRAL_COMMON, TEKKEN, tmp_path) == "checked\n"
 

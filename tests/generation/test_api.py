@@ -136,6 +136,7 @@ def test_the_command_spells_out_escape_codes(tmp_path):
     assert printed.replace("\n", "").isprintable()
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_same_text_once_under_torchrun(tiny):
     settings = "prompt=hi", "chat=true", "train.seed=3", "rollout.max_new_tokens=12", "train.precision=fp32"
     job = torchrun(2, "-m", "mpt", "generate", f"model.path={tiny}", "parallel.pp=2", *settings)

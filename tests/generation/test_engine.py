@@ -73,6 +73,7 @@ def prefills(monkeypatch):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.slow
 def test_greedy_equals_transformers_on_real_models(name):
     engine = make_engine(name, prefill_tokens=16)
     texts = ["Once upon a", "The three laws of motion, first set down in the seventeenth century, say that a body at"]
@@ -118,6 +119,7 @@ def crowd_on_ranks(path, low_path, tp, pp):
 
 
 @pytest.mark.parametrize(("tp", "pp"), [(2, 2), (1, 3)])
+@pytest.mark.slow
 def test_layouts_give_the_same_samples_and_never_a_padding_token(tiny, alone, tmp_path, tp, pp):
     # Real logits near -50, so that a padding row's logit of 0 would always win.
     low_model = make_model("gpt2", tie_word_embeddings=False)

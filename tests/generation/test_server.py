@@ -312,6 +312,7 @@ def test_reloading_is_off_without_a_token_or_a_folder(folder, token):
         asyncio.run(Routes(None, None, "model", ServerConfig(weights_dir=folder), token).reload(None))
 
 
+@pytest.mark.slow
 def test_a_failing_engine_ends_the_process(tmp_path):
     tensors = load_file(Path(save_model(tmp_path), "model.safetensors"))
     tensors["model.norm.weight"] = torch.full((32,), torch.nan)
@@ -330,6 +331,7 @@ def test_data_parallel_ranks_are_refused(tiny, monkeypatch):
     assert "2 processes, but parallel.tp x parallel.pp is 1" in str(result.exception)
 
 
+@pytest.mark.slow
 def test_tp_and_pp_serve_alike_and_outlast_the_time_out_when_idle(weights, engine):
     settings = "parallel.tp=2", "parallel.pp=2", "parallel.timeout=10", f"server.weights_dir={weights}"
     with serving(weights / "0", *settings, processes=4) as server:

@@ -17,6 +17,7 @@ torch.testing.assert_close(mpt_kernels.packed_attention(v, v, v, plan), v)
 """
 
 
+@pytest.mark.slow
 def test_the_kernels_install_and_run_alone(tmp_path):
     pytest.importorskip("setuptools", minversion="77")  # The build uses the one at hand, so that it needs no network.
     source, target = shutil.copytree(Path(__file__).parents[2] / "kernels", tmp_path / "source"), tmp_path / "site"

@@ -21,6 +21,7 @@ def doctor(monkeypatch):
     return lambda: CliRunner().invoke(build_app(), ["doctor"])
 
 
+@pytest.mark.slow
 def test_doctor_passes_and_says_where_it_checked(doctor, device):
     result = doctor()
     assert result.exit_code == 0, result.output
@@ -81,6 +82,7 @@ def test_gpu_check_carries_on_past_failures(gpu_check, monkeypatch, tmp_path):
     assert gpu_check.run(jobs[3], tmp_path, dict(os.environ), deadline=time.monotonic()).status == "NOT RUN"
 
 
+@pytest.mark.slow
 def test_gpu_check_does_not_call_an_untested_library_ok(gpu_check, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["gpu_check", "--toy", "--only", "library fp8", "--out", str(tmp_path)])
     assert gpu_check.main() == 0

@@ -28,6 +28,7 @@ def record_ppo(config):
 
 
 @pytest.mark.parametrize(("tp", "pp", "dp", "laps"), [(2, 2, 2, 1), (1, 3, 1, 1), (1, 2, 2, 2), (1, 3, 1, 2)])
+@pytest.mark.slow
 def test_a_ppo_step_cannot_deadlock(tmp_path, tp, pp, dp, laps):
     changes = {"train.steps": 1, "algorithm.epochs": 1, "rollout.max_new_tokens": 6, "train.microbatch_tokens": 16}
     changes |= {"data.eval": str(tmp_path / "prompts.jsonl"), "eval.max_new_tokens": 2, "eval.top_k": 5}

@@ -49,6 +49,7 @@ def _compare_in_one_process(engine, settings):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_fp8_gives_the_plain_gradients_up_to_its_rounding(engine, tmp_path):
     run_ranks(1, _compare_in_one_process, engine, checks.sft_settings(tmp_path))
 
@@ -61,6 +62,7 @@ def _start_a_run(engine, settings):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_run_says_that_fp8_has_never_run_on_a_gpu(engine, tmp_path):
     (console,) = run_ranks(1, _start_a_run, engine, checks.sft_settings(tmp_path))
     assert "Warning: train.fp8=true has never run on a GPU" in console
@@ -78,6 +80,7 @@ def _compare_on_ranks(engine, settings):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_fp8_keeps_the_gradients_with_tp_dp_and_pp(engine, tmp_path):
     run_ranks(2, _compare_on_ranks, engine, checks.sft_settings(tmp_path))
 
@@ -97,6 +100,7 @@ def _check_inference(engine):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_fp8_leaves_names_and_inference_alone(engine):
     run_ranks(1, _check_inference, engine)
 
@@ -116,6 +120,7 @@ def _check_refusals(engine):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_unfit_devices_and_sizes_are_named(engine):
     run_ranks(1, _check_refusals, engine)
 

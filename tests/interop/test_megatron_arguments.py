@@ -58,6 +58,7 @@ def assert_converts(run, folder, **fields):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_0_19_checkpoint_that_agrees_converts(runs, tmp_path, capsys):
     assert not (runs[RUNS[0]] / "common.pt").exists()
     assert_converts(runs[RUNS[0]], tmp_path)
@@ -66,6 +67,7 @@ def test_a_0_19_checkpoint_that_agrees_converts(runs, tmp_path, capsys):
 
 @pytest.mark.parametrize(("flags", "message", "fields"), MENDABLE)
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_difference_is_refused_until_the_config_is_mended(flags, message, fields, runs, tmp_path):
     with pytest.raises(UsageError, match=message) as refusal:
         assert_converts(runs[flags], tmp_path)
@@ -77,6 +79,7 @@ def test_a_difference_is_refused_until_the_config_is_mended(flags, message, fiel
 
 @pytest.mark.parametrize("flags", INEXPRESSIBLE)
 @pytest.mark.hub
+@pytest.mark.slow
 def test_what_no_family_expresses_is_refused(flags, runs, tmp_path):
     plain, other = (torch.load(runs[each].with_suffix(".logits")) for each in (RUNS[0], flags))
     assert (plain - other).abs().max() > 1e-3

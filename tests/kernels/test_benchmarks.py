@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 BENCHMARKS = Path(__file__).parents[2] / "kernels" / "benchmarks"
 
 FAULTY = """
@@ -26,6 +28,7 @@ def run(folder, out):
     return process, json.loads((out / "results.json").read_text())["results"]
 
 
+@pytest.mark.slow
 def test_every_benchmark_runs_at_toy_size(tmp_path):
     process, results = run(BENCHMARKS, tmp_path)
     assert process.returncode == 0, process.stdout + process.stderr
@@ -33,6 +36,7 @@ def test_every_benchmark_runs_at_toy_size(tmp_path):
     assert (tmp_path / "results.png").stat().st_size > 0
 
 
+@pytest.mark.slow
 def test_a_failure_spoils_the_exit_code_but_not_the_rest(tmp_path):
     folder = shutil.copytree(BENCHMARKS, tmp_path / "benchmarks", ignore=shutil.ignore_patterns("bench_*"))
     (folder / "bench_faulty.py").write_text(FAULTY)

@@ -15,7 +15,7 @@ from tests.models.test_families import CASES, rope
 from tests.tiny import CHAT_TEMPLATE, make_tokenizer, save_model
 from tests.transformers_4 import run_in_transformers_4
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 THETA = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
 MODELS = CASES | {

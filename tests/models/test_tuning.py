@@ -280,6 +280,7 @@ def on_each_layout(root):
     return results
 
 
+@pytest.mark.slow
 def test_no_layout_changes_the_gradients(root):
     results = run_ranks(4, on_each_layout, root)[0]
     for variant in VARIANTS:

@@ -118,6 +118,7 @@ def test_a_dead_rank_is_named_and_its_peer_does_not_wait_to_save(arguments):
     assert "forcefully" not in printed
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_is_named(arguments):
     (error,) = errors(run_with({1: spin_forever}, arguments, "parallel.timeout=4"))
     assert re.search(r"No progress for 4 s.*Rank 1: stuck in phase critic after step 1, at \S*test_failures.py", error)
@@ -131,6 +132,7 @@ def slow_down():
     run.write_final_model, ModelLoader.reference = slowly(run.write_final_model), slowly(ModelLoader.reference)
 
 
+@pytest.mark.slow
 def test_a_slow_load_or_export_is_no_hang(arguments, tmp_path, out):
     job = one_node(tmp_path / "log", 2, [*arguments, "parallel.timeout=3", "train.steps=1"], prepare=slow_down)
     code, printed = job.finish()

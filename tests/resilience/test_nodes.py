@@ -33,10 +33,12 @@ def scenarios(tmp_path_factory):
     return Scenarios(tmp_path_factory.mktemp("faults"), forked=True)
 
 
+@pytest.mark.slow
 def test_killed_ranks_change_nothing(scenarios):
     assert "3 kills" in scenarios.kills(3, seed=0)
 
 
+@pytest.mark.slow
 def test_a_full_disk(scenarios):
     assert "the last checkpoint is intact" in scenarios.full_disk()
 
@@ -45,6 +47,7 @@ def test_a_truncated_shard(scenarios):
     assert "critic.exp_avg.00001.safetensors" in scenarios.truncated_shard()
 
 
+@pytest.mark.slow
 def test_a_cut_link(scenarios):
     if not (message := scenarios.cut_link()):
         pytest.skip(NO_PRIVILEGE)

@@ -191,6 +191,7 @@ def test_ctrl_c_under_torchrun(settings, out, tmp_path, times, then, saved):
     assert not errors(printed)
 
 
+@pytest.mark.slow
 def test_a_step_that_torchrun_would_not_wait_for_is_given_up(settings, out, tmp_path):
     prepare = functools.partial(plan_for_rank, 1, "reward", 1, functools.partial(interrupt_launcher, 1, block_forever))
     _, printed = on_two_ranks(settings, tmp_path, prepare, {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "10"})
@@ -208,6 +209,7 @@ def generate_slowly_on_rank_1():
     Engine.step = slow_step
 
 
+@pytest.mark.slow
 def test_a_replica_that_is_still_generating_is_no_hang(settings, tmp_path):
     keys = {"train.steps": 1, "rollout.max_batch": 1, "parallel.timeout": 3}
     code, printed = on_two_ranks(settings | keys, tmp_path, generate_slowly_on_rank_1)

@@ -180,6 +180,7 @@ TWO_TURNS = {
 }
 
 
+@pytest.mark.slow
 def test_a_tools_tokens_are_read_but_not_trained_on_at_any_layout(tmp_path):
     settings = ppo_settings(tmp_path) | TWO_TURNS
     trainer = PPOTrainer(ppo_config(settings))

@@ -54,6 +54,7 @@ def alone(wide_jobs, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("tp", "pp", "dp"), [(2, 2, 1), (1, 1, 2)])
+@pytest.mark.slow
 def test_every_job_equals_one_process(wide_jobs, alone, tmp_path, tp, pp, dp):
     if device_of_ranks(tp * pp * dp) != device_of_ranks(4):
         pytest.skip("one process ran on another type of device")

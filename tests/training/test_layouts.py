@@ -39,6 +39,7 @@ def test_the_run_has_all_that_could_go_wrong(llama):
 
 
 @pytest.mark.parametrize(("tp", "pp", "dp"), [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 2)])
+@pytest.mark.slow
 def test_torchrun_equals_one_process(llama, tmp_path, tp, pp, dp):
     settings, expected = llama
     (tmp_path / "run.yaml").write_text(to_yaml(ppo_config(settings, output=tmp_path / "out")))
@@ -71,6 +72,7 @@ def test_memory_settings_change_nothing(llama, tmp_path, changes):
         ),
     ],
 )
+@pytest.mark.slow
 def test_awkward_layouts(tmp_path, family, fields, ranks, changes):
     settings = ppo_settings(tmp_path, family, **{"vocab": WIDE_VOCAB} | fields) | {"train.steps": 1} | changes
     expected = record_run(ppo_config(settings, parallel__tp=1, parallel__pp=1))
@@ -79,6 +81,7 @@ def test_awkward_layouts(tmp_path, family, fields, ranks, changes):
 
 
 @pytest.mark.parametrize(("family", "tp"), [("llama", 1), ("llama", 2), ("gpt2", 1)])
+@pytest.mark.slow
 def test_triton_kernels_equal_their_twins(tmp_path, family, tp):
     layers = {"n_layer" if family == "gpt2" else "num_hidden_layers": 1}
     small = {"train.steps": 1, "rollout.prompts_per_step": 2, "rollout.max_new_tokens": 4, "algorithm.epochs": 1}

@@ -15,6 +15,7 @@ from tests.training.recording import assert_same_run, record_run, results_only
     [(4, {"critic.ranks": 2, "critic.pp": 2}), (4, {"critic.ranks": 2, "parallel.tp": 2})],
     ids=["DP 2 and PP 2", "TP 2 and DP 2"],
 )
+@pytest.mark.slow
 def test_a_critic_on_its_own_ranks_equals_one_process_and_resumes_there(tmp_path, ranks, placement):
     if 0 < torch.cuda.device_count() < ranks:
         pytest.skip("these ranks would share a GPU")

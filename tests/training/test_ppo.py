@@ -11,6 +11,7 @@ import transformers
 
 from mpt import PPOTrainer, UsageError, load_config
 from mpt.algorithms import ppo_loss
+from mpt.models.scoring import forward_scores, make_microbatches
 from mpt.rollout import RolloutBatch, RolloutEngine
 from mpt.training.rl.evaluation import pass_at
 from tests.ranks import run_ranks
@@ -66,12 +67,16 @@ def test_dropout_in_the_models_config_stays_off(fresh, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_bf16_rounding_clips_almost_nothing_on_a_real_model(tmp_path):
     changes = {"train.precision": "bf16", "reward.model": None, "reward.model_label": None, "data.eval": None}
-    changes |= {"algorithm": {"epochs": 1, "minibatches": 2}, "optim.lr": 0}
+    changes |= {"algorithm.kl_coef": 0, "rollout.prompts_per_step": 24}
     trainer = PPOTrainer(load_config("sentiment", changes), reward_fn=vowel_share)
-    # This is the mean over two updates, and only the second takes its old log-probs from the sampler.
-    assert trainer.train_step()["actor/clip_fraction"] < 0.01 / 2
+    # The ratio of a later update at weights that have not moved. A backward pass takes minutes on a CPU without bf16.
+    samples = trainer.collect().samples
+    trained = forward_scores(trainer.actor.model, make_microbatches(samples, 2048, trainer.layout))[:, 0]
+    ratios = np.exp(trained - np.concatenate([sample.series["sampler_logprobs"] for sample in samples]))
+    assert ratios.std() > 0 and np.mean(abs(ratios - 1) > 0.2) < 0.01
 
 
 def test_samples_differ_within_a_group_and_between_steps(settings):
