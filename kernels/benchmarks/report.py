@@ -15,7 +15,9 @@ def describe(settings: Settings, roofline: Roofline) -> str:
     if settings.device.type == "cuda":
         machine = f"{torch.cuda.get_device_name(settings.device)}: timing the Triton kernels"
     else:
-        machine = f"CPU, {torch.get_num_threads()} threads: timing the torch twins, not the Triton kernels"
+        machine = (
+            f"CPU, {torch.get_num_threads()} threads: timing the reference implementations, not the Triton kernels"
+        )
     rates = f"{roofline.flops_per_second / 1e12:.3g} TFLOP/s in bf16, {roofline.bytes_per_second / 1e9:.0f} GB/s"
     warning = " Toy sizes: the times mean nothing." if settings.toy else ""
     return f"{machine}. torch {torch.__version__}. Measured {rates}.{warning}"

@@ -1,8 +1,8 @@
-"""Fused Triton kernels for RLHF, each with a torch twin."""
+"""Fused Triton kernels for RLHF, each with a reference implementation in torch."""
 
 from mpt_kernels.activation import bias_gelu, swiglu
 from mpt_kernels.attention import AttentionPlan
-from mpt_kernels.attention import attention as packed_attention  # Its own name here is the subpackage's.
+from mpt_kernels.attention import attention as packed_attention  # `attention` already names the subpackage.
 from mpt_kernels.backend import resolve_backend
 from mpt_kernels.decode import PageTables, decode_attention, group_tiles, rows_per_tile
 from mpt_kernels.head import cross_entropy, head_logits, linear_logprobs, linear_token_loss

@@ -1,4 +1,4 @@
-"""The choice between an op's Triton kernel and its torch twin."""
+"""The choice between an op's Triton kernel and its reference implementation in torch."""
 
 import functools
 import importlib.util
@@ -36,7 +36,7 @@ def _require_triton(device_type: str) -> None:
 def cuda_capability(device: torch.device) -> int:
     """The compute capability to pick tile sizes for: 80 on an A100, 90 on an H100.
 
-    Call it as `backend.cuda_capability`, so that a tool which compiles for an absent GPU can answer in its place.
+    Call it as `backend.cuda_capability`, so that the compile check can replace it when there is no GPU.
     """
     if device.type != "cuda":
         return 80

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its twin, in values and gradients, on the machine at hand."""
+"""Compares each Triton kernel's values and gradients with those of its reference implementation, on this machine."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,8 @@ from torch import Tensor
 
 import mpt_kernels as ops
 
-# Relative errors in norm. The twin runs in fp32 on the same inputs, so a 16-bit kernel is allowed four roundings.
+# These bound the relative error in the L2 norm. The reference implementation runs in fp32 on the same inputs, so a
+# 16-bit kernel is allowed the error of four roundings.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4 * 2.0**-11, torch.bfloat16: 4 * 2.0**-8}
 ROWS, HEADS, KV_HEADS, HEAD_SIZE, WIDTH, VOCAB, PADDED_VOCAB = 13, 4, 2, 64, 96, 300, 384
 
@@ -33,7 +34,10 @@ class _Trial:
     """One run of an op. Every trial draws the same inputs, rounded to `rounding` and held in `dtype`."""
 
     def __init__(self, backend: str, device: torch.device, dtype: torch.dtype, rounding: torch.dtype) -> None:
-        self.backend, self.device, self.dtype, self.rounding = backend, device, dtype, rounding
+        self.backend = backend
+        self.device = device
+        self.dtype = dtype
+        self.rounding = rounding
         self.generator = torch.Generator().manual_seed(0)
         self.leaves: list[Tensor] = []
 
@@ -56,8 +60,9 @@ class _Trial:
 
 
 def _attention(trial: _Trial) -> Sequence[Tensor]:
-    # Two samples on a prompt that is longer than a tile.
-    end, positions = np.repeat([170, 150, 170], [140, 10, 20]), np.r_[:150, 140:160]
+    # Two samples share a prompt that is longer than a tile.
+    end = np.repeat([170, 150, 170], [140, 10, 20])
+    positions = np.r_[:150, 140:160]
     q, k, v = (trial.leaf(len(end), heads, HEAD_SIZE) for heads in (2, 1, 1))
     return [ops.packed_attention(q, k, v, ops.AttentionPlan(end, positions, trial.device), backend=trial.backend)]
 
@@ -65,9 +70,16 @@ def _attention(trial: _Trial) -> Sequence[Tensor]:
 def _decode_attention(trial: _Trial) -> Sequence[Tensor]:
     tile = ops.rows_per_tile(HEADS, KV_HEADS)
     int32 = functools.partial(torch.tensor, dtype=torch.int32, device=trial.device)
-    prompts, own = (int32([[3, 1], [3, 1], [0, 2]]), int32([20, 20, 32])), (int32([[4], [6], [5]]), int32([1, 16, 7]))
-    tables = ops.PageTables(*prompts, *own, int32(ops.group_tiles(np.array([0, 0, 1]), tile)), tile)
-    q, (keys, values) = trial.constant(3, HEADS, HEAD_SIZE), trial.constant(2, 7, 16, KV_HEADS, HEAD_SIZE)
+    tables = ops.PageTables(
+        prompt_pages=int32([[3, 1], [3, 1], [0, 2]]),
+        prompt_lens=int32([20, 20, 32]),
+        own_pages=int32([[4], [6], [5]]),
+        own_lens=int32([1, 16, 7]),
+        tile_rows=int32(ops.group_tiles(np.array([0, 0, 1]), tile)),
+        rows_per_tile=tile,
+    )
+    q = trial.constant(3, HEADS, HEAD_SIZE)
+    keys, values = trial.constant(2, 7, 16, KV_HEADS, HEAD_SIZE)
     return [ops.decode_attention(q, keys, values, tables, backend=trial.backend)]
 
 
@@ -93,7 +105,8 @@ def _cross_entropy(trial: _Trial) -> Sequence[Tensor]:
 
 
 def _sample(trial: _Trial) -> Sequence[Tensor]:
-    logits, temperature = trial.constant(4, PADDED_VOCAB).float(), torch.linspace(0, 1.5, 4, device=trial.device)
+    logits = trial.constant(4, PADDED_VOCAB).float()
+    temperature = torch.linspace(0, 1.5, 4, device=trial.device)
     seeds, positions = trial.integers(1000, 4), trial.integers(1000, 4)
     tokens, logprobs = ops.sample(logits, seeds, positions, temperature, vocab_size=VOCAB, backend=trial.backend)
     return torch.nn.functional.one_hot(tokens, VOCAB), logprobs
@@ -102,17 +115,20 @@ def _sample(trial: _Trial) -> Sequence[Tensor]:
 def _add_norm(trial: _Trial) -> Sequence[Tensor]:
     x, residual, weight = trial.leaf(ROWS, WIDTH), trial.leaf(ROWS, WIDTH), trial.leaf(WIDTH)
     layer_norm = ops.add_norm(x, residual, weight, trial.leaf(WIDTH), eps=1e-5, rms=False, backend=trial.backend)
-    return *layer_norm, ops.add_norm(x, None, weight, None, eps=1e-5, rms=True, backend=trial.backend)[0]
+    rms_normed, _ = ops.add_norm(x, None, weight, None, eps=1e-5, rms=True, backend=trial.backend)
+    return *layer_norm, rms_normed
 
 
 def _rotary_qkv(trial: _Trial) -> Sequence[Tensor]:
-    qkv, angles = trial.leaf(ROWS, HEADS + 2 * KV_HEADS, HEAD_SIZE), trial.constant(32, HEAD_SIZE // 2).float()
+    qkv = trial.leaf(ROWS, HEADS + 2 * KV_HEADS, HEAD_SIZE)
+    angles = trial.constant(32, HEAD_SIZE // 2).float()
     table = torch.cat((angles.cos(), angles.sin()), dim=1)
     return ops.rotary_qkv(qkv, HEADS, table, trial.integers(32), backend=trial.backend)
 
 
 def _cache_write(trial: _Trial) -> Sequence[Tensor]:
-    qkv, slots = trial.constant(ROWS, HEADS + 2 * KV_HEADS, HEAD_SIZE), trial.integers(32)
+    qkv = trial.constant(ROWS, HEADS + 2 * KV_HEADS, HEAD_SIZE)
+    slots = trial.integers(32)
     keys, values = trial.constant(2, 2, 16, KV_HEADS, HEAD_SIZE)
     ops.rotary_qkv(qkv, HEADS, None, slots, cache=(keys, values), slots=slots, backend=trial.backend)
     return keys, values
@@ -127,21 +143,33 @@ def _bias_gelu(trial: _Trial) -> Sequence[Tensor]:
 
 
 CHECKS = (
-    *(_attention, _decode_attention, _linear_logprobs, _linear_token_loss, _cross_entropy, _sample),
-    *(_add_norm, _rotary_qkv, _cache_write, _swiglu, _bias_gelu),
+    _attention,
+    _decode_attention,
+    _linear_logprobs,
+    _linear_token_loss,
+    _cross_entropy,
+    _sample,
+    _add_norm,
+    _rotary_qkv,
+    _cache_write,
+    _swiglu,
+    _bias_gelu,
 )
 
 
 def check_kernels(device: torch.device, dtype: torch.dtype) -> Iterator[Outcome]:
-    """The twins run on the CPU, so that the device's own matmuls are checked too. An exception fails only its op."""
+    """Yields an outcome per op. An exception fails only the op that raised it.
+
+    The reference implementations run on the CPU, so that the device's own matmuls are checked too.
+    """
     for op in CHECKS:
         name = op.__name__.lstrip("_")
         try:
             with np.errstate(all="ignore"):  # The interpreter would warn about lanes that are masked out.
                 values, gradients = _Trial("triton", device, dtype, dtype).run(op)
-            twin_values, twin_gradients = _Trial("torch", torch.device("cpu"), torch.float32, dtype).run(op)
-            gradient_error = _error(gradients, twin_gradients) if gradients else None
-            yield Outcome(name, dtype, _error(values, twin_values), gradient_error)
+            expected_values, expected_gradients = _Trial("torch", torch.device("cpu"), torch.float32, dtype).run(op)
+            gradient_error = _error(gradients, expected_gradients) if gradients else None
+            yield Outcome(name, dtype, _error(values, expected_values), gradient_error)
         except Exception as error:
             yield Outcome(name, dtype, exception=repr(error))
 

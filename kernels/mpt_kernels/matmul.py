@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-# Bounds the temporaries. Smaller pieces cost more, since each one lays out the second operand again.
+# This bounds the size of the temporaries. Smaller pieces cost more, since each one lays out the second operand again.
 _CPU_PIECE_ELEMENTS = 1 << 22
 _CPU_MIN_PIECE_ROWS = 256
 
@@ -29,7 +29,10 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 def _add_in_pieces(total: Tensor, a: Tensor, b: Tensor) -> None:
     step = min(len(a), max(_CPU_MIN_PIECE_ROWS, _CPU_PIECE_ELEMENTS // b.shape[1] // 64 * 64))
-    product, widened = a.new_empty(step, b.shape[1]), total.new_empty(step, b.shape[1])
+    product = a.new_empty(step, b.shape[1])
+    widened = total.new_empty(step, b.shape[1])
     for total_rows, a_rows in zip(total.split(step), a.split(step), strict=True):
         count = len(a_rows)
-        total_rows += widened[:count].copy_(torch.mm(a_rows, b, out=product[:count]))
+        piece = widened[:count]
+        piece.copy_(torch.mm(a_rows, b, out=product[:count]))
+        total_rows += piece

@@ -1,4 +1,4 @@
-"""Questions that the entry points and launchers ask about their tensors."""
+"""Checks and size arithmetic that the entry points and the launchers share."""
 
 import torch
 from torch import Tensor
@@ -9,13 +9,14 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-# Triton's own forms of these two take several microseconds, in launches that the host can barely issue fast enough.
+# `triton.cdiv` and `triton.next_power_of_2` take several microseconds per call. The host can barely issue launches fast
+# enough as it is, so the launchers use the two functions below.
 def ceil_div(total: int, part: int) -> int:
     return -(-total // part)
 
 
 def power_of_two(count: int) -> int:
-    """The smallest that is at least `count`."""
+    """The smallest power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()
 
 

@@ -1,4 +1,4 @@
-"""Lets a kernel be launched while the one before it still runs, on Hopper and later.
+"""Lets a kernel be launched while the one before it still runs, on Hopper and later (programmatic dependent launch).
 
 A decode step is hundreds of kernels of a few microseconds each, so the gaps between them are much of its time.
 """

@@ -1,4 +1,6 @@
-"""Weights laid out ahead of time for a CPU's bf16 matmul, which otherwise spends half of a decode step doing that.
+"""Packs weights ahead of time into the layout that oneDNN's bf16 matmul reads on a CPU.
+
+Without this, every matmul packs its weight again, which takes half of a decode step.
 
 The ops are those that torch's own compiler uses for frozen weights. Where they are missing, nothing is packed.
 """
@@ -12,7 +14,7 @@ from torch import Tensor
 
 _OPS = torch.ops.mkldnn
 _TYPICAL_ROWS = 16
-# From here on, one matmul gains more from a packed copy than making it costs.
+# With this many rows or more, even a single matmul saves more time than packing its weight takes.
 _ROWS_WORTH_PACKING = 768
 
 
@@ -32,7 +34,10 @@ def pack(weight: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def reading(copies: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Inside, the products below read each weight's packed copy. Outside nothing does, so the weights can change."""
+    """Within this context, `inference_linear` and `shifted_product` read each weight's packed copy.
+
+    Nothing reads the copies outside it, so the weights can change there.
+    """
     for weight, packed in copies.items():
         vars(weight)["packed"] = packed
     try:
@@ -49,12 +54,15 @@ def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not (is_tall and x.dtype == weight.dtype and can_pack(weight)):
             return F.linear(x, weight, bias)
         packed = pack(weight)
-    return _OPS._linear_pointwise.default(x, packed, None if bias is None else bias.contiguous(), "none", [], "")
+    if bias is not None:
+        bias = bias.contiguous()
+    return _OPS._linear_pointwise.default(x, packed, bias, "none", [], "")
 
 
 def shifted_product(x: Tensor, weight: Tensor, shift: Tensor, out: Tensor) -> None:
-    """`x @ weight.T + shift [rows, 1]`, rounded once, into `out`."""
+    """Writes `x @ weight.T + shift` to `out`, and rounds only once. `shift` is `[rows, 1]`."""
     if (packed := getattr(weight, "packed", None)) is None:
         torch.addmm(shift, x, weight.T, out=out)
     else:
-        out.copy_(_OPS._linear_pointwise.binary(x, out.copy_(shift), packed, None, "add"))
+        out.copy_(shift)
+        out.copy_(_OPS._linear_pointwise.binary(x, out, packed, None, "add"))

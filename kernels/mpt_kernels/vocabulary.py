@@ -10,15 +10,18 @@ from torch import Tensor
 
 # Exponentials are taken in base 2: a GPU has an instruction for it, and on a CPU it is several times faster.
 LOG2_E = math.log2(math.e)
-# The largest of no logits. It is finite, so that subtracting it never gives NaN.
+# This stands for the maximum of an empty set of logits. It is finite, so that subtracting it never gives NaN.
 NO_LOGIT = -1e30
 
 _CPU_PIECE_ELEMENTS = 1 << 19
 
 
 @dataclass(frozen=True)
-class Shard:
-    """A rank's `width` columns, from id `first` on. The leading `real` ones are tokens, and the rest padding."""
+class VocabShard:
+    """One rank's part of the vocabulary: `width` columns that start at token id `first`.
+
+    The first `real` columns are tokens, and the rest are padding. `group` is None if the vocabulary is not split.
+    """
 
     group: dist.ProcessGroup | None
     vocab_size: int
@@ -27,13 +30,14 @@ class Shard:
     real: int
 
     @classmethod
-    def of(cls, width: int, vocab_size: int | None, group: dist.ProcessGroup | None) -> "Shard":
+    def of(cls, width: int, vocab_size: int | None, group: dist.ProcessGroup | None) -> "VocabShard":
         rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
         size = width * ranks if vocab_size is None else vocab_size
         if not 0 < size <= width * ranks:
             raise ValueError(f"vocab_size must be from 1 to {width * ranks} ({ranks} x {width} columns), not {size}.")
         first = rank * width
-        return cls(group if ranks > 1 else None, size, width, first, min(max(size - first, 0), width))
+        real = min(max(size - first, 0), width)
+        return cls(group if ranks > 1 else None, size, width, first, real)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked in rank order."""
@@ -45,7 +49,10 @@ class Shard:
 
 
 def row_pieces(rows: int, width: int, device: torch.device, buffers: int) -> Iterator[tuple[slice, Tensor]]:
-    """Slices of rows, each with reused fp32 scratch `[buffers, rows, width]`. On a CPU a piece fits the cache."""
+    """Yields slices of the rows, each with fp32 scratch space of shape `[buffers, rows in the slice, width]`.
+
+    All slices reuse the same scratch space. On a CPU, a slice is small enough to stay in the cache.
+    """
     step = max(1, _CPU_PIECE_ELEMENTS // max(width, 1) if device.type == "cpu" else rows)
     scratch = torch.empty(buffers, min(step, rows), width, dtype=torch.float32, device=device)
     for start in range(0, rows, step):

@@ -52,7 +52,7 @@ class Trace(TorchDispatchMode):
 
 
 class CheckedGraph:
-    """The twins plan on the host, so `same_calls` holds only for the Triton kernels."""
+    """The reference implementations plan on the host, so `same_calls` holds only for the Triton kernels."""
 
     def __init__(self, function, same_calls):
         self.function, self.same_calls, self.first, self.replays = function, same_calls, None, 0

@@ -235,13 +235,13 @@ def test_an_empty_batch(backend, device):
     assert shapes == [(0, 2, 16), (0, 2, 16), (0, 1, 16), (0, 1, 16)]
 
 
-def test_autocast_does_not_round_the_twin(device):
+def test_autocast_does_not_round_the_reference_implementation(device):
     plan = forest([(40, 20, 20)], device)
     with torch.autocast(device.type, torch.bfloat16):
         assert_matches_dense(random_tensors(plan), plan, "torch")
 
 
-def test_what_the_twin_keeps_for_backward_is_linear_in_the_tokens():
+def test_what_the_reference_implementation_keeps_for_backward_is_linear_in_the_tokens():
     def kept(length):
         plan, sizes = AttentionPlan.from_lengths([length], CPU), []
         q, k, v, _ = (x.requires_grad_() for x in random_tensors(plan))
@@ -252,14 +252,14 @@ def test_what_the_twin_keeps_for_backward_is_linear_in_the_tokens():
     assert kept(2048) <= 4 * kept(512)
 
 
-def test_the_twin_takes_a_scaled_fp16_gradient():
+def test_the_reference_implementation_takes_a_scaled_fp16_gradient():
     plan = forest([20], CPU)
     q, k, v, grad = random_tensors(plan, 1, 1, 64, torch.float16)
     assert_as_exact_as_plain_torch([q, k, v, grad], plan, "torch")
     assert all(x.isfinite().all() for x in both_passes(attention, [q, k, v + 8, grad + 200], plan))
 
 
-def test_the_twin_recomputes_wide_probabilities_and_centres_far_values():
+def test_the_reference_implementation_recomputes_wide_probabilities_and_centres_far_values():
     plan = forest([(400, 60, 30)], CPU)
     q, k, v, grad = random_tensors(plan, 2, 1, 64, torch.bfloat16)
     exact, actual = (
@@ -317,7 +317,7 @@ print(len(seen))
     assert run_python(script) == "3"
 
 
-def test_the_twin_does_not_import_triton():
+def test_the_reference_implementation_does_not_import_triton():
     script = """
 import sys, torch
 from mpt_kernels.attention import AttentionPlan, attention

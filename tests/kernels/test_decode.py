@@ -113,7 +113,7 @@ def test_groups_and_tiles_larger_than_a_block(heads, tile, backend, device):
 
 @pytest.mark.parametrize("overhead", [0, 1 << 12, 1 << 15, 1 << 30])
 @pytest.mark.parametrize("heads", [(2, 2), (10, 2)])
-def test_twin_is_right_however_it_buckets(heads, overhead, device, monkeypatch):
+def test_reference_implementation_is_right_however_it_buckets(heads, overhead, device, monkeypatch):
     monkeypatch.setattr(plan, "BUCKET_OVERHEAD", overhead)
     rng = random.Random(0)
     groups = [(rng.randrange(200), rng.choices(range(1, 90), k=rng.randint(1, 6))) for _ in range(12)]
@@ -122,11 +122,11 @@ def test_twin_is_right_however_it_buckets(heads, overhead, device, monkeypatch):
         check(step, "torch", alibi_slopes=slopes(heads[0], device), window=window)
 
 
-def test_twin_gathers_a_shared_prompt_once(device):
+def test_reference_implementation_gathers_a_shared_prompt_once(device):
     step = make_step([(256, [8] * 8)] * 2, (9, 3), 64, device)
     check(step, "torch")
     (made,) = step[3].plans.values()
-    assert sum(len(span.slots) for bucket in made.buckets for span in bucket.spans) == 3 * 2 * (256 + 8 * 8)
+    assert sum(len(keys.slots) for bucket in made.buckets for keys in bucket.key_lists) == 3 * 2 * (256 + 8 * 8)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

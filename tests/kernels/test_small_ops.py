@@ -213,7 +213,7 @@ def test_activations(tokens, width, dtype, backend, randn):
         check(*gelu_pair(approximate, backend), 3 * randn(tokens, width, dtype=dtype), bias)
 
 
-def test_gelu_twin_across_chunks(randn):
+def test_gelu_reference_implementation_across_chunks(randn):
     check(*gelu_pair("tanh", "torch"), randn(301, 1000), randn(1000))
 
 
@@ -260,7 +260,7 @@ def test_no_tokens(backend, randn, device):
         check(op, reference, *inputs)
 
 
-def test_twins_read_no_values():
+def test_reference_implementations_read_no_values():
     def meta(*shape):
         return torch.empty(shape, device="meta")
 

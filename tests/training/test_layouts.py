@@ -82,7 +82,7 @@ def test_awkward_layouts(tmp_path, family, fields, ranks, changes):
 
 @pytest.mark.parametrize(("family", "tp"), [("llama", 1), ("llama", 2), ("gpt2", 1)])
 @pytest.mark.slow
-def test_triton_kernels_equal_their_twins(tmp_path, family, tp):
+def test_triton_kernels_equal_the_reference_implementations(tmp_path, family, tp):
     layers = {"n_layer" if family == "gpt2" else "num_hidden_layers": 1}
     small = {"train.steps": 1, "rollout.prompts_per_step": 2, "rollout.max_new_tokens": 4, "algorithm.epochs": 1}
     settings = ppo_settings(tmp_path, family, WIDE_VOCAB, **layers) | small

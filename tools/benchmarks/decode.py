@@ -1,7 +1,7 @@
 """Times the engine's decode step, on random weights: python -m tools.benchmarks.decode [--toy] [--out FILE.json]
 
 A step's time includes scheduling and sampling. Its floor is the weights and the cache that it has to read, at the
-bandwidth of a large copy. On a CPU this times the torch twins.
+bandwidth of a large copy. On a CPU this times the reference implementations.
 """
 
 import argparse

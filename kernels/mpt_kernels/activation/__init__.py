@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpt_kernels.activation import twin
+from mpt_kernels.activation import reference
 from mpt_kernels.backend import resolve_backend
 from mpt_kernels.operands import needs_grad
 
@@ -27,13 +27,15 @@ def bias_gelu(x: Tensor, bias: Tensor | None, *, approximate: str, backend: str 
         raise ValueError(f"x must be [tokens, width], with a bias of that width; x is {list(x.shape)}.")
     if approximate not in ("tanh", "none"):
         raise ValueError(f"Unknown GELU approximation {approximate!r}: choose tanh or none.")
-    ops, tanh = _ops(backend, x), approximate == "tanh"
+    ops = _ops(backend, x)
+    tanh = approximate == "tanh"
     return _BiasGELU.apply(ops, x, bias, tanh) if needs_grad(x, bias) else ops.bias_gelu(x, bias, tanh)
 
 
 def _ops(backend: str, x: Tensor) -> ModuleType:
+    """The module that implements the ops. Triton is imported only if it is chosen."""
     if resolve_backend(backend, x.device) == "torch":
-        return twin
+        return reference
     from mpt_kernels.activation import kernel
 
     return kernel
@@ -60,5 +62,6 @@ class _BiasGELU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dx, d_bias = ctx.ops.bias_gelu_backward(grad, *ctx.saved_tensors, ctx.tanh, ctx.needs_input_grad[2])
+        x, bias = ctx.saved_tensors
+        dx, d_bias = ctx.ops.bias_gelu_backward(grad, x, bias, ctx.tanh, for_bias=ctx.needs_input_grad[2])
         return None, dx, d_bias, None

@@ -7,13 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mpt_kernels.activation import twin
+from mpt_kernels.activation import reference
 from mpt_kernels.operands import ceil_div, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 
 BLOCK = 1024
-BIAS_GRAD_ROWS = 16  # tokens that one program sums for the bias gradient; torch adds up the programs' sums
-LINEAR, CUBIC = tl.constexpr(twin.LINEAR), tl.constexpr(twin.CUBIC)
+# One program sums this many tokens for the bias gradient. torch then adds up the programs' sums.
+BIAS_GRAD_ROWS = 16
+LINEAR, CUBIC = tl.constexpr(reference.LINEAR), tl.constexpr(reference.CUBIC)
 SQRT_HALF, NORMAL_PEAK = tl.constexpr(math.sqrt(0.5)), tl.constexpr(1 / math.sqrt(2 * math.pi))
 
 
@@ -68,7 +69,8 @@ def bias_gelu_rows(
 
 
 def _launch_swiglu(gate_up: Tensor, grad: Tensor | None) -> Tensor:
-    gate_up, rows, width = unit_stride(gate_up), gate_up.shape[0], gate_up.shape[1] // 2
+    gate_up = unit_stride(gate_up)
+    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width if grad is None else 2 * width)
     grad_stride = 0 if grad is None else grad.stride(0)
     with torch.cuda.device_of(out):
@@ -89,7 +91,8 @@ def swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
 def _launch_gelu(
     x: Tensor, bias: Tensor | None, tanh: bool, grad: Tensor | None, for_bias: bool
 ) -> tuple[Tensor, Tensor | None]:
-    x, (rows, width) = unit_stride(x), x.shape
+    x = unit_stride(x)
+    rows, width = x.shape
     block_rows, block = (BIAS_GRAD_ROWS, BLOCK // 8) if for_bias else (1, BLOCK)
     row_blocks = ceil_div(rows, block_rows)
     out = x.new_empty(x.shape)

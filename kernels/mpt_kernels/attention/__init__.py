@@ -8,7 +8,7 @@ import math
 import torch
 
 from mpt_kernels.attention.plan import AttentionPlan
-from mpt_kernels.attention.twin import TwinAttention
+from mpt_kernels.attention.reference import ReferenceAttention
 from mpt_kernels.backend import resolve_backend
 
 __all__ = ["AttentionPlan", "attention"]
@@ -27,9 +27,10 @@ def attention(
 ) -> torch.Tensor:
     """Attend from q [Tq, Hq, D] to the rows of k and v [Tk, Hkv, D] that `plan` allows; returns [Tq, Hq, D].
 
-    Query head h reads KV head `h // (Hq // Hkv)`. `scale` defaults to `D ** -0.5`. With the distance from query i to
-    key j being `positions[i] - positions[j]`, `alibi_slopes` (fp32 [Hq], constants) subtracts slope x distance from
-    the scaled scores, and `window` hides the keys whose distance is `window` or more.
+    Query head h reads KV head `h // (Hq // Hkv)`. `scale` defaults to `D ** -0.5`.
+
+    The distance from query i to key j is `positions[i] - positions[j]`. With `alibi_slopes` (fp32 [Hq], no gradient),
+    slope x distance is subtracted from the scaled scores. `window` hides the keys whose distance is `window` or more.
     """
     _check_tensors(q, k, v, plan)
     scale = q.shape[2] ** -0.5 if scale is None else float(scale)
@@ -47,7 +48,7 @@ def attention(
             )
         alibi_slopes = alibi_slopes.contiguous()
     if resolve_backend(backend, q.device) == "torch":
-        return TwinAttention.apply(q, k, v, plan, scale, alibi_slopes, window)
+        return ReferenceAttention.apply(q, k, v, plan, scale, alibi_slopes, window)
     from mpt_kernels.attention.launch import TritonAttention
 
     return TritonAttention.apply(q, k, v, plan, scale, alibi_slopes, window)

@@ -14,36 +14,37 @@ from mpt_kernels.operands import ceil_div, power_of_two
 
 MAX_BLOCK = 128
 MAX_HEAD_SIZE = 256
-# About what a large GPU runs at once. A constant, so that the order of sums does not depend on the card.
+# A large GPU runs about this many programs at once. It is fixed, so that the order of sums does not depend on the card.
 CONCURRENT_PROGRAMS = 256
 
 
-class Tile(NamedTuple):
+class TileConfig(NamedTuple):
     queries: int
     keys: int
     warps: int
     stages: int
     registers: int | None = None
-    """A limit a thread, to fit one more program on a multiprocessor."""
+    """A limit on the registers per thread, which lets one more program fit on a multiprocessor."""
 
 
-# By the largest head size served: the forward, query-gradient and key-gradient kernels' tiles.
-# Hopper's up to 128 were timed on an H100. The rest come from the compiler's register and shared-memory counts.
+# Each table maps a largest head size to the tiles of the forward, query-gradient and key-gradient kernels.
+# Hopper's tiles for heads up to 128 were timed on an H100. The others come from the compiler's counts of registers and
+# shared memory.
 HOPPER_TILES = {
-    64: (Tile(64, 64, 4, 2, 128), Tile(64, 32, 4, 3), Tile(64, 64, 4, 3)),
-    128: (Tile(64, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 4)),
-    256: (Tile(128, 32, 8, 2), Tile(128, 16, 8, 2), Tile(32, 32, 8, 2)),
+    64: (TileConfig(64, 64, 4, 2, 128), TileConfig(64, 32, 4, 3), TileConfig(64, 64, 4, 3)),
+    128: (TileConfig(64, 64, 4, 3), TileConfig(128, 64, 8, 3), TileConfig(64, 128, 8, 4)),
+    256: (TileConfig(128, 32, 8, 2), TileConfig(128, 16, 8, 2), TileConfig(32, 32, 8, 2)),
 }
 # These fit the 99 KB of shared memory that consumer cards have.
 AMPERE_TILES = {
-    64: (Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
-    128: (Tile(128, 32, 8, 3), Tile(64, 32, 4, 3), Tile(32, 64, 8, 2)),
-    256: (Tile(32, 32, 8, 2), Tile(32, 32, 8, 2), Tile(16, 32, 8, 2)),
+    64: (TileConfig(64, 32, 4, 3), TileConfig(64, 32, 4, 3), TileConfig(32, 64, 4, 3)),
+    128: (TileConfig(128, 32, 8, 3), TileConfig(64, 32, 4, 3), TileConfig(32, 64, 8, 2)),
+    256: (TileConfig(32, 32, 8, 2), TileConfig(32, 32, 8, 2), TileConfig(16, 32, 8, 2)),
 }
 FP32_TILES = {
-    64: (Tile(32, 32, 4, 2),) * 3,
-    128: (Tile(32, 16, 4, 2), Tile(32, 16, 4, 2), Tile(16, 32, 4, 2)),
-    256: (Tile(16, 16, 8, 1),) * 3,
+    64: (TileConfig(32, 32, 4, 2),) * 3,
+    128: (TileConfig(32, 16, 4, 2), TileConfig(32, 16, 4, 2), TileConfig(16, 32, 4, 2)),
+    256: (TileConfig(16, 16, 8, 1),) * 3,
 }
 
 
@@ -69,16 +70,27 @@ class _Launcher:
         block_d = max(16, power_of_two(size))
         self.forward_tile, self.query_tile, self.key_tile = table[max(block_d, 64)]
         self.operands = [value for x in (q, k, v) for value in (x, x.stride(0), x.stride(1))]
-        self.common: dict[str, Any] = {"end": plan.device_end, "positions": plan.device_positions}
-        self.common |= {"num_keys": plan.num_keys, "slopes": slopes, "window": window, "scale": scale}
-        self.common |= {"HEADS": heads, "GROUP": heads // k.shape[1], "D": size, "BLOCK_D": block_d}
-        # Left to choose, the assembler spills these to fit in one more program.
+        self.common: dict[str, Any] = {
+            "end": plan.device_end,
+            "positions": plan.device_positions,
+            "num_keys": plan.num_keys,
+            "slopes": slopes,
+            "window": window,
+            "scale": scale,
+            "HEADS": heads,
+            "GROUP": heads // k.shape[1],
+            "D": size,
+            "BLOCK_D": block_d,
+        }
+        # With ALiBi or fp32, the assembler would spill registers to fit one more program. The highest limit stops that.
         self.registers = 255 if slopes is not None or q.dtype == torch.float32 else None
 
-    def schedule(self, build: Callable[..., Schedule], tile: Tile) -> Schedule:
+    def schedule(self, build: Callable[..., Schedule], tile: TileConfig) -> Schedule:
         return self.plan.derive(build, tile.queries, tile.keys, self.window)
 
-    def run(self, function: Any, tile: Tile, schedule: Schedule, per_tile: int, *tensors: Any, **rest: int) -> None:
+    def run(
+        self, function: Any, tile: TileConfig, schedule: Schedule, per_tile: int, *tensors: Any, **rest: int
+    ) -> None:
         with torch.cuda.device_of(schedule.programs):  # Triton launches on the current device.
             function[(len(schedule.programs) * per_tile,)](
                 *self.operands,
@@ -90,7 +102,7 @@ class _Launcher:
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 maxnreg=self.registers or tile.registers,
-                enable_fp_fusion=True,  # Scaling a score and subtracting the peak are one instruction.
+                enable_fp_fusion=True,  # Scaling a score and subtracting the row's maximum become one instruction.
                 **self.common,
                 **rest,
             )
@@ -113,12 +125,16 @@ def _addressable(x: torch.Tensor) -> torch.Tensor:
 
 
 def _group_splits(schedule: Schedule, kv_heads: int, group: int) -> int:
-    """Among how many programs to divide a KV head's query heads.
+    """The number of programs among which a KV head's query heads are divided. It divides `group`.
 
-    A shared prompt's key tiles are few and have most of the work. Left whole, they would run on while the GPU idles.
+    A shared prompt has few key tiles, and they hold most of the work. If they were not divided, their programs would
+    still be running while the rest of the GPU is idle.
     """
     needed = schedule.longest * CONCURRENT_PROGRAMS / (schedule.total * kv_heads)
-    return next((splits for splits in range(1, group) if group % splits == 0 and splits >= needed), group)
+    for splits in range(1, group):
+        if group % splits == 0 and splits >= needed:
+            return splits
+    return group
 
 
 class TritonAttention(torch.autograd.Function):
@@ -128,7 +144,7 @@ class TritonAttention(torch.autograd.Function):
         q, k, v = _addressable(q), _addressable(k), _addressable(v)
         rows, heads, _ = q.shape
         out = q.new_empty(q.shape)
-        # Padded to whole tiles with zeros, so that the backward kernels read both without masks.
+        # `lse` and `delta` are padded to whole tiles with zeros, so that the backward kernels read them without masks.
         allocate = q.new_zeros if any(ctx.needs_input_grad) else q.new_empty
         lse, delta = allocate((2, heads, ceil_div(rows, MAX_BLOCK) * MAX_BLOCK), dtype=torch.float32).unbind()
         if rows:
@@ -149,7 +165,8 @@ class TritonAttention(torch.autograd.Function):
         q, k, v, out, lse, delta = ctx.saved_tensors
         launcher = _Launcher(q, k, v, *ctx.settings)
         launcher.plan.require_backward()
-        (rows, heads, size), kv_heads = q.shape, k.shape[1]
+        rows, heads, size = q.shape
+        kv_heads = k.shape[1]
         grad_q = q.new_empty(q.shape)
         if not rows:
             return grad_q, torch.zeros_like(k), torch.zeros_like(v), None, None, None, None

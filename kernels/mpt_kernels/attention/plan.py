@@ -12,9 +12,10 @@ Derived = TypeVar("Derived")
 class AttentionPlan:
     """The structure of one packed batch, built on the host once and shared by every layer and both passes.
 
-    Tokens form a forest laid out depth first: key j is visible to query i exactly when `j <= i < end[j]`. A prompt's
-    tokens end where its last sample ends, and a sample's where it does. `positions` gives the distances for ALiBi and
-    windows. With `first_query`, the earlier tokens are keys only, as in a cache.
+    Tokens form a forest laid out depth first: key j is visible to query i exactly when `j <= i < end[j]`. For a
+    sample's tokens, `end` is the end of that sample. For a shared prompt's tokens, it is the end of its last sample.
+
+    `positions` gives the distances for ALiBi and windows. Tokens before `first_query` are keys only, as in a cache.
     """
 
     def __init__(self, end: np.ndarray, positions: np.ndarray, device: torch.device, *, first_query: int = 0) -> None:
@@ -52,7 +53,7 @@ class AttentionPlan:
         return self._derived[key]
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
-        """Copy to the plan's device without waiting for it."""
+        """Copies an array to the plan's device, without waiting for the device."""
         tensor = torch.from_numpy(array)
         if self.device.type == "cuda":
             tensor = tensor.pin_memory()
@@ -78,7 +79,8 @@ def _check_forest(end: np.ndarray, starts: np.ndarray) -> None:
         token = outside[0]
         raise ValueError(f"end[{token}] is {end[token]}, but must be above {token} and at most {len(end)}.")
     # Read each segment's span as a pair of brackets. They nest if every one closes at the depth where it opened.
-    ends, index = end[starts], np.arange(len(starts))
+    ends = end[starts]
+    index = np.arange(len(starts))
     closing_order = np.lexsort((-index, ends))
     sorted_ends = ends[closing_order]
     depth_at_open = index + 1 - np.searchsorted(sorted_ends, starts, side="right")

@@ -12,13 +12,18 @@ from mpt_kernels.attention.plan import AttentionPlan
 class Schedule:
     """A program owns one tile, of queries or of keys, and walks over runs of consecutive tiles of the other kind.
 
-    In a full run every query sees every key, so only edge runs pay for a mask. Tiles with nothing to see are in no run.
+    In a full run, every query sees every key. The other runs are edge runs, and only they need a mask. A tile that is
+    masked entirely is in no run.
     """
 
-    programs: torch.Tensor  # [tiles, 4], most work first: first row, first full run, first edge run, end of its runs
-    runs: torch.Tensor  # [runs, 2]: first row, end row
-    longest: int  # tiles visited by the busiest program
-    total: int  # tiles visited by all programs
+    programs: torch.Tensor
+    """`[tiles, 4]`, busiest first: the tile's first row, its first full run, its first edge run, and its runs' end."""
+    runs: torch.Tensor
+    """`[runs, 2]`: the first row and the end row."""
+    longest: int
+    """The number of tiles that the busiest program visits."""
+    total: int
+    """The number of tiles that all programs visit together."""
 
 
 def schedule_by_query(plan: AttentionPlan, block_q: int, block_k: int, window: int | None) -> Schedule:
@@ -34,9 +39,13 @@ def schedule_by_key(plan: AttentionPlan, block_q: int, block_k: int, window: int
 def _tile_pairs(
     plan: AttentionPlan, block_q: int, block_k: int, window: int | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each query tile and key tile that meet, and whether they need a mask. A tile that is cut short always does."""
+    """The pairs of a query tile and a key tile that are not masked entirely, and whether each pair needs a mask.
+
+    A pair with an incomplete last tile always needs one.
+    """
     key_start = np.arange(0, plan.num_keys, block_k)
-    # In rows of q, a key tile is seen from its own start up to its furthest end, and whole up to its nearest.
+    # The indices below count rows of q. Queries from a key tile's start up to its furthest `end` may see some of its
+    # keys. Queries after the tile and before its nearest `end` see all of them.
     start = key_start - plan.first_query
     nearest_end, furthest_end = _tile_range(plan.end - plan.first_query, block_k)
     first = np.maximum(start, 0) // block_q
@@ -62,13 +71,15 @@ def _tile_range(values: np.ndarray, block: int) -> tuple[np.ndarray, np.ndarray]
 def _gather_runs(
     plan: AttentionPlan, owner: np.ndarray, visited: np.ndarray, edge: np.ndarray, owner_block: int, visited_block: int
 ) -> Schedule:
-    work = np.bincount(owner)  # Covers every tile, since each token sees itself.
+    """Groups the pairs by the tile that owns them, and merges consecutive visited tiles into runs."""
+    work = np.bincount(owner)  # This covers every tile, since each token sees itself.
     # List 2t holds tile t's full runs and list 2t + 1 its edge runs. numpy sorts narrow integers in linear time.
     lists = (2 * owner + edge).astype(np.min_scalar_type(2 * len(work)))
     order = np.argsort(lists, kind="stable")
     lists, visited = lists[order], visited[order]
     breaks = (np.diff(lists) != 0) | (np.diff(visited) != 1)
-    opens, closes = np.append(True, breaks), np.append(breaks, True)
+    opens = np.append(True, breaks)
+    closes = np.append(breaks, True)
     runs = np.stack([visited[opens], visited[closes] + 1], axis=1) * visited_block
     tiles = np.argsort(-work, kind="stable")
     bounds = np.searchsorted(lists[opens], 2 * tiles[:, None] + np.arange(3))

@@ -1,10 +1,10 @@
-"""Attention of one new token a row over a paged cache, reading a prompt once for the rows that share it."""
+"""Attention of one new token per row over a paged cache, reading a prompt once for the rows that share it."""
 
 import torch
 from torch import Tensor
 
 from mpt_kernels.backend import resolve_backend
-from mpt_kernels.decode import twin
+from mpt_kernels.decode import reference
 from mpt_kernels.decode.tables import PageTables, group_tiles, rows_per_tile
 from mpt_kernels.operands import check_cache
 
@@ -40,9 +40,11 @@ def decode_attention(
     if window is not None and window < 1:
         raise ValueError(f"The window must be at least 1, not {window}.")
 
-    attend = twin.attend
+    attend = reference.attend
     if resolve_backend(backend, q.device) == "triton":
         from mpt_kernels.decode.kernel import attend
     if q.shape[0] == 0:
         return q.new_empty(q.shape)
-    return attend(q, k_cache, v_cache, tables, head_dim**-0.5 if scale is None else scale, alibi_slopes, window)
+    if scale is None:
+        scale = head_dim**-0.5
+    return attend(q, k_cache, v_cache, tables, scale, alibi_slopes, window)

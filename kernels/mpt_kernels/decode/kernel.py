@@ -16,10 +16,13 @@ from mpt_kernels.decode.tables import SHORT_STACK, TALL_STACK, PageTables
 from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 
-TARGET_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
-MAX_PARTS = 32  # of the prompt, and of the own tokens
+# This gives a large GPU about two programs per multiprocessor.
+TARGET_PROGRAMS = 256
+# A prompt is cut into at most this many parts, and so are a row's own tokens.
+MAX_PARTS = 32
 MIN_PART_TOKENS = 128
-LONG_PART_TOKENS = tl.constexpr(1024)  # a shared prompt is cut finer than this where its rows have the programs
+# A shared prompt is cut into parts shorter than this, if its rows bring enough programs.
+LONG_PART_TOKENS = tl.constexpr(1024)
 MERGED_HEADS, MERGED_PARTS = 2, 8
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -182,8 +185,9 @@ def merge_parts(
 # fmt: on
 
 
-# (bytes an element, padded head size up to): (queries a block, keys a block, warps, stages). All fit 99 KB.
-# The 16-bit ones up to 128 were timed on an H100. Stages are divided between the page lookup and the loads after it.
+# This maps (bytes per element, largest padded head size) to (queries per block, keys per block, warps, stages).
+# All of them fit 99 KB of shared memory. The 16-bit tiles for heads up to 128 were timed on an H100. The stages are
+# divided between the page lookup and the loads after it.
 TILES = {
     (2, 64): (TALL_STACK, 64, 4, 3),
     (2, 128): (TALL_STACK, 32, 4, 3),
@@ -192,7 +196,8 @@ TILES = {
     (4, 128): (16, 16, 4, 5),
     (4, 256): (16, 16, 4, 3),
 }
-SHORT_TILE = (SHORT_STACK, 64, 2, 3)  # in the place of a tall one, where it holds all of a tile's queries
+# This replaces an entry with a tall stack when the short stack holds all the queries that share a prompt.
+SHORT_TILE = (SHORT_STACK, 64, 2, 3)
 
 
 def attend(
@@ -222,7 +227,8 @@ def attend(
     max_parts = min(splits * tables.rows_per_tile, prompt_room) + splits
     partial = q.new_empty(rows, query_heads, max_parts, head_dim, dtype=torch.float32)
     log_sums = q.new_empty(rows, query_heads, max_parts, dtype=torch.float32)
-    part_counts, out = q.new_empty(rows, dtype=torch.int32), q.new_empty(q.shape)
+    part_counts = q.new_empty(rows, dtype=torch.int32)
+    out = q.new_empty(q.shape)
     query_blocks = ceil_div(min(rows, tables.rows_per_tile) * query_heads // kv_heads, many)
     with torch.cuda.device_of(q):
         attend_parts[rows * kv_heads, splits, 2 * query_blocks](
@@ -234,7 +240,7 @@ def attend(
             KV_HEADS=kv_heads, GROUP=query_heads // kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size,
             FEW=16, MANY=many, BLOCK_N=block_n, BLOCK_D=block_d,
             BLOCK_TILE=power_of_two(tables.rows_per_tile), MIN_PART=MIN_PART_TOKENS,
-            WIDEN=q.dtype == torch.bfloat16 and triton.knobs.runtime.interpret,  # its bf16 dot is silently wrong
+            WIDEN=q.dtype == torch.bfloat16 and triton.knobs.runtime.interpret,  # Its bf16 dot is silently wrong.
             num_warps=warps, num_stages=stages, **early_launch(q),
         )  # fmt: skip
         merge_parts[rows, ceil_div(query_heads, MERGED_HEADS)](

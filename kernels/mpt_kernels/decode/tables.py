@@ -7,8 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Query heads stacked against one read of a prompt. The short stack runs faster, where it holds enough rows.
-SHORT_STACK, TALL_STACK, ENOUGH_ROWS = 32, 64, 8
+# A stack is the query heads that the kernel serves with one read of a prompt. The short stack runs faster, so it is
+# used whenever it holds the heads of enough rows.
+SHORT_STACK = 32
+TALL_STACK = 64
+ENOUGH_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,14 +22,19 @@ class PageTables:
     `own_pages[b]`, of which the last is the query's own. Adjacent rows with one prompt form tiles: see `group_tiles`.
     """
 
-    prompt_pages: Tensor  # [rows, any width]
-    prompt_lens: Tensor  # [rows], may be 0
-    own_pages: Tensor  # [rows, any width]
-    own_lens: Tensor  # [rows], at least 1
-    tile_rows: Tensor  # [rows]
+    prompt_pages: Tensor
+    """`[rows, any width]`."""
+    prompt_lens: Tensor
+    """`[rows]`. A length may be 0."""
+    own_pages: Tensor
+    """`[rows, any width]`."""
+    own_lens: Tensor
+    """`[rows]`. Each length is at least 1."""
+    tile_rows: Tensor
+    """`[rows]`, from `group_tiles`."""
     rows_per_tile: int
-    # The twin's gather indices and masks, which the step's first layer builds for all the others.
     plans: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+    """The reference implementation's gather indices and masks. The step's first layer builds them for the others."""
 
     def __post_init__(self) -> None:
         rows = len(self.own_lens)

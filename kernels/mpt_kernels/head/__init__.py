@@ -1,7 +1,7 @@
 """The language-model head: log-probs and entropy from hidden rows, without ever holding all the logits.
 
 Shapes: `hidden` is `[N, H]`, the same on all ranks of `group`. `weight` is `[V_local, H]`, and rank r holds the ids
-from `r * V_local` on. Ids from `vocab_size` on are padding, and count for nothing.
+from `r * V_local` on. Ids from `vocab_size` on are padding, which the softmax leaves out.
 
 A target of -100 is ignored: its log-prob (or loss) is 0 and passes no gradient, while the row's entropy is as usual.
 Any other target outside the vocabulary is a ValueError on a CPU and a device-side assertion on a GPU.
@@ -17,11 +17,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mpt_kernels.backend import resolve_backend
-from mpt_kernels.head import twin
+from mpt_kernels.head import reference
 from mpt_kernels.head.linear import Logprobs, Loss, TokenLoss, call_loss
 from mpt_kernels.head.logits import logits_buffer, write_logits
 from mpt_kernels.head.softmax import IGNORED, CrossEntropy, Softmax
-from mpt_kernels.vocabulary import Shard
+from mpt_kernels.operands import unit_stride
+from mpt_kernels.vocabulary import VocabShard
 
 __all__ = ["IGNORED", "TokenLoss", "cross_entropy", "head_logits", "linear_logprobs", "linear_token_loss"]
 
@@ -30,7 +31,7 @@ _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 @torch.no_grad()
 def head_logits(hidden: Tensor, weight: Tensor) -> Tensor:
-    """This rank's fp32 logits `[N, V_local]`, rounded as the training forms round them. For sampling: no gradient."""
+    """This rank's fp32 logits `[N, V_local]`, rounded as in training. They are for sampling, and have no gradient."""
     _check_operands(hidden, weight)
     logits = logits_buffer(len(hidden), weight)
     shift = write_logits(hidden, weight, logits)
@@ -68,7 +69,9 @@ def linear_token_loss(
     reduce_hidden_grad: bool = True,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A loss that is a sum over tokens, with detached log-probs and entropy. One matmul less than `linear_logprobs`.
+    """Returns a loss that is a sum over tokens, then the detached log-probs and entropy.
+
+    Both passes together take one matmul less than with `linear_logprobs`.
 
     `loss_fn(logprobs, entropy, rows)` gets the values of a slice of rows and returns their sum of losses. It must treat
     other tensors as constants, and is not called when N is 0.
@@ -97,8 +100,8 @@ def cross_entropy(
         raise ValueError(f"logits must be [..., V] in fp32, bf16 or fp16, not {_describe(logits)}.")
     softmax = _softmax(logits.shape[-1], logits, labels, 1.0, vocab_size, group, backend)
     rows = logits.reshape(-1, logits.shape[-1])
-    rows = rows if rows.stride(1) == 1 else rows.contiguous()
-    return CrossEntropy.apply(rows, labels.reshape(-1).long(), softmax).view(labels.shape)
+    losses = CrossEntropy.apply(unit_stride(rows), labels.reshape(-1).long(), softmax)
+    return losses.view(labels.shape)
 
 
 def _softmax(
@@ -112,10 +115,10 @@ def _softmax(
 ) -> Softmax:
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive and finite, not {temperature}.")
-    shard = Shard.of(width, vocab_size, group)
+    shard = VocabShard.of(width, vocab_size, group)
     _check_targets(targets, rows, shard.vocab_size)
     if resolve_backend(backend, rows.device) == "torch":
-        return Softmax(shard, 1 / temperature, twin)
+        return Softmax(shard, 1 / temperature, reference)
     from mpt_kernels.head import kernel
 
     return Softmax(shard, 1 / temperature, kernel)

@@ -1,4 +1,4 @@
-"""The two passes over rows of logits, in Triton. `twin.py` defines what they compute."""
+"""The two passes over rows of logits, in Triton. `reference.py` defines what they compute."""
 
 import torch
 import triton

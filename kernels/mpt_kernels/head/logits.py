@@ -1,7 +1,8 @@
-"""The head's matmul, without the damage of rounding logits to 16 bits.
+"""The head's matmul, computed so that logits lose little precision with 16-bit weights.
 
-A GPU writes fp32 directly. A CPU cannot, and 16 bits are coarse far from zero, where GPT-2's logits lie. There the
-matmul subtracts an estimate of each row's top logit before its one rounding, which leaves the likely tokens near zero.
+A GPU writes fp32 logits directly. A CPU has to round them to 16 bits, which is coarse for values far from zero, such as
+GPT-2's logits. So on a CPU the matmul subtracts an estimate of each row's top logit before it rounds. The logits of the
+likely tokens are then near zero, where 16 bits are precise.
 """
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from mpt_kernels.packed import shifted_product
 
-# Tokenizers give the low ids to frequent tokens, so the best of these is seldom far below the best of all.
+# The estimate is the top logit among this many of the lowest ids. Tokenizers give those ids to frequent tokens, so it
+# is seldom far below the top logit of all.
 _PROBE_ROWS = 512
 # A head this small is multiplied in fp32, which also keeps padding rows out of the probe.
 _SMALL_HEAD_ROWS = 4 * _PROBE_ROWS

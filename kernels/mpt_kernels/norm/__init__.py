@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mpt_kernels.backend import resolve_backend
-from mpt_kernels.norm import twin
+from mpt_kernels.norm import reference
 from mpt_kernels.operands import needs_grad
 
 __all__ = ["add_norm"]
@@ -25,7 +25,7 @@ def add_norm(
 ) -> tuple[Tensor, Tensor]:
     """Return `norm(total)` and `total = x + residual`, for `x` of shape `[tokens, size]` or `[tokens, heads, size]`.
 
-    Statistics are taken in fp32, of the total as it is returned. Without a residual, the total is `x` itself.
+    The statistics are computed in fp32 from the rounded total. Without a residual, the total is `x` itself.
     """
     if x.dim() not in (2, 3) or weight.shape != x.shape[-1:] or (bias is not None and bias.shape != weight.shape):
         raise ValueError(f"x must be 2-D or 3-D, with weight and bias as long as its rows; x is {list(x.shape)}.")
@@ -33,7 +33,7 @@ def add_norm(
         raise ValueError(
             f"The residual must be {x.dtype} {list(x.shape)}, not {residual.dtype} {list(residual.shape)}."
         )
-    ops: ModuleType = twin
+    ops: ModuleType = reference
     if resolve_backend(backend, x.device) == "triton":
         from mpt_kernels.norm import kernel as ops
     if needs_grad(x, residual, weight, bias):
@@ -64,9 +64,12 @@ class _AddNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_normed: Tensor | None, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
         _, _, for_residual, for_weight, for_bias, _, _ = ctx.needs_input_grad
-        dx, d_weight, d_bias = d_total, None, None
-        if d_normed is not None:
+        if d_normed is None:
+            dx, d_weight, d_bias = d_total, None, None
+        else:
+            total, weight = ctx.saved_tensors
             dx, d_weight, d_bias = ctx.ops.backward(
-                d_normed, d_total, *ctx.saved_tensors, ctx.eps, ctx.rms, for_weight, for_bias
+                d_normed, d_total, total, weight, ctx.eps, ctx.rms, for_weight, for_bias
             )
-        return None, dx, dx if for_residual else None, d_weight, d_bias, None, None
+        d_residual = dx if for_residual else None
+        return None, dx, d_residual, d_weight, d_bias, None, None

@@ -9,7 +9,8 @@ from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 
 MAX_SIZE = 32768
-BACKWARD_PROGRAMS = 1024  # each sums its own rows' share of the parameter gradients, in a fixed order
+# Each backward program sums its own rows' share of the parameter gradients, in a fixed order.
+BACKWARD_PROGRAMS = 1024
 
 
 @triton.jit
@@ -90,11 +91,13 @@ def _strided(x: Tensor | None) -> tuple[Tensor | None, tuple[int, int] | None]:
 
 def _tiling(x: Tensor) -> tuple[int, int, dict[str, int]]:
     """The number of rows, the number of blocks, and the launch options."""
-    heads, size = x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
+    heads = x.shape[1] if x.dim() == 3 else 1
+    size = x.shape[-1]
     if size > MAX_SIZE:
         raise ValueError(f"The norm kernel takes rows of up to {MAX_SIZE} elements, not {size}.")
     block = power_of_two(size)
-    block_rows, warps = max(1, 1024 // block), min(max(block // 256, 4), 16)
+    block_rows = max(1, 1024 // block)
+    warps = min(max(block // 256, 4), 16)
     rows = x.shape[0] * heads
     options = {"HEADS": heads, "SIZE": size, "BLOCK_ROWS": block_rows, "BLOCK": block, "num_warps": warps}
     return rows, ceil_div(rows, block_rows), options
@@ -104,7 +107,8 @@ def forward(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, rms: bool
 ) -> tuple[Tensor, Tensor]:
     rows, blocks, options = _tiling(x)
-    normed, total = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
+    normed = x.new_empty(x.shape)
+    total = None if residual is None else x.new_empty(x.shape)
     parameters = weight.contiguous(), None if bias is None else bias.contiguous()
     with torch.cuda.device_of(x):
         norm_forward[(blocks,)](

@@ -1,4 +1,4 @@
-"""Splitting a fused QKV projection, with the rotary embedding and the write to the KV cache."""
+"""Splits a fused QKV projection, applies the rotary embedding and writes to the KV cache, as one op."""
 
 from types import ModuleType
 from typing import Any
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mpt_kernels.backend import resolve_backend
 from mpt_kernels.operands import check_cache, needs_grad
-from mpt_kernels.rotary import twin
-from mpt_kernels.rotary.twin import HeadNorms
+from mpt_kernels.rotary import reference
+from mpt_kernels.rotary.reference import HeadNorms
 
 __all__ = ["HeadNorms", "rotary_qkv"]
 
@@ -27,15 +27,18 @@ def rotary_qkv(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Split `qkv [tokens, query_heads + 2 * kv_heads, head_dim]`, and rotate q and k. `qkv` is left unchanged.
 
-    Row `p` of the fp32 `table` holds the cosines of position `p`'s `head_dim / 2` angles, then their sines; angle `i`
-    turns elements `i` and `i + head_dim / 2`. With no table, nothing is rotated. With a `cache`, token `t`'s k and v
-    are also written to `slots[t]`, which is `page * page_size + offset`. `norms` come before the rotation.
+    Row `p` of the fp32 `table` holds the cosines of position `p`'s `head_dim / 2` angles, then their sines. Angle `i`
+    rotates elements `i` and `i + head_dim / 2`. With no table, nothing is rotated. `norms` are applied before the
+    rotation.
+
+    With a `cache`, token `t`'s k and v are also written to `slots[t]`, which is `page * page_size + offset`.
     """
     if qkv.dim() != 3 or not 0 < query_heads < qkv.shape[1] or (qkv.shape[1] - query_heads) % 2:
         raise ValueError(f"qkv must be [tokens, {query_heads} + 2 * kv_heads, head_dim], not {list(qkv.shape)}.")
     tokens, all_heads, head_dim = qkv.shape
     kv_heads = (all_heads - query_heads) // 2
-    heads, weights = (query_heads, kv_heads, kv_heads), norms[:2] if norms else ()
+    heads = (query_heads, kv_heads, kv_heads)
+    weights = (norms.query, norms.key) if norms else ()
     if head_dim % 2:
         raise ValueError(f"The head size must be even, not {head_dim}.")
     if table is not None and (table.shape[1:] != (head_dim,) or table.dtype != torch.float32):
@@ -53,13 +56,15 @@ def rotary_qkv(
     if norms and not norms.query.shape == norms.key.shape == (head_dim,):
         raise ValueError(f"The norms' weights must be [{head_dim}].")
 
-    ops: ModuleType = twin
+    ops: ModuleType = reference
     if resolve_backend(backend, qkv.device) == "triton":
         from mpt_kernels.rotary import kernel as ops
     if table is None and cache is None and not norms:
         q, k, v = qkv.split_with_sizes(heads, 1)
     elif needs_grad(qkv, *weights):
-        q, k, v = _Rotary.apply(ops, qkv, heads, table, positions, *(norms or (None, None, None)))
+        # Autograd sees only tensors that are passed directly, so the norms' fields are passed one by one.
+        norm_fields = norms or (None, None, None)
+        q, k, v = _Rotary.apply(ops, qkv, heads, table, positions, *norm_fields)
     else:
         q, k, v = ops.forward(qkv, heads, table, positions, norms, cache, slots).split_with_sizes(heads, 1)
     return q, k, v
@@ -71,7 +76,8 @@ class _Rotary(torch.autograd.Function):
         ctx: Any, ops: ModuleType, qkv: Tensor, heads: tuple[int, ...], table: Tensor, positions: Tensor, *fields: Any
     ) -> tuple[Tensor, ...]:
         """`fields` are those of `HeadNorms`, or None for each."""
-        ctx.ops, ctx.norms = ops, None if fields[0] is None else HeadNorms(*fields)
+        ctx.ops = ops
+        ctx.norms = None if fields[0] is None else HeadNorms(*fields)
         ctx.save_for_backward(table, positions, qkv if ctx.norms else None)
         return ops.forward(qkv, heads, table, positions, ctx.norms).split_with_sizes(heads, 1)
 

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
-from mpt_kernels.rotary.twin import HeadNorms
+from mpt_kernels.rotary.reference import HeadNorms
 
-# Elements of a half head in a program, and in a warp. The norms' gradient sums over heads, which few warps do faster.
-SIZES, NORM_GRADIENT_SIZES = (1024, 256), (1024, 1024)
+# These are the numbers of rotated pairs per program and per warp.
+SIZES = (1024, 256)
+# The norms' gradient sums over heads, which is faster with fewer warps.
+NORM_GRADIENT_SIZES = (1024, 1024)
 
 
 @triton.jit
@@ -124,8 +126,11 @@ def forward(
 def backward(
     grads: Sequence[Tensor], table: Tensor | None, positions: Tensor, norms: HeadNorms | None, qkv: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    d_qkv, shares = _launch(grads, -1, table, positions, norms, None, None, None if qkv is None else qkv.contiguous())
-    return d_qkv, *((None, None) if shares is None else shares.sum(0).unbind())
+    inputs = None if qkv is None else qkv.contiguous()
+    d_qkv, shares = _launch(grads, -1, table, positions, norms, None, None, inputs)
+    if shares is None:
+        return d_qkv, None, None
+    return d_qkv, *shares.sum(0).unbind()
 
 
 def _launch(
@@ -139,7 +144,8 @@ def _launch(
     inputs: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v = map(unit_stride, parts)
-    (tokens, query_heads, head_dim), kv_heads = q.shape, k.shape[1]
+    tokens, query_heads, head_dim = q.shape
+    kv_heads = k.shape[1]
     heads = query_heads + 2 * kv_heads
     out = q.new_empty(tokens, heads, head_dim)
     in_block, in_warp = SIZES if inputs is None else NORM_GRADIENT_SIZES

@@ -1,8 +1,8 @@
 """Sampling from vocabulary-parallel logits, with log-probs.
 
 Gumbel-max picks a block of 128 tokens by the blocks' total probabilities, then a token inside it. That is exact, and
-needs few random numbers. They depend on a row's seed and position and on global ids alone, so a row's token is the same
-on any sharding, in any batch and with either backend.
+needs few random numbers. Those numbers depend only on a row's seed, its position and global token ids. So a row's token
+is the same on any sharding, in any batch and with either backend.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mpt_kernels.backend import resolve_backend
-from mpt_kernels.sampling import filters, twin
-from mpt_kernels.vocabulary import Shard
+from mpt_kernels.sampling import filters, reference
+from mpt_kernels.vocabulary import VocabShard
 
 __all__ = ["sample"]
 
@@ -35,25 +35,30 @@ def sample(
 ) -> tuple[Tensor, Tensor]:
     """An int64 token and its fp32 log-prob for each row of fp32 `logits [B, V_local]`, the same on all ranks.
 
-    The other tensors are `[B]`. Temperature 0 is greedy, and scored at temperature 1. `top_k <= 0` and `top_p >= 1`
-    are off; pass None when no row filters, since filtering gathers and searches whole rows. The log-prob is that of the
-    unfiltered distribution, and NaN if a logit is. Ids from `vocab_size` on are padding. A CUDA graph can capture this.
+    The other tensors are `[B]`. Temperature 0 is greedy, and its log-prob is taken at temperature 1. `top_k <= 0` and
+    `top_p >= 1` turn a row's filters off. Pass None when no row filters, since filtering gathers and searches whole
+    rows.
+
+    The log-prob is that of the unfiltered distribution. It is NaN if a logit is NaN. Ids from `vocab_size` on are
+    padding. A CUDA graph can capture this call.
     """
     _check(logits, seeds, positions, temperature, top_k, top_p)
-    shard = Shard.of(logits.shape[1], vocab_size, group)
-    if shard.group is not None and shard.width % twin.BLOCK:
-        raise ValueError(f"A shard of the vocabulary must be a multiple of {twin.BLOCK} wide, not {shard.width}.")
+    shard = VocabShard.of(logits.shape[1], vocab_size, group)
+    if shard.group is not None and shard.width % reference.BLOCK:
+        raise ValueError(f"A shard of the vocabulary must be a multiple of {reference.BLOCK} wide, not {shard.width}.")
     draw, filtered = _passes(backend, logits.device)
 
     if top_k is not None or top_p is not None:
         logits = shard.gather(logits).transpose(0, 1).flatten(1)[:, : shard.vocab_size]
-        whole = Shard.of(shard.vocab_size, None, None)
-        kept = filtered(logits, twin.inverse_temperature(temperature), top_k, top_p)
+        whole = VocabShard.of(shard.vocab_size, None, None)
+        kept = filtered(logits, reference.inverse_temperature(temperature), top_k, top_p)
         _, token, log_weight, _ = draw(kept, seeds, positions, temperature, whole)
+        # This second draw only provides the normaliser of the unfiltered distribution.
         log_mass = draw(logits, seeds, positions, temperature, whole)[3]
     elif shard.group is None:
         _, token, log_weight, log_mass = draw(logits, seeds, positions, temperature, shard)
     else:
+        # Each rank draws from its own shard, and the rank whose block has the highest noisy log-mass wins.
         draws = shard.gather(draw(logits, seeds, positions, temperature, shard))
         winner = draws[:, :1].argmax(0, keepdim=True)
         _, token, log_weight, _ = draws.gather(0, winner.expand(1, 4, -1))[0]
@@ -63,7 +68,7 @@ def sample(
 
 def _passes(backend: str, device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     if resolve_backend(backend, device) == "torch":
-        return twin.draw, filters.filtered
+        return reference.draw, filters.filtered
     from mpt_kernels.sampling import filter_kernel, kernel
 
     return kernel.draw, filter_kernel.filtered

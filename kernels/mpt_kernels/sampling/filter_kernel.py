@@ -13,14 +13,16 @@ LOG2_E = tl.constexpr(vocabulary.LOG2_E)
 NO_LOGIT = tl.constexpr(vocabulary.NO_LOGIT)
 WEIGHT_UNITS = tl.constexpr(2.0**filters.WEIGHT_BITS)
 TILE, WARPS = 2048, 8
-# Gathering what is left costs several plain passes, so it waits until that is this many times less.
+# Compacting the remaining candidates costs several plain passes, so it waits until they have shrunk by this factor.
 SHRINKAGE = tl.constexpr(8)
 
 
 def filtered(logits: Tensor, scale: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
-    logits, (rows, width) = unit_stride(logits), logits.shape
+    logits = unit_stride(logits)
+    rows, width = logits.shape
     limits = (None if each is None else each.contiguous() for each in (top_k, top_p))
-    out, tile = logits.new_empty(rows, width), min(TILE, power_of_two(width))
+    out = logits.new_empty(rows, width)
+    tile = min(TILE, power_of_two(width))
     with torch.cuda.device_of(logits):
         _filter[(rows,)](logits, logits.stride(0), scale.contiguous(), *limits, out, width, tile, num_warps=WARPS)
     return out

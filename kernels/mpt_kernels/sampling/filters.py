@@ -1,4 +1,4 @@
-"""Top-k and top-p over whole rows of logits, in torch."""
+"""The reference implementation of top-k and top-p over whole rows of logits."""
 
 import math
 
@@ -12,10 +12,11 @@ WEIGHT_BITS = 40
 
 
 def filtered(logits: Tensor, scale: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
-    """The logits with -inf for what top-k, and then top-p, leave out. Ties with the last kept token are kept."""
+    """Applies top-k and then top-p, and sets the dropped logits to -inf. Ties with the last kept token are kept."""
     count, width = logits.shape
+    # A row's floor is the smallest logit that it keeps.
     floors = logits.new_full((count, 1), -math.inf)
-    for rows, (ordered,) in row_pieces(count, width, logits.device, 1):
+    for rows, (ordered,) in row_pieces(count, width, logits.device, buffers=1):
         _sort_descending(logits[rows], ordered)
         if top_k is not None:
             k = top_k[rows, None].long()
@@ -24,7 +25,8 @@ def filtered(logits: Tensor, scale: Tensor, top_k: Tensor | None, top_p: Tensor 
             weights = (ordered - ordered[:, :1]).mul_(scale[rows, None] * LOG2_E).exp2_().mul_(2.0**WEIGHT_BITS)
             running = weights.masked_fill_(ordered < floors[rows], 0).long().cumsum_(1)
             p = top_p[rows, None]
-            last = torch.searchsorted(running, (running[:, -1:].double() * p).ceil().long()).clamp_max(width - 1)
+            needed = (running[:, -1:].double() * p).ceil().long()
+            last = torch.searchsorted(running, needed).clamp_max(width - 1)
             floors[rows] = torch.where(p < 1, ordered.gather(1, last), floors[rows])
     return logits.masked_fill(logits < floors, -math.inf)
 

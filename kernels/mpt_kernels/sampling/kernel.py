@@ -1,4 +1,4 @@
-"""One rank's draw, in Triton: a pass over the logits, then a program a row. `twin.py` defines the result."""
+"""One rank's draw, in Triton: a pass over the logits, then one program per row. `reference.py` defines the result."""
 
 import torch
 import triton
@@ -7,9 +7,9 @@ from torch import Tensor
 
 from mpt_kernels import vocabulary
 from mpt_kernels.operands import ceil_div, power_of_two
-from mpt_kernels.sampling import noise, twin
+from mpt_kernels.sampling import noise, reference
 
-BLOCK = tl.constexpr(twin.BLOCK)
+BLOCK = tl.constexpr(reference.BLOCK)
 BLOCKS_PER_PROGRAM = tl.constexpr(16)
 LOG2_E = tl.constexpr(vocabulary.LOG2_E)
 NO_LOGIT = tl.constexpr(vocabulary.NO_LOGIT)
@@ -18,10 +18,10 @@ FIRST_MULTIPLIER = tl.constexpr(noise.FIRST_MULTIPLIER)
 SECOND_MULTIPLIER = tl.constexpr(noise.SECOND_MULTIPLIER)
 
 
-def draw(logits: Tensor, seeds: Tensor, positions: Tensor, temperature: Tensor, shard: vocabulary.Shard) -> Tensor:
+def draw(logits: Tensor, seeds: Tensor, positions: Tensor, temperature: Tensor, shard: vocabulary.VocabShard) -> Tensor:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     seeds, positions, temperature = seeds.contiguous(), positions.contiguous(), temperature.contiguous()
-    rows, blocks = len(logits), ceil_div(shard.width, twin.BLOCK)
+    rows, blocks = len(logits), ceil_div(shard.width, reference.BLOCK)
     sums = logits.new_empty(rows, 2, blocks)
     out = logits.new_empty(4, rows, dtype=torch.float64)
     shared = (logits, logits.stride(0), temperature, sums, shard.real)

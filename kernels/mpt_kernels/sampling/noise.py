@@ -6,7 +6,7 @@ A row's key starts a SplitMix64 stream, and the counter indexes it: block b draw
 import torch
 from torch import Tensor
 
-# SplitMix64's constants as signed integers, since torch has little arithmetic for unsigned ones.
+# SplitMix64's constants are written as signed integers, since torch has little arithmetic for unsigned ones.
 INCREMENT = 0x9E3779B97F4A7C15 - (1 << 64)
 FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - (1 << 64)
 SECOND_MULTIPLIER = 0x94D049BB133111EB - (1 << 64)
@@ -17,7 +17,7 @@ def row_keys(seeds: Tensor, positions: Tensor) -> Tensor:
 
 
 def gumbel(keys: Tensor, counters: Tensor) -> Tensor:
-    """In fp64: with fp32's 24 bits, the tail that lets a rare token win would be cut off."""
+    """Gumbel noise in fp64. fp32's 24 bits would cut off the tail that lets a rare token win."""
     bits = _shift_right(_mix(keys + (counters + 1) * INCREMENT), 12)
     uniform = bits.to(torch.float64).add_(0.5).mul_(2.0**-52)
     return uniform.log_().neg_().log_().neg_()
@@ -30,4 +30,5 @@ def _mix(bits: Tensor) -> Tensor:
 
 
 def _shift_right(bits: Tensor, count: int) -> Tensor:
+    """A logical shift. torch's own shift of an int64 copies the sign bit."""
     return (bits >> count) & ((1 << (64 - count)) - 1)

@@ -6,7 +6,7 @@ import typer
 
 
 def doctor() -> None:
-    """Show versions, devices and libraries, and check each kernel against its twin."""
+    """Show versions, devices and libraries, and check each kernel against its reference implementation."""
     from mpt.runtime import machine
     from mpt_kernels.checks import check_kernels
 
@@ -18,11 +18,11 @@ def doctor() -> None:
         use = {"in use": "Triton", "checked": f"on {device}"}
     else:
         how = "on the CPU through Triton's interpreter, not on a GPU" if dtypes else "no: Triton is not installed"
-        use = {"in use": "the torch twins, since there is no GPU", "checked": how}
+        use = {"in use": "the reference implementations in torch, since there is no GPU", "checked": how}
     _section("Kernels", use)
     failures = 0
     for dtype in dtypes:
-        print(f"Relative error against the twins, {dtype}")
+        print(f"Relative error against the reference implementations, {dtype}")
         for outcome in check_kernels(device, dtype):
             gradients = "" if outcome.gradient_error is None else f", gradients {outcome.gradient_error:.1e}"
             detail = outcome.exception or f"values {outcome.value_error:.1e}{gradients}"

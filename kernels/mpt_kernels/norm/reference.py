@@ -1,4 +1,4 @@
-"""Residual + norm in torch."""
+"""The reference implementation of residual + norm."""
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,12 @@ def forward(
     if not rms:
         wide = wide - wide.mean(-1, keepdim=True)
     scale = _inverse_rms(wide, eps)
-    normed = (wide * scale if wide is total else wide.mul_(scale)).mul_(weight)
-    return (normed if bias is None else normed.add_(bias)).to(x.dtype), total
+    # `total` is returned too, so only a copy of it may be scaled in place.
+    normed = wide * scale if wide is total else wide.mul_(scale)
+    normed.mul_(weight)
+    if bias is not None:
+        normed.add_(bias)
+    return normed.to(x.dtype), total
 
 
 def backward(
@@ -29,18 +33,22 @@ def backward(
     for_weight: bool,
     for_bias: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    # In fp32 throughout: given 16-bit tensors, torch's CPU kernel sums the parameters' gradients in 16 bits too.
-    wide, d_normed, weight = total.float().contiguous(), d_normed.float().contiguous(), weight.float()
+    # Everything is cast to fp32. Given 16-bit tensors, torch's CPU kernel sums the parameters' gradients in 16 bits.
+    wide = total.float().contiguous()
+    d_normed = d_normed.float().contiguous()
+    weight = weight.float()
     mean = wide.new_zeros(*wide.shape[:-1], 1) if rms else wide.mean(-1, keepdim=True)
     scale = _inverse_rms(wide if rms else wide - mean, eps)
     dx, d_weight, d_bias = torch.ops.aten.native_layer_norm_backward.default(
         d_normed, wide, weight.shape, mean, scale, weight, weight, (True, for_weight, for_bias)
     )
     if rms:
-        # Only LayerNorm has a fused backward on CPU. At mean 0 it differs from RMSNorm's by one number a row.
+        # Only LayerNorm has a fused backward on a CPU. With a mean of 0, it differs from RMSNorm's by one term per row.
         dx.add_((d_normed @ weight).unsqueeze_(-1).mul_(scale), alpha=1 / len(weight))
     dx = dx.to(total.dtype)
-    return dx if d_total is None else dx.add_(d_total), d_weight, d_bias
+    if d_total is not None:
+        dx.add_(d_total)
+    return dx, d_weight, d_bias
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Head norms, rotary embedding and cache write in torch."""
+"""The reference implementation of the head norms, the rotary embedding and the cache write."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mpt_kernels.norm import twin as norm
+from mpt_kernels.norm import reference as norm
 
 
 class HeadNorms(NamedTuple):
@@ -26,11 +26,12 @@ def forward(
     cache: tuple[Tensor, Tensor] | None = None,
     slots: Tensor | None = None,
 ) -> Tensor:
-    """A new `qkv`, with q and k normed and then turned by their angles."""
+    """A new `qkv`, with q and k normed and then rotated."""
     q, k, v = qkv.split_with_sizes(heads, 1)
     if norms:
-        q, k = (norm.forward(x, None, w, None, norms.eps, True)[0] for x, w in ((q, norms.query), (k, norms.key)))
-    out = _join_turned((q, k, v), 1, table, positions)
+        q, _ = norm.forward(q, None, norms.query, None, norms.eps, rms=True)
+        k, _ = norm.forward(k, None, norms.key, None, norms.eps, rms=True)
+    out = _join_and_rotate((q, k, v), 1, table, positions)
     if cache is not None and slots is not None:
         for pages, new in zip(cache, out.split_with_sizes(heads, 1)[1:], strict=True):
             pages.flatten(0, 1).index_put_((slots,), new)
@@ -41,18 +42,21 @@ def backward(
     grads: Sequence[Tensor], table: Tensor | None, positions: Tensor, norms: HeadNorms | None, qkv: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `qkv` and of the norms' two weights, from those of q, k and v. Only norms need `qkv`."""
-    d_qkv, heads = _join_turned(grads, -1, table, positions), [grad.shape[1] for grad in grads]
+    d_qkv = _join_and_rotate(grads, -1, table, positions)
     if not norms or qkv is None:
         return d_qkv, None, None
+    heads = [grad.shape[1] for grad in grads]
     d_weights = []
-    for grad, x, weight in zip(d_qkv.split(heads, 1), qkv.split(heads, 1), norms[:2], strict=False):
-        dx, d_weight, _ = norm.backward(grad, None, x, weight, norms.eps, True, True, False)
+    # v has no norm, so the loop stops after q and k.
+    for grad, x, weight in zip(d_qkv.split(heads, 1), qkv.split(heads, 1), (norms.query, norms.key), strict=False):
+        dx, d_weight, _ = norm.backward(grad, None, x, weight, norms.eps, rms=True, for_weight=True, for_bias=False)
         grad.copy_(dx)
         d_weights.append(d_weight)
     return d_qkv, *d_weights
 
 
-def _join_turned(parts: Sequence[Tensor], sign: int, table: Tensor | None, positions: Tensor) -> Tensor:
+def _join_and_rotate(parts: Sequence[Tensor], sign: int, table: Tensor | None, positions: Tensor) -> Tensor:
+    """Concatenates q, k and v, and rotates q and k. A `sign` of -1 rotates backwards, which gives the gradient."""
     qkv = torch.cat(tuple(parts), 1)
     if table is not None:
         cos, sin = table.index_select(0, positions).unsqueeze(1).chunk(2, -1)

@@ -1,4 +1,4 @@
-"""SwiGLU and bias + GELU in torch."""
+"""The reference implementations of SwiGLU and bias + GELU."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,8 @@ from torch import Tensor
 # The tanh form of GELU equals x * sigmoid(LINEAR * x + CUBIC * x**3), and a CPU's sigmoid is far faster than its tanh.
 LINEAR = 2 * math.sqrt(2 / math.pi)
 CUBIC = 0.044715 * LINEAR
-CHUNK_ELEMENTS = 1 << 18  # keeps the fp32 temporaries in the CPU's cache
+# Chunks of this size per thread keep the fp32 temporaries in the CPU's cache.
+CHUNK_ELEMENTS = 1 << 18
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -20,9 +21,11 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 def swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
     d_gate_up = gate_up.new_empty(gate_up.shape)
-    (gate, up), (d_gate, d_up) = gate_up.chunk(2, 1), d_gate_up.chunk(2, 1)
+    gate, up = gate_up.chunk(2, 1)
+    d_gate, d_up = d_gate_up.chunk(2, 1)
     torch.mul(F.silu(gate), grad, out=d_up)
-    torch.ops.aten.silu_backward.grad_input(torch.mul(grad, up, out=d_gate), gate, grad_input=d_gate)
+    torch.mul(grad, up, out=d_gate)
+    torch.ops.aten.silu_backward.grad_input(d_gate, gate, grad_input=d_gate)
     return d_gate_up
 
 
@@ -43,7 +46,8 @@ def bias_gelu_backward(
         dx = x.new_empty(x.shape)
         for x_rows, dx_rows in _chunks(x, dx):
             z = _biased(x_rows, bias)
-            gate, slope = _gate(z), _odd_cubic(z, 3 * CUBIC)
+            gate = _gate(z)
+            slope = _odd_cubic(z, 3 * CUBIC)
             # lerp gives gate + gate * (1 - gate) * slope in one pass.
             dx_rows.copy_(gate.lerp_(z.new_ones(()), slope.mul_(gate)))
         dx.mul_(grad)
@@ -65,6 +69,7 @@ def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _odd_cubic(z: Tensor, cubic: float) -> Tensor:
+    """`LINEAR * z + cubic * z**3`."""
     return torch.addcmul(z.new_full((), LINEAR), z, z, value=cubic).mul_(z)
 
 
