@@ -15,38 +15,43 @@ class AdvantageInput:
     """This rank's samples, in whole groups, on the CPU. `[S, L]` tensors are zero where `mask` is False."""
 
     rewards: Tensor
-    """`[S, L]`: each token's KL penalty, plus the score on a sample's last trained token."""
+    """`[S, L]`: each token's KL penalty, plus the sample's score on its last trained token."""
     scores: Tensor
-    """`[S]`: the rewards after clipping and scaling."""
+    """`[S]`: each sample's score, which is its total reward after clipping and scaling."""
     values: Tensor
     """`[S, L]`: all zero in a job with no critic."""
     mask: Tensor
     groups: Tensor
     """`[S]`: samples with the same id answer the same prompt."""
     sum_over_ranks: Callable[[Tensor], Tensor]
-    """For statistics of the whole step. Every rank must make the same calls."""
+    """Sums a tensor over the ranks, for statistics of the whole step. Every rank must make the same calls."""
 
 
 def token_rewards(scores: Tensor, penalties: Tensor, mask: Tensor) -> Tensor:
+    """The `[S, L]` rewards per token: the negated penalties, plus each sample's score on its last trained token."""
     is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
     return scores[:, None] * is_last - penalties * mask
 
 
 def gae(batch: AdvantageInput, gamma: float = 1.0, lam: float = 0.95) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimation: advantages and returns. Masked spans take no time and earn nothing."""
-    # numpy, because this loop runs once a token and torch's calls cost several times as much.
+    """The advantages and returns from generalised advantage estimation (GAE).
+
+    GAE skips masked tokens, such as a tool's output: they are not discounted and get no reward.
+    """
+    # The loop runs once per token position. It uses numpy, because torch's calls cost several times as much.
     rewards, values, mask = (tensor.T.contiguous().numpy() for tensor in (batch.rewards, batch.values, batch.mask))
     advantages = np.zeros_like(rewards)
-    ahead = np.zeros(len(batch.mask))
+    # This holds `value + lam * advantage` of each sample's next trained token.
+    bootstrap = np.zeros(len(batch.mask))
     for token in reversed(range(len(mask))):
-        advantages[token] = (rewards[token] + gamma * ahead - values[token]) * mask[token]
-        ahead = np.where(mask[token], values[token] + lam * advantages[token], ahead)
+        advantages[token] = (rewards[token] + gamma * bootstrap - values[token]) * mask[token]
+        bootstrap = np.where(mask[token], values[token] + lam * advantages[token], bootstrap)
     result = torch.from_numpy(advantages).T
     return result, result + batch.values
 
 
 def grpo(batch: AdvantageInput, scale: bool = True) -> tuple[Tensor, Tensor]:
-    """A sample's return less its group's mean, divided by the group's deviation if `scale`."""
+    """A sample's return minus its group's mean. With `scale`, it is divided by the group's standard deviation."""
     returns = batch.rewards.sum(1)
     centred, size = _centre(returns, batch.groups)
     if scale:
@@ -56,29 +61,34 @@ def grpo(batch: AdvantageInput, scale: bool = True) -> tuple[Tensor, Tensor]:
 
 
 def rloo(batch: AdvantageInput) -> tuple[Tensor, Tensor]:
-    """A sample's return less the mean of the others in its group."""
+    """A sample's return minus the mean return of the other samples in its group."""
     returns = batch.rewards.sum(1)
     centred, size = _centre(returns, batch.groups)
-    return (centred * size / (size - 1).clamp(min=1))[:, None] * batch.mask, returns[:, None] * batch.mask
+    advantages = centred * size / (size - 1).clamp(min=1)
+    return advantages[:, None] * batch.mask, returns[:, None] * batch.mask
 
 
 def reinforce_pp(batch: AdvantageInput, gamma: float = 1.0, group_baseline: bool = False) -> tuple[Tensor, Tensor]:
     """Each token's discounted return, whitened over the whole step."""
     rewards = batch.rewards
     if group_baseline:
-        baseline = batch.scores - _centre(batch.scores, batch.groups)[0]
+        centred, _ = _centre(batch.scores, batch.groups)
+        baseline = batch.scores - centred
         rewards = rewards - token_rewards(baseline, torch.zeros_like(rewards), batch.mask)
-    _, returns = gae(replace(batch, rewards=rewards, values=torch.zeros_like(rewards)), gamma, lam=1.0)
+    # With zero values and lam=1, GAE gives the plain discounted return.
+    without_critic = replace(batch, rewards=rewards, values=torch.zeros_like(rewards))
+    _, returns = gae(without_critic, gamma, lam=1.0)
     return whiten(returns, batch.mask, batch.sum_over_ranks), returns
 
 
 def _group_sums(values: Tensor, groups: Tensor) -> Tensor:
+    """For each sample, the sum of the values in its group."""
     ids, member_of = groups.unique(return_inverse=True)
     return values.new_zeros(len(ids)).index_add_(0, member_of, values)[member_of]
 
 
 def _centre(values: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Each value less its group's mean, and the group's size. A group that differs only by rounding gets zeros."""
+    """Each value minus its group's mean, and the group's size. Values that differ only by rounding become 0."""
     size = _group_sums(torch.ones_like(values), groups)
     mean = _group_sums(values.double(), groups) / size
     centred = values - mean
@@ -87,12 +97,13 @@ def _centre(values: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def whiten(values: Tensor, mask: Tensor, sum_over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
-    """Mean 0 and deviation 1 over the unmasked entries of all ranks, of which some may have none.
+    """Normalises the unmasked entries of all ranks to mean 0 and standard deviation 1.
 
-    Entries that differ only by rounding all become 0.
+    A rank may have no such entries. If the entries differ only by rounding, they all become 0.
     """
     kept = values[mask].double()
-    count, total, squares = sum_over_ranks(torch.stack([mask.sum().double(), kept.sum(), kept.square().sum()]))
+    local_sums = torch.stack([mask.sum().double(), kept.sum(), kept.square().sum()])
+    count, total, squares = sum_over_ranks(local_sums)
     if count < 2:
         return values * mask
     mean = total / count
@@ -103,5 +114,8 @@ def whiten(values: Tensor, mask: Tensor, sum_over_ranks: Callable[[Tensor], Tens
 
 
 ADVANTAGES: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
-    each.__name__: each for each in (gae, grpo, rloo, reinforce_pp)
+    "gae": gae,
+    "grpo": grpo,
+    "rloo": rloo,
+    "reinforce_pp": reinforce_pp,
 }

@@ -17,13 +17,19 @@ def choose_function(
     function = built_ins.get(name) or load_callable(name)
     signature = inspect.signature(function)
     try:
-        signature.bind(None, **arguments)
+        signature.bind(None, **arguments)  # None stands for the batch, which is the first argument.
     except TypeError as error:
         accepted = ", ".join(list(signature.parameters)[1:]) or "no arguments"
         raise UsageError(f"{key}_args does not fit {name}: {error}. It takes {accepted}.") from None
-    for argument, value in arguments.items() if name in built_ins else ():
+    if name in built_ins:
+        _check_built_in_arguments(key, signature, arguments)
+    return functools.update_wrapper(functools.partial(function, **arguments), function)
+
+
+def _check_built_in_arguments(key: str, signature: inspect.Signature, arguments: Mapping[str, Any]) -> None:
+    """Every argument of a built-in function is a switch or a number that is not negative."""
+    for argument, value in arguments.items():
         if isinstance(signature.parameters[argument].default, bool):
             require(isinstance(value, bool), f"{key}_args.{argument} must be true or false.")
         else:
             require(type(value) in (int, float) and value >= 0, f"{key}_args.{argument} must be a number, 0 or more.")
-    return functools.update_wrapper(functools.partial(function, **arguments), function)

@@ -8,14 +8,16 @@ from mpt.algorithms.rounding import is_rounding
 
 
 def adapt_kl_coef(coef: float, kl: float, target: float, samples: int, horizon: float) -> float:
-    """Moves the coefficient toward the value at which the KL meets its target."""
+    """Moves the KL coefficient toward the value at which the KL meets its target."""
     error = min(max(kl / target - 1, -0.2), 0.2)
-    # With far more samples in a step than the horizon, the plain rule would turn the penalty into a bonus.
+    # If a step has far more samples than the horizon, the factor could be negative and turn the penalty into a bonus.
     return coef * max(1 + error * samples / horizon, 0.1)
 
 
 @dataclass
 class RunningMoments:
+    """The mean and standard deviation of all values so far, by Welford's algorithm."""
+
     count: int = 0
     mean: float = 0.0
     squared_deviations: float = 0.0
@@ -29,6 +31,6 @@ class RunningMoments:
 
     @property
     def deviation(self) -> float:
-        """1 for as long as all values are equal but for rounding, so that it is safe to divide by."""
+        """The standard deviation. It is 1 while the values differ only by rounding, so that it is safe to divide by."""
         deviation = math.sqrt(self.squared_deviations / max(1, self.count - 1))
         return 1.0 if is_rounding(deviation, self.mean) else deviation

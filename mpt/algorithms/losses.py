@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-# exp() of this still fits fp32 with room for sums and for fp16's loss scale.
+# The exponential of this still fits fp32, with room for sums and for fp16's loss scale.
 MAX_LOG_RATIO = 20.0
 
 LossResult = tuple[Tensor, Mapping[str, Tensor | float]]
@@ -22,7 +22,7 @@ class LossInput:
     logprobs: Tensor
     entropy: Tensor
     old_logprobs: Tensor
-    """From the policy before this step's first update."""
+    """The policy's log-probs before this step's first update."""
     sampler_logprobs: Tensor
     ref_logprobs: Tensor | None
     advantages: Tensor
@@ -30,9 +30,9 @@ class LossInput:
     lengths: Tensor
     """At each token, the number of trained tokens in its sample."""
     kl_coef: float
-    """The weight that the loss is to give the KL penalty; 0 when the penalty is in the rewards."""
+    """The weight of the KL penalty in the loss. It is 0 when the penalty is in the rewards instead."""
     token_count: int
-    """Trained tokens in the whole minibatch, over all ranks."""
+    """The number of trained tokens in the whole minibatch, over all ranks."""
     sample_count: int
 
 
@@ -56,9 +56,13 @@ def kl_estimate(logprobs: Tensor, others: Tensor) -> Tensor:
 
 
 def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None) -> Tensor:
-    """The loss of each token."""
-    clipped = ratio.clamp(1 - clip, 1 + (clip if clip_high is None else clip_high))
+    """PPO's clipped loss per token. `clip_high` sets a separate upper bound, and defaults to `clip`."""
+    clipped = ratio.clamp(*_clip_range(clip, clip_high))
     return -torch.minimum(ratio * advantages, clipped * advantages)
+
+
+def _clip_range(clip: float, clip_high: float | None) -> tuple[float, float]:
+    return 1 - clip, 1 + (clip if clip_high is None else clip_high)
 
 
 @token_level
@@ -70,7 +74,10 @@ def ppo_loss(
     mean_of_samples: bool = False,
     max_importance: float = 5.0,
 ) -> LossResult:
-    """The clipped surrogate, as a mean over the minibatch's tokens, or over its samples' means."""
+    """The clipped surrogate, averaged over the minibatch's tokens.
+
+    With `mean_of_samples`, it is averaged within each sample first, and then over the samples.
+    """
     ratio = bounded_log_ratio(batch.logprobs, batch.old_logprobs).exp()
     return _policy_loss(batch, ratio, clip, clip_high, entropy_coef, mean_of_samples, max_importance)
 
@@ -82,10 +89,11 @@ def gspo_loss(
     entropy_coef: float = 0.0,
     max_importance: float = 5.0,
 ) -> LossResult:
-    """The clipped surrogate with one ratio a sample: the geometric mean of its tokens' ratios."""
+    """The clipped surrogate with one ratio per sample: the geometric mean of its tokens' ratios."""
     log_ratios = bounded_log_ratio(batch.logprobs, batch.old_logprobs) / batch.lengths.clamp(min=1)
+    ratio = log_ratios.sum(1, keepdim=True).exp()
     return _policy_loss(
-        batch, log_ratios.sum(1, keepdim=True).exp(), clip, clip_high, entropy_coef, True, max_importance
+        batch, ratio, clip, clip_high, entropy_coef, mean_of_samples=True, max_importance=max_importance
     )
 
 
@@ -98,7 +106,7 @@ def _policy_loss(
     mean_of_samples: bool,
     max_importance: float,
 ) -> LossResult:
-    # The decoupled form: 1 unless older weights sampled the token.
+    # This is decoupled PPO's importance weight. It is 1 unless older weights sampled the token.
     importance = bounded_log_ratio(batch.old_logprobs, batch.sampler_logprobs).exp().clamp(max=max_importance)
     losses = importance * clipped_surrogate(ratio, batch.advantages, clip, clip_high)
     if batch.kl_coef and batch.ref_logprobs is not None:
@@ -109,7 +117,8 @@ def _policy_loss(
         losses = losses - entropy_coef * batch.entropy
     per_token = batch.mask / batch.token_count
     weights = batch.mask / (batch.lengths.clamp(min=1) * batch.sample_count) if mean_of_samples else per_token
-    is_clipped = (ratio < 1 - clip) | (ratio > 1 + (clip if clip_high is None else clip_high))
+    lowest, highest = _clip_range(clip, clip_high)
+    is_clipped = (ratio < lowest) | (ratio > highest)
     return (losses * weights).sum(), {"clip_fraction": (is_clipped * per_token).sum()}
 
 
@@ -117,7 +126,8 @@ def value_errors(values: Tensor, old_values: Tensor, returns: Tensor, clip: floa
     """For each token, half the larger of the plain and the clipped squared error."""
     errors = (values - returns).square()
     if clip is not None:
-        errors = torch.maximum(errors, (values.clamp(old_values - clip, old_values + clip) - returns).square())
+        clipped = values.clamp(old_values - clip, old_values + clip)
+        errors = torch.maximum(errors, (clipped - returns).square())
     return errors / 2
 
 

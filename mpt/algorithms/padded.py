@@ -13,7 +13,7 @@ from mpt_kernels.head import IGNORED, cross_entropy
 
 
 def masked_mean(tensor: Tensor, mask: Tensor | None, dim: int = 1) -> Tensor:
-    """0 where the mask keeps nothing. What it hides has no effect, even if not finite."""
+    """The mean of the unmasked entries, or 0 if there are none. Masked entries have no effect, even NaN or inf."""
     if mask is None:
         return tensor.mean(dim)
     return tensor.masked_fill(mask == 0, 0).sum(dim) / (mask != 0).sum(dim).clamp(min=1)
@@ -28,7 +28,7 @@ def calc_action_log_probs(logits: Tensor, sequences: Tensor, num_actions: int) -
 def compute_reward(
     score: Tensor | float, kl_coef: float, log_probs: Tensor, log_probs_base: Tensor, action_mask: Tensor | None = None
 ) -> Tensor:
-    """`[B]`: the score, less `kl_coef` times the mean of the k3 KL estimate."""
+    """`[B]`: the score minus `kl_coef` times the mean of the k3 KL estimate."""
     return score - kl_coef * masked_mean(kl_estimate(log_probs, log_probs_base), action_mask)
 
 
@@ -36,7 +36,8 @@ class GPTLMLoss(nn.Module):
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Each position predicts the next label. The mean leaves out labels of -100."""
         targets = labels[..., 1:]
-        return masked_mean(cross_entropy(logits[..., :-1, :], targets).flatten(), targets.flatten() != IGNORED, 0)
+        losses = cross_entropy(logits[..., :-1, :], targets)
+        return masked_mean(losses.flatten(), targets.flatten() != IGNORED, dim=0)
 
 
 class PolicyLoss(nn.Module):
@@ -47,9 +48,10 @@ class PolicyLoss(nn.Module):
     def forward(
         self, log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, action_mask: Tensor | None = None
     ) -> Tensor:
-        """`advantages` are one a token, or one a sequence."""
+        """`advantages` holds one value per token, or one per sequence."""
         ratio = bounded_log_ratio(log_probs, old_log_probs).exp()
-        return _mean(clipped_surrogate(ratio, _along_rows(advantages, ratio), self.clip_eps), action_mask)
+        losses = clipped_surrogate(ratio, _along_rows(advantages, ratio), self.clip_eps)
+        return _mean(losses, action_mask)
 
 
 class ValueLoss(nn.Module):
@@ -58,8 +60,9 @@ class ValueLoss(nn.Module):
         self.clip_eps = clip_eps
 
     def forward(self, values: Tensor, old_values: Tensor, reward: Tensor, action_mask: Tensor | None = None) -> Tensor:
-        """`reward` is the values' target: one a value, or one a sequence."""
-        return _mean(value_errors(values, old_values, _along_rows(reward, values), self.clip_eps), action_mask)
+        """`reward` is the target of the values. It holds one target per value, or one per sequence."""
+        errors = value_errors(values, old_values, _along_rows(reward, values), self.clip_eps)
+        return _mean(errors, action_mask)
 
 
 class LogSigLoss(nn.Module):
@@ -67,13 +70,16 @@ class LogSigLoss(nn.Module):
         return pairwise_loss(chosen_reward.float() - reject_reward.float()).mean()
 
 
-# -log sigmoid(x) is log(1 + exp(-x)).
+# The two losses are the same, because -log sigmoid(x) equals log(1 + exp(-x)).
 LogExpLoss = LogSigLoss
 
 
 def _along_rows(values: Tensor, like: Tensor) -> Tensor:
+    """Makes one value per sequence broadcast over that sequence's tokens."""
     return values[:, None] if values.ndim == 1 and like.ndim == 2 else values
 
 
 def _mean(losses: Tensor, mask: Tensor | None) -> Tensor:
-    return torch.mean(losses if mask is None or losses.ndim == 1 else masked_mean(losses, mask))
+    if mask is not None and losses.ndim != 1:
+        losses = masked_mean(losses, mask)
+    return torch.mean(losses)

@@ -5,5 +5,5 @@ from torch.nn.functional import logsigmoid
 
 
 def pairwise_loss(margins: Tensor) -> Tensor:
-    """The Bradley-Terry loss of each pair, from the chosen score less the rejected one. It cannot overflow."""
+    """The Bradley-Terry loss of each pair, from its margin: the chosen score minus the rejected. It cannot overflow."""
     return -logsigmoid(margins.float())

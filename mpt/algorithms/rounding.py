@@ -1,7 +1,7 @@
 """Tells real differences from rounding.
 
-Whitening, a group's deviation and Adam each scale whatever they are given up to full size. So a difference that is only
-rounding has to become an exact zero before it reaches them.
+Whitening, division by a group's standard deviation and Adam all scale their input up to unit size, however small it is.
+So a difference that comes only from rounding has to become an exact zero before it reaches them.
 """
 
 import inspect
@@ -10,28 +10,31 @@ from typing import Any
 
 import numpy as np
 
-# Advantages are computed in fp32, as are many users' rewards. This is two units in its last place.
+# Advantages are computed in fp32, as are many users' rewards. This is two units in fp32's last place.
 RELATIVE_ROUNDING = 2.0**-22
-# What a sum such as 0.1 + 0.2 - 0.3 leaves behind has no size of its own to be compared with.
+# A sum such as 0.1 + 0.2 - 0.3 leaves an error around a mean of zero, which no relative bound can recognise.
 ABSOLUTE_ROUNDING = 1e-12
-# The root mean square by which two passes over the same weights can differ in a token's log-prob, for each precision.
+# Two passes over the same weights can differ by this much in a token's log-prob, as a root mean square.
 # SmolLM2-135M's sampler and trainer differ by 4e-6 in fp32 and by 4e-2 in bf16. fp16 has three more bits than bf16.
 LOGPROB_ROUNDING = {"fp32": 2e-5, "fp16": 6e-3, "bf16": 5e-2}
 
 
 def is_rounding(deviation: Any, mean: Any) -> Any:
-    """Whether numbers with this deviation and mean are equal but for rounding. It takes floats or tensors."""
+    """Whether numbers with this standard deviation and mean differ only by rounding. It takes floats or tensors."""
     return deviation <= RELATIVE_ROUNDING * abs(mean) + ABSOLUTE_ROUNDING
 
 
 def are_equal(rewards: Sequence[float]) -> bool:
-    """Whether one or more rewards are equal but for rounding."""
+    """Whether the rewards differ only by rounding. There must be at least one."""
     return bool(is_rounding(np.std(rewards), np.mean(rewards)))
 
 
 def has_narrow_clip(loss: Callable[..., Any], precision: str) -> bool:
-    """Whether rounding alone can take a ratio past the loss's clip. A loss that names no clip may still have one."""
-    # The wrapped function has the defaults, and not the arguments that the user bound.
+    """Whether rounding alone can take a ratio past the loss's clip.
+
+    A loss with no `clip` argument may still clip, so its range is assumed to be narrow in 16 bits.
+    """
+    # Following `__wrapped__` would give the function's own defaults, instead of the arguments that the user bound.
     parameters = inspect.signature(loss, follow_wrapped=False).parameters
     named = [parameters[name].default for name in ("clip", "clip_high") if name in parameters]
     clips = [clip for clip in named if isinstance(clip, int | float)]
