@@ -1,5 +1,7 @@
 """The paged KV cache of one rank."""
 
+from itertools import chain
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -36,10 +38,13 @@ class KVCache:
     """Grows with demand, up to its budget. All ranks of a replica count the same pages, so they schedule alike."""
 
     def __init__(self, model: GPTModel, budget_gib: float | None) -> None:
-        config, layout = model.config, model.layout
-        self.model, self.budget_gib = model, budget_gib
-        self.page_shape = (PAGE_SIZE, max(1, config.kv_heads // layout.tp.size), config.head_dim)
-        self.page_bytes = 2 * model.most_layers * int(np.prod(self.page_shape)) * model.dtype.itemsize
+        self.model = model
+        self.budget_gib = budget_gib
+        states = [layer.mixer.cache_state(model.layout.tp.size) for layer in model.config.layers]
+        self._states = [states[block.depth] for block in model.blocks]
+        by_stage = [sum(states[depth].values_per_token for depth in chain(*chunks)) for chunks in model.stage_chunks]
+        self.page_bytes = PAGE_SIZE * max(by_stage) * model.dtype.itemsize
+        """The size of a page on the pipeline stage where it is largest, so that all stages count the same pages."""
         self._room_beside_training: int | None = None
         self._known_peak = 0
         self.release()
@@ -53,12 +58,15 @@ class KVCache:
     @property
     def limit(self) -> int:
         """The most pages that the cache may hold."""
-        return (self._default_budget() if self.budget_gib is None else int(self.budget_gib * 2**30)) // self.page_bytes
+        budget = self._default_budget() if self.budget_gib is None else int(self.budget_gib * 2**30)
+        return budget // self.page_bytes
 
     @property
     def fits_beside_training(self) -> bool:
         room = self._room_beside_training
-        return self.capacity * self.page_bytes <= (RESIDENT_SHARE * self._default_budget() if room is None else room)
+        if room is None:
+            room = int(RESIDENT_SHARE * self._default_budget())
+        return self.capacity * self.page_bytes <= room
 
     def note_rollout_peak(self) -> None:
         if (device := self.model.layout.device).type == "cuda":
@@ -79,13 +87,16 @@ class KVCache:
         if min(pages, self.limit) <= self.capacity:
             return
         capacity = min(max(pages, self.capacity * 3 // 2), self.limit)
-        for index in range(len(self.model.layers)):
-            # Zeros, because kernels may read an unused slot before they mask it.
-            shape, device = (2, capacity + 1, *self.page_shape), self.model.layout.device
-            keys, values = torch.zeros(shape, dtype=self.model.dtype, device=device)
+        for index, state in enumerate(self._states):
+            shape = (2, capacity + 1, PAGE_SIZE, state.kv_heads, state.head_dim)
+            # The pages start as zeros, because kernels may read an unused slot before they mask it.
+            keys, values = torch.zeros(shape, dtype=self.model.dtype, device=self.model.layout.device)
             if self.capacity:
                 keys[: self.capacity + 1], values[: self.capacity + 1] = self.layers[index]
-            self.layers[index : index + 1] = [(keys, values)]
+                # Replacing one layer at a time keeps only that layer in memory twice.
+                self.layers[index] = (keys, values)
+            else:
+                self.layers.append((keys, values))
         self.free[:0] = range(capacity, self.capacity, -1)
         self.capacity = capacity
 

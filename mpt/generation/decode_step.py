@@ -29,8 +29,9 @@ class DecodeStep:
 
     def __init__(self, model: GPTModel, cache: KVCache, shape: StepShape) -> None:
         self.model, self.cache, self.shape = model, cache, shape
-        tp = model.layout.tp.size
-        self.rows_per_tile = rows_per_tile(model.config.num_heads // tp, max(1, model.config.kv_heads // tp))
+        states = [layer.mixer.cache_state(model.layout.tp.size) for layer in model.config.layers]
+        # All layers read one set of page tables, so its tiles must fit each of them.
+        self.rows_per_tile = min(rows_per_tile(state.query_heads, state.kv_heads) for state in states)
 
         def buffer(dtype: torch.dtype, *size: int) -> torch.Tensor:
             return torch.zeros(size or shape.rows, dtype=dtype, device=model.layout.device)

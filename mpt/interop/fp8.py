@@ -30,14 +30,11 @@ def check_fp8(config: GPTConfig, layout: Layout) -> None:
     is_capable, reason = te.is_fp8_available(return_reason=True) if _is_gpu(layout) else (False, "This is a CPU.")
     require(is_capable, f"train.fp8=true needs a GPU with FP8, such as Ada or Hopper. {reason}")
     tp = layout.tp.size
-    heads = config.num_heads // tp
-    sizes = {
-        "hidden size": config.hidden_size,
-        "MLP width": -(-config.ffn_size // tp),
-        "attention width": heads * config.head_dim,
-        "QKV width": (heads + 2 * max(1, config.kv_heads // tp)) * config.head_dim,
-    }
-    for name, size in sizes.items():
+    sizes = [("hidden size", config.hidden_size)]
+    for layer in config.layers:
+        for sublayer in layer.sublayers:
+            sizes += sublayer.matmul_sizes(tp).items()
+    for name, size in sizes:
         require(
             size % ALIGNMENT == 0,
             f"train.fp8=true needs multiples of {ALIGNMENT}, but at parallel.tp={tp} a rank's {name} is {size}.",

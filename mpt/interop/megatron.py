@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mpt.config.export import MegatronConfig
 from mpt.errors import require
-from mpt.interop.megatron_arguments import check_arguments
+from mpt.interop.megatron_arguments import check_arguments, first_sublayers
 from mpt.interop.torch_dist import TorchDistFiles, find_torch_dist
 from mpt.models.config import GPTConfig
 from mpt.models.export import WholeWeights
@@ -75,16 +75,21 @@ class Grouped(Stored):
 
 def check_expressible(origin: Pretrained) -> None:
     config, model_type = origin.config, origin.hf_config.model_type
-    out_bias = config.attention_bias if config.attention_out_bias is None else config.attention_out_bias
-    uneven_biases = out_bias != config.mlp_bias or (out_bias and not config.attention_bias)
+    attention, mlp = first_sublayers(config)
+    uneven_biases = attention.out_bias != mlp.bias or (attention.out_bias and not attention.qkv_bias)
+    scales = {each.scale for each in config.attention_specs}
+    # Of all that a spec holds, Megatron's arguments can vary only the window from layer to layer.
+    shapes = {replace(each, window=None, scale=None) for each in config.attention_specs}
+    others = {(type(layer.mixer), layer.feed_forward, layer.norm, layer.post_norm) for layer in config.layers}
     features = {
         "ALiBi": config.alibi,
-        "a norm on the embeddings": config.embedding_norm,
-        "norms after the branches": config.post_norm,
-        "no final norm": not config.final_norm,
+        "a norm on the embeddings": config.embedding_norm is not None,
+        "norms after the branches": config.layers[0].post_norm,
+        "no final norm": config.final_norm is None,
         "projected embeddings": config.embedding_size not in (None, config.hidden_size),
-        "attention scaled by depth": config.scale_by_depth,
+        "attention scaled by depth": len(scales) > 1,
         "biases in only one of the attention and the MLP": uneven_biases,
+        "layers that differ": len(shapes) > 1 or len(others) > 1,
     }
     found = ", ".join(feature for feature, is_used in features.items() if is_used)
     require(not found, f"megatron-core's GPTModel cannot express this {model_type} model, which has {found}.")
@@ -99,9 +104,10 @@ def megatron_tensors(shapes: Shapes, config: GPTConfig) -> Iterator[Grouped]:
     modules: dict[str, tuple[str, ...]] = {theirs: (ours,) for theirs, ours in TRUNK.items()}
     for depth, (theirs, members) in itertools.product(range(config.num_layers), BLOCK.items()):
         modules[f"decoder.layers.{depth}.{theirs}"] = tuple(f"layers.{depth}.{member}" for member in members)
+    attention, _ = first_sublayers(config)
     for (name, members), kind in itertools.product(modules.items(), ("weight", "bias")):
         if held := tuple(f"{member}.{kind}" for member in members if f"{member}.{kind}" in shapes):
-            groups = config.kv_heads if "linear_qkv" in name else 1
+            groups = attention.kv_heads if "linear_qkv" in name else 1
             unused_rows = config.position_offset if members == ("positions",) else 0
             yield Grouped(name + kind, held, groups=groups, unused_rows=unused_rows)
 

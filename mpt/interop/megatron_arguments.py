@@ -13,6 +13,7 @@ from typing import Any
 
 from mpt.errors import UsageError, require
 from mpt.models.config import GPTConfig
+from mpt.models.layers import AttentionSpec, MLPSpec
 from mpt.models.pretrained import Pretrained
 
 Arguments = Mapping[str, Any]
@@ -27,6 +28,14 @@ MUST_BE_OFF = (
     *("multi_latent_attention", "experimental_attention_variant", "num_experts", "enable_mhc_connections"),
 )
 POSITION_TYPES = ("learned_absolute", "rope", "yarn")
+
+
+def first_sublayers(config: GPTConfig) -> tuple[AttentionSpec, MLPSpec]:
+    """Megatron's arguments describe one layer, which the model repeats."""
+    layer = config.layers[0]
+    if isinstance(layer.mixer, AttentionSpec) and isinstance(layer.feed_forward, MLPSpec):
+        return layer.mixer, layer.feed_forward
+    raise UsageError("Only models whose layers are attention and an MLP can be exchanged with megatron-core.")
 
 
 def check_arguments(arguments: Arguments, folder: Path, origin: Pretrained) -> None:
@@ -60,17 +69,19 @@ def _inexpressible(arguments: Arguments) -> Iterator[str]:
 
 def _differences(arguments: Arguments, origin: Pretrained) -> Iterator[str]:
     config, kind = origin.config, _position_type(arguments)
+    attention, mlp = first_sublayers(config)
+    norm = config.layers[0].norm
     heads = arguments.get("num_attention_heads")
     is_grouped = arguments.get("group_query_attention", True)
     epsilon = arguments.get("layernorm_epsilon", arguments.get("norm_epsilon"))
     compared = {
-        "the number of heads": (heads, config.num_heads),
-        "the number of KV heads": (arguments.get("num_query_groups") if is_grouped else heads, config.kv_heads),
-        "the head size": (arguments.get("kv_channels"), config.head_dim),
-        "the norm": (arguments.get("normalization"), "RMSNorm" if config.rms_norm else "LayerNorm"),
-        "the norms' epsilon": (epsilon, config.norm_eps),
-        "the activation": (_activation(arguments, config), config.activation),
-        "the attention scale": (_attention_scale(arguments, config), config.attention_scale or config.head_dim**-0.5),
+        "the number of heads": (heads, attention.heads),
+        "the number of KV heads": (arguments.get("num_query_groups") if is_grouped else heads, attention.kv_heads),
+        "the head size": (arguments.get("kv_channels"), attention.head_dim),
+        "the norm": (arguments.get("normalization"), "RMSNorm" if norm.rms else "LayerNorm"),
+        "the norms' epsilon": (epsilon, norm.eps),
+        "the activation": (_activation(arguments, mlp), mlp.activation),
+        "the attention scale": (arguments.get("softmax_scale") or attention.head_dim**-0.5, attention.softmax_scale),
         "each layer's sliding window": (_windows(arguments, config), _own_windows(config)),
         "the use of rotary positions": (kind and kind != "learned_absolute", config.rotary_frequencies is not None),
     }
@@ -86,7 +97,7 @@ def _position_type(arguments: Arguments) -> str | None:
     return "rope" if arguments.get("use_rotary_position_embeddings") else arguments.get("position_embedding_type")
 
 
-def _activation(arguments: Arguments, config: GPTConfig) -> str | None:
+def _activation(arguments: Arguments, mlp: MLPSpec) -> str | None:
     if "swiglu" not in arguments:
         return None
     if arguments["swiglu"]:
@@ -95,11 +106,7 @@ def _activation(arguments: Arguments, config: GPTConfig) -> str | None:
     if arguments.get("bias_gelu_fusion") or arguments.get("use_te_activation_func"):
         return "gelu_tanh"
     is_either_form = arguments.get("openai_gelu") or "bias_gelu_fusion" not in arguments
-    return "gelu_tanh" if is_either_form and config.activation == "gelu_tanh" else "gelu"
-
-
-def _attention_scale(arguments: Arguments, config: GPTConfig) -> float:
-    return arguments.get("softmax_scale") or config.head_dim**-0.5
+    return "gelu_tanh" if is_either_form and mlp.activation == "gelu_tanh" else "gelu"
 
 
 def _windows(arguments: Arguments, config: GPTConfig) -> list[int | None] | None:
@@ -116,7 +123,7 @@ def _windows(arguments: Arguments, config: GPTConfig) -> list[int | None] | None
 
 
 def _own_windows(config: GPTConfig) -> list[int | None]:
-    return [_within_context(window, config) for window in config.windows or [None] * config.num_layers]
+    return [_within_context(window, config) for window in config.windows]
 
 
 def _within_context(window: int | None, config: GPTConfig) -> int | None:

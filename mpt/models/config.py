@@ -1,126 +1,145 @@
-"""The architecture that every family translates into."""
+"""The architecture that every family translates into: a spec for each layer, and what surrounds the layers."""
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from mpt.errors import require, require_choice
+from mpt.errors import UsageError, require
+from mpt.models.layers import AttentionSpec, LayerSpec, NormSpec
+from mpt.models.shorthand import expand_shorthand
 
-ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
 PROJECTIONS = ("attention.query", "attention.key", "attention.value", "attention.out", "mlp.gate", "mlp.up", "mlp.down")
 MAX_ROTARY_VALUES = 1 << 29
+_POSITIONAL = ("vocab_size", "num_layers", "hidden_size", "ffn_size", "num_heads", "max_positions")
 
 
-@dataclass(frozen=True)
-class GPTConfig:
-    """The defaults are GPT-2's."""
+@dataclass(frozen=True, kw_only=True)
+class _Fields:
+    """These stand apart from `GPTConfig`, so that its constructor can call the one that `dataclass` writes."""
 
     vocab_size: int
-    num_layers: int
-    hidden_size: int
-    ffn_size: int
-    num_heads: int
     max_positions: int
-    num_kv_heads: int | None = None
-    head_size: int | None = None
-    rms_norm: bool = False
-    norm_eps: float = 1e-5
-    activation: str = "gelu_tanh"
-    gated_mlp: bool = False
-    attention_bias: bool = True
-    attention_out_bias: bool | None = None
-    """None follows `attention_bias`."""
-    mlp_bias: bool = True
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec | None
+    embedding_norm: NormSpec | None = None
     tied_embeddings: bool = True
-    attention_scale: float | None = None
-    """None is one over the root of the head size."""
-    scale_by_depth: bool = False
-    """Divides the scores of layer n, counted from 1, by n."""
-    rotary_frequencies: tuple[float, ...] | None = None
-    """Radians a position, for each pair of a head's features. None learns a table of positions instead."""
-    rotary_amplitude: float = 1.0
-    alibi: bool = False
-    """Lowers attention scores with distance, in place of any table of positions."""
-    position_offset: int = 0
-    """Unused rows at the start of the learned table."""
-    windows: tuple[int | None, ...] = ()
-    """For each layer, how many positions a query sees, its own included. None or empty is all of them."""
-    qk_norm: bool = False
-    post_norm: bool = False
-    """Norms follow the residual additions instead of opening the branches."""
-    embedding_norm: bool = False
-    final_norm: bool = True
     embedding_size: int | None = None
-    """The width of the embedding and the heads, if projections stand between them and the blocks."""
+    """The width of the embedding and the heads, if projections stand between them and the layers."""
+    rotary_frequencies: tuple[float, ...] | None = None
+    """Radians per position, for each pair of a head's features. None is a model without rotary embeddings."""
+    rotary_amplitude: float = 1.0
+    position_offset: int = 0
+    """The number of unused rows at the start of a learned table of positions."""
     hidden_dropout: float = 0.0
     """Only a record of what the checkpoint asks for: a batch brings its own dropout."""
     attention_dropout: float = 0.0
-    """Likewise, and never applied."""
+    """Also only a record. It is never applied."""
     init_std: float = 0.02
     eos_ids: tuple[int, ...] = ()
 
-    def __post_init__(self) -> None:
-        require_choice("activation", self.activation, ACTIVATIONS)
-        sizes = (self.vocab_size, self.num_layers, self.hidden_size, self.ffn_size, self.num_heads, self.max_positions)
-        require(min(sizes) > 0, f"A model's sizes must be above 0: {sizes}.")
-        require(self.num_heads % self.kv_heads == 0, "The number of KV heads must divide that of the query heads.")
-        require(self.head_size or self.hidden_size % self.num_heads == 0, "The heads must divide the hidden size.")
-        require(all(window is None or window > 0 for window in self.windows), "A sliding_window must be above 0.")
-        for name in ("norm_eps", "init_std"):
-            value = getattr(self, name)
-            require(0 <= value < math.inf, f"A model's {name} must be finite and at least 0, not {value}.")
-        for rate in (self.hidden_dropout, self.attention_dropout):
-            require(0 <= rate < 1, f"A model's dropout rates must be at least 0 and below 1, not {rate}.")
-        if self.rotary_frequencies is not None:
-            self._check_rotary(self.rotary_frequencies)
 
-    def _check_rotary(self, frequencies: tuple[float, ...]) -> None:
-        require(self.head_dim % 2 == 0, f"Rotary embeddings need an even head size, not {self.head_dim}.")
-        is_finite = all(map(math.isfinite, (*frequencies, self.rotary_amplitude)))
-        require(is_finite, "The model's rope parameters give frequencies that are not finite.")
-        require(
-            self.max_positions * self.head_dim <= MAX_ROTARY_VALUES,
-            f"A rotary table of {self.max_positions:,} positions x {self.head_dim} features is over the limit of "
-            f"{MAX_ROTARY_VALUES:,} values. Lower max_position_embeddings or the rope factor in config.json.",
-        )
+class GPTConfig(_Fields):
+    """Takes either `layers` and `final_norm` as specs, or the flat keywords of `expand_shorthand` in their place."""
+
+    def __init__(self, *sizes: int, **fields: Any) -> None:
+        fields = dict(**dict(zip(_POSITIONAL[: len(sizes)], sizes, strict=True)), **fields)
+        if "layers" not in fields:
+            fields = expand_shorthand(**fields)
+        super().__init__(**fields)
+        self._check()
 
     @property
-    def kv_heads(self) -> int:
-        return self.num_kv_heads or self.num_heads
+    def num_layers(self) -> int:
+        return len(self.layers)
 
     @property
-    def head_dim(self) -> int:
-        return self.head_size or self.hidden_size // self.num_heads
+    def hidden_size(self) -> int:
+        return self.layers[0].norm.size
+
+    @property
+    def attention_specs(self) -> list[AttentionSpec]:
+        """The token mixers that are softmax attention, in order of depth."""
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+
+    @property
+    def alibi(self) -> bool:
+        return any(attention.alibi for attention in self.attention_specs)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(attention.window for attention in self.attention_specs)
+
+    @property
+    def learns_positions(self) -> bool:
+        return self.rotary_frequencies is None and not self.alibi
 
     @property
     def flops_per_token(self) -> int:
-        """The FLOPs per token of all the blocks' linears, in a forward pass."""
-        widths = 2 * (self.num_heads + self.kv_heads) * self.head_dim + (2 + self.gated_mlp) * self.ffn_size
-        return 2 * self.num_layers * self.hidden_size * widths
+        """The FLOPs per token of all the layers' linears, in a forward pass."""
+        return sum(layer.flops_per_token for layer in self.layers)
 
     @property
     def flops_per_pair(self) -> int:
         """The FLOPs of attention per pair of a query and a key that it sees, over all layers, in a forward pass."""
-        return 4 * self.num_layers * self.num_heads * self.head_dim
+        return sum(layer.mixer.flops_per_pair for layer in self.layers)
 
     @property
     def head_flops(self) -> int:
         """The FLOPs of the vocabulary head per scored row, in a forward pass."""
         return 2 * self.vocab_size * (self.embedding_size or self.hidden_size)
 
-    @property
-    def head_cost(self) -> float:
-        """The vocabulary head's FLOPs, in layers."""
-        return self.head_flops * self.num_layers / self.flops_per_token
-
     def check_tp(self, tp: int) -> None:
-        heads, kv_heads = self.num_heads, self.kv_heads
-        workable = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+        sublayers = dict.fromkeys(sublayer for layer in self.layers for sublayer in layer.sublayers)
+        limits = [limit for sublayer in sublayers if (limit := sublayer.tp_limit)]
+        for limit in limits:
+            if tp not in limit.sizes:
+                workable = sorted(limit.sizes.intersection(*(other.sizes for other in limits)))
+                listed = ", ".join(map(str, workable))
+                raise UsageError(f"parallel.tp={tp} cannot split {limit.subject}. These would work: {listed}.")
+
+    def changed_fields(self, other: Mapping[str, Any], ignored: Collection[str]) -> list[str]:
+        """The paths, such as `layers.norm.eps`, at which the `asdict` of another config differs from this one's."""
+        own = {name: value for name, value in asdict(self).items() if name not in ignored}
+        paths = (path for name, value in own.items() for path in _differences(name, value, other.get(name)))
+        return list(dict.fromkeys(paths))
+
+    def _check(self) -> None:
+        require(self.layers, "A model must have at least one layer.")
+        sizes = (self.vocab_size, self.hidden_size, self.max_positions)
+        require(min(sizes) > 0, f"A model's sizes must be above 0: {sizes}.")
+        norms = [self.embedding_norm, *(layer.norm for layer in self.layers), self.final_norm]
+        widths = sorted({norm.size for norm in norms if norm})
+        require(len(widths) == 1, f"A model's layers and norms must have one hidden size, not {widths}.")
+        std = self.init_std
+        require(0 <= std < math.inf, f"A model's init_std must be finite and at least 0, not {std}.")
+        for rate in (self.hidden_dropout, self.attention_dropout):
+            require(0 <= rate < 1, f"A model's dropout rates must be at least 0 and below 1, not {rate}.")
+        if self.rotary_frequencies is not None:
+            for head_dim in {attention.head_dim for attention in self.attention_specs}:
+                self._check_rotary(self.rotary_frequencies, head_dim)
+
+    def _check_rotary(self, frequencies: tuple[float, ...], head_dim: int) -> None:
+        require(head_dim % 2 == 0, f"Rotary embeddings need an even head size, not {head_dim}.")
+        is_finite = all(map(math.isfinite, (*frequencies, self.rotary_amplitude)))
+        require(is_finite, "The model's rope parameters give frequencies that are not finite.")
         require(
-            tp in workable,
-            f"parallel.tp={tp} cannot split {heads} query heads and {kv_heads} KV heads. "
-            f"These would work: {', '.join(map(str, workable))}.",
+            self.max_positions * head_dim <= MAX_ROTARY_VALUES,
+            f"A rotary table of {self.max_positions:,} positions x {head_dim} features is over the limit of "
+            f"{MAX_ROTARY_VALUES:,} values. Lower max_position_embeddings or the rope factor in config.json.",
         )
+
+
+def _differences(path: str, own: Any, other: Any) -> Iterator[str]:
+    if isinstance(own, dict) and isinstance(other, dict) and own.keys() == other.keys():
+        for name in own:
+            yield from _differences(f"{path}.{name}", own[name], other[name])
+    elif isinstance(own, tuple) and isinstance(other, tuple) and len(own) == len(other):
+        for own_item, other_item in zip(own, other, strict=True):
+            yield from _differences(path, own_item, other_item)
+    elif own != other:
+        yield path
 
 
 @dataclass(frozen=True)
@@ -139,8 +158,11 @@ class Adapter:
 
     def factors(self, name: str) -> tuple[str, str] | None:
         """The names of the A and the B that add to the whole tensor `name`."""
-        if match := re.fullmatch(r"(layers\.(\d+)\.)(.+)\.weight", name):
-            for group in self.groups if int(match[2]) in self.layers else ():
-                if match[3] in group:
-                    return f"{match[1]}{group[0]}.lora_A", f"{match[1]}{match[3]}.lora_B"
+        match = re.fullmatch(r"(layers\.(\d+)\.)(.+)\.weight", name)
+        if not match or int(match[2]) not in self.layers:
+            return None
+        prefix, projection = match[1], match[3]
+        for group in self.groups:
+            if projection in group:
+                return f"{prefix}{group[0]}.lora_A", f"{prefix}{projection}.lora_B"
         return None

@@ -1,45 +1,34 @@
-"""The memory that a token takes in a training pass with the Triton kernels."""
+"""The memory per token that a block takes on its rank, from what its specs report."""
 
-from dataclasses import dataclass
+from torch import nn
 
-from mpt.models.config import GPTConfig
 from mpt.models.gpt import GPTModel
+from mpt.models.layers.block import Block
+from mpt.models.layers.spec import Footprint
 from mpt.parallel.layers import ParallelLinear
 
 
-@dataclass(frozen=True)
-class Widths:
-    """Bytes a token on one rank."""
-
-    whole: int
-    """The hidden state, gathered from the TP ranks."""
-    own: float
-    """This rank's share of it."""
-    queries: float
-    keys: float
-    mlp: float
-    up: float
-
-    @staticmethod
-    def of(config: GPTConfig, tp: int, itemsize: int) -> "Widths":
-        whole, head, mlp = config.hidden_size * itemsize, config.head_dim * itemsize, config.ffn_size * itemsize / tp
-        queries, keys = config.num_heads / tp * head, max(1, config.kv_heads / tp) * head
-        return Widths(whole, whole / tp, queries, keys, mlp, mlp * (1 + config.gated_mlp))
+def sublayer_footprints(model: GPTModel, block: Block) -> list[Footprint]:
+    tp = model.layout.tp.size
+    return [
+        block.spec.mixer.footprint(tp, _frozen_linears(model, block.attention)),
+        block.spec.feed_forward.footprint(tp, _frozen_linears(model, block.mlp)),
+    ]
 
 
-def saved_by_block(model: GPTModel, widths: Widths) -> float:
-    config = model.config
-    # Each norm's input and result; attention's inputs and result; the activation's input and result.
-    saved = 4 * widths.own + 2 * (widths.queries + widths.keys) + widths.up + widths.mlp
-    if config.qk_norm:
-        saved += widths.queries + 2 * widths.keys
-    if config.activation == "relu":
-        saved -= widths.mlp
-    if model.adapter and model.layers:
-        block = list(model.layers.values())[-1]
-        linears = [each for each in block.modules() if isinstance(each, ParallelLinear)]
-        saved += sum(len(each.lora_groups) for each in linears) * model.adapter.rank * model.dtype.itemsize
-        # A frozen linear with no factors keeps no input.
-        inputs = (widths.own, 0, widths.own, widths.mlp * (config.activation != "relu"))
-        saved -= sum(size for each, size in zip(linears, inputs, strict=True) if not each.lora_groups)
-    return saved
+def saved_bytes(model: GPTModel, block: Block) -> float:
+    """The bytes per token that the block keeps for its backward pass."""
+    norm_input = block.spec.norm.saved_values(model.layout.tp.size)
+    values = sum(norm_input + footprint.saved for footprint in sublayer_footprints(model, block))
+    for linear in block.modules():
+        if isinstance(linear, ParallelLinear) and linear.lora_A is not None:
+            values += len(linear.lora_A)
+    return values * model.dtype.itemsize
+
+
+def _frozen_linears(model: GPTModel, sublayer: nn.Module) -> set[str]:
+    """With an adapter, only the linears that have its factors train."""
+    if not model.adapter:
+        return set()
+    linears = {name: module for name, module in sublayer.named_modules() if isinstance(module, ParallelLinear)}
+    return {name for name, linear in linears.items() if not linear.lora_groups}

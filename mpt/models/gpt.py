@@ -1,9 +1,8 @@
 """The one model behind every family and role, for training and for generation."""
 
-import functools
 from collections.abc import Callable, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +12,15 @@ from torch.utils.checkpoint import checkpoint
 from mpt import heartbeat
 from mpt.errors import require
 from mpt.models.batch import TokenBatch
-from mpt.models.block import Block, Norm
 from mpt.models.config import Adapter, GPTConfig
+from mpt.models.layers.block import Block
+from mpt.models.layers.norm import Norm, NormSpec
 from mpt.models.masks import PaddedBatch
+from mpt.models.stages import stage_chunks
 from mpt.parallel.functions import embed, gather_rows
 from mpt.parallel.layers import VocabParallelEmbedding, padded_vocab_size, zero_parameter
 from mpt.parallel.layout import Layout
-from mpt.parallel.pipeline import deal_layers, run_forward
+from mpt.parallel.pipeline import run_forward
 from mpt.parallel.shards import complete_copied_gradients
 from mpt.parallel.weights import RandomWeights, WeightSource, fill_weights
 from mpt_kernels.backend import Backend, resolve_backend
@@ -28,7 +29,7 @@ from mpt_kernels.head import linear_logprobs
 ROTARY_BLOCK = 1 << 16
 
 
-class Table(nn.Module):
+class ReplicatedMatrix(nn.Module):
     """A matrix that every TP rank holds whole."""
 
     def __init__(self, rows: int, columns: int, layout: Layout, dtype: torch.dtype) -> None:
@@ -37,9 +38,9 @@ class Table(nn.Module):
 
 
 class GPTModel(nn.Module):
-    """This rank's shard of a decoder.
+    """This rank's part of a decoder.
 
-    With `scores`, it ends in that many numbers a token instead of a vocabulary; with `value_head`, in both.
+    With `scores`, it ends in that many numbers per token instead of a vocabulary. With `value_head`, it ends in both.
     """
 
     rotary: Tensor | None
@@ -64,39 +65,57 @@ class GPTModel(nn.Module):
         recompute: bool = False,
     ) -> None:
         super().__init__()
-        self.config, self.layout, self.dtype, self.recompute = config, (layout := layout or Layout()), dtype, recompute
+        layout = layout or Layout()
         config.check_tp(layout.tp.size)
+        self.config = config
+        self.layout = layout
+        self.dtype = dtype
+        self.recompute = recompute
         self.kernels: Backend = resolve_backend(kernels, layout.device)
         self.padded_vocab_size = padded_vocab_size(config.vocab_size, layout.tp.size)
-        first, last, hidden = layout.pp.is_first, layout.pp.is_last, config.hidden_size
-        self.has_vocabulary, scores = value_head or not scores, scores or int(value_head)
+        self.has_vocabulary = value_head or not scores
         self.is_tied = config.tied_embeddings and self.has_vocabulary
-        width = config.embedding_size or hidden
+        if value_head and not scores:
+            scores = 1
+        self.stage_chunks = stage_chunks(config, layout.pp.size, layout.virtual_stages, self.has_vocabulary)
+        """For each pipeline stage, the depths of the blocks in each of its model chunks."""
+        self.chunks = self.stage_chunks[layout.pp.rank]
 
-        vocabulary = functools.partial(VocabParallelEmbedding, config.vocab_size, width, layout, dtype=dtype)
-        norm = functools.partial(Norm, config, layout, dtype, self.kernels)
+        first, last = layout.pp.is_first, layout.pp.is_last
+        hidden = config.hidden_size
+        width = config.embedding_size or hidden
+        position_rows = config.max_positions + config.position_offset
+
+        def vocabulary() -> VocabParallelEmbedding:
+            return VocabParallelEmbedding(config.vocab_size, width, layout, dtype=dtype)
+
+        def matrix(rows: int, columns: int) -> ReplicatedMatrix:
+            return ReplicatedMatrix(rows, columns, layout, dtype)
+
+        def norm(spec: NormSpec | None) -> Norm | None:
+            return spec.build(layout, dtype, self.kernels) if spec else None
+
+        # The optimizer's buckets follow the order of these modules, so it must be that of the forward pass.
         self.embedding = vocabulary() if first or (last and self.is_tied) else None
-        self.project_in = Table(hidden, width, layout, dtype) if first and width != hidden else None
-        self.embedding_norm = norm() if first and config.embedding_norm else None
-        learns_positions = first and config.rotary_frequencies is None and not config.alibi
-        rows = config.max_positions + config.position_offset
-        self.positions = Table(rows, hidden, layout, dtype) if learns_positions else None
-        stages = layout.pp.size
-        dealt = deal_layers(config.num_layers, config.head_cost * self.has_vocabulary, stages * layout.virtual_stages)
-        self.chunks = dealt[layout.pp.rank :: stages]
-        """The depths of this rank's blocks, for each lap."""
-        self.most_layers = max(sum(map(len, dealt[rank::stages])) for rank in range(stages))
-        """Of any stage."""
-        depths = chain(*self.chunks)
-        self.layers = nn.ModuleDict({str(depth): Block(config, depth, layout, dtype, self.kernels) for depth in depths})
-        self.final_norm = norm() if last and config.final_norm else None
-        self.project_out = Table(width, hidden, layout, dtype) if last and width != hidden else None
+        self.project_in = matrix(hidden, width) if first and width != hidden else None
+        self.embedding_norm = norm(config.embedding_norm) if first else None
+        self.positions = matrix(position_rows, hidden) if first and config.learns_positions else None
+        self.layers = nn.ModuleDict()
+        for depth in chain(*self.chunks):
+            self.layers[str(depth)] = config.layers[depth].build(depth, layout, dtype, self.kernels)
+        self.final_norm = norm(config.final_norm) if last else None
+        self.project_out = matrix(width, hidden) if last and width != hidden else None
         self.head = vocabulary() if last and self.has_vocabulary and not self.is_tied else None
-        self.score = Table(scores, width, layout, dtype) if last and scores else None
-        # Not a buffer, which `Module.to` would round to 16 bits.
+        self.score = matrix(scores, width) if last and scores else None
+        # This is not a buffer, because `Module.to` would round a buffer to 16 bits.
         self.rotary = _rotary_table(config, layout.device)
         fill_weights(self, layout, weights or RandomWeights(std=config.init_std))
         complete_copied_gradients(self, layout.tp)
+
+    @property
+    def blocks(self) -> list[Block]:
+        """This rank's blocks, in order of depth."""
+        return cast(list[Block], list(self.layers.values()))
 
     @property
     def num_weights(self) -> int:
@@ -117,10 +136,11 @@ class GPTModel(nn.Module):
         return self.trains_inputs or (self.frozen_layers or 0) < self.chunks[lap].start
 
     @property
-    def backward_layers(self) -> int:
-        """The number of this rank's blocks that the backward pass runs through."""
-        first = 0 if self.trains_inputs else self.frozen_layers or 0
-        return sum(int(depth) >= first for depth in self.layers)
+    def backward_blocks(self) -> list[Block]:
+        """The blocks of this rank that the backward pass runs through."""
+        if self.trains_inputs:
+            return self.blocks
+        return [block for block in self.blocks if block.depth >= (self.frozen_layers or 0)]
 
     def check_in_place(self) -> None:
         weight = next(self.parameters(), None)
@@ -131,19 +151,26 @@ class GPTModel(nn.Module):
         )
 
     def activation_shape(self, batch: TokenBatch) -> tuple[int, int]:
-        return len(batch.ids) // (self.layout.tp.size if batch.sequence_parallel else 1), self.config.hidden_size
+        """The shape of the hidden rows that pass between pipeline stages."""
+        shares = self.layout.tp.size if batch.sequence_parallel else 1
+        return len(batch.ids) // shares, self.config.hidden_size
 
     def run_stage(self, batch: TokenBatch, incoming: Tensor | None = None, lap: int = 0) -> Tensor:
         """This rank's layers of one lap. The result of the model's last chunk has been through the final norm."""
         heartbeat.beat()
         x, residual = self._embed(batch) if incoming is None else (incoming, None)
-        start, is_end = sum(map(len, self.chunks[:lap])), self.layout.ends_model(lap)
-        # TP's shares of the rows would no longer be equal, and dropout's masks are for all rows.
-        can_drop_rows, rows = is_end and self.layout.tp.size == 1 and not batch.dropout, None
+        is_end = self.layout.ends_model(lap)
+        start = sum(map(len, self.chunks[:lap]))
         stop = start + len(self.chunks[lap])
+        # The last block skips the rows that nothing reads. It cannot under TP, whose shares of the rows must be
+        # equal, or with dropout, whose masks are for all rows.
+        can_drop_rows = is_end and self.layout.tp.size == 1 and not batch.dropout
+        rows = None
         for index, block in islice(enumerate(self.layers.values()), start, stop):
-            rows = batch.read_rows if can_drop_rows and index == stop - 1 else None
-            arguments = (x, residual, batch, self.rotary, batch.cache[index] if batch.cache else None, rows)
+            if can_drop_rows and index == stop - 1:
+                rows = batch.read_rows
+            cache = batch.cache[index] if batch.cache else None
+            arguments = (x, residual, batch, self.rotary, cache, rows)
             if self.recompute and torch.is_grad_enabled():
                 x, residual = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
             else:
@@ -157,10 +184,12 @@ class GPTModel(nn.Module):
             x = x.clone()
         if rows is not None:
             x = x.new_zeros(len(batch.ids), x.shape[1]).index_copy_(0, rows, x)
-        return F.linear(x, self.project_out.weight) if is_end and self.project_out is not None else x
+        if is_end and self.project_out is not None:
+            x = F.linear(x, self.project_out.weight)
+        return x
 
     def run_batches(self, batches: Sequence[TokenBatch], head: Callable[[int, Tensor], Tensor]) -> list[Tensor]:
-        """Through all stages, without gradients. The last one returns `head` of each batch's index and hidden rows."""
+        """Runs all stages without gradients. The last stage returns `head` of each batch's index and hidden rows."""
 
         def stage(index: int, lap: int, incoming: Tensor | None) -> Tensor:
             hidden = self.run_stage(batches[index], incoming, lap)
@@ -229,18 +258,25 @@ class GPTModel(nn.Module):
         return pp.broadcast_object(result, pp.size - 1).to(self.layout.device)
 
     def _embed(self, batch: TokenBatch) -> tuple[Tensor, Tensor | None]:
+        """Returns the first block's `x` and `residual`, whose sum is the hidden state."""
         assert self.embedding is not None
-        x, tp = self.embedding(batch.ids, batch.sequence_parallel), self.layout.tp
+        tp = self.layout.tp
+        x = self.embedding(batch.ids, batch.sequence_parallel)
         if self.project_in is not None:
             x = F.linear(x, self.project_in.weight)
         if self.embedding_norm is not None:
             x = self.embedding_norm(x, None)[0]
-        placed = None
+        position_embedding = None
         if self.positions is not None:
             positions = batch.positions.view(tp.size, -1)[tp.rank] if batch.sequence_parallel else batch.positions
-            offset = self.config.position_offset
-            placed = embed(positions + offset if offset else positions, self.positions.weight)
-        return (batch.dropout(x if placed is None else x + placed, 0), None) if batch.dropout else (x, placed)
+            if self.config.position_offset:
+                positions = positions + self.config.position_offset
+            position_embedding = embed(positions, self.positions.weight)
+        if not batch.dropout:
+            return x, position_embedding
+        if position_embedding is not None:
+            x = x + position_embedding
+        return batch.dropout(x, 0), None
 
 
 def _rotary_table(config: GPTConfig, device: torch.device) -> Tensor | None:
@@ -248,7 +284,7 @@ def _rotary_table(config: GPTConfig, device: torch.device) -> Tensor | None:
         return None
     frequencies = torch.tensor(config.rotary_frequencies, dtype=torch.float64, device=device)
     table = torch.empty(config.max_positions, 2 * len(frequencies), dtype=torch.float32, device=device)
-    # In blocks, since the fp64 steps of a long context would take six times the table's memory.
+    # It is filled in blocks, since the fp64 steps of a long context would take six times the table's memory.
     for start in range(0, len(table), ROTARY_BLOCK):
         block = table[start : start + ROTARY_BLOCK]
         angles = torch.arange(start, start + len(block), dtype=torch.float64, device=device)[:, None] * frequencies

@@ -14,11 +14,12 @@ from mpt.parallel.weights import WeightSource, fill_weights
 
 def freeze_below(model: GPTModel, depth: int) -> None:
     """Freezes the embeddings, and with them a tied head, and the first `depth` blocks."""
-    blocks = [block for name, block in model.layers.items() if int(name) < depth]
+    blocks = [block for block in model.blocks if block.depth < depth]
     for module in (model.embedding, model.project_in, model.embedding_norm, model.positions, *blocks):
         if module is not None:
             module.requires_grad_(False)
-    model.frozen_layers, model.trains_inputs = depth, False
+    model.frozen_layers = depth
+    model.trains_inputs = False
 
 
 def add_adapter(model: GPTModel, adapter: Adapter, source: WeightSource) -> None:
@@ -30,12 +31,15 @@ def add_adapter(model: GPTModel, adapter: Adapter, source: WeightSource) -> None
         depth, _, name = path.partition(".")
         if isinstance(layer, ParallelLinear) and int(depth) in adapter.layers:
             parent, _, own_name = name.rpartition(".")
-            held = {f"{parent}.{output or own_name}": output for output in layer.outputs}
-            if groups := [tuple(held[member] for member in group) for group in adapter.groups if group[0] in held]:
+            # An adapter names a projection from the block down, and a linear knows only the last word.
+            held = {f"{parent}.{projection or own_name}": projection for projection in layer.projections}
+            groups = [tuple(held[member] for member in group) for group in adapter.groups if group[0] in held]
+            if groups:
                 layer.add_factors(adapter.rank, adapter.scale, groups)
                 complete_copied_gradients(layer, model.layout.tp)
     fill_weights(model, model.layout, source, skip=base)
-    model.adapter, model.frozen_layers = adapter, min(adapter.layers)
+    model.adapter = adapter
+    model.frozen_layers = min(adapter.layers)
     model.trains_inputs = False
 
 

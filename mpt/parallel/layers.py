@@ -22,12 +22,12 @@ ALONE = Axis()
 
 
 @dataclass(frozen=True)
-class Output:
+class Projection:
     """One of the matrices that a column-parallel linear fuses."""
 
     features: int
     copies: int = 1
-    """Adjacent ranks that hold the same features, as when there are fewer KV heads than ranks."""
+    """The number of adjacent ranks that hold the same features, as when there are fewer KV heads than ranks."""
 
 
 def zero_parameter(layout: Layout, dtype: torch.dtype, *shape: int) -> nn.Parameter:
@@ -42,7 +42,7 @@ def padded_vocab_size(vocab_size: int, tp: int) -> int:
 class ParallelLinear(nn.Module):
     """The weights of a column- or row-parallel linear, and any LoRA factors.
 
-    Each group of adapted outputs has its own rows of `lora_A`. `lora_B` has a row for each output feature.
+    Each group of adapted projections has its own rows of `lora_A`. `lora_B` has a row for each output feature.
     """
 
     lora_A: nn.Parameter | None
@@ -51,7 +51,7 @@ class ParallelLinear(nn.Module):
 
     def __init__(
         self,
-        outputs: Mapping[str, Output],
+        projections: Mapping[str, Projection],
         widths: list[int],
         columns: int,
         layout: Layout,
@@ -59,7 +59,10 @@ class ParallelLinear(nn.Module):
         dtype: torch.dtype,
     ) -> None:
         super().__init__()
-        self.tp, self.outputs, self.widths = layout.tp, dict(outputs), widths
+        self.tp = layout.tp
+        self.projections = dict(projections)
+        self.widths = widths
+        """The number of this rank's output features in each projection."""
         self.weight = zero_parameter(layout, dtype, sum(widths), columns)
         self.bias = zero_parameter(layout, dtype, sum(widths)) if bias else None
         self.remove_factors()
@@ -69,8 +72,8 @@ class ParallelLinear(nn.Module):
         self.lora_groups, self.lora_scale = list(groups), scale
         self.lora_A = nn.Parameter(self.weight.new_zeros(len(groups) * rank, columns))
         self.lora_B = nn.Parameter(self.weight.new_zeros(rows, rank))
-        if self.lora_groups != [tuple(self.outputs)]:
-            members = torch.tensor([[[name in group] for group in groups] for name in self.outputs])
+        if self.lora_groups != [tuple(self.projections)]:
+            members = torch.tensor([[[name in group] for group in groups] for name in self.projections])
             self.lora_mask = members.repeat_interleave(torch.tensor(self.widths), 0).to(self.weight)
 
     def remove_factors(self) -> None:
@@ -79,31 +82,33 @@ class ParallelLinear(nn.Module):
 
     def _adapt(self, output: Tensor, x: Tensor, tp: Axis, gather_input: bool) -> Tensor:
         down, up = cast(Tensor, self.lora_A), cast(Tensor, self.lora_B)
-        # Gathering after the first factor moves only `rank` numbers a row.
+        # Gathering after the first factor moves only `rank` numbers per row.
         low = linear(x, down, None, ALONE if gather_input else tp, False)
         if gather_input:
             low = gather_rows(low, tp, partial_gradient=True)
         if self.lora_mask is not None:
-            # Block-diagonal, so that one matmul serves all the groups.
+            # The mask makes `up` block-diagonal, so that one matmul serves all the groups.
             up = (up[:, None] * self.lora_mask).flatten(1)
         return add_low_rank(output, low, up, self.lora_scale)
 
 
 class ColumnParallelLinear(ParallelLinear):
-    """Each rank computes its share of the output features; of each of them in turn, if several are fused."""
+    """Each rank computes its share of the output features. If several projections are fused, it has a share of each."""
 
     def __init__(
         self,
         in_features: int,
-        out_features: int | Mapping[str, Output],
+        out_features: int | Mapping[str, Projection],
         layout: Layout,
         *,
         bias: bool = True,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        outputs = {"": Output(out_features)} if isinstance(out_features, int) else out_features
-        widths = [ceil_div(output.features, layout.tp.size // output.copies) for output in outputs.values()]
-        super().__init__(outputs, widths, in_features, layout, bias, dtype)
+        projections = {"": Projection(out_features)} if isinstance(out_features, int) else out_features
+        widths = [
+            ceil_div(projection.features, layout.tp.size // projection.copies) for projection in projections.values()
+        ]
+        super().__init__(projections, widths, in_features, layout, bias, dtype)
 
     def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:
         output = linear(x, self.weight, self.bias, self.tp, sequence_parallel)
@@ -117,11 +122,11 @@ class ColumnParallelLinear(ParallelLinear):
                 yield replace(local, name=group[0], shape=(rank, local.shape[1]), rows=rows)
             return
         start = 0
-        for (name, output), width in zip(self.outputs.items(), self.widths, strict=True):
-            shape = (output.features, *local.shape[1:])
-            offset = (self.tp.rank // output.copies * width, *local.offset[1:])
+        for (name, projection), width in zip(self.projections.items(), self.widths, strict=True):
+            shape = (projection.features, *local.shape[1:])
+            offset = (self.tp.rank // projection.copies * width, *local.offset[1:])
             if local.parameter is not self.lora_B or any(name in group for group in self.lora_groups):
-                yield Part(name, shape, offset, local.parameter, range(start, start + width), output.copies)
+                yield Part(name, shape, offset, local.parameter, range(start, start + width), projection.copies)
             start += width
 
 
@@ -138,7 +143,7 @@ class RowParallelLinear(ParallelLinear):
         dtype: torch.dtype = torch.float32,
     ) -> None:
         columns = ceil_div(in_features, layout.tp.size)
-        super().__init__({"": Output(out_features)}, [out_features], columns, layout, bias, dtype)
+        super().__init__({"": Projection(out_features)}, [out_features], columns, layout, bias, dtype)
         self.in_features = in_features
 
     def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:

@@ -1,54 +1,99 @@
 """Estimates of the tensors that a pass makes with the Triton kernels, at their peak, in bytes."""
 
-from mpt.models.footprint import Widths, saved_by_block
+from mpt.models.footprint import saved_bytes, sublayer_footprints
 from mpt.models.gpt import GPTModel
+from mpt.models.layers.spec import Footprint
 from mpt.parallel.layers import padded_vocab_size
+from mpt.parallel.layout import Layout
 from mpt.parallel.pipeline import schedule_calls
 from mpt.planning.job import Pass
 from mpt_kernels.head.linear import GPU_CHUNK_ROWS
+from mpt_kernels.operands import ceil_div
+
+FP32_BYTES = 4
 
 
 def forward_bytes(model: GPTModel, batch: Pass, sequence_parallel: bool = True) -> int:
-    widths = Widths.of(model.config, model.layout.tp.size, model.dtype.itemsize)
-    stream = widths.own if sequence_parallel else widths.whole
-    block = batch.rows * (4 * stream + widths.whole + widths.up + widths.mlp)
-    head = batch.scored * widths.whole + 4 * min(batch.scored, GPU_CHUNK_ROWS) * _vocabulary(model)
-    return int(max(block, head + batch.rows * widths.whole))
+    whole_row, own_row = _row_bytes(model)
+    residual_row = own_row if sequence_parallel else whole_row
+    widest = max((each.column_output + each.row_input for each in _footprints(model)), default=0)
+    in_block = batch.rows * (4 * residual_row + whole_row + widest * model.dtype.itemsize)
+    in_head = (batch.rows + batch.scored) * whole_row + _logit_bytes(model, batch)
+    return int(max(in_block, in_head))
 
 
 def update_bytes(model: GPTModel, batch: Pass, recompute: bool) -> int:
-    layout, pp, laps = model.layout, model.layout.pp, model.layout.virtual_stages
-    widths = Widths.of(model.config, layout.tp.size, model.dtype.itemsize)
-    saved = saved_by_block(model, widths)
-    layers = model.backward_layers
-    call = max(map(len, schedule_calls(batch.count, layout)))
-    # Passes of a chunk that torch's schedules have run forward before their first backward pass.
-    ahead = min(call * laps, pp.size - pp.rank if laps == 1 else (laps - 1) * pp.size + 2 * (pp.size - pp.rank) - 1)
-    kept = ahead * (layers / laps * (2 * widths.own if recompute else saved) + widths.own)
-    # A buffer for all that a call receives. The interleaved schedule also holds all that it has sent.
-    kept += call * (2 * laps - pp.is_first - pp.is_last) * min(laps, 2) * widths.own
-    gathered = 2 * widths.whole if layout.tp.size > 1 else 0
-    block = saved * recompute + max(widths.up, gathered + widths.mlp) + widths.own
-    return int(batch.rows * kept + max(batch.rows * block, _head_bytes(model, batch, widths)))
+    layout = model.layout
+    laps = layout.virtual_stages
+    whole_row, own_row = _row_bytes(model)
+    saved = [saved_bytes(model, block) for block in model.backward_blocks]
+    microbatches = max(map(len, schedule_calls(batch.count, layout)))
+
+    # A block that is recomputed keeps only its two inputs.
+    kept_by_blocks = 2 * own_row * len(saved) if recompute else sum(saved)
+    kept = _chunks_in_flight(layout, microbatches) * (kept_by_blocks / laps + own_row)
+    # The schedule has a buffer for all that one call receives. The interleaved one also holds all that it has sent.
+    receives = 2 * laps - layout.pp.is_first - layout.pp.is_last
+    kept += microbatches * receives * min(laps, 2) * own_row
+
+    # The backward pass of one sublayer holds the gradients of its linears, and under TP the gathered rows.
+    itemsize = model.dtype.itemsize
+    gathered = 2 * whole_row if layout.tp.size > 1 else 0
+    peaks = [max(each.column_output * itemsize, gathered + each.row_input * itemsize) for each in _footprints(model)]
+    in_block = own_row + max(peaks, default=0)
+    if recompute:
+        in_block += max(saved, default=0)
+    return int(batch.rows * kept + max(batch.rows * in_block, _head_bytes(model, batch)))
 
 
-def _head_bytes(model: GPTModel, batch: Pass, widths: Widths) -> float:
+def _chunks_in_flight(layout: Layout, microbatches: int) -> int:
+    """The number of forward passes of a model chunk that torch's schedules run before their first backward pass."""
+    pp, laps = layout.pp, layout.virtual_stages
+    stages_to_end = pp.size - pp.rank
+    warm_up = stages_to_end if laps == 1 else (laps - 1) * pp.size + 2 * stages_to_end - 1
+    return min(microbatches * laps, warm_up)
+
+
+def _head_bytes(model: GPTModel, batch: Pass) -> float:
+    """The peak of the value head and the vocabulary head, over both passes."""
     if not model.layout.pp.is_last:
         return 0
-    in_fp32 = 4 / model.dtype.itemsize
-    values = batch.rows * widths.own * (1 + 2 * in_fp32) * (model.score is not None)
-    if not (columns := _vocabulary(model)):
-        return values
-    # The logits of a chunk, their gradient for a span of chunks, and the weight's gradient from earlier spans.
-    span = -(-int(model.config.hidden_size * in_fp32) // GPU_CHUNK_ROWS) * GPU_CHUNK_ROWS
-    head = columns * min(batch.scored, span) * model.dtype.itemsize
-    head += 4 * model.head_weight.numel() * (batch.scored > span and model.head_weight.requires_grad)
-    logits, rows = 4 * columns * min(batch.scored, GPU_CHUNK_ROWS), batch.scored * widths.whole
-    return values + head + 2 * rows + batch.rows * widths.own + max(logits, 2 * in_fp32 * rows)
+    whole_row, own_row = _row_bytes(model)
+    to_fp32 = FP32_BYTES / model.dtype.itemsize
+    total = 0.0
+    if model.score is not None:
+        total += batch.rows * own_row * (1 + 2 * to_fp32)
+    if not model.has_vocabulary:
+        return total
+
+    # The head keeps the gradient of the logits for a span of chunks, and then turns it into the weight's gradient.
+    span = ceil_div(int(model.config.hidden_size * to_fp32), GPU_CHUNK_ROWS) * GPU_CHUNK_ROWS
+    total += _own_vocabulary(model) * min(batch.scored, span) * model.dtype.itemsize
+    if batch.scored > span and model.head_weight.requires_grad:
+        total += FP32_BYTES * model.head_weight.numel()
+    scored_rows = batch.scored * whole_row
+    total += 2 * scored_rows + batch.rows * own_row
+    return total + max(_logit_bytes(model, batch), 2 * to_fp32 * scored_rows)
 
 
-def _vocabulary(model: GPTModel) -> int:
+def _footprints(model: GPTModel) -> list[Footprint]:
+    return [footprint for block in model.blocks for footprint in sublayer_footprints(model, block)]
+
+
+def _row_bytes(model: GPTModel) -> tuple[int, float]:
+    """The bytes per token of the whole hidden state, and of this TP rank's share of it."""
+    whole = model.config.hidden_size * model.dtype.itemsize
+    return whole, whole / model.layout.tp.size
+
+
+def _logit_bytes(model: GPTModel, batch: Pass) -> int:
+    """The head makes fp32 logits for one chunk of rows at a time."""
+    return FP32_BYTES * min(batch.scored, GPU_CHUNK_ROWS) * _own_vocabulary(model)
+
+
+def _own_vocabulary(model: GPTModel) -> int:
+    """The number of logits per row that this rank computes."""
+    if not (model.has_vocabulary and model.layout.pp.is_last):
+        return 0
     tp = model.layout.tp.size
-    return (
-        padded_vocab_size(model.config.vocab_size, tp) // tp if model.has_vocabulary and model.layout.pp.is_last else 0
-    )
+    return padded_vocab_size(model.config.vocab_size, tp) // tp

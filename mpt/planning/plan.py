@@ -131,7 +131,7 @@ class Planner:
             learns = epochs * (role in trained)
             # A block gathers or scatters the rows 4 times going forward, and 6 times going back.
             moves = 4 * (samples + forwards + learns) * len(model.layers)
-            moves += learns * (6 + 4 * recompute) * model.backward_layers
+            moves += learns * (6 + 4 * recompute) * len(model.backward_blocks)
             sent["TP"] += row * moves * (grid.tp - 1) / grid.tp
             pp = model.layout.pp
             onward, back = grid.laps - pp.is_last, grid.laps - pp.is_first

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 
 from mpt.errors import UsageError
-from mpt.parallel.pipeline import deal_layers
+from mpt.models.stages import stage_chunks
 from mpt.planning.activations import update_bytes
 from mpt.planning.job import Grid
 from mpt.planning.plan import Choice, Planner, Ranks
@@ -76,9 +76,10 @@ def _waste(planner: Planner, choice: Choice, grid: Grid) -> float:
     """An update's length on the busiest rank, over that of a perfectly even split with nothing computed twice."""
     job, model = planner.job, planner.job.model
     update = job.share(grid, choice.microbatch_tokens, job.minibatches)
-    chunks = deal_layers(model.num_layers, model.head_cost, grid.pp * grid.laps)
     costs = [
-        sum(map(len, chunks[rank :: grid.pp])) + model.head_cost * (rank == grid.pp - 1) for rank in range(grid.pp)
+        sum(model.layers[depth].flops_per_token for depth in chain(*chunks))
+        for chunks in stage_chunks(model, grid.pp, grid.laps)
     ]
+    costs[-1] += model.head_flops
     rows = update.rows * update.filled * grid.dp * job.minibatches / job.samples.total
     return rows * max(costs) * grid.pp / sum(costs) / (1 - update.bubble(grid)) * RECOMPUTE_COST**choice.recompute

@@ -12,7 +12,7 @@ import torch
 from mpt.config.run import TrainConfig
 from mpt.errors import UsageError
 from mpt.generation.cache import free_gpu_bytes
-from mpt.models.footprint import Widths, saved_by_block
+from mpt.models.footprint import saved_bytes
 from mpt.models.gpt import GPTModel
 from mpt.parallel.layout import Layout
 from mpt_kernels.backend import resolve_backend
@@ -43,13 +43,13 @@ def choose_microbatch_tokens(train: TrainConfig, models: Sequence[GPTModel], lay
     if layout.device.type != "cuda":
         return train.microbatch_tokens or CPU_MICROBATCH_TOKENS
     tokens = train.least_microbatch_tokens
-    # The keys that save memory say that it is short, and a pipeline idles longer on larger micro-batches.
+    # If recomputation or offloading is on, assume that memory is tight.
     saves_memory = train.recompute or getattr(train, "offload", False)
     is_fused = all(model.kernels == "triton" for model in models)
+    # A pipeline idles longer on larger micro-batches.
     if train.microbatch_tokens or layout.pp.size > 1 or saves_memory or not is_fused:
         return tokens
-    widths = (Widths.of(model.config, layout.tp.size, model.dtype.itemsize) for model in models)
-    token_bytes = max(len(model.layers) * saved_by_block(model, own) for model, own in zip(models, widths, strict=True))
+    token_bytes = max(sum(saved_bytes(model, block) for block in model.blocks) for model in models)
     room = ACTIVATION_SHARE * free_gpu_bytes(layout.device)
     while tokens < MOST_MICROBATCH_TOKENS and 2 * tokens * token_bytes <= room:
         tokens *= 2

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from mpt import Actor, Layout, ParallelConfig, RewardModel, UsageError
 from mpt.config.generation import SamplingConfig
 from mpt.generation.engine import Engine
-from mpt.models.block import alibi_slopes
+from mpt.models.layers.attention import alibi_slopes
 from mpt.models.pretrained import Pretrained
 from tests.models.oracle import IDS, Job, hf_gradients
 from tests.ranks import rank_device, run_ranks

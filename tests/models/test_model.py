@@ -123,4 +123,4 @@ def test_the_rotary_table_stays_exact_in_bf16():
 
 def test_an_impossible_split_names_those_that_work():
     with pytest.raises(UsageError, match=r"would work: 1, 2, 4, 12\."):
-        replace(NEMO, hidden_size=96, num_heads=12, num_kv_heads=4).check_tp(3)
+        GPTConfig(50257, 1, 96, 512, num_heads=12, max_positions=512, num_kv_heads=4).check_tp(3)

@@ -18,8 +18,9 @@ from mpt.generation.cache import KVCache
 from mpt.generation.engine import Engine
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import make_microbatches
+from mpt.models.stages import partition_layers
 from mpt.parallel.axis import Axis
-from mpt.parallel.pipeline import deal_layers, run_backward
+from mpt.parallel.pipeline import run_backward
 from mpt.parallel.weights import RandomWeights
 from tests.gpu_path.models import build
 from tests.gpu_path.test_graphs import PROMPTS, graphed_engine
@@ -30,18 +31,20 @@ from tests.training.recording import assert_same_run, record_run
 INTERLEAVED = {"parallel.pp": 2, "parallel.virtual_stages": 2}
 
 
-def test_no_other_cut_has_a_cheaper_dearest_chunk():
+def test_no_other_cut_has_a_cheaper_costliest_chunk():
     rng = random.Random(0)
     for _ in range(200):
-        layers, head, chunks = rng.randint(1, 9), rng.choice([0, rng.uniform(0, 6)]), rng.randint(1, 5)
+        layers, head, chunks = rng.randint(1, 9), rng.choice([0, rng.randint(1, 60)]), rng.randint(1, 5)
+        costs = rng.choice([[10] * layers, rng.choices(range(1, 30), k=layers)])
 
-        def dearest(sizes, head=head):
-            return max([*sizes[:-1], sizes[-1] + head])
+        def costliest(edges, head=head, costs=costs):
+            sums = [sum(costs[start:stop]) for start, stop in itertools.pairwise(edges)]
+            return max([*sums[:-1], sums[-1] + head])
 
-        dealt = deal_layers(layers, head, chunks)
-        assert len(dealt) == chunks and list(itertools.chain(*dealt)) == list(range(layers))
+        runs = partition_layers(costs, head, chunks)
+        assert len(runs) == chunks and list(itertools.chain(*runs)) == list(range(layers))
         cuts = itertools.combinations_with_replacement(range(layers + 1), chunks - 1)
-        assert dearest(list(map(len, dealt))) == min(dearest(np.diff([0, *cut, layers])) for cut in cuts)
+        assert costliest([0, *(run.stop for run in runs)]) == min(costliest([0, *cut, layers]) for cut in cuts)
 
 
 def test_the_head_displaces_layers_and_pages_follow_the_fullest_stage():
@@ -49,7 +52,7 @@ def test_the_head_displaces_layers_and_pages_follow_the_fullest_stage():
     config = type(config)(**vars(config) | {"vocab_size": 1920})
     whole = GPTModel(config, Layout(torch.device("meta")))
     matrices = sum(each.numel() for each in whole.layers["0"].parameters() if each.ndim == 2)
-    assert config.head_cost == whole.head_weight.numel() / matrices == 4
+    assert config.head_flops / config.layers[0].flops_per_token == whole.head_weight.numel() / matrices == 4
     layouts = [Layout(torch.device("meta"), pp=Axis(2, rank)) for rank in range(2)]
     actors, critics = ([GPTModel(config, layout, scores=scores) for layout in layouts] for scores in (0, 1))
     assert [len(model.layers) for model in actors + critics] == [6, 2, 4, 4]

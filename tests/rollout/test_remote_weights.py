@@ -170,12 +170,13 @@ def test_a_broken_snapshot_leaves_the_old_weights_serving(models, tmp_path):
     root, engine = tmp_path / "weights", make_engine(models / "other")
     path = Path(root, SnapshotWriter(adapted_actor(models).model, root).write(0), MANIFEST_FILE)
     manifest = json.loads(path.read_text())
+    other_norm = manifest["config"]["final_norm"] | {"eps": 1}
     for changes, cause in [
         ({"frozen": ".."}, "outside"),
         ({"frozen": None}, "has shape None"),
         ({"ranks": 2}, "cannot be read"),
         ({"adapter": manifest["adapter"] | {"rank": 4}}, "lora_A has shape"),
-        ({"config": manifest["config"] | {"norm_eps": 1}}, "norm_eps"),
+        ({"config": manifest["config"] | {"final_norm": other_norm}}, "final_norm.eps"),
     ]:
         path.write_text(json.dumps(manifest | changes))
         with pytest.raises(UsageError, match=cause):

@@ -19,6 +19,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import mpt
+from mpt.interop.megatron_arguments import first_sublayers
 from mpt.models.config import GPTConfig
 from mpt.models.pretrained import Pretrained
 from tools.benchmarks.model_shapes import write_config, write_tokenizer
@@ -51,12 +52,14 @@ def megatron_update(folder: Path, config: GPTConfig, sequences: int, length: int
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    sizes = {"num_layers": config.num_layers, "hidden_size": config.hidden_size, "ffn_hidden_size": config.ffn_size}
-    sizes |= {"num_attention_heads": config.num_heads, "num_query_groups": config.kv_heads}
+    attention, mlp = first_sublayers(config)
+    qk_norm = attention.qk_norm is not None
+    sizes = {"num_layers": config.num_layers, "hidden_size": config.hidden_size, "ffn_hidden_size": mlp.ffn_size}
+    sizes |= {"num_attention_heads": attention.heads, "num_query_groups": attention.kv_heads}
     settings = TransformerConfig(
         **sizes,
-        kv_channels=config.head_dim,
-        qk_layernorm=config.qk_norm,
+        kv_channels=attention.head_dim,
+        qk_layernorm=qk_norm,
         normalization="RMSNorm",
         gated_linear_unit=True,
         activation_func=F.silu,
@@ -68,7 +71,7 @@ def megatron_update(folder: Path, config: GPTConfig, sequences: int, length: int
         bias_activation_fusion=True,
         cross_entropy_loss_fusion=True,
     )
-    layer = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=config.qk_norm)
+    layer = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=qk_norm)
     layer.submodules.self_attention.submodules.core_attention = FusedAttention
     options = {"share_embeddings_and_output_weights": config.tied_embeddings, "position_embedding_type": "rope"}
     model = GPTModel(settings, layer, config.vocab_size, length, **options).cuda().bfloat16()
@@ -88,9 +91,8 @@ def megatron_update(folder: Path, config: GPTConfig, sequences: int, length: int
 
 def needed_flops(config: GPTConfig, sequences: int, length: int) -> float:
     """Both passes of the weights' matmuls and of causal attention, with nothing recomputed."""
-    queries, keys = config.num_heads * config.head_dim, config.kv_heads * config.head_dim
-    block = config.hidden_size * (2 * (queries + keys) + 3 * config.ffn_size) + queries * length
-    return 6 * sequences * length * (config.num_layers * block + config.hidden_size * config.vocab_size)
+    per_token = config.flops_per_token + config.head_flops + config.flops_per_pair * length / 2
+    return 3 * sequences * length * per_token
 
 
 def seconds_of(update: Callable[[], Any]) -> float:

@@ -1,7 +1,7 @@
 """Replaces the served weights. A folder of new ones is checked before any of the old ones change."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -109,12 +109,11 @@ class Reloader:
         origin = Pretrained(folder)
         if self.engine.tokenizer:
             origin = origin.fitted_to(self.engine.tokenizer)
-        self._check_config(vars(origin.config))
+        self._check_config(asdict(origin.config))
         return NewWeights(origin.weights())
 
     def _check_config(self, fields: Mapping[str, Any]) -> None:
-        served = vars(self.model.config)
-        changed = [name for name in served if name not in FREE_FIELDS and fields.get(name) != served[name]]
+        changed = self.model.config.changed_fields(fields, ignored=FREE_FIELDS)
         require(
             not changed,
             f"its config differs from the served model's in {', '.join(changed)}. "

@@ -5,6 +5,7 @@ from typing import Any
 from mpt.errors import require
 from mpt.models.config import GPTConfig
 from mpt.models.families.family import Family
+from mpt.models.layers import AttentionSpec, LayerSpec, MLPSpec, NormSpec
 
 # ALiBi has no last position and BLOOM's config names none, but length checks need one.
 DEFAULT_POSITIONS = 8192
@@ -16,17 +17,16 @@ def read_config(hf: Any) -> GPTConfig:
         "mpt does not support apply_residual_connection_post_layernorm=true.",
     )
     require(not hf.slow_but_exact or hf.pretraining_tp == 1, "mpt does not support slow_but_exact=true.")
+    norm = NormSpec(hf.hidden_size, hf.layer_norm_epsilon)
+    attention = AttentionSpec.multi_head(hf.hidden_size, hf.n_head, alibi=True)
+    mlp = MLPSpec(hf.hidden_size, 4 * hf.hidden_size)
     return GPTConfig(
         vocab_size=hf.vocab_size,
-        num_layers=hf.n_layer,
-        hidden_size=hf.hidden_size,
-        ffn_size=4 * hf.hidden_size,
-        num_heads=hf.n_head,
         max_positions=getattr(hf, "max_position_embeddings", DEFAULT_POSITIONS),
-        norm_eps=hf.layer_norm_epsilon,
+        embedding_norm=norm,
+        layers=(LayerSpec(attention, mlp, norm),) * hf.n_layer,
+        final_norm=norm,
         tied_embeddings=hf.tie_word_embeddings,
-        alibi=True,
-        embedding_norm=True,
         hidden_dropout=hf.hidden_dropout,
         attention_dropout=hf.attention_dropout,
         init_std=hf.initializer_range,

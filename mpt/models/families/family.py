@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mpt.errors import require
 from mpt.models.config import PROJECTIONS, GPTConfig
+from mpt.models.layers import AttentionSpec
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -31,7 +32,7 @@ class Stored:
     members: tuple[str, ...]
     transposed: bool = False
     run: int | None = None
-    """If the members take turns, the rows of each turn."""
+    """If the members are interleaved, the number of consecutive rows that belong to one member."""
 
     def shape(self, shapes: Shapes) -> tuple[int, ...]:
         size = (sum(shapes[member][0] for member in self.members), *shapes[self.members[0]][1:])
@@ -45,11 +46,16 @@ class Stored:
 
     def read(self, lazy: Any, member: str, index: tuple[slice, ...], shapes: Shapes) -> Tensor:
         """A rectangle of `member`, out of a lazy slice of this tensor."""
-        (rows, *columns), place = index, self.members.index(member)
+        rows, *columns = index
+        place = self.members.index(member)
         if self.run:
-            first, last, stride = rows.start // self.run, -(-rows.stop // self.run), self.run * len(self.members)
-            turns = lazy[first * stride : last * stride, *columns].unflatten(0, (last - first, -1, self.run))
-            return turns[:, place].flatten(0, 1)[rows.start % self.run :][: rows.stop - rows.start]
+            # Read the whole runs that cover the rows, with the other members' runs between them.
+            first_run, end_run = rows.start // self.run, -(-rows.stop // self.run)
+            stride = self.run * len(self.members)
+            covering = lazy[first_run * stride : end_run * stride, *columns]
+            own = covering.unflatten(0, (end_run - first_run, -1, self.run))[:, place].flatten(0, 1)
+            skipped = rows.start % self.run
+            return own[skipped : skipped + rows.stop - rows.start]
         before = sum(shapes[earlier][0] for earlier in self.members[:place])
         index = (slice(before + rows.start, before + rows.stop), *columns)
         return lazy[index[::-1]].T if self.transposed else lazy[index]
@@ -63,10 +69,10 @@ class Family:
     trunk_prefix: str
     """The start of every name but the head's. Some checkpoints leave it out."""
     trunk: Mapping[str, str]
-    """Hugging Face's modules outside the blocks, and mpt's."""
+    """From the name of each Hugging Face module outside the blocks to mpt's name for it."""
     block_prefix: str
     block: Mapping[str, tuple[str, ...]]
-    """Hugging Face's modules in a block, and those of mpt that each stacks."""
+    """From the name of each Hugging Face module in a block to the modules of mpt that it stacks."""
     transposed: bool = False
     """Whether the blocks' matrices are stored `[in, out]`."""
     stacks_by_head: bool = False
@@ -76,20 +82,28 @@ class Family:
 
     def stored_tensors(self, shapes: Shapes, config: GPTConfig) -> Iterator[Stored]:
         """The Hugging Face tensors of a model whose whole tensors have these names and shapes."""
-        modules: list[tuple[str, tuple[str, ...]]] = [("lm_head", ("head",)), ("score", ("score",))]
-        modules += [(self.trunk_prefix + theirs, (ours,)) for theirs, ours in self.trunk.items()]
-        for depth in range(config.num_layers):
-            for theirs, ours in self.block.items():
-                name = f"{self.trunk_prefix}{self.block_prefix}{depth}.{theirs}"
-                modules.append((name, tuple(f"layers.{depth}.{member}" for member in ours)))
-        for name, members in modules:
-            run = config.head_dim if self.stacks_by_head and len(members) > 1 else None
+        for name, members, run in self._modules(config):
             if f"{members[0]}.lora_A" in shapes:
                 yield Stored(f"{name}.lora_A.weight", (f"{members[0]}.lora_A",))
             for theirs, kind in (("weight", "weight"), ("bias", "bias"), ("lora_B.weight", "lora_B")):
                 if f"{members[0]}.{kind}" in shapes:
                     transposed = self.transposed and kind == "weight" and members[0].endswith(PROJECTIONS)
                     yield Stored(f"{name}.{theirs}", tuple(f"{member}.{kind}" for member in members), transposed, run)
+
+    def _modules(self, config: GPTConfig) -> Iterator[tuple[str, tuple[str, ...], int | None]]:
+        """Each Hugging Face module that the model may have, mpt's modules that it stacks, and its `Stored.run`."""
+        yield "lm_head", ("head",), None
+        yield "score", ("score",), None
+        for theirs, module in self.trunk.items():
+            yield self.trunk_prefix + theirs, (module,), None
+        for depth, layer in enumerate(config.layers):
+            run = None
+            if self.stacks_by_head and isinstance(layer.mixer, AttentionSpec):
+                run = layer.mixer.head_dim
+            for theirs, ours in self.block.items():
+                name = f"{self.trunk_prefix}{self.block_prefix}{depth}.{theirs}"
+                members = tuple(f"layers.{depth}.{member}" for member in ours)
+                yield name, members, run if len(members) > 1 else None
 
 
 def read_activation(field: str, name: str) -> str:

@@ -1,18 +1,20 @@
 """Llama, and the models that use its classes, such as SmolLM2."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from mpt.errors import require
 from mpt.models.config import GPTConfig
 from mpt.models.families.family import Family, read_activation
+from mpt.models.layers import AttentionSpec, LayerSpec, MLPSpec, NormSpec
 
 # Within the model's context these are one fixed table. longrope changes its table with the length.
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
 def read_rotary(hf: Any, head_dim: int) -> tuple[tuple[float, ...], float]:
-    """The frequencies and the amplitude."""
+    """Returns the rotary frequencies and their amplitude."""
     rope = hf.rope_parameters
     kind = rope.get("rope_type", "default")
     require(kind in ROPE_TYPES, f"mpt does not support rope_type={kind}; it has {', '.join(ROPE_TYPES)}.")
@@ -37,36 +39,45 @@ def read_max_positions(hf: Any) -> int:
     return max(hf.max_position_embeddings, int(rope["factor"] * rope["original_max_position_embeddings"]))
 
 
-def read_shared(hf: Any, **fields: Any) -> GPTConfig:
-    """What Llama has in common with its variants, which supply the other `fields`."""
+def read_norm(hf: Any, size: int) -> NormSpec:
+    return NormSpec(size, hf.rms_norm_eps, rms=True)
+
+
+def read_attention(hf: Any, **fields: Any) -> AttentionSpec:
+    """The sizes come from the config, and `fields` are the rest of the spec."""
     head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-    frequencies, amplitude = read_rotary(hf, head_dim)
+    kv_heads = hf.num_key_value_heads or hf.num_attention_heads
+    return AttentionSpec(hf.hidden_size, hf.num_attention_heads, kv_heads, head_dim, **fields)
+
+
+def read_decoder(hf: Any, mixers: Sequence[AttentionSpec], mlp_bias: bool = False) -> GPTConfig:
+    """What Llama has in common with its variants, which supply the attention of each layer."""
+    norm = read_norm(hf, hf.hidden_size)
+    activation = read_activation("hidden_act", hf.hidden_act)
+    mlp = MLPSpec(hf.hidden_size, hf.intermediate_size, activation, gated=True, bias=mlp_bias)
+    frequencies, amplitude = read_rotary(hf, mixers[0].head_dim)
     return GPTConfig(
         vocab_size=hf.vocab_size,
-        num_layers=hf.num_hidden_layers,
-        hidden_size=hf.hidden_size,
-        ffn_size=hf.intermediate_size,
-        num_heads=hf.num_attention_heads,
-        num_kv_heads=hf.num_key_value_heads,
-        head_size=head_dim,
         max_positions=read_max_positions(hf),
-        rms_norm=True,
-        norm_eps=hf.rms_norm_eps,
-        activation=read_activation("hidden_act", hf.hidden_act),
-        gated_mlp=True,
+        layers=tuple(LayerSpec(mixer, mlp, norm) for mixer in mixers),
+        final_norm=norm,
         tied_embeddings=hf.tie_word_embeddings,
         rotary_frequencies=frequencies,
         rotary_amplitude=amplitude,
         attention_dropout=hf.attention_dropout or 0.0,
         init_std=hf.initializer_range,
-        **fields,
     )
+
+
+def read_config(hf: Any) -> GPTConfig:
+    attention = read_attention(hf, qkv_bias=hf.attention_bias, out_bias=hf.attention_bias)
+    return read_decoder(hf, [attention] * hf.num_hidden_layers, hf.mlp_bias)
 
 
 LLAMA = Family(
     causal_lm_class="LlamaForCausalLM",
     classifier_class="LlamaForSequenceClassification",
-    read_config=lambda hf: read_shared(hf, attention_bias=hf.attention_bias, mlp_bias=hf.mlp_bias),
+    read_config=read_config,
     trunk_prefix="model.",
     trunk={"embed_tokens": "embedding", "norm": "final_norm"},
     block_prefix="layers.",

@@ -6,10 +6,11 @@ from typing import Any
 from mpt.data.hub_files import MAX_POSITIONS
 from mpt.errors import require, require_choice
 from mpt.models.config import GPTConfig
-from mpt.models.families.llama import LLAMA, read_shared
+from mpt.models.families.llama import LLAMA, read_attention, read_decoder, read_norm
 
 
-def read_windowed(hf: Any, **fields: Any) -> GPTConfig:
+def read_windows(hf: Any) -> list[int | None]:
+    """The sliding window of each layer, or None where a layer sees the whole context."""
     kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * hf.num_hidden_layers
     for kind in kinds:
         require_choice("layer_types", kind, ("full_attention", "sliding_attention"))
@@ -18,8 +19,22 @@ def read_windowed(hf: Any, **fields: Any) -> GPTConfig:
     if window is not None:
         # Kernels hold the window in 32 bits. No sequence is longer than this.
         window = min(window, MAX_POSITIONS)
-    windows = tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    return read_shared(hf, windows=windows, mlp_bias=False, **fields)
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def read_windowed(
+    hf: Any,
+    attention_bias: bool = True,
+    attention_out_bias: bool | None = None,
+    attention_scale: float | None = None,
+    qk_norm: bool = False,
+) -> GPTConfig:
+    """Llama with the config's sliding windows. `attention_out_bias` defaults to `attention_bias`."""
+    out_bias = attention_bias if attention_out_bias is None else attention_out_bias
+    attention = read_attention(hf, qkv_bias=attention_bias, out_bias=out_bias, scale=attention_scale)
+    if qk_norm:
+        attention = replace(attention, qk_norm=read_norm(hf, attention.head_dim))
+    return read_decoder(hf, [replace(attention, window=window) for window in read_windows(hf)])
 
 
 MISTRAL = replace(

@@ -5,25 +5,26 @@ from typing import Any
 from mpt.errors import require
 from mpt.models.config import GPTConfig
 from mpt.models.families.family import Family, read_activation
+from mpt.models.layers import AttentionSpec, LayerSpec, MLPSpec, NormSpec
 
 
 def read_config(hf: Any) -> GPTConfig:
     require(hf.layer_norm_elementwise_affine, "mpt does not support layer_norm_elementwise_affine=false.")
     require(not hf.layerdrop, f"mpt does not support layerdrop={hf.layerdrop}.")
+    norm = NormSpec(hf.hidden_size)
+    bias = hf.enable_bias
+    attention = AttentionSpec.multi_head(hf.hidden_size, hf.num_attention_heads, qkv_bias=bias, out_bias=bias)
+    activation = read_activation("activation_function", hf.activation_function)
+    mlp = MLPSpec(hf.hidden_size, hf.ffn_dim, activation, bias=bias)
+    layer = LayerSpec(attention, mlp, norm, post_norm=not hf.do_layer_norm_before)
+    has_final_norm = hf.do_layer_norm_before and not hf._remove_final_layer_norm
     return GPTConfig(
         vocab_size=hf.vocab_size,
-        num_layers=hf.num_hidden_layers,
-        hidden_size=hf.hidden_size,
-        ffn_size=hf.ffn_dim,
-        num_heads=hf.num_attention_heads,
         max_positions=hf.max_position_embeddings,
         position_offset=2,
-        activation=read_activation("activation_function", hf.activation_function),
-        attention_bias=hf.enable_bias,
-        mlp_bias=hf.enable_bias,
+        layers=(layer,) * hf.num_hidden_layers,
+        final_norm=norm if has_final_norm else None,
         tied_embeddings=hf.tie_word_embeddings,
-        post_norm=not hf.do_layer_norm_before,
-        final_norm=hf.do_layer_norm_before and not hf._remove_final_layer_norm,
         embedding_size=hf.word_embed_proj_dim,
         hidden_dropout=hf.dropout,
         attention_dropout=hf.attention_dropout,

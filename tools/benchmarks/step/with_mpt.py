@@ -52,8 +52,7 @@ def needed_flops(work: Workload, config: Any, metrics: dict[str, Any]) -> float:
     """The weights' matmuls of an RL step, with each prompt computed once per pass. Attention is left out."""
     if "rollout/length" not in metrics:
         return 0
-    heads = 2 * (config.num_heads + config.kv_heads) * config.head_dim
-    trunk = config.num_layers * config.hidden_size * (heads + (2 + config.gated_mlp) * config.ffn_size)
+    trunk = config.flops_per_token / 2
     answers = metrics["rollout/length"] * work.prompts * work.samples
     rows = (metrics["perf/tokens"] - answers) / work.samples + answers
     # Sampling and the reference take a forward pass each; an epoch takes three, or two with frozen weights.

@@ -1,0 +1,8 @@
+"""The kinds of layer. Each file holds a frozen spec and the module that the spec builds."""
+
+from mpt.models.layers.attention import AttentionSpec
+from mpt.models.layers.block import LayerSpec
+from mpt.models.layers.mlp import MLPSpec
+from mpt.models.layers.norm import NormSpec
+
+__all__ = ["AttentionSpec", "LayerSpec", "MLPSpec", "NormSpec"]

@@ -1,0 +1,78 @@
+"""What the spec of a token mixer or of a feed-forward part must report.
+
+The pipeline split, the planner, the KV cache and the FP8 adapter know a layer only through these answers.
+"""
+
+from collections.abc import Set
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from mpt.parallel.layout import Layout
+from mpt_kernels.backend import Backend
+
+
+class TPLimit(NamedTuple):
+    sizes: frozenset[int]
+    """The TP sizes that work."""
+    subject: str
+    """What the other sizes cannot split, for an error message."""
+
+
+class Footprint(NamedTuple):
+    """The number of values per token that a sublayer makes on one TP rank, with the Triton kernels."""
+
+    saved: float
+    """All that is kept for the backward pass, including the sublayer's input."""
+    column_output: float
+    """The result of the column-parallel linear with which the sublayer starts."""
+    row_input: float
+    """The input of the row-parallel linear with which it ends."""
+
+
+class KVState(NamedTuple):
+    """The keys and values that a layer caches on one TP rank, and the query heads that read them."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+
+    @property
+    def values_per_token(self) -> int:
+        return 2 * self.kv_heads * self.head_dim
+
+
+class SublayerSpec(Protocol):
+    """A feed-forward part needs only this. Its module is called with the rows and `sequence_parallel`."""
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def flops_per_token(self) -> int:
+        """The FLOPs of its linears in a forward pass, over all TP ranks."""
+
+    @property
+    def tp_limit(self) -> TPLimit | None:
+        """None allows every TP size."""
+
+    def matmul_sizes(self, tp: int) -> dict[str, int]:
+        """The dimensions of one rank's weight matrices other than the hidden size, by names for error messages."""
+
+    def footprint(self, tp: int, frozen: Set[str]) -> Footprint:
+        """`frozen` names the module's linears in which nothing trains. These do not keep their input."""
+
+    def build(self, layout: Layout, dtype: torch.dtype, kernels: Backend) -> nn.Module:
+        """This rank's part of the module, with weights that are still to be filled."""
+
+
+class MixerSpec(SublayerSpec, Protocol):
+    """A token mixer is the sublayer in which tokens see each other. Its module is called as `Attention` is."""
+
+    @property
+    def flops_per_pair(self) -> int:
+        """The FLOPs per pair of a query and a key that it sees, in a forward pass."""
+
+    def cache_state(self, tp: int) -> KVState:
+        """What generation keeps of earlier tokens."""
