@@ -14,6 +14,7 @@ from typing import Any
 
 from mpt.models.config import Adapter
 from mpt.models.gpt import GPTModel
+from mpt.models.pretrained import weight_holders
 from mpt.parallel.shards import model_parts
 from mpt.parallel.weights import StoredShards, save_shards, unique_weights
 
@@ -46,11 +47,13 @@ class SnapshotWriter:
     """All ranks that hold the model make the same calls, and all must see `root`."""
 
     def __init__(self, model: GPTModel, root: Path) -> None:
-        self.model, self.root = model, root
+        self.model = model
+        self.root = root
+        self._holders = weight_holders(model)
         self.run = self._new_id()
         self._frozen_folders: dict[tuple[int, Adapter | None], str] = {}
         self._folders: list[str] = []
-        """Those of the last two snapshots."""
+        """The folders of the last two snapshots."""
 
     def write(self, version: int) -> str:
         """Returns the name of the snapshot's folder, once it is complete."""
@@ -64,7 +67,7 @@ class SnapshotWriter:
             tensors -= frozen
         self._write_shards(name, tensors)
         if model.layout.world.is_first:
-            manifest = Manifest(self.run, model.layout.replica.size, asdict(model.config), model.adapter, frozen_folder)
+            manifest = Manifest(self.run, self._holders.ranks.size, asdict(model.config), model.adapter, frozen_folder)
             (self.root / name / MANIFEST_FILE).write_text(json.dumps(asdict(manifest)))
         model.layout.world.barrier()
         self._folders = [*self._folders[-1:], name]
@@ -88,10 +91,10 @@ class SnapshotWriter:
 
     def _write_shards(self, name: str, tensors: set[str]) -> None:
         model, layout = self.model, self.model.layout
-        if layout.dp.is_first:
+        if self._holders.is_writer:
             (self.root / name).mkdir(parents=True, exist_ok=True)
             shards = (shard for shard in unique_weights(model, layout, model.tied_weight) if shard.name in tensors)
-            save_shards(shards, self.root / name / _SHARD_FILE.format(layout.replica.rank))
+            save_shards(shards, self.root / name / _SHARD_FILE.format(self._holders.ranks.rank))
 
     def _new_id(self) -> str:
         return self.model.layout.world.broadcast_object(uuid.uuid4().hex)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,7 +24,7 @@ from mpt.models.vocabulary import ResizedVocabulary, rows_needed
 from mpt.parallel.axis import Axis
 from mpt.parallel.layers import ALONE
 from mpt.parallel.layout import Layout
-from mpt.parallel.shards import model_parts
+from mpt.parallel.shards import Part, model_parts
 from mpt.parallel.weights import RandomWeights, WeightSource
 
 WEIGHTS_FILE = "model.safetensors"
@@ -140,7 +140,26 @@ class Pretrained:
 
 def whole_shapes(config: GPTConfig, scores: int = 0, adapter: Adapter | None = None) -> dict[str, tuple[int, ...]]:
     """The names and shapes of a model's whole tensors."""
+    return {part.name: part.shape for part in _whole_parts(config, scores, adapter)}
+
+
+class WeightHolders(NamedTuple):
+    ranks: Axis
+    """A group that has all of a model's weights between its ranks."""
+    is_writer: bool
+    """Whether this rank's group is the one that writes its `unique_weights` when the model is saved."""
+
+
+def weight_holders(model: GPTModel) -> WeightHolders:
+    """One replica has all weights, unless some are split over DP ranks. Every stage gets the same answer."""
+    layout = model.layout
+    if any(part.reduction is not None for part in _whole_parts(model.config)):
+        return WeightHolders(layout.world, is_writer=True)
+    return WeightHolders(layout.replica, is_writer=layout.dp.is_first)
+
+
+def _whole_parts(config: GPTConfig, scores: int = 0, adapter: Adapter | None = None) -> list[Part]:
     model = GPTModel(config, Layout(torch.device("meta")), scores=scores)
     if adapter:
         add_adapter(model, adapter, RandomWeights())
-    return {part.name: part.shape for part in model_parts(model, model.layout.tp)}
+    return model_parts(model, model.layout.tp)

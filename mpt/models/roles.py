@@ -12,14 +12,14 @@ from mpt.errors import require
 from mpt.models.export import MergedWeights, export_model
 from mpt.models.gpt import GPTModel
 from mpt.models.masks import PaddedBatch
-from mpt.models.pretrained import Pretrained, whole_shapes
+from mpt.models.pretrained import Pretrained, weight_holders, whole_shapes
 from mpt.parallel.layout import Layout
 from mpt.parallel.weights import StoredShards, WeightSource, save_shards, unique_weights
 
 
 class Role(nn.Module):
     scores = 0
-    """How many numbers a new model of this role gives a token. At 0 it gives logits."""
+    """How many numbers a new model of this role gives per token. At 0 it gives logits."""
 
     def __init__(self, model: GPTModel, origin: Pretrained | None = None, end_ids: Set[int] = frozenset()) -> None:
         """`end_ids` are the tokens that end what the model writes, besides its EOS."""
@@ -36,7 +36,7 @@ class Role(nn.Module):
 
     @staticmethod
     def read(origin: Pretrained) -> tuple[int, WeightSource]:
-        """The number of scores that the role gives a token, and its weights."""
+        """The number of scores that the role gives per token, and its weights."""
         return 0, origin.weights()
 
     def save_pretrained(self, folder: str | Path) -> None:
@@ -45,16 +45,16 @@ class Role(nn.Module):
         assert self.origin
         layout, folder = self.model.layout, Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
+        holders = weight_holders(self.model)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            if layout.dp.is_first:
+            if holders.is_writer:
                 shards = unique_weights(self.model, layout, self.model.tied_weight)
                 save_shards(shards, Path(scratch, "shards.safetensors"))
-            scratches = layout.replica.gather_objects(scratch)
+            scratches = holders.ranks.gather_objects(scratch)
             if layout.world.is_first:
                 stored = StoredShards(Path(each, "shards.safetensors") for each in scratches)
-                shapes = whole_shapes(
-                    self.model.config, 0 if self.model.has_vocabulary else stored.shapes["score.weight"][0]
-                )
+                scores = 0 if self.model.has_vocabulary else stored.shapes["score.weight"][0]
+                shapes = whole_shapes(self.model.config, scores)
                 weights = MergedWeights(shapes, stored, stored, self.model.adapter)
                 # An adapter's product is too small to survive being added in 16 bits.
                 dtype = torch.float32 if self.model.adapter else self.model.dtype

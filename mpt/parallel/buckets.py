@@ -1,4 +1,4 @@
-"""Flat buffers for weights and gradients, each cut into one run of elements a data-parallel rank."""
+"""Flat buffers for weights and gradients, each cut into one run of elements per rank of its reduction axis."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mpt.parallel.axis import Axis
+from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Part, Shard
 
 BUCKET_ELEMENTS = 1 << 25
@@ -20,20 +21,25 @@ def _align(count: int, multiple: int = ALIGNMENT) -> int:
 class Bucket:
     """Takes over its parameters' storage. This rank keeps fp32 state only for the elements in `owned`."""
 
-    def __init__(self, parts: list[Part], dp: Axis, is_tied: bool) -> None:
-        self.parts, self.is_tied = parts, is_tied
+    def __init__(self, parts: list[Part], axis: Axis, is_tied: bool) -> None:
+        self.parts = parts
+        self.axis = axis
+        """The ranks that hold these same weights, sum their gradients and split their state."""
+        self.is_tied = is_tied
         self.starts: dict[nn.Parameter, int] = {}
         size = matrix_size = 0
         # Matrices come first, so that weight decay applies to one run.
         for parameter in sorted(dict.fromkeys(part.parameter for part in parts), key=lambda p: -p.ndim):
             self.starts[parameter] = size
             size += _align(parameter.numel())
-            matrix_size = size if parameter.ndim > 1 else matrix_size
-        share = _align(size, ALIGNMENT * dp.size) // dp.size
-        self.owned = slice(dp.rank * share, (dp.rank + 1) * share)
+            if parameter.ndim > 1:
+                matrix_size = size
+        share = _align(size, ALIGNMENT * axis.size) // axis.size
+        self.owned = slice(axis.rank * share, (axis.rank + 1) * share)
         self.decayed = min(max(matrix_size - self.owned.start, 0), share)
+        """The number of first owned elements to which weight decay applies."""
 
-        self.weights = parts[0].parameter.new_zeros(share * dp.size)
+        self.weights = parts[0].parameter.new_zeros(share * axis.size)
         self.gradients = torch.zeros_like(self.weights, dtype=torch.float32)
         for parameter, start in self.starts.items():
             span = slice(start, start + parameter.numel())
@@ -57,18 +63,32 @@ class Bucket:
         return part.shards(self.state[kind], self.owned.start - self.starts[part.parameter])
 
 
-def make_buckets(parts: list[Part], tied: nn.Parameter | None, dp: Axis) -> list[Bucket]:
-    """Buckets in the order in which the backward pass completes them.
+def make_buckets(parts: list[Part], tied: nn.Parameter | None, layout: Layout) -> list[Bucket]:
+    """Buckets of one reduction axis each, in the order in which the backward pass completes them.
 
     The tied embedding has its own, so that both stages that hold it cut it in the same places.
     """
+    by_parameter: dict[nn.Parameter, list[Part]] = {}
+    for part in reversed(parts):
+        by_parameter.setdefault(part.parameter, []).append(part)
+    tied_parts = by_parameter.pop(tied, []) if tied is not None else []
+
     runs: list[list[Part]] = []
-    size = BUCKET_ELEMENTS
-    for part in reversed([part for part in parts if part.parameter is not tied]):
-        if size >= BUCKET_ELEMENTS and not (runs and runs[-1][-1].parameter is part.parameter):
-            runs.append([])
-            size = 0
-        runs[-1].append(part)
-        size += len(part.rows) * part.row_size
-    tied_parts = [part for part in parts if part.parameter is tied]
-    return [Bucket(run, dp, run is tied_parts) for run in (*runs, tied_parts) if run]
+    open_runs: dict[Axis | None, list[Part]] = {}
+    room: dict[Axis | None, int] = {}
+    for own_parts in by_parameter.values():
+        (reduction,) = {part.reduction for part in own_parts}
+        if room.get(reduction, 0) <= 0:
+            room[reduction] = BUCKET_ELEMENTS
+            open_runs[reduction] = []
+            runs.append(open_runs[reduction])
+        open_runs[reduction].extend(own_parts)
+        room[reduction] -= sum(len(part.rows) * part.row_size for part in own_parts)
+    # Runs of different axes overlap, and each is complete when its last parameter is.
+    order = {parameter: index for index, parameter in enumerate(by_parameter)}
+    runs.sort(key=lambda run: order[run[-1].parameter])
+
+    buckets = [Bucket(run, run[0].reduction_axis(layout), is_tied=False) for run in runs]
+    if tied_parts:
+        buckets.append(Bucket(tied_parts, tied_parts[0].reduction_axis(layout), is_tied=True))
+    return buckets

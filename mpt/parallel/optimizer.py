@@ -1,4 +1,4 @@
-"""AdamW with fp32 gradients, masters and moments, its state sharded over the data-parallel ranks."""
+"""AdamW with fp32 gradients, masters and moments, its state sharded over each parameter's reduction axis."""
 
 import functools
 import math
@@ -38,7 +38,8 @@ class Counters:
 
 class TorchAdam:
     def __init__(self, config: OptimConfig, device: torch.device) -> None:
-        self.config, self.device = config, device
+        self.config = config
+        self.device = device
 
     def update(self, tensors: list[list[Tensor]], updates: int, divisor: float, lr: float, weight_decay: float) -> None:
         """`tensors` are the weights, the gradients and the two moments, after `updates` earlier updates."""
@@ -62,14 +63,20 @@ class ShardedAdam:
     """For a model that trains with sequence parallelism, where every copy of a weight sees part of its gradient.
 
     An update is `expect_backward(n)`, n backward passes of losses times `counters.loss_scale`, and `step`.
-    Gradients are summed over DP, so each loss must already be divided by a global count.
+    Gradients are summed over DP, or over the axis that their `Part` names, so each loss must already be divided by a
+    global count.
     """
 
     def __init__(self, model: nn.Module, layout: Layout, config: OptimConfig, tied: nn.Parameter | None = None) -> None:
-        self.layout, self.config, self.tied = layout, config, tied
-        self._adam = (ApexAdam if config.implementation == "apex" else TorchAdam)(config, layout.device)
+        self.layout = layout
+        self.config = config
+        self.tied = tied
+        implementation = ApexAdam if config.implementation == "apex" else TorchAdam
+        self._adam = implementation(config, layout.device)
         parts = [part for part in model_parts(model, layout.tp) if part.parameter.requires_grad]
-        self.buckets = make_buckets(parts, tied, layout.dp)
+        self.buckets = make_buckets(parts, tied, layout)
+        self._shared_buckets = [bucket for bucket in self.buckets if bucket.axis.size > 1]
+        """The buckets that need collectives, because other ranks hold the same weights."""
         owned = [(bucket.owned_gradient(part), part) for bucket in self.buckets for part in bucket.parts]
         self._copied_gradients = [(view, part.copies) for view, part in owned if len(view)]
         self._unique_gradients = [view for view, part in owned if len(view) and part.is_original(layout, tied)]
@@ -78,10 +85,11 @@ class ShardedAdam:
         self.writes_begun = 0
         """Counts each change to the weights or moments before it starts, so an unchanged count means intact state."""
         self._awaited: list[int] = []
+        """For each shared bucket, the number of gradients that are still to come in this update."""
         self._reductions: list[dist.Work] = []
         # Hooks on these nodes also fire for a gradient that went straight into `main_grad`.
         self._accumulators = []
-        for index, bucket in enumerate(self.buckets if layout.dp.size > 1 else ()):
+        for index, bucket in enumerate(self._shared_buckets):
             for parameter in bucket.starts:
                 node = torch.autograd.graph.get_gradient_edge(parameter).node
                 node.register_hook(functools.partial(ShardedAdam._count_gradient, weakref.proxy(self), index))
@@ -89,7 +97,7 @@ class ShardedAdam:
 
     def expect_backward(self, passes: int) -> None:
         """Lets each bucket's reduction start as soon as the last pass has finished with it."""
-        self._awaited = [passes * len(bucket.starts) for bucket in self.buckets]
+        self._awaited = [passes * len(bucket.starts) for bucket in self._shared_buckets]
 
     def step(self, lr: float) -> float | None:
         """Returns the global gradient norm before clipping, or None if all ranks skipped an fp16 overflow."""
@@ -106,13 +114,14 @@ class ShardedAdam:
         return norm if math.isfinite(norm) else None
 
     def finish_gradients(self) -> float:
-        """Completes the owned gradients across DP, TP copies and tied stages. Returns their global norm."""
-        self._awaited = [0] * len(self.buckets)
+        """Completes the owned gradients across reduction axes, TP copies and tied stages. Returns their global norm."""
+        self._awaited = [0] * len(self._shared_buckets)
         self._start_reductions()
         for reduction in self._reductions:
             reduction.wait()
         # Zeros left in `_awaited` would let the next backward pass reduce buckets that it has not finished.
-        self._awaited, self._reductions = [], []
+        self._awaited = []
+        self._reductions = []
         sum_copies(self._copied_gradients, self.layout.tp)
         for bucket in self.buckets:
             if bucket.is_tied:
@@ -146,49 +155,58 @@ class ShardedAdam:
             self._start_reductions()
 
     def _start_reductions(self) -> None:
-        # Strictly in bucket order, which is the same on every rank.
-        while self.layout.dp.size > 1 and (index := len(self._reductions)) < len(self.buckets):
+        # They start strictly in bucket order, which is the same on every rank.
+        for index in range(len(self._reductions), len(self._shared_buckets)):
             if self._awaited[index]:
                 return
-            bucket = self.buckets[index]
-            self._reductions.append(self.layout.dp.start_sum_scatter(bucket.gradients, bucket.state["gradient"])[1])
+            bucket = self._shared_buckets[index]
+            _, reduction = bucket.axis.start_sum_scatter(bucket.gradients, bucket.state["gradient"])
+            self._reductions.append(reduction)
 
     def _apply(self, lr: float, norm: float) -> None:
         self.writes_begun += 1
-        config = self.config
-        divisor = self.counters.loss_scale * max(1.0, norm / (config.clip_norm or math.inf))
-        for decay in (True, False):
-            spans = [
-                (bucket, slice(bucket.decayed) if decay else slice(bucket.decayed, None)) for bucket in self.buckets
-            ]
-            tensors = [
-                [view for bucket, span in spans if len(view := bucket.state[kind][span])]
-                for kind in ("weight", "gradient", "exp_avg", "exp_avg_sq")
-            ]
+        clipping = max(1.0, norm / (self.config.clip_norm or math.inf))
+        divisor = self.counters.loss_scale * clipping
+        decayed = [slice(bucket.decayed) for bucket in self.buckets]
+        undecayed = [slice(bucket.decayed, None) for bucket in self.buckets]
+        for spans, weight_decay in ((decayed, self.config.weight_decay), (undecayed, 0.0)):
+            tensors = [self._state_views(kind, spans) for kind in ("weight", "gradient", "exp_avg", "exp_avg_sq")]
             if tensors[0]:
-                self._adam.update(tensors, self.counters.updates, divisor, lr, config.weight_decay if decay else 0.0)
+                self._adam.update(tensors, self.counters.updates, divisor, lr, weight_decay)
         self.counters.updates += 1
         self._publish_weights()
 
+    def _state_views(self, kind: str, spans: list[slice]) -> list[Tensor]:
+        """A span of each bucket's owned state, with the empty ones left out."""
+        views = [bucket.state[kind][span] for bucket, span in zip(self.buckets, spans, strict=True)]
+        return [view for view in views if len(view)]
+
     def _publish_weights(self) -> None:
+        """Rounds the owned masters into the model's weights, and gathers the other ranks' shares."""
         gathers = []
         for bucket in self.buckets:
             owned = bucket.weights[bucket.owned]
             if owned.dtype != torch.float32:
                 owned.copy_(bucket.state["weight"])
-            if self.layout.dp.size > 1:
-                gathers.append(self.layout.dp.start_gather(owned, bucket.weights)[1])
+            if bucket.axis.size > 1:
+                _, gather = bucket.axis.start_gather(owned, bucket.weights)
+                gathers.append(gather)
         for gather in gathers:
             gather.wait()
 
     def _adjust_scale(self, was_finite: bool) -> None:
         counters = self.counters
-        counters.updates_at_scale = counters.updates_at_scale + 1 if was_finite else 0
-        counters.overflows += not was_finite
-        if not was_finite and counters.overflows >= SCALE_HYSTERESIS:
-            counters.loss_scale /= 2
-        elif counters.updates_at_scale == SCALE_GROWTH_INTERVAL:
-            counters.loss_scale, counters.overflows, counters.updates_at_scale = counters.loss_scale * 2, 0, 0
+        if was_finite:
+            counters.updates_at_scale += 1
+            if counters.updates_at_scale == SCALE_GROWTH_INTERVAL:
+                counters.loss_scale *= 2
+                counters.overflows = 0
+                counters.updates_at_scale = 0
+        else:
+            counters.updates_at_scale = 0
+            counters.overflows += 1
+            if counters.overflows >= SCALE_HYSTERESIS:
+                counters.loss_scale /= 2
 
 
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:

@@ -37,7 +37,16 @@ class Part:
     parameter: nn.Parameter
     rows: range
     copies: int = 1
-    """Adjacent TP ranks that hold these same values. Each of them sees only a share of the gradient."""
+    """The number of adjacent TP ranks that hold these same values. Each of them sees only a share of the gradient."""
+    reduction: Axis | None = None
+    """The ranks over which the gradient is summed and the optimizer's state is split. None is the DP axis.
+
+    Any other axis is a subset of the DP ranks, and all of it holds the same values. The other DP ranks hold other
+    rectangles of the whole tensor. All parts of one parameter must name the same axis.
+    """
+
+    def reduction_axis(self, layout: Layout) -> Axis:
+        return layout.dp if self.reduction is None else self.reduction
 
     @property
     def row_size(self) -> int:
@@ -45,17 +54,22 @@ class Part:
 
     def is_original(self, layout: Layout, tied: nn.Parameter | None) -> bool:
         """True on exactly one of a replica's ranks that hold these values."""
-        return layout.tp.rank % self.copies == 0 and (layout.tied.is_first or self.parameter is not tied)
+        is_tied_copy = self.parameter is tied and not layout.tied.is_first
+        return layout.tp.rank % self.copies == 0 and not is_tied_copy
 
     def span(self, start: int = 0, stop: int | None = None) -> slice:
         """This part's elements among those from `start` to `stop` of the flattened parameter, counted from `start`."""
-        first, last = max(start, self.rows.start * self.row_size), self.rows.stop * self.row_size
-        return slice(first - start, max(first, last if stop is None else min(last, stop)) - start)
+        first = max(start, self.rows.start * self.row_size)
+        end = self.rows.stop * self.row_size
+        if stop is not None:
+            end = min(end, stop)
+        return slice(first - start, max(first, end) - start)
 
     def shards(self, flat: Tensor, start: int = 0) -> Iterator[Shard]:
         """Views into `flat`, which holds a value for each element of the flattened parameter from `start` on."""
         span = self.span(start, start + len(flat))
-        flat, position = flat[span], start + span.start - self.rows.start * self.row_size
+        flat = flat[span]
+        position = start + span.start - self.rows.start * self.row_size
         # A run of elements is at most three rectangles: a row's end, whole rows, a row's start.
         while len(flat):
             row, column = divmod(position, self.row_size)
@@ -63,14 +77,16 @@ class Part:
             height = len(flat) // width if width == self.row_size else 1
             data = flat[: height * width].view((height, width)[: len(self.shape)])
             offset = tuple(base + extra for base, extra in zip(self.offset, (row, column), strict=False))
+            # Cut off the padding that lies past the end of the whole tensor.
             data = data[tuple(slice(max(0, size - at)) for size, at in zip(self.shape, offset, strict=True))]
             if data.numel():
                 yield Shard(self.name, self.shape, offset, data)
-            flat, position = flat[height * width :], position + height * width
+            flat = flat[height * width :]
+            position += height * width
 
 
 def model_parts(model: nn.Module, tp: Axis) -> list[Part]:
-    """A layer with a `parts` method carries its own slicing rule; any other is the same on every TP rank."""
+    """A module's `parts` method says how its parameters are split. Without one, every TP and DP rank has them whole."""
     found = []
     for path, module in model.named_modules():
         parent, _, own_name = path.rpartition(".")
@@ -82,19 +98,20 @@ def model_parts(model: nn.Module, tp: Axis) -> list[Part]:
 
 
 def sum_copies(gradients: list[tuple[Tensor, int]], tp: Axis) -> None:
-    """Sums each flat gradient over the given number of adjacent TP ranks, in place, with one collective a count."""
+    """Sums each flat gradient over the given number of adjacent TP ranks, in place, with one collective per number."""
     for copies in sorted({copies for _, copies in gradients} - {1}):
         views = [gradient for gradient, count in gradients if count == copies]
         sizes = [len(view) for view in views]
-        table = views[0].new_zeros(tp.size // copies, sum(sizes))
-        own_row = torch.cat(views, out=table[tp.rank // copies])
-        tp.sum_(table)
+        # Each group of copies fills its own row, so one all-reduce over TP serves all groups.
+        by_group = views[0].new_zeros(tp.size // copies, sum(sizes))
+        own_row = torch.cat(views, out=by_group[tp.rank // copies])
+        tp.sum_(by_group)
         for view, total in zip(views, own_row.split(sizes), strict=True):
             view.copy_(total)
 
 
 def complete_copied_gradients(model: nn.Module, tp: Axis) -> None:
-    """Makes each backward pass sum the gradients of copied weights, unless `ShardedAdam` does it once an update."""
+    """Makes each backward pass sum the gradients of copied weights, unless `ShardedAdam` does it once per update."""
     for part in model_parts(model, tp):
         if part.copies > 1 and part.parameter.requires_grad:
             hook = functools.partial(_complete_gradient, weakref.ref(part.parameter), part.span(), part.copies, tp)

@@ -35,9 +35,9 @@ def read_whole(source: WeightSource, name: str, shape: tuple[int, ...], dtype: t
 
 
 def unique_weights(model: nn.Module, layout: Layout, tied: nn.Parameter | None) -> Iterator[Shard]:
-    """This rank's share of the weights. The shares of a replica's ranks hold each element once."""
+    """This rank's share of the weights. The shares of all ranks together hold each element once."""
     for part in model_parts(model, layout.tp):
-        if part.is_original(layout, tied):
+        if part.is_original(layout, tied) and part.reduction_axis(layout).is_first:
             yield from part.shards(part.parameter.data.view(-1))
 
 
@@ -65,13 +65,15 @@ class RandomWeights:
 
 
 class PatchedWeights:
-    """`base`, but for the tensors whose names have one of the given endings."""
+    """Reads from `base`, except for the tensors whose names end in a key of `patches`."""
 
     def __init__(self, base: WeightSource, patches: Mapping[str, WeightSource]) -> None:
         self.base, self.patches = base, patches
 
     def fill(self, shard: Shard) -> None:
-        next((source for end, source in self.patches.items() if shard.name.endswith(end)), self.base).fill(shard)
+        matching = (source for ending, source in self.patches.items() if shard.name.endswith(ending))
+        source = next(matching, self.base)
+        source.fill(shard)
 
 
 def open_safetensors(path: Path) -> Any:

@@ -137,6 +137,6 @@ class Planner:
             onward, back = grid.laps - pp.is_last, grid.laps - pp.is_first
             sent["PP"] += row * (samples * onward + ((forwards + learns) * onward + learns * back) / grid.tp)
         for bucket in (bucket for learner in held.learners for bucket in learner.optimizer.buckets):
-            sent["DP"] += job.updates * (bucket.gradients.nbytes + bucket.weights.nbytes) * (grid.dp - 1) / grid.dp
+            sent["DP"] += job.updates * (bucket.gradients.nbytes + bucket.weights.nbytes) * (1 - 1 / bucket.axis.size)
             sent["PP"] += job.updates * bucket.state["gradient"].nbytes * (bucket.is_tied and grid.pp > 1)
         return sent

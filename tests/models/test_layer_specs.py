@@ -71,7 +71,7 @@ def run_mixed(folder, layout):
     sampling = SamplingConfig(temperature=0, max_new_tokens=NEW_TOKENS, ignore_eos=True)
     (completion,) = engine.generate([IDS[0].numpy()], sampling, [0])
     with torch.no_grad():
-        return actor(IDS).cpu(), list(completion.ids)
+        return actor(IDS).cpu(), completion.tokens
 
 
 def _run_split(folder):
