@@ -5,7 +5,6 @@ no history, so checkpoints gain no state and a recomputed block gives the same r
 """
 
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,19 +14,19 @@ from torch import Tensor
 from mpt.errors import UsageError, require
 from mpt.models.config import GPTConfig
 from mpt.models.gpt import GPTModel
-from mpt.parallel.functions import gather_rows, sum_partials
-from mpt.parallel.layers import ALONE, ColumnParallelLinear, RowParallelLinear
+from mpt.parallel.layers import ColumnParallelLinear, Matmul, ParallelLinear
 from mpt.parallel.layout import Layout
 
 # Every dimension of an FP8 matmul is a multiple of this.
 ALIGNMENT = 16
-Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def check_fp8(config: GPTConfig, layout: Layout) -> None:
     """Needs no weights, so it can come before any load."""
     te, _ = _import_engine()
-    is_capable, reason = te.is_fp8_available(return_reason=True) if _is_gpu(layout) else (False, "This is a CPU.")
+    is_capable, reason = False, "This is a CPU."
+    if _is_gpu(layout):
+        is_capable, reason = te.is_fp8_available(return_reason=True)
     require(is_capable, f"train.fp8=true needs a GPU with FP8, such as Ada or Hopper. {reason}")
     tp = layout.tp.size
     sizes = [("hidden size", config.hidden_size)]
@@ -44,41 +43,17 @@ def check_fp8(config: GPTConfig, layout: Layout) -> None:
 def use_fp8(model: GPTModel) -> None:
     """For a model that passed `check_fp8` and that `ShardedAdam` will train: weight gradients go to `main_grad`."""
     for layer in model.layers.modules():
-        if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
-            is_column = isinstance(layer, ColumnParallelLinear)
-            layer.__class__ = _Fp8Column if is_column else _Fp8Row
-            layer.fp8_matmul = _make_matmul(layer.weight, is_column and layer.bias is not None)  # type: ignore[assignment]
-
-
-class _Fp8Column(ColumnParallelLinear):
-    fp8_matmul: Matmul
-
-    def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:
-        # With TP, training is always sequence-parallel.
-        if not torch.is_grad_enabled() or (self.tp.size > 1 and not sequence_parallel):
-            return super().forward(x, sequence_parallel)
-        output = self.fp8_matmul(gather_rows(x, self.tp, partial_gradient=True), self.weight, self.bias)
-        # The adapter adds in place, which autograd forbids on a view that a custom function made.
-        return self._adapt(output.clone(), x, self.tp, sequence_parallel) if self.lora_groups else output
-
-
-class _Fp8Row(RowParallelLinear):
-    fp8_matmul: Matmul
-
-    def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:
-        if not torch.is_grad_enabled() or (self.tp.size > 1 and not sequence_parallel):
-            return super().forward(x, sequence_parallel)
-        output = self.fp8_matmul(x, self.weight, None)
-        if self.lora_groups:
-            output = self._adapt(output.clone(), x, ALONE, False)
-        total = sum_partials(output, self.tp, scatter=True)
-        return total if self.bias is None else total + self.bias
+        if isinstance(layer, ParallelLinear):
+            # A row-parallel linear adds its bias after the sum over TP.
+            has_bias = isinstance(layer, ColumnParallelLinear) and layer.bias is not None
+            layer.training_matmul = _make_matmul(layer.weight, has_bias)
 
 
 def _make_matmul(like: Tensor, has_bias: bool) -> Matmul:
     """A closure, so that transformer-engine's module stays out of the model's parameters and copies."""
     te, recipes = _import_engine()
-    (rows, columns), recipe = like.shape, recipes.Float8CurrentScaling()
+    rows, columns = like.shape
+    recipe = recipes.Float8CurrentScaling()
     options = {"bias": has_bias, "params_dtype": like.dtype, "parallel_mode": None, "fuse_wgrad_accumulation": True}
     linear = te.Linear(columns, rows, device="meta", **options)
 

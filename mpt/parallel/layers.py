@@ -4,7 +4,7 @@ Weights start at zero: `mpt.parallel.weights` fills them. A size that TP does no
 With `sequence_parallel`, the rows between a row-parallel layer and the next column-parallel one are split over TP.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -19,6 +19,8 @@ from mpt_kernels.operands import ceil_div
 from mpt_kernels.sampling.twin import BLOCK as VOCAB_BLOCK
 
 ALONE = Axis()
+Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""From the input, the weight and the bias to the result, with no communication."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class ParallelLinear(nn.Module):
     lora_A: nn.Parameter | None
     lora_B: nn.Parameter | None
     lora_mask: Tensor | None
+    training_matmul: Matmul | None = None
+    """Takes the place of the plain matmul in passes that compute gradients. FP8 training sets it."""
 
     def __init__(
         self,
@@ -80,6 +84,18 @@ class ParallelLinear(nn.Module):
         self.lora_A = self.lora_B = self.lora_mask = None
         self.lora_groups, self.lora_scale = [], 0.0
 
+    def _uses_training_matmul(self, sequence_parallel: bool) -> bool:
+        if self.training_matmul is None or not torch.is_grad_enabled():
+            return False
+        # With TP, training is always sequence-parallel.
+        return sequence_parallel or self.tp.size == 1
+
+    def _run_training_matmul(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        assert self.training_matmul is not None
+        output = self.training_matmul(x, self.weight, bias)
+        # The adapter adds in place, which autograd forbids on a view that a custom function made.
+        return output.clone() if self.lora_groups else output
+
     def _adapt(self, output: Tensor, x: Tensor, tp: Axis, gather_input: bool) -> Tensor:
         down, up = cast(Tensor, self.lora_A), cast(Tensor, self.lora_B)
         # Gathering after the first factor moves only `rank` numbers per row.
@@ -111,7 +127,10 @@ class ColumnParallelLinear(ParallelLinear):
         super().__init__(projections, widths, in_features, layout, bias, dtype)
 
     def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:
-        output = linear(x, self.weight, self.bias, self.tp, sequence_parallel)
+        if self._uses_training_matmul(sequence_parallel):
+            output = self._run_training_matmul(gather_rows(x, self.tp, partial_gradient=True), self.bias)
+        else:
+            output = linear(x, self.weight, self.bias, self.tp, sequence_parallel)
         return self._adapt(output, x, self.tp, sequence_parallel) if self.lora_groups else output
 
     def parts(self, local: Part) -> Iterator[Part]:
@@ -147,11 +166,16 @@ class RowParallelLinear(ParallelLinear):
         self.in_features = in_features
 
     def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:
-        is_whole = self.tp.size == 1
-        output = linear(x, self.weight, self.bias if is_whole else None, ALONE, False)
+        if self._uses_training_matmul(sequence_parallel):
+            is_complete = False
+            output = self._run_training_matmul(x, None)
+        else:
+            # With one rank there is nothing to sum, so the matmul can add the bias.
+            is_complete = self.tp.size == 1
+            output = linear(x, self.weight, self.bias if is_complete else None, ALONE, False)
         if self.lora_groups:
             output = self._adapt(output, x, ALONE, False)
-        if is_whole:
+        if is_complete:
             return output
         total = sum_partials(output, self.tp, sequence_parallel)
         return total if self.bias is None else total + self.bias
