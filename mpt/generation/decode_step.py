@@ -28,7 +28,9 @@ class DecodeStep:
     """After `load`, a `run` of each lap samples a token for every row and advances the rows on the device."""
 
     def __init__(self, model: GPTModel, cache: KVCache, shape: StepShape) -> None:
-        self.model, self.cache, self.shape = model, cache, shape
+        self.model = model
+        self.cache = cache
+        self.shape = shape
         states = [layer.mixer.cache_state(model.layout.tp.size) for layer in model.config.layers]
         # All layers read one set of page tables, so its tiles must fit each of them.
         self.rows_per_tile = min(rows_per_tile(state.query_heads, state.kv_heads) for state in states)
@@ -36,12 +38,18 @@ class DecodeStep:
         def buffer(dtype: torch.dtype, *size: int) -> torch.Tensor:
             return torch.zeros(size or shape.rows, dtype=dtype, device=model.layout.device)
 
-        self.tokens, self.seeds = buffer(torch.int64), buffer(torch.int64)
-        self.prompt_lens, self.own_lens, self.own_limits = buffer(torch.int32), buffer(torch.int32), buffer(torch.int32)
+        self.tokens = buffer(torch.int64)
+        self.seeds = buffer(torch.int64)
+        self.prompt_lens = buffer(torch.int32)
+        self.own_lens = buffer(torch.int32)
+        """The number of tokens in each row's own pages, as opposed to those of its shared prefix."""
+        self.own_limits = buffer(torch.int32)
         self.own_counts = buffer(torch.int32)
         """Like `own_lens`, but it runs on past the limits."""
-        self.tile_rows, self.top_k = buffer(torch.int32), buffer(torch.int32)
-        self.temperature, self.top_p = buffer(torch.float32), buffer(torch.float32)
+        self.tile_rows = buffer(torch.int32)
+        self.top_k = buffer(torch.int32)
+        self.temperature = buffer(torch.float32)
+        self.top_p = buffer(torch.float32)
         self.prompt_pages = buffer(torch.int32, shape.rows, shape.prompt_pages)
         self.own_pages = buffer(torch.int32, shape.rows, shape.own_pages)
         self.hidden = buffer(model.dtype, shape.rows, model.config.hidden_size)
@@ -50,7 +58,8 @@ class DecodeStep:
         """Each step's tokens and log-probs, on the last stage."""
 
     def load(self, rows: list[Generation]) -> None:
-        filler, vocab_size = self.shape.rows - len(rows), self.model.config.vocab_size
+        filler = self.shape.rows - len(rows)
+        vocab_size = self.model.config.vocab_size
         prefixes = np.array([id(row.prefix) for row in rows] + [0] * filler)
         for buffer, values, blank in (
             (self.tokens, [row.last_token for row in rows], 0),
@@ -64,8 +73,8 @@ class DecodeStep:
         ):
             _write(buffer, np.array([*values, *[blank] * filler]))
         _write(self.tile_rows, group_tiles(prefixes, self.rows_per_tile))
-        _write(self.prompt_pages, _table([row.prefix.pages for row in rows], self.prompt_pages.shape))
-        _write(self.own_pages, _table([row.pages for row in rows], self.own_pages.shape))
+        _write(self.prompt_pages, _page_table([row.prefix.pages for row in rows], self.prompt_pages.shape))
+        _write(self.own_pages, _page_table([row.pages for row in rows], self.own_pages.shape))
         self.steps_done.zero_()
 
     def run(self, lap: int = 0) -> None:
@@ -79,7 +88,8 @@ class DecodeStep:
         tables = PageTables(
             self.prompt_pages, self.prompt_lens, self.own_pages, self.own_lens, self.tile_rows, self.rows_per_tile
         )
-        positions, slots = self.prompt_lens + written, pages.long() * PAGE_SIZE + written % PAGE_SIZE
+        positions = self.prompt_lens + written
+        slots = pages.long() * PAGE_SIZE + written % PAGE_SIZE
         batch = TokenBatch(self.tokens, positions, tables, cache=self.cache.layers, slots=slots)
         hidden = model.run_stage(batch, None if model.layout.starts_model(lap) else self.hidden, lap)
         if not model.layout.ends_model(lap):
@@ -105,7 +115,7 @@ def _write(buffer: torch.Tensor, values: np.ndarray) -> None:
     buffer.copy_(torch.from_numpy(values).to(buffer.dtype), non_blocking=True)
 
 
-def _table(rows: list[list[int]], shape: torch.Size) -> np.ndarray:
+def _page_table(rows: list[list[int]], shape: torch.Size) -> np.ndarray:
     table = np.full(shape, SCRATCH_PAGE, np.int32)
     for index, pages in enumerate(rows):
         table[index, : len(pages)] = pages

@@ -18,11 +18,16 @@ def prefill(model: GPTModel, cache: KVCache, unread: Unread, max_tokens: int) ->
 
 
 def _lay_out(unread: Unread) -> np.ndarray:
-    """Each prefix, then its tails. A column a token: id, slot, position, end of its visibility, and 1 if unread."""
+    """Packs each prefix and then its tails, with one column per token.
+
+    The rows are the token's id, its slot, its position, the end of its visibility, and 1 if it is unread.
+    """
     tails: dict[Prefix, list[Generation]] = defaultdict(list, {prefix: [] for prefix in unread.prefixes})
     for generation in unread.tails:
         tails[generation.prefix].append(generation)
-    new, runs, row = set(unread.prefixes), [], 0
+    new = set(unread.prefixes)
+    runs = []
+    row = 0
 
     def add(ids: np.ndarray, pages: list[int], position: int, followers: int, is_unread: bool) -> None:
         nonlocal row
@@ -40,11 +45,14 @@ def _lay_out(unread: Unread) -> np.ndarray:
 def _chunks(model: GPTModel, cache: KVCache, unread: Unread, max_tokens: int) -> Iterator[TokenBatch]:
     device = model.layout.device
     ids, slots, positions, end, is_unread = _lay_out(unread)
-    # At least a chunk for each stage, so that they all work at once.
+    # There is at least one chunk per stage, so that all stages work at once.
     size = min(max_tokens, -(-int(is_unread.sum()) // model.layout.pp.size))
-    for first, last in np.flatnonzero(np.diff(is_unread, prepend=0, append=0)).reshape(-1, 2):
+    unread_runs = np.flatnonzero(np.diff(is_unread, prepend=0, append=0)).reshape(-1, 2)
+    for first, last in unread_runs:
         for start in range(first, last, size):
-            stop, earlier = min(start + size, last), np.flatnonzero(end[:start] > start)
+            stop = min(start + size, last)
+            # These tokens are in the cache already, and the chunk can see them.
+            earlier = np.flatnonzero(end[:start] > start)
             keys = np.concatenate((earlier, np.arange(start, stop)))
             ends = np.minimum(end[keys], stop) - start + len(earlier)
             yield TokenBatch(

@@ -21,7 +21,7 @@ DRAW_LEVELS = 1 << 16
 class Dropout:
     rate: float
     keys: Tensor
-    """One for each of this rank's rows."""
+    """The random key of each of this rank's rows."""
 
     def __call__(self, x: Tensor, site: int) -> Tensor:
         """`site` numbers the places in the model. A pass without gradients drops nothing."""
@@ -34,15 +34,17 @@ class Dropout:
 
 
 def row_seeds(samples: Sequence[Sample], length: int, seed: int) -> np.ndarray:
-    """For each packed row. A group's samples differ by their tokens, since a rank may hold only some of them."""
-    seeds, row = np.zeros(length, np.int64), 0
+    """A seed for each packed row. A group's samples differ by their tokens, since a rank may hold only some of them."""
+    seeds = np.zeros(length, np.int64)
+    row = 0
     for index, sample in enumerate(samples):
-        is_first = index == 0 or sample.group != samples[index - 1].group
+        runs: list[tuple[int, str | int]] = []
+        if index == 0 or sample.group != samples[index - 1].group:
+            runs.append((len(sample.prompt_ids) - 1, "prompt"))
         content = zlib.crc32(sample.completion_ids.astype(np.int64).tobytes())
-        for count, owner in (
-            (is_first * (len(sample.prompt_ids) - 1), "prompt"),
-            (len(sample.completion_ids), content),
-        ):
-            # Positions alone would not do: they can start again inside a sample.
-            seeds[row : (row := row + count)] = derive_seed(seed, sample.group, owner) + np.arange(count)
+        runs.append((len(sample.completion_ids), content))
+        for count, owner in runs:
+            # Positions alone would not do, because they can start again inside a sample.
+            seeds[row : row + count] = derive_seed(seed, sample.group, owner) + np.arange(count)
+            row += count
     return seeds

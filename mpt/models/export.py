@@ -30,7 +30,10 @@ class MergedWeights:
     """The tensors of `shapes`: from `trained` or else from `base`, with the adapter's products added."""
 
     def __init__(self, shapes: Shapes, trained: StoredShards, base: WeightSource, adapter: Adapter | None) -> None:
-        self.shapes, self.trained, self.base, self.adapter = dict(shapes), trained, base, adapter
+        self.shapes = dict(shapes)
+        self.trained = trained
+        self.base = base
+        self.adapter = adapter
 
     def whole(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         tensor = read_whole(self.trained if name in self.trained.shapes else self.base, name, self.shapes[name])
@@ -54,17 +57,22 @@ def export_model(
     `end_ids` stop generation, besides the EOS tokens of `origin`.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    config, shapes = copy.deepcopy(origin.hf_config), dict(weights.shapes)
-    config.dtype, config.architectures = dtype, [origin.family.causal_lm_class]
+    shapes = dict(weights.shapes)
+    config = copy.deepcopy(origin.hf_config)
+    config.dtype = dtype
+    config.architectures = [origin.family.causal_lm_class]
     if "score.weight" in shapes:
-        config.architectures, config.num_labels = [origin.family.classifier_class], shapes["score.weight"][0]
+        config.architectures = [origin.family.classifier_class]
+        config.num_labels = shapes["score.weight"][0]
     if pad_id is not None:
-        config.pad_token_id, config.vocab_size = pad_id, max(config.vocab_size, pad_id + 1)
+        config.pad_token_id = pad_id
+        config.vocab_size = max(config.vocab_size, pad_id + 1)
         shapes["embedding.weight"] = (config.vocab_size, shapes["embedding.weight"][1])
 
     def read(name: str) -> Tensor:
         tensor = weights.whole(name, dtype)
-        return F.pad(tensor, (0, 0, 0, extra)) if (extra := shapes[name][0] - len(tensor)) else tensor
+        added_rows = shapes[name][0] - len(tensor)
+        return F.pad(tensor, (0, 0, 0, added_rows)) if added_rows else tensor
 
     files: list[list[Stored]] = [[]]
     total = used = 0
@@ -74,7 +82,8 @@ def export_model(
             files.append([])
             used = 0
         files[-1].append(tensor)
-        total, used = total + size, used + size
+        total += size
+        used += size
 
     weight_map: dict[str, str] = {}
     for number, tensors in enumerate(files, 1):

@@ -18,7 +18,7 @@ MOST_GPUS = 1 << 14
 
 
 def recommend(planner: Planner) -> tuple[Choice, list[Ranks]] | None:
-    """Least waste first; then no offload, the fewest ranks a replica, and the largest micro-batches."""
+    """Prefers the least waste, then no offload, then the fewest ranks per replica, then the largest micro-batches."""
     ranked = []
     for choice in _choices(planner):
         with contextlib.suppress(UsageError):
@@ -39,7 +39,7 @@ def enough_gpus(planner: Planner) -> tuple[int, Choice] | None:
     if planner.apart and not _critic_can_fit(planner):
         return None
     gpus = max(1, planner.cluster.gpus - planner.apart)
-    # A power of two, since an odd count may never split.
+    # Start from a power of two, since an odd count may never split.
     gpus = 1 << gpus.bit_length()
     while gpus <= MOST_GPUS:
         if found := recommend(Planner(planner.job, replace(planner.cluster, gpus=gpus + planner.apart))):
@@ -55,12 +55,19 @@ def _critic_can_fit(planner: Planner) -> bool:
 
 
 def _choices(planner: Planner) -> Iterator[Choice]:
-    layers, given = planner.job.model.num_layers, planner.given.microbatch_tokens
-    sizes = [given >> shift for shift in range(4) if not shift or given >> shift >= FEWEST_MICROBATCH_TOKENS]
+    layers = planner.job.model.num_layers
+    gpus = planner.cluster.gpus - planner.apart
+    given = planner.given.microbatch_tokens
+    smaller = [given // divisor for divisor in (2, 4, 8) if given // divisor >= FEWEST_MICROBATCH_TOKENS]
+    offloads = [False, True] if planner.job.is_rl else [None]
     for tp, pp, laps in product(range(1, planner.cluster.node_gpus + 1), range(1, layers + 1), (1, 2, 4)):
-        if (planner.cluster.gpus - planner.apart) % (tp * pp) == 0 and (laps == 1 or 1 < pp <= layers / (2 * laps)):
-            for rest in product(sizes, (False, True), (False, True) if planner.job.is_rl else [None]):
-                yield Choice(tp, pp, laps, *rest)
+        if gpus % (tp * pp):
+            continue
+        # Virtual stages need a pipeline, and at least two layers in each model chunk.
+        if laps > 1 and (pp == 1 or layers < 2 * pp * laps):
+            continue
+        for tokens, recompute, offload in product([given, *smaller], (False, True), offloads):
+            yield Choice(tp, pp, laps, tokens, recompute, offload)
 
 
 def _least_bytes(planner: Planner, choice: Choice, grid: Grid) -> float:
@@ -82,4 +89,6 @@ def _waste(planner: Planner, choice: Choice, grid: Grid) -> float:
     ]
     costs[-1] += model.head_flops
     rows = update.rows * update.filled * grid.dp * job.minibatches / job.samples.total
-    return rows * max(costs) * grid.pp / sum(costs) / (1 - update.bubble(grid)) * RECOMPUTE_COST**choice.recompute
+    imbalance = max(costs) * grid.pp / sum(costs)
+    repeated = RECOMPUTE_COST if choice.recompute else 1
+    return rows * imbalance * repeated / (1 - update.bubble(grid))
