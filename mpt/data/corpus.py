@@ -14,6 +14,7 @@ from mpt.config.data import CorpusConfig
 from mpt.data.indexed import find_prefix, open_indexed
 from mpt.data.order import epoch_order
 from mpt.data.sample import Sample
+from mpt.data.schedule import Batch, Lengths
 from mpt.errors import UsageError, require
 
 # A blend repeats its pattern of datasets after this many sequences.
@@ -30,8 +31,9 @@ class SequenceFormat:
     vocab_size: int
 
     def sample(self, tokens: np.ndarray, group: int) -> Sample:
-        """From `length + 1` tokens. An EOD belongs to the document that it ends."""
-        config, is_eod = self.config, tokens[:-1] == self.eod
+        """Makes a sample of `length + 1` tokens. An EOD belongs to the document that it ends."""
+        config = self.config
+        is_eod = tokens[:-1] == self.eod
         sample = Sample(tokens[:1], tokens[1:], ~(is_eod & config.eod_mask_loss), group)
         starts = np.flatnonzero(is_eod[:-1])
         sample.position_resets = starts if config.reset_position_ids else None
@@ -54,7 +56,8 @@ class _Documents:
     def sequence(self, position: int) -> np.ndarray:
         epoch, place = divmod(position, self.size)
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, epoch_order(len(self.lengths), self.seed, 2 * epoch)
+            self._epoch = epoch
+            self._order = epoch_order(len(self.lengths), self.seed, 2 * epoch)
             self._ends = np.cumsum(self.lengths[self._order], dtype=np.int64)
             self._pieces = epoch_order(self.size, self.seed, 2 * epoch + 1)
         start = int(self._pieces[place]) * self.form.length
@@ -73,7 +76,8 @@ class _Documents:
 
     def _checked(self, parts: list[np.ndarray]) -> np.ndarray:
         tokens = np.concatenate(parts).astype(np.int64)
-        if len(wrong := tokens[(tokens < 0) | (tokens >= self.form.vocab_size)]):
+        wrong = tokens[(tokens < 0) | (tokens >= self.form.vocab_size)]
+        if len(wrong):
             raise UsageError(
                 f"{self.name} has the token id {wrong[0]}, outside the model's vocabulary of {self.form.vocab_size}. "
                 "Preprocess the text with the model's tokenizer."
@@ -110,10 +114,13 @@ class Corpus:
     def __len__(self) -> int:
         return sum(source.size for source in self._sources)
 
-    def share(self, positions: range, rank: int, ranks: int) -> list[Sample]:
-        """One rank's part of the sequences at these positions of the stream. It reads no others."""
-        own = positions[len(positions) * rank // ranks : len(positions) * (rank + 1) // ranks]
-        return [self.form.sample(self.sequence(position), position) for position in own]
+    def batch(self, positions: range) -> Batch:
+        """The sequences at these positions of the stream. All have one length, so none is read to schedule them."""
+
+        def read(index: int) -> Sample:
+            return self.form.sample(self.sequence(positions[index]), positions[index])
+
+        return Batch(Lengths.uniform(len(positions), group_size=1, shared=0, own=self.form.length), read)
 
     def sequence(self, position: int) -> np.ndarray:
         period, place = divmod(position, len(self._owners))

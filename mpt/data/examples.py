@@ -12,9 +12,8 @@ from mpt.data.chat.encoding import Tokens
 from mpt.data.example_formats import Example, ExampleFormat, PlainText, Side, shared_length
 from mpt.data.long_text import BATCH_CHARACTERS, token_count
 from mpt.data.order import rows_at
-from mpt.data.packing import Extents
 from mpt.data.row_layouts import CHAT_COLUMNS, naming_row
-from mpt.data.sample import Sample
+from mpt.data.schedule import Batch, Lengths
 from mpt.data.table import Table
 from mpt.errors import UsageError, require
 
@@ -54,7 +53,7 @@ class ExampleSet:
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of the sequences."""
+        """The number of tokens in each sequence."""
         return np.diff(self._offsets)
 
     @functools.cached_property
@@ -70,11 +69,11 @@ class ExampleSet:
         """The part that does not depend on which tokens are trained."""
         return fingerprint[:20] + fingerprint[40:]
 
-    def share(self, positions: range, rank: int, ranks: int) -> list[Sample]:
-        """One rank's part of the examples at these positions of the stream of epochs. The parts cost the same."""
+    def batch(self, positions: range) -> Batch:
+        """The examples at these positions of the stream of epochs."""
         rows = zip(positions, rows_at(positions, len(self), self.seed), strict=True)
         samples = [sample for position, row in rows for sample in self.form.samples(self[row], position)]
-        return samples[Extents.of(samples).split(ranks)[rank]]
+        return Batch(Lengths.of(samples), samples.__getitem__)
 
     def _add(self, table: Table) -> None:
         for batch in self._batches(table):
@@ -135,7 +134,7 @@ class ExampleSet:
             self._sides.append(len(self._offsets) - 1)
 
     def _fit(self, sides: list[Side]) -> list[Side]:
-        """Nothing if the example is dropped, or if cutting it leaves nothing to learn."""
+        """Applies `data.overlong`. Returns no sides if the example is dropped, or if a cut leaves nothing to learn."""
         config, limit = self.form.config, self.form.limit
         lengths = [len(each.ids) for side in sides for each in side]
         require(min(lengths), "the text has no tokens.")
@@ -148,7 +147,12 @@ class ExampleSet:
                 f"{'data.max_tokens=' if limit == config.max_tokens else 'the context of '}{limit}. "
                 "Set data.overlong to drop, cut_left or cut_right."
             )
-        cut = [] if config.overlong == "drop" else self._cut_pair(sides) if len(sides) == 2 else self._cut(sides[0])
+        if config.overlong == "drop":
+            cut = []
+        elif len(sides) == 2:
+            cut = self._cut_pair(sides)
+        else:
+            cut = self._cut(sides[0])
         if cut:
             self.cut += 1
         else:

@@ -1,5 +1,6 @@
 """Samples as micro-batches on the device, and forward passes over them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -7,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpt.data.packing import Extents, pack_samples
+from mpt.data.packing import pack_samples
 from mpt.data.sample import Sample
+from mpt.data.schedule import Flops, Lengths, Limits, Schedule, count_microbatches, cut_microbatches
 from mpt.errors import require
 from mpt.models.batch import TokenBatch, upload
+from mpt.models.config import GPTConfig
 from mpt.models.dropout import Dropout, row_seeds
 from mpt.models.gpt import GPTModel
-from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt_kernels.sampling.noise import row_keys
 
@@ -26,19 +28,20 @@ MOSTLY_SCORED = 0.8
 class Microbatch:
     """Packed samples. Its N scored tokens are those that the loss masks keep, in the order of the samples."""
 
-    def __init__(self, samples: Sequence[Sample], length: int, device: torch.device) -> None:
-        pack = pack_samples(samples, length)
-        self.samples, self.device = samples, device
-        self.batch = TokenBatch.packed(pack.ids, pack.positions, pack.end, device)
-        self.rows, self.targets = upload(pack.scored_rows, device), upload(pack.targets, device)
-        if len(pack.scored_rows) <= MOSTLY_SCORED * length:
+    def __init__(self, samples: Sequence[Sample], layout: Layout, dropout: tuple[float, int] | None = None) -> None:
+        """`dropout` is a rate and a seed. Its masks follow the group ids, which must then be the same on any layout."""
+        # Sequence parallelism gives each TP rank an equal share of the rows.
+        pack = pack_samples(samples, math.lcm(ROW_MULTIPLE, layout.tp.size))
+        self.samples = samples
+        self.device = layout.device
+        self.padding = pack.padding
+        self.batch = TokenBatch.packed(pack.ids, pack.positions, pack.end, self.device)
+        self.rows = upload(pack.scored_rows, self.device)
+        self.targets = upload(pack.targets, self.device)
+        if len(pack.scored_rows) <= MOSTLY_SCORED * len(pack.ids):
             self.batch = replace(self.batch, read_rows=self.rows)
-
-    def add_dropout(self, rate: float, seed: int, tp: Axis) -> None:
-        require(0 <= rate < 1, f"A dropout rate must be at least 0 and below 1, not {rate}.")
-        seeds = upload(row_seeds(self.samples, len(self.batch.ids), seed), self.device)
-        keys = row_keys(seeds, self.batch.positions).view(tp.size, -1)[tp.rank]
-        self.batch = replace(self.batch, dropout=Dropout(rate, keys))
+        if dropout and dropout[0]:
+            self.batch = replace(self.batch, dropout=self._dropout(*dropout, layout))
 
     def scored(self, field: Callable[[Sample], np.ndarray | None]) -> Tensor:
         """`[N]`: a per-token field at the scored tokens. Every sample must have it."""
@@ -56,32 +59,41 @@ class Microbatch:
         index = upload(np.concatenate(cells), self.device)
         return lambda values: values.new_zeros(len(cells) * width).index_copy(0, index, values).view(-1, width)
 
+    def _dropout(self, rate: float, seed: int, layout: Layout) -> Dropout:
+        require(0 <= rate < 1, f"A dropout rate must be at least 0 and below 1, not {rate}.")
+        seeds = upload(row_seeds(self.samples, len(self.batch.ids), seed), self.device)
+        keys = row_keys(seeds, self.batch.positions)
+        return Dropout(rate, keys.view(layout.tp.size, -1)[layout.tp.rank])
 
-def microbatch_runs(extents: Extents, tokens: int, layout: Layout) -> list[slice]:
-    runs = extents.split(layout.pp.size, tokens)
-    # The interleaved schedule takes whole rounds. Runs that no sample is left for stay empty.
-    missing = -len(runs) % layout.pp.size if layout.virtual_stages > 1 else 0
-    return extents.split(len(runs) + missing, tokens) if missing else runs
+
+def plan_schedule(
+    lengths: Lengths, config: GPTConfig, layout: Layout, tokens: int, has_vocabulary: bool = True
+) -> Schedule:
+    """The schedule of a whole batch for this model and layout, in micro-batches of at most `tokens` rows."""
+    flops = Flops(config.flops_per_token, config.head_flops if has_vocabulary else 0, config.flops_per_pair)
+    return Schedule.plan(lengths, layout.dp.size, flops, _limits(tokens, layout))
 
 
 def make_microbatches(
     samples: Sequence[Sample], tokens: int, layout: Layout, dropout: tuple[float, int] | None = None
 ) -> list[Microbatch]:
-    """Balanced micro-batches of about `tokens` rows at most. With stages: at least one each, all of one length.
+    """Packs samples, in their order, for a pass that one replica makes by itself."""
+    lengths = Lengths.of(samples)
+    count = count_microbatches(lengths, _limits(tokens, layout))
+    return [Microbatch(samples[run], layout, dropout) for run in cut_microbatches(lengths, tokens, count)]
 
-    `dropout` is a rate and a seed. Its masks follow the group ids, which must then be the same on any layout.
-    """
-    extents = Extents.of(samples)
-    runs = microbatch_runs(extents, tokens, layout)
-    lengths = np.array([max(1, extents[run].total) for run in runs])
-    if layout.pp.size > 1:
-        lengths[:] = lengths.max()
-    lengths += -lengths % np.lcm(ROW_MULTIPLE, layout.tp.size)
-    made = [Microbatch(samples[run], int(length), layout.device) for run, length in zip(runs, lengths, strict=True)]
-    if dropout and dropout[0]:
-        for microbatch in made:
-            microbatch.add_dropout(*dropout, layout.tp)
-    return made
+
+def lockstep_microbatches(samples: Sequence[Sample], tokens: int, layout: Layout) -> list[Microbatch]:
+    """Packs this rank's samples, in their order, into as many micro-batches as every DP rank. All must call this."""
+    lengths = Lengths.of(samples)
+    count = max(layout.dp.gather_objects(count_microbatches(lengths, _limits(tokens, layout))))
+    return [Microbatch(samples[run], layout) for run in cut_microbatches(lengths, tokens, count)]
+
+
+def _limits(tokens: int, layout: Layout) -> Limits:
+    """torch's pipeline schedules need a micro-batch for each stage, and the interleaved one needs whole rounds."""
+    stages = layout.pp.size
+    return Limits(tokens, least_count=stages, count_multiple=stages if layout.virtual_stages > 1 else 1)
 
 
 def scored_rows(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
@@ -96,10 +108,12 @@ def scored_values(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Te
 
 def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperature: float = 1.0) -> np.ndarray:
     """For all scored tokens, on every rank: a column of log-probs, the score head's columns, or both in that order."""
-    pp = model.layout.pp
+    # Stages wait least for each other when neighbouring micro-batches have similar lengths.
+    order = sorted(range(len(microbatches)), key=lambda index: -len(microbatches[index].batch.ids))
 
-    def head(index: int, hidden: Tensor) -> Tensor:
-        microbatch, columns = microbatches[index], []
+    def head(turn: int, hidden: Tensor) -> Tensor:
+        microbatch = microbatches[order[turn]]
+        columns = []
         if model.has_vocabulary:
             rows = scored_rows(model, microbatch, hidden)
             columns.append(model.token_logprobs(rows, microbatch.targets, temperature)[:, None])
@@ -107,8 +121,16 @@ def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperat
             columns.append(scored_values(model, microbatch, hidden))
         return torch.cat(columns, dim=1)
 
-    results = model.run_batches([microbatch.batch for microbatch in microbatches], head)
-    return pp.broadcast_object(torch.cat(results).cpu().numpy() if pp.is_last else np.zeros(0), pp.size - 1)
+    results = model.run_batches([microbatches[index].batch for index in order], head)
+    if results:
+        results = [results[turn] for turn in np.argsort(order)]
+    return from_last_stage(results, model.layout)
+
+
+def from_last_stage(results: list[Tensor], layout: Layout) -> np.ndarray:
+    """Joins the last stage's results, and gives them to every stage."""
+    joined = torch.cat(results).cpu().numpy() if layout.pp.is_last else np.zeros(0)
+    return layout.pp.broadcast_object(joined, layout.pp.size - 1)
 
 
 def per_sample(samples: Sequence[Sample], scored: np.ndarray) -> Iterator[tuple[Sample, np.ndarray]]:

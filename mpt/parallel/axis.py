@@ -79,8 +79,9 @@ class Axis:
             for op, tensor, hop in ((dist.isend, outgoing, 1), (dist.irecv, incoming, -1))
             if tensor is not None
         ]
-        for work in dist.batch_isend_irecv(transfers) if transfers else ():
-            work.wait()
+        if transfers:
+            for work in dist.batch_isend_irecv(transfers):
+                work.wait()
 
     def barrier(self) -> None:
         self.sum_(torch.zeros(1))
@@ -99,7 +100,7 @@ class Axis:
         return box[0]
 
     def stream_to_first(self, item: T) -> Iterator[T]:
-        """On the first rank, each rank's item in turn, received as it is asked for. Elsewhere nothing."""
+        """Sends `item` to the first rank. There it yields each rank's item, received only when it is asked for."""
         if self.is_first:
             return itertools.chain([item], map(self._receive_object, range(1, self.size)))
         dist.send_object_list([item], group=self.group, group_dst=0)

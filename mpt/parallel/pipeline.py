@@ -1,20 +1,20 @@
 """Runs micro-batches through the pipeline stages.
 
-A model is cut into PP x `virtual_stages` chunks, dealt round the ranks. So a micro-batch goes round them in laps.
+A model is cut into PP x `virtual_stages` chunks, assigned to the ranks in turn. A micro-batch goes round them in laps.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 
 Stage = Callable[[int, int, Tensor | None], Tensor]
-"""From a micro-batch's index, the lap and the chunk before's activations, to activations or, at the end, the result."""
+"""Takes a micro-batch's index, the lap and the previous chunk's activations. Returns activations, or the result."""
 
 # Each micro-batch of a 1F1B call keeps its own receive buffers.
 MICROBATCHES_PER_STAGE = 8
@@ -25,21 +25,28 @@ def deal_layers(layers: int, head_cost: float, chunks: int) -> list[range]:
     if chunks == 1:
         return [range(layers)]
 
-    def unevenness(last: int) -> tuple[float, float]:
-        others = (layers - last) / (chunks - 1)
-        return max(last + head_cost, -(-others // 1)), abs(last + head_cost - others)
+    def unevenness(layers_in_last: int) -> tuple[float, float]:
+        """The cost of the dearest chunk and then, to break ties, the last chunk's distance from the others."""
+        last_cost = layers_in_last + head_cost
+        others_mean = (layers - layers_in_last) / (chunks - 1)
+        return max(last_cost, math.ceil(others_mean)), abs(last_cost - others_mean)
 
-    rest = layers - min(range(layers + 1), key=unevenness)
-    return [*(Axis(chunks - 1, index).share(rest) for index in range(chunks - 1)), range(rest, layers)]
+    last_start = layers - min(range(layers + 1), key=unevenness)
+    earlier = [Axis(chunks - 1, index).share(last_start) for index in range(chunks - 1)]
+    return [*earlier, range(last_start, layers)]
 
 
 def run_ring(
     pp: Axis, turns: int, inbox: Callable[[int], Tensor | None], work: Callable[[int, Tensor | None], Tensor | None]
 ) -> None:
-    """What `work` returns lands in the next rank's `inbox` of that turn, or the first rank's of a round later."""
+    """Calls `work` once per turn, and passes its result round the ring of stages.
+
+    The result lands in the next rank's `inbox` of the same turn. The last rank's reaches the first a round later.
+    """
     outgoing = None
     for turn in range(turns):
-        pp.shift(outgoing, incoming := inbox(turn))
+        incoming = inbox(turn)
+        pp.shift(outgoing, incoming)
         outgoing = work(turn, incoming)
     pp.shift(outgoing, None)
 
@@ -47,7 +54,8 @@ def run_ring(
 @torch.no_grad()
 def run_forward(stage: Stage, shapes: Sequence[tuple[int, int]], dtype: torch.dtype, layout: Layout) -> list[Tensor]:
     """The last stage's results; other stages get none. `shapes` are those of the activations between stages."""
-    pp, count, results = layout.pp, len(shapes), []
+    pp, count = layout.pp, len(shapes)
+    results = []
     # As many micro-batches as there are ranks go round together, so that none has to wait anywhere.
     turns = [
         (index, lap)
@@ -78,48 +86,19 @@ def schedule_calls(count: int, layout: Layout) -> list[range]:
     """The micro-batches of each call of torch's schedule. The interleaved one is given whole rounds."""
     unit = layout.pp.size if layout.virtual_stages > 1 else 1
     assert count >= layout.pp.size and count % unit == 0
-    calls = -(-count // (MICROBATCHES_PER_STAGE * layout.pp.size))
-    return [range(*ends) for ends in pairwise(count // unit * call // calls * unit for call in range(calls + 1))]
+    calls = math.ceil(count / (MICROBATCHES_PER_STAGE * layout.pp.size))
+    edges = [count // unit * call // calls * unit for call in range(calls + 1)]
+    return [range(start, stop) for start, stop in pairwise(edges)]
 
 
-def run_backward(stage: Stage, count: int, shape: tuple[int, int], dtype: torch.dtype, layout: Layout) -> None:
-    """Accumulates the gradients of `count` losses: at least one a rank and, with virtual stages, as many for each."""
+def run_backward(stage: Stage, shapes: Sequence[tuple[int, int]], dtype: torch.dtype, layout: Layout) -> None:
+    """Accumulates the gradients of each micro-batch's loss. `shapes` are those of the activations between stages."""
     if layout.pp.size == 1:
-        for index in range(count):
+        for index in range(len(shapes)):
             stage(index, 0, None).backward()
         return
-    for call in schedule_calls(count, layout):
-        _run_1f1b(stage, torch.arange(call.start, call.stop), torch.empty(shape, dtype=dtype, device="meta"), layout)
+    # Importing torch's pipelines takes a second, which a job with one stage need not spend.
+    from mpt.parallel.one_f_one_b import run_1f1b
 
-
-class _StageModule(nn.Module):
-    def __init__(self, stage: Stage, lap: int, is_first: bool) -> None:
-        super().__init__()
-        self.stage, self.lap, self.is_first = stage, lap, is_first
-
-    def forward(self, incoming: Tensor, index: Tensor) -> Tensor:
-        return self.stage(int(index), self.lap, None if self.is_first else incoming)
-
-
-def _run_1f1b(stage: Stage, indices: Tensor, activation: Tensor, layout: Layout) -> None:
-    # Imported here because it takes a second, which a job with one stage need not spend.
-    from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
-
-    pp, laps = layout.pp, layout.virtual_stages
-    activation.requires_grad_()
-    # Given shapes, a stage does not probe for them with a pass that would add to the gradients.
-    chunks = [
-        PipelineStage(
-            _StageModule(stage, lap, layout.starts_model(lap)),
-            lap * pp.size + pp.rank,
-            laps * pp.size,
-            layout.device,
-            input_args=indices[:1] if layout.starts_model(lap) else activation,
-            output_args=torch.empty((), device="meta", requires_grad=True) if layout.ends_model(lap) else activation,
-            group=pp.group,
-        )
-        for lap in range(laps)
-    ]
-    kind: Any = ScheduleInterleaved1F1B if laps > 1 else Schedule1F1B
-    schedule = kind(chunks if laps > 1 else chunks[0], len(indices), loss_fn=lambda loss, _: loss, scale_grads=False)
-    schedule.step(*([indices] if pp.is_first else []), index=indices, target=indices, return_outputs=False)
+    for call in schedule_calls(len(shapes), layout):
+        run_1f1b(stage, {index: shapes[index] for index in call}, dtype, layout)

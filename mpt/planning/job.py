@@ -1,6 +1,7 @@
 """A run's work when every sample has its full length, and the ranks that share it."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,11 +11,11 @@ from torch import Tensor
 
 from mpt.config.rl import CriticConfig, RLConfig
 from mpt.config.supervised import DPOConfig, PretrainConfig, RewardModelConfig
-from mpt.data.packing import Extents
+from mpt.data.schedule import Lengths
 from mpt.errors import require
 from mpt.models.dtypes import DTYPES
 from mpt.models.pretrained import Pretrained
-from mpt.models.scoring import microbatch_runs
+from mpt.models.scoring import plan_schedule
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 
@@ -35,7 +36,7 @@ class Grid(NamedTuple):
     laps: int = 1
 
     def layout(self, stage: int = 0) -> Layout:
-        """Of a stage's first rank, on the meta device. Its other ranks hold tensors of the same sizes."""
+        """The layout of a stage's first rank, on the meta device. The other ranks hold tensors of the same sizes."""
         axes = Axis(self.tp), Axis(self.pp, stage), _AbsentPeers(self.dp)
         return Layout(torch.device("meta"), *axes, virtual_stages=self.laps)
 
@@ -46,11 +47,11 @@ class Pass:
 
     count: int
     filled: int
-    """Those that are not empty."""
+    """The number of micro-batches that are not empty."""
     rows: int
-    """Of the longest."""
+    """The rows of the longest micro-batch."""
     scored: int
-    """Its rows that reach the head."""
+    """How many of those rows reach the head."""
 
     def bubble(self, grid: Grid) -> float:
         """The share of an update in which a stage waits, if all chunks cost the same."""
@@ -69,9 +70,7 @@ class Job:
         self.critic: CriticConfig | None = getattr(config, "critic", None)
         self.new_tokens = config.rollout.max_new_tokens if self.is_rl else 0
         room = self.model.max_positions - self.new_tokens
-        keyed = (vars(config.data).get(key) for key in ("max_prompt_tokens", "max_tokens", "sequence_length"))
-        usual = room if isinstance(config, PretrainConfig) else ASSUMED_TOKENS
-        self.tokens = tokens or min(room, next(filter(None, keyed), usual))
+        self.tokens = tokens or min(room, _configured_tokens(config, room))
         require(
             0 < self.tokens <= room,
             f"Samples do not fit the model's {self.model.max_positions} positions. "
@@ -80,23 +79,35 @@ class Job:
         self.minibatches = config.algorithm.minibatches if self.is_rl else 1
         self.updates = self.minibatches * (config.algorithm.epochs if self.is_rl else 1)
         self.samples = self._samples()
+        # The search asks for the same schedule with many settings that do not change it.
+        self.share = functools.cache(self._share)
 
-    def share(self, grid: Grid, microbatch_tokens: int, parts: int = 1) -> Pass:
-        """Of one of `parts` equal parts of a step's samples."""
-        part = self.samples[: -(-len(self.samples) // parts)]
-        own = part[part.split(grid.dp)[0]]
-        runs = [own[run] for run in microbatch_runs(own, microbatch_tokens, grid.layout())]
-        return Pass(len(runs), sum(map(bool, runs)), runs[0].total, int(runs[0].own.sum()))
+    def _share(self, grid: Grid, microbatch_tokens: int, parts: int = 1) -> Pass:
+        """The busiest replica's work in one of `parts` equal parts of a step, under the trainer's own schedule."""
+        part = self.samples[: math.ceil(len(self.samples) / parts)]
+        has_vocabulary = not isinstance(self.config, RewardModelConfig)
+        schedule = plan_schedule(part, self.model, grid.layout(), microbatch_tokens, has_vocabulary)
+        busiest = int(np.argmax([len(share) for share in schedule.shares]))
+        microbatches = schedule.microbatches(busiest)
+        longest = part[microbatches[0]]
+        filled = sum(len(indices) > 0 for indices in microbatches)
+        return Pass(schedule.count, filled, longest.total, int(longest.scored.sum()))
 
-    def _samples(self) -> Extents:
-        config, is_paired = self.config, isinstance(self.config, DPOConfig | RewardModelConfig)
+    def _samples(self) -> Lengths:
         if self.is_rl:
-            groups, size = config.rollout.prompts_per_step, config.rollout.samples_per_prompt
-        else:
-            groups, size = config.train.batch_size, 1 + is_paired
-        shared, own = (self.tokens - 1, self.new_tokens) if self.is_rl else (0, self.tokens)
-        index = np.arange(groups * size)
-        return Extents(index // size, np.full_like(index, shared), np.full_like(index, own), index % size * is_paired)
+            rollout = self.config.rollout
+            shared = self.tokens - 1
+            return Lengths.uniform(rollout.prompts_per_step, rollout.samples_per_prompt, shared, self.new_tokens)
+        sides = 2 if isinstance(self.config, DPOConfig | RewardModelConfig) else 1
+        return Lengths.uniform(self.config.train.batch_size, sides, shared=0, own=self.tokens, is_bound=True)
+
+
+def _configured_tokens(config: Any, room: int) -> int:
+    """The limit that the job's data section sets on a sample, or a usual length if it sets none."""
+    for key in ("max_prompt_tokens", "max_tokens", "sequence_length"):
+        if limit := getattr(config.data, key, None):
+            return limit
+    return room if isinstance(config, PretrainConfig) else ASSUMED_TOKENS
 
 
 @dataclass(frozen=True)

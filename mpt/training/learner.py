@@ -21,6 +21,12 @@ Objective = Callable[[GPTModel, Microbatch, Tensor], LossResult]
 """From the last stage's hidden rows to a micro-batch's share of the loss and of each metric."""
 
 
+def add_shares(totals: dict[str, Any], shares: Mapping[str, Tensor | float]) -> None:
+    """Adds shares of metrics to their totals, without keeping a graph or waiting for the device."""
+    for name, share in shares.items():
+        totals[name] = totals.get(name, 0) + (share.detach() if isinstance(share, Tensor) else share)
+
+
 class Learner:
     def __init__(self, name: str, model: GPTModel, config: OptimConfig, base: FrozenBase | None = None) -> None:
         """`base` says where the weights that do not train, and that checkpoints leave out, come from."""
@@ -28,21 +34,20 @@ class Learner:
         self.optimizer = ShardedAdam(model, model.layout, config, model.tied_weight)
 
     def update(self, microbatches: Sequence[Microbatch], objective: Objective, step: int) -> Metrics:
-        """The loss, its metrics, the gradient norm and the rate, the same on every rank."""
-        layout, lr = self.model.layout, self.config.lr * self.config.rate_factor(step)
+        """Returns the loss, its metrics, the gradient norm and the learning rate, the same on every rank."""
+        lr = self.config.lr * self.config.rate_factor(step)
         shares = self.backward(microbatches, objective)
         norm = self.optimizer.step(lr)
         metrics: Metrics = {"grad_norm": norm, "lr": lr}
         if self.optimizer.scales_loss:
             metrics |= {"loss_scale": self.optimizer.counters.loss_scale, "skipped": norm is None}
-        own = {name: float(share) for name, share in shares.items()} if layout.tp.is_first else {}
-        for rank_shares in layout.world.gather_objects(own):
-            metrics |= {name: (metrics.get(name) or 0.0) + share for name, share in rank_shares.items()}
+        metrics |= self._metrics_of_all_ranks(shares, microbatches)
         return {name if "/" in name else f"{self.name}/{name}": value for name, value in metrics.items()}
 
     def backward(self, microbatches: Sequence[Microbatch], objective: Objective) -> dict[str, Tensor | float]:
         """Accumulates gradients without waiting for the device. The last stage returns its shares of the metrics."""
-        model, shares = self.model, dict[str, Any]()
+        model = self.model
+        shares: dict[str, Any] = {}
 
         def stage(index: int, lap: int, incoming: Tensor | None) -> Tensor:
             if model.layout.pp.size == 1 or model.trains_earlier_chunks(lap):
@@ -57,13 +62,25 @@ class Learner:
             if not model.layout.ends_model(lap):
                 return hidden
             loss, metrics = objective(model, microbatches[index], hidden)
-            for name, share in {"loss": loss, **metrics}.items():
-                shares[name] = shares.get(name, 0) + (share.detach() if isinstance(share, Tensor) else share)
+            add_shares(shares, {"loss": loss, **metrics})
             return loss * self.optimizer.counters.loss_scale
 
         self.optimizer.expect_backward(len(microbatches))
-        run_backward(stage, len(microbatches), model.activation_shape(microbatches[0].batch), model.dtype, model.layout)
+        shapes = [model.activation_shape(microbatch.batch) for microbatch in microbatches]
+        run_backward(stage, shapes, model.dtype, model.layout)
         return shares
+
+    def _metrics_of_all_ranks(self, shares: dict[str, Tensor | float], microbatches: Sequence[Microbatch]) -> Metrics:
+        layout = self.model.layout
+        # The ranks of a TP group all hold the same shares.
+        own = {name: float(share) for name, share in shares.items()} if layout.tp.is_first else {}
+        padding = sum(microbatch.padding for microbatch in microbatches)
+        rows = sum(len(microbatch.batch.ids) for microbatch in microbatches)
+        all_shares, all_padding, all_rows = zip(*layout.world.gather_objects((own, padding, rows)), strict=True)
+        metrics: Metrics = {}
+        for rank_shares in all_shares:
+            add_shares(metrics, rank_shares)
+        return metrics | {"perf/padding_share": sum(all_padding) / sum(all_rows)}
 
     def tensors(self) -> Mapping[str, Any]:
         return {f"{self.name}.{kind}": self.optimizer.shards(kind) for kind in STORED_KINDS}

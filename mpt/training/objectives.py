@@ -14,7 +14,7 @@ from mpt.errors import require
 from mpt.models.batch import upload
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch, scored_rows, scored_values
-from mpt.training.learner import Objective
+from mpt.training.learner import Objective, add_shares
 from mpt.training.minibatches import Minibatch
 from mpt_kernels.head import linear_logprobs, linear_token_loss
 
@@ -31,16 +31,7 @@ class PolicyObjective:
     """The weights are the reference's. This pass then gives its log-probs too, and the KL is 0."""
 
     def __call__(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> LossResult:
-        fixed = {
-            "old_logprobs": microbatch.scored(lambda sample: sample.old_logprobs),
-            "sampler_logprobs": microbatch.scored(lambda sample: sample.sampler_logprobs),
-            "advantages": microbatch.scored(lambda sample: sample.advantages),
-        }
-        if all(sample.ref_logprobs is not None for sample in microbatch.samples):
-            fixed["ref_logprobs"] = microbatch.scored(lambda sample: sample.ref_logprobs)
-        fixed["mask"] = torch.ones_like(microbatch.targets, dtype=torch.bool)
-        lengths = np.array([sample.loss_mask.sum() for sample in microbatch.samples], np.int64)
-        fixed["lengths"] = upload(lengths.repeat(lengths).astype(np.float32), microbatch.device)
+        fixed = _fixed_inputs(microbatch)
         tokens = self.minibatch.token_count
         metrics: dict[str, Any] = {}
 
@@ -55,8 +46,7 @@ class PolicyObjective:
                 **shaped, kl_coef=self.kl_coef, token_count=tokens, sample_count=self.minibatch.sample_count
             )
             loss, shares = _checked(self.loss(batch))
-            for name, share in shares.items():
-                metrics[name] = metrics.get(name, 0) + (share.detach() if isinstance(share, Tensor) else share)
+            add_shares(metrics, shares)
             return loss
 
         head = scored_rows(model, microbatch, hidden), model.head_weight, microbatch.targets
@@ -93,13 +83,29 @@ class ValueObjective:
 
 
 def with_value_head(policy: PolicyObjective, value: ValueObjective) -> Objective:
-    """Both losses on one trunk."""
+    """The sum of both losses, for an actor that carries the value head."""
 
     def objective(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> LossResult:
-        (policy_loss, metrics), (value_loss, _) = policy(model, microbatch, hidden), value(model, microbatch, hidden)
+        policy_loss, metrics = policy(model, microbatch, hidden)
+        value_loss, _ = value(model, microbatch, hidden)
         return policy_loss + value_loss, {**metrics, "loss": policy_loss, "critic/loss": value_loss}
 
     return objective
+
+
+def _fixed_inputs(microbatch: Microbatch) -> dict[str, Tensor]:
+    """The fields of `LossInput` that do not depend on the weights, with an entry per scored token."""
+    lengths = np.array([sample.loss_mask.sum() for sample in microbatch.samples], np.int64)
+    fixed = {
+        "old_logprobs": microbatch.scored(lambda sample: sample.old_logprobs),
+        "sampler_logprobs": microbatch.scored(lambda sample: sample.sampler_logprobs),
+        "advantages": microbatch.scored(lambda sample: sample.advantages),
+        "mask": torch.ones_like(microbatch.targets, dtype=torch.bool),
+        "lengths": upload(lengths.repeat(lengths).astype(np.float32), microbatch.device),
+    }
+    if all(sample.ref_logprobs is not None for sample in microbatch.samples):
+        fixed["ref_logprobs"] = microbatch.scored(lambda sample: sample.ref_logprobs)
+    return fixed
 
 
 def _checked(result: Any) -> LossResult:

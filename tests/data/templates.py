@@ -69,7 +69,7 @@ def examples_of(rows, tokenizer, form=SFTFormat, context=100_000, **keys):
 def shown(examples):
     """The samples' texts, with braces around what is trained."""
     decode, texts = examples.form.tokenizer.ids_to_text, []
-    for sample in examples.share(range(len(examples)), 0, 1):
+    for sample in examples.batch(range(len(examples))):
         runs = np.split(sample.completion_ids, np.flatnonzero(np.diff(sample.loss_mask, prepend=False)))
         pieces = [f"{{{decode(run)}}}" if index % 2 else decode(run) for index, run in enumerate(runs)]
         texts.append(decode(sample.prompt_ids) + "".join(pieces))

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from mpt.data.example_formats import PairFormat, SFTFormat
-from mpt.data.packing import Extents
 from mpt.data.readers import stream_tables
 from mpt.data.sample import Sample
+from mpt.data.schedule import Lengths, Limits, count_microbatches, cut_microbatches
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError
 from tests.data import templates
@@ -168,7 +168,7 @@ def test_pairs_are_never_split(seed):
     for group in range(random.integers(1, 9)):
         prompt = np.zeros(random.integers(1, 9))
         samples += [Sample(prompt, own := np.ones(random.integers(1, 9)), own, group, is_bound=b) for b in (0, 1)]
-    extents, parts, budget = Extents.of(samples), random.integers(1, 5), int(random.integers(1, 60))
-    runs = extents.split(parts, budget)
+    lengths, parts, budget = Lengths.of(samples), random.integers(1, 5), int(random.integers(1, 60))
+    runs = cut_microbatches(lengths, budget, count_microbatches(lengths, Limits(budget, parts)))
     assert len(runs) >= parts and [each for run in runs for each in samples[run]] == samples
-    assert all(run.start % 2 == 0 and (extents[run].total <= budget or len(samples[run]) == 2) for run in runs)
+    assert all(run.start % 2 == 0 and (lengths[run].total <= budget or len(samples[run]) == 2) for run in runs)

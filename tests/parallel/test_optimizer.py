@@ -179,7 +179,7 @@ def train_replica(layout, lora_rank):
     start = held()
     for _ in range(3):
         adam.expect_backward(2)
-        run_backward(stage, 2, model.activation_shape(batches[0]), model.dtype, layout)
+        run_backward(stage, [model.activation_shape(batches[0])] * 2, model.dtype, layout)
         adam.step(0.02)
     return start, held()
 

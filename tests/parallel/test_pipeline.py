@@ -112,7 +112,7 @@ def graphs_and_buffers():
     for each in (layout, Layout.create(ParallelConfig(pp=2), rank_device())):
         # The first call's imports leave cycles of their own.
         for _ in range(2):
-            run_backward(stage, 4, (2, 2), torch.float32, each)
+            run_backward(stage, [(2, 2)] * 4, torch.float32, each)
     return tokens, len(graphs), [buffer() is None for buffer in buffers]
 
 

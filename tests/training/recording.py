@@ -37,7 +37,8 @@ def record_run(config, **trainer_options):
             metrics = update(microbatches, *arguments)
             own = [[(each.group, each.completion_ids.tolist()) for each in batch.samples] for batch in microbatches]
             shares = trainer.layout.dp.gather_objects(own)
-            updates[learner.name][-1] |= {"metrics": metrics, "microbatches": [b for share in shares for b in share]}
+            (results,) = results_only([metrics])
+            updates[learner.name][-1] |= {"metrics": results, "microbatches": [b for share in shares for b in share]}
             return metrics
 
         learner.optimizer.finish_gradients, learner.update = finish_and_record, update_and_record

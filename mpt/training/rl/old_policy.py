@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpt.models.gpt import GPTModel
-from mpt.models.scoring import Microbatch, make_microbatches, per_sample, scored_rows
+from mpt.models.scoring import Microbatch, from_last_stage, make_microbatches, per_sample, scored_rows
 from mpt.parallel.pipeline import run_forward
 from mpt.training.minibatches import Minibatch
 
@@ -24,6 +24,18 @@ def rescored(minibatch: Minibatch, actor: GPTModel, microbatch_tokens: int, temp
     for sample, logprobs in per_sample(samples, scored):
         sample.old_logprobs = logprobs
     return replace(minibatch, samples=samples)
+
+
+def with_exact_old_logprobs(minibatch: Minibatch, actor: GPTModel, temperature: float) -> Minibatch:
+    """A copy whose old log-probs are exactly those that its update would compute with the actor's present weights.
+
+    Rounding depends on how samples are packed, so the pass uses the micro-batches that the update will use.
+    """
+    copy = replace(minibatch, samples=[replace(sample) for sample in minibatch.samples])
+    scored = _training_logprobs(actor, copy.microbatches(actor.layout), temperature)
+    for sample, logprobs in per_sample(copy.samples, scored):
+        sample.old_logprobs = logprobs
+    return copy
 
 
 def equals_reference(actor: GPTModel, reference: GPTModel) -> bool:
@@ -45,9 +57,7 @@ def _training_logprobs(model: GPTModel, microbatches: Sequence[Microbatch], temp
         return model.token_logprobs(scored_rows(model, microbatch, hidden), microbatch.targets, temperature)
 
     shapes = [model.activation_shape(microbatch.batch) for microbatch in microbatches]
-    results = run_forward(stage, shapes, model.dtype, layout)
-    logprobs = torch.cat(results).cpu().numpy() if layout.pp.is_last else np.zeros(0)
-    return layout.pp.broadcast_object(logprobs, layout.pp.size - 1)
+    return from_last_stage(run_forward(stage, shapes, model.dtype, layout), layout)
 
 
 def _has_same_weights(actor: GPTModel, reference: GPTModel) -> bool:

@@ -16,14 +16,14 @@ from mpt.config.supervised import SupervisedConfig
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.example_formats import ExampleFormat
 from mpt.data.examples import BATCH_ROWS, ExampleSet
-from mpt.data.packing import Extents
 from mpt.data.readers import stream_tables
 from mpt.data.sample import Sample
+from mpt.data.schedule import Batch
 from mpt.data.table import Renames, Table
 from mpt.errors import require
 from mpt.models.gpt import GPTModel
 from mpt.models.roles import Role
-from mpt.models.scoring import Microbatch, make_microbatches
+from mpt.models.scoring import Microbatch, plan_schedule
 from mpt.reporting.metrics import Metrics
 from mpt.reporting.preview import CLOSE, OPEN, epochs_line, example_lines, size_line
 from mpt.seeds import derive_seed
@@ -41,7 +41,7 @@ class BatchSource(Protocol):
 
     def __len__(self) -> int: ...
 
-    def share(self, positions: range, rank: int, ranks: int) -> list[Sample]: ...
+    def batch(self, positions: range) -> Batch: ...
 
 
 class SupervisedTrainer(Trainer[Config]):
@@ -71,20 +71,23 @@ class SupervisedTrainer(Trainer[Config]):
         """Adds to the samples what the objective needs from other models."""
 
     def train_step(self) -> Metrics:
-        learner, train, step = self.learners[0], self.config.train, self.step + 1
+        learner, train = self.learners[0], self.config.train
+        step = self.step + 1
         with self.stopwatch("data"):
             positions = range(self.data_position, self.data_position + train.batch_size)
             dropout = self.dropout, derive_seed(train.seed, "dropout")
-            samples, microbatches = self._batch(self.sets["data.train"], positions, dropout)
-            shares = self.layout.dp.gather_objects((self.count(samples), Extents.of(samples).total))
-            count, tokens = map(sum, zip(*shares, strict=True))
+            batch = self.sets["data.train"].batch(positions)
+            samples, microbatches = self._own_share(batch, dropout)
+            count = sum(self.layout.dp.gather_objects(self.count(samples)))
         with self.stopwatch("update"):
             self.prepare(samples, microbatches)
             update = learner.update(microbatches, functools.partial(self.objective, count=max(1, count)), step)
-        self.step, self.data_position = step, positions.stop
+        self.step = step
+        self.data_position = positions.stop
         metrics: Metrics = {name.replace(f"{learner.name}/", "train/"): value for name, value in update.items()}
         metrics["train/epoch"] = self.data_position / len(self.sets["data.train"])
         seconds = self.stopwatch.take()
+        tokens = batch.lengths.total
         return metrics | seconds | {"perf/tokens": tokens, "perf/tokens_per_second": tokens / seconds["time/step"]}
 
     def evaluate(self) -> Metrics:
@@ -102,7 +105,7 @@ class SupervisedTrainer(Trainer[Config]):
             else f"{key}: {len(each):,} {self.unit}"
             for key, each in self.sets.items()
         ]
-        return lines + self._example_lines(self.sets["data.train"].share(range(1), 0, 1))
+        return lines + self._example_lines(list(self.sets["data.train"].batch(range(1))))
 
     def job_state(self) -> dict[str, Any]:
         return self.data.state() | {"data_position": self.data_position}
@@ -160,30 +163,41 @@ class SupervisedTrainer(Trainer[Config]):
         train = self.config.train
         self.console.say(epochs_line(len(self.sets["data.train"]), self.unit, train.steps, train.batch_size))
 
-    def _batch(
-        self, source: BatchSource, positions: range, dropout: tuple[float, int] | None = None
+    def _own_share(
+        self, batch: Batch, dropout: tuple[float, int] | None = None
     ) -> tuple[list[Sample], list[Microbatch]]:
-        samples = source.share(positions, self.layout.dp.rank, self.layout.dp.size)
-        return samples, make_microbatches(samples, self.microbatch_tokens, self.layout, dropout)
+        """Reads and packs the samples that the schedule gives this rank. They are in the micro-batches' order."""
+        model, layout = self.learners[0].model, self.layout
+        schedule = plan_schedule(batch.lengths, model.config, layout, self.microbatch_tokens, model.has_vocabulary)
+        # A corpus is read fastest in rising order.
+        own = {index: batch.read(index) for index in schedule.shares[layout.dp.rank].tolist()}
+        microbatches = [
+            Microbatch([own[index] for index in indices.tolist()], layout, dropout)
+            for indices in schedule.microbatches(layout.dp.rank)
+        ]
+        return [sample for microbatch in microbatches for sample in microbatch.samples], microbatches
 
     def _measure(self, source: BatchSource) -> dict[str, float]:
+        """The means of the loss and of each metric over an evaluation set."""
         size, batches = self.config.train.batch_size, self.config.eval.batches
-        positions, totals = range(min(len(source), size * (batches or len(source)))), Counter[str]()
+        positions = range(min(len(source), size * batches) if batches else len(source))
+        own = Counter[str]()
         for start in positions[::size]:
-            samples, microbatches = self._batch(source, positions[start : start + size])
+            samples, microbatches = self._own_share(source.batch(positions[start : start + size]))
             self.prepare(samples, microbatches)
-            totals.update(self._sums(microbatches))
-            totals["count"] += self.count(samples) * self.layout.pp.is_last
-        shares = self.layout.world.gather_objects(dict(totals) if self.layout.tp.is_first else {})
-        totals = Counter()
-        for share in shares:
+            own.update(self._sums(microbatches))
+            if self.layout.pp.is_last:
+                own["count"] += self.count(samples)
+        totals = Counter[str]()
+        for share in self.layout.world.gather_objects(dict(own) if self.layout.tp.is_first else {}):
             totals.update(share)
         count = max(1, totals.pop("count"))
         return {name: total / count for name, total in totals.items()}
 
     def _sums(self, microbatches: Sequence[Microbatch]) -> dict[str, float]:
         """The last stage's sums of the loss and of each metric."""
-        model, names = self.learners[0].model, ["loss"]
+        model = self.learners[0].model
+        names = ["loss"]
 
         def head(index: int, hidden: Tensor) -> Tensor:
             loss, metrics = self.objective(model, microbatches[index], hidden, 1)

@@ -36,13 +36,14 @@ class PairTrainer(SupervisedTrainer[Config]):
 
     @abstractmethod
     def rewards(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
-        """One for each sample."""
+        """Returns a reward for each sample of the micro-batch."""
 
     def count(self, samples: Sequence[Sample]) -> int:
         return sum(not sample.is_bound for sample in samples)
 
     def objective(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int) -> LossResult:
-        chosen, rejected = _sum_by_side(self.rewards(model, microbatch, hidden), microbatch).view(-1, 2).unbind(1)
+        by_side = _sum_by_side(self.rewards(model, microbatch, hidden), microbatch)
+        chosen, rejected = by_side.view(-1, 2).unbind(1)
         margins = chosen - rejected
         values = {"accuracy": margins > 0, "margin": margins}
         return pairwise_loss(margins).sum() / count, {name: each.sum() / count for name, each in values.items()}
@@ -83,7 +84,8 @@ class RewardFormat(PairFormat):
     def samples(self, sides: list[Side], group: int) -> list[Sample]:
         """The only scored row is that of the last token, so a stand-in follows it as its target."""
         pair = [tokens for (tokens,) in sides]
-        start, samples = shared_length(pair) + 1, []
+        start = shared_length(pair) + 1
+        samples = []
         for is_rejected, (ids, _) in zip((False, True), pair, strict=True):
             rest = np.append(ids[start:], 0)
             is_last = np.arange(len(rest)) == len(rest) - 1
@@ -139,7 +141,8 @@ class DPOTrainer(PairTrainer[DPOConfig]):
         limit = min(origin.config.max_positions for origin in (loader.origin, reference))
         self._read_examples(lambda renderer: PairFormat(renderer, self.config.data, limit), pairs, eval_pairs)
         self.actor = self._load_model("actor", Actor)
-        self.reference, self._reference_print = loader.reference(self.actor, reference), loader.fingerprint(reference)
+        self.reference = loader.reference(self.actor, reference)
+        self._reference_print = loader.fingerprint(reference)
         self._announce("DPO")
 
     def prepare(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:

@@ -1,0 +1,106 @@
+"""Seeded properties of the micro-batch schedule, and of samples as flat arrays."""
+
+import dataclasses
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from mpt import Layout
+from mpt.data.flat import ARRAY_FIELDS, SCALAR_FIELDS, flatten, unflatten
+from mpt.data.sample import Sample
+from mpt.data.schedule import Flops, Lengths, Limits, Schedule, count_microbatches, cut_microbatches
+from mpt.models.scoring import make_microbatches
+from mpt.parallel.axis import Axis
+from tests.training.test_packing import random_samples
+from tools.benchmarks.schedule_balance import LLAMA_8B, long_tailed, measure, one_f_one_b_length
+
+
+def random_lengths(rng):
+    sizes = rng.integers(1, 6, rng.integers(0, 12))
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    own = rng.lognormal(2, 1, len(groups)).astype(np.int64)
+    is_bound = (np.diff(groups, prepend=-1) == 0) & (rng.random(len(groups)) < rng.choice([0, 0.5]))
+    return Lengths(groups, rng.integers(0, 30, len(sizes))[groups], own, own, is_bound)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_schedule_keeps_every_rule(seed):
+    rng = np.random.default_rng(seed)
+    lengths, ranks, stages = random_lengths(rng), int(rng.integers(1, 7)), int(rng.integers(1, 4))
+    limits = Limits(int(rng.integers(1, 90)), stages, int(rng.choice([1, stages])))
+    schedule = Schedule.plan(lengths, ranks, Flops(100, 30, 1), limits)
+    by_rank = [schedule.microbatches(rank) for rank in range(ranks)]
+    assert {len(own) for own in by_rank} == {schedule.count}
+    assert schedule.count == max(count_microbatches(lengths[share], limits) for share in schedule.shares)
+    assert schedule.count >= stages and schedule.count % limits.count_multiple == 0
+    microbatches = [indices.tolist() for own in by_rank for indices in own]
+    assert sorted(itertools.chain(*microbatches)) == list(range(len(lengths)))
+    for indices in filter(None, microbatches):
+        own = lengths[np.array(indices)]
+        assert own.total <= limits.rows or own.is_bound[1:].all()
+        assert all(place and indices[place - 1] == indices[place] - 1 for place in np.flatnonzero(own.is_bound))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_microbatches_are_as_even_as_any_cut(seed):
+    lengths = Lengths.of(random_samples(seed))
+    count, runs = len(lengths), cut_microbatches(lengths, lengths.total, 3)
+    assert [index for run in runs for index in range(count)[run]] == list(range(count))
+    best = min(
+        max(lengths[a:b].total for a, b in itertools.pairwise((0, *cuts, count)))
+        for cuts in itertools.combinations_with_replacement(range(count + 1), 2)
+    )
+    assert max(lengths[run].total for run in runs) == best
+
+
+@pytest.mark.parametrize(("groups", "ranks", "prompts"), [(8, 1, 8), (8, 4, 8), (1, 4, 4), (5, 4, 8)])
+def test_a_prompt_is_repeated_only_to_keep_ranks_busy(groups, ranks, prompts):
+    lengths = Lengths.uniform(groups, group_size=8, shared=100, own=100)
+    schedule = Schedule.plan(lengths, ranks, LLAMA_8B, Limits(8192))
+    assert sum(lengths[share].total for share in schedule.shares) == lengths.own.sum() + 100 * prompts
+    assert len({len(share) for share in schedule.shares}) == 1
+
+
+@pytest.mark.parametrize("tokens", [4096, 16384])
+@pytest.mark.parametrize("seed", range(2))
+def test_long_tailed_answers_are_neither_padded_nor_unevenly_shared(seed, tokens):
+    found = measure(long_tailed(2048, seed), ranks=64, stages=4, microbatch_tokens=tokens)
+    assert found.rows <= 1.1 and found.imbalance <= 1.03
+
+
+def test_one_long_sample_pads_no_other_microbatch_of_a_pipeline():
+    answers = long_tailed(32, seed=0).own
+    samples = [Sample(np.zeros(1, int), np.zeros(n, int), np.ones(n, bool), group) for group, n in enumerate(answers)]
+    microbatches = make_microbatches(samples, 4096, Layout(torch.device("meta"), pp=Axis(4)))
+    assert answers.sum() <= sum(len(each.batch.ids) for each in microbatches) <= 1.01 * answers.sum()
+
+
+def test_the_simulated_pipeline_has_the_known_bubble():
+    assert one_f_one_b_length([3.0] * 10, stages=4) == 3 * (10 + 4 - 1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_flat_samples_keep_every_array_and_scalar(seed):
+    rng, samples = np.random.default_rng(seed), random_samples(seed)
+    for sample in samples:
+        sample.columns = {"answer": "stays behind"}
+        if rng.random() < 0.6:
+            sample.advantages = rng.random(len(sample.loss_mask), np.float32)
+            sample.score, sample.finish_reason, sample.is_rejected = rng.random(), "stop", True
+    message = pickle.dumps(flatten(samples))
+    assert b"stays behind" not in message
+    for sample, copy in zip(samples, unflatten(pickle.loads(message)), strict=True):
+        for name in ARRAY_FIELDS + SCALAR_FIELDS:
+            np.testing.assert_array_equal(getattr(copy, name), getattr(sample, name), strict=True)
+    assert len(flatten(samples).arrays["prompt_ids"].offsets) - 1 == len({sample.group for sample in samples})
+    assert unflatten(flatten([])) == []
+
+
+def test_only_what_training_never_reads_stays_behind():
+    assert {each.name for each in dataclasses.fields(Sample)} - {*ARRAY_FIELDS, *SCALAR_FIELDS} == {
+        "columns",
+        "appended",
+    }
