@@ -42,6 +42,8 @@ class Engine:
         self.decoder = Decoder(model, self.cache, partial(CudaGraphs, model.layout.device) if use_graphs else None)
         self.eos_ids = frozenset((*model.config.eos_ids, *(tokenizer.end_ids if tokenizer else ())))
         self._has_newcomers = False
+        # So many samples at the end of the queue have arrived since the cache was last sized.
+        self._unreserved = 0
         self._packed: dict[torch.Tensor, torch.Tensor] = {}
 
     @property
@@ -105,6 +107,7 @@ class Engine:
             for index in range(sampling.n_samples_per_prompt)
         ]
         self.scheduler.waiting += group
+        self._unreserved += len(group)
         self._has_newcomers = True
         return group
 
@@ -126,8 +129,8 @@ class Engine:
     def step(self) -> list[Generation]:
         """Admits what fits and decodes one burst. Returns the samples that grew."""
         scheduler = self.scheduler
+        self._reserve_cache()
         if self._has_newcomers:
-            self.cache.reserve(scheduler.demand())
             self.decoder.find_weights()
             self._has_newcomers = False
         unread = scheduler.schedule(self.burst)
@@ -162,6 +165,7 @@ class Engine:
             self.scheduler.preempt_newest()
         while self.scheduler.parked:
             self.scheduler.evict_oldest()
+        self._unreserved = len(self.scheduler.waiting)
         self._has_newcomers = True
 
     def free_memory(self) -> None:
@@ -169,6 +173,13 @@ class Engine:
         self.weights_changed(self.version)
         self.cache.release()
         self.decoder.reset()
+
+    def _reserve_cache(self) -> None:
+        """Counting the demand walks the whole queue, so it waits until a new sample is near enough to be admitted."""
+        samples_ahead = len(self.scheduler.waiting) - self._unreserved
+        if self._unreserved and samples_ahead < self.config.max_batch:
+            self.cache.reserve(self.scheduler.demand())
+            self._unreserved = 0
 
     def _retire(self) -> None:
         self.scheduler.retire_finished()

@@ -1,13 +1,31 @@
 """A completion as text: exactly what the policy wrote, kept apart from what an episode appended."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from mpt.data.chat.messages import opens_turn
+from mpt.data.prompts import Prompt
 from mpt.data.sample import Sample
 from mpt.data.tokenizer import Chat, Tokenizer
+from mpt.rewards.functions import Completion
+
+
+def completions_of(tokenizer: Tokenizer, prompts: Mapping[int, Prompt], samples: Sequence[Sample]) -> list[Completion]:
+    """The samples as reward functions see them. `prompts` has the prompt of each group."""
+    completions = []
+    for sample in samples:
+        prompt = prompts[sample.group]
+        if sample.columns:
+            # What an episode returned joins the row's columns.
+            prompt = replace(prompt, columns=prompt.columns | sample.columns)
+        ids = sample.completion_ids.tolist()
+        text = written_text(tokenizer, ids, opens_turn(prompt.content))
+        turns = turns_of(tokenizer, prompt.content, sample)
+        completions.append(Completion(prompt, ids, text, sample.finish_reason, turns))
+    return completions
 
 
 def written_text(tokenizer: Tokenizer, ids: Sequence[int], is_new_message: bool) -> str:

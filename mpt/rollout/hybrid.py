@@ -1,41 +1,36 @@
 """The engine that generates on the training weights, in place."""
 
-import functools
-
-from mpt.config.generation import SamplingConfig
 from mpt.config.rollout import RolloutConfig
 from mpt.data.tokenizer import Tokenizer
 from mpt.generation.engine import Engine
+from mpt.generation.scheduler import Generation
 from mpt.models.roles import Actor
-from mpt.rollout.chunks import BackgroundLoop, Channel, ChunkedEngine
-from mpt.rollout.episode import Progress
-from mpt.rollout.interface import RolloutBatch, RolloutRequest
-from mpt.rollout.local_channel import LocalChannel
-from mpt.seeds import derive_seed
+from mpt.parallel.axis import Axis
+from mpt.rollout.backend import Backend
+from mpt.rollout.background import BackgroundLoop
+from mpt.rollout.local_channel import LocalChannel, Order
+from mpt.rollout.turn import Channel
 
 
-class HybridEngine(ChunkedEngine):
+class HybridEngine(Backend):
     name = "hybrid_engine"
 
     def __init__(self, config: RolloutConfig, model: Actor, tokenizer: Tokenizer) -> None:
-        self.config, self.engine, self.pad_id = config, Engine(model.model, tokenizer, config), tokenizer.pad_id
-        self._calls, self._has_rested = 0, False
+        super().__init__(config, model.model.layout, tokenizer)
+        self.engine = Engine(model.model, tokenizer, config)
+        self._running: dict[Generation, Order] = {}
+        self._background: BackgroundLoop | None = None
+        self._has_rested = False
 
-    def channel(self) -> Channel:
-        return LocalChannel(self.engine, self._background, self.config.timeout, self._rest)
+    def channel(self, chunk_size: int, is_replicated: bool = False) -> Channel:
+        # Ranks that all know the turns need no leader, so neither orders nor samples travel between them.
+        ranks = Axis() if is_replicated else self.layout.replica
+        return LocalChannel(self.engine, ranks, chunk_size, self._running, self._rest)
 
-    def generate(self, request: RolloutRequest, sampling: SamplingConfig) -> RolloutBatch:
-        prompts, replica = request.prompts, self.engine.model.layout.dp.rank
-        self._calls += 1
-        seeds = request.seeds or [derive_seed(replica, self._calls, row) for row in range(len(prompts))]
-        samples = [
-            Progress(each.tokens, each.logprobs, each.versions, [True] * len(each.tokens), each.finish_reason).sample(
-                each.prompt_ids, 0
-            )
-            for each in self.engine.generate(prompts, sampling, seeds)
-        ]
-        self._rest()
-        return RolloutBatch.of(request, samples, self.pad_id)
+    def background(self) -> BackgroundLoop:
+        if self._background is None:
+            self._background = BackgroundLoop()
+        return self._background
 
     def sync_weights(self, step: int) -> None:
         if step > self.engine.version and self._has_rested:
@@ -44,12 +39,9 @@ class HybridEngine(ChunkedEngine):
 
     def shutdown(self) -> None:
         self.engine.free_memory()
-        if background := vars(self).pop("_background", None):
-            background.close()
-
-    @functools.cached_property
-    def _background(self) -> BackgroundLoop:
-        return BackgroundLoop()
+        if self._background:
+            self._background.close()
+            self._background = None
 
     def _rest(self) -> None:
         self._has_rested = True

@@ -1,97 +1,123 @@
-"""Chunks from the engine on the training shards. The replica's other ranks mirror what the first one does to it."""
+"""Samples turns on the engine that reads the training shards."""
 
-import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import TypeVar
+from weakref import WeakSet
 
 from mpt.errors import require
 from mpt.generation.engine import Engine
+from mpt.generation.leader import LeaderLoop
 from mpt.generation.scheduler import Generation
-from mpt.rollout.chunks import BackgroundLoop, Channel, Chunk, Key, Piece
+from mpt.parallel.axis import Axis
+from mpt.rollout.turn import Channel, Chunk, Piece, Turn
 
 T = TypeVar("T")
 IDLE_SECONDS = 0.001
 
 
+@dataclass
+class Order:
+    """A turn that a channel has taken on."""
+
+    turn: Turn
+    future: Future[None]
+    channel: Channel
+    delivered: int = 0
+    """How many tokens of the engine's current generation the turn has received."""
+
+    def deliver(self, generation: Generation, stop: int) -> None:
+        """Gives the turn the generation's tokens up to `stop`."""
+        new = slice(self.delivered, stop)
+        self.delivered = stop
+        has_stopped = generation.finish_reason == "stop" and stop == len(generation.tokens)
+        self.turn.extend(Piece(generation.tokens[new], generation.logprobs[new], generation.versions[new], has_stopped))
+
+
 class LocalChannel(Channel):
     """A sample keeps decoding past the end of a chunk, so asking for the next one costs nothing."""
 
-    def __init__(self, engine: Engine, background: BackgroundLoop, timeout: float, rest: Callable[[], None]) -> None:
-        """`rest` is called when the channel has left the engine idle."""
-        super().__init__(background, engine.model.layout.replica)
-        self.engine, self.timeout, self.rest = engine, timeout, rest
-        self._asked: dict[Key, tuple[Chunk, Future[Piece]]] = {}
-        self._live: dict[Key, Generation] = {}
-        self._handed: dict[Key, int] = {}
+    def __init__(
+        self, engine: Engine, ranks: Axis, chunk_size: int, running: dict[Generation, Order], rest: Callable[[], None]
+    ) -> None:
+        """The first of `ranks` leads the others. `rest` is called when the channel has left the engine idle.
 
-    async def generate(self, chunk: Chunk) -> Piece:
-        self._asked[chunk.key] = chunk, (future := Future[Piece]())
-        try:
-            return await asyncio.wrap_future(future)
-        finally:
-            del self._asked[chunk.key]
+        An engine's channels share `running`, because a step by any of them advances the turns of all.
+        """
+        super().__init__(chunk_size)
+        self._engine = engine
+        self._ranks = ranks
+        self._running = running
+        self._rest = rest
+        self._loop = LeaderLoop(engine, ranks, self._add_to_engine)
+        self._queued: deque[Order] = deque()
+        self._starting: list[Order] = []
+        self._generations: WeakSet[Generation] = WeakSet()
+
+    def start(self, turn: Turn) -> Future[None]:
+        order = Order(turn, Future(), self)
+        self._queued.append(order)
+        return order.future
 
     def advance(self) -> None:
-        require(self.replica.is_first, "With TP or PP, run the manager inside its drive().")
-        asked = self._settled_requests()
-        new = [chunk for chunk, _ in asked if chunk.key not in self._live]
-        if new or not self.engine.is_idle:
-            self._step(self.replica.broadcast_object(new))
-        else:
+        require(self._ranks.is_first, "With TP or PP, run the manager inside its drive().")
+        queued = [self._queued.popleft() for _ in range(len(self._queued))]
+        wanted = [order for order in queued if not order.future.cancelled()]
+        if not wanted and self._engine.is_idle:
             time.sleep(IDLE_SECONDS)
-        for chunk, future in asked:
-            generation = self._live[chunk.key]
-            if generation.finish_reason or len(generation.tokens) >= self._handed[chunk.key] + chunk.size:
-                self._answer(chunk, future)
+            return
+        # In this order a group's samples are adjacent, and a resumed run fills its batches as the first run did.
+        self._starting = sorted(wanted, key=lambda order: order.turn.key)
+        self.chunk_requests += len(wanted)
+        grown = self._loop.step([order.turn.next_chunk(self.chunk_size) for order in self._starting])
+        for generation in grown or ():
+            if order := self._running.get(generation):
+                self._deliver_whole_chunks(generation, order)
 
     def drive(self, work: Callable[[], T]) -> T:
-        def lead() -> T:
-            result = work()
-            # The weights are about to change. With every token handed over, a checkpoint holds all that there is.
-            while asked := [pair for pair in self._settled_requests() if self._has_news(pair[0].key)]:
-                for chunk, future in asked:
-                    self._answer(chunk, future)
-            self.replica.broadcast_object(None)
-            return result
-
+        result = None
         try:
-            while not self.replica.is_first and (new := self.replica.broadcast_object(list[Chunk]())) is not None:
-                self._step(new)
-            result = super().drive(lead)
+            if self._ranks.is_first:
+                result = work()
+                self._loop.release_followers()
+            else:
+                self._loop.follow()
         finally:
-            self.engine.cancel(list(self._live.values()))
-            self._live.clear()
-            self._handed.clear()
-        # Not after an error: this can take a collective, and the other ranks would be waiting in another.
-        self.rest()
-        return result
+            self._leave_engine()
+        # This is skipped after an error: it can take a collective, and the other ranks would be waiting in another.
+        self._rest()
+        return self._ranks.broadcast_object(result)  # type: ignore[return-value]
 
-    def _settled_requests(self) -> list[tuple[Chunk, Future[Piece]]]:
-        asked = self.background.call(lambda: [self._asked[key] for key in sorted(self._asked)], self.timeout)
-        return [(chunk, future) for chunk, future in asked if not future.done()]
+    def _add_to_engine(self, chunks: list[Chunk]) -> None:
+        """Runs on every rank. Only the first rank knows the turns behind the chunks."""
+        for place, chunk in enumerate(chunks):
+            (generation,) = self._engine.add(chunk.ids, chunk.sampling, chunk.seed, chunk.index, chunk.generated)
+            self._generations.add(generation)
+            if self._ranks.is_first:
+                self._running[generation] = self._starting[place]
 
-    def _has_news(self, key: Key) -> bool:
-        return key in self._live and len(self._live[key].tokens) > self._handed[key]
+    def _deliver_whole_chunks(self, generation: Generation, order: Order) -> None:
+        length = len(generation.tokens)
+        size = order.channel.chunk_size
+        while length - order.delivered >= size or generation.finish_reason:
+            order.deliver(generation, min(order.delivered + size, length))
+            if order.turn.output.finish_reason:
+                del self._running[generation]
+                if order.future.set_running_or_notify_cancel():
+                    order.future.set_result(None)
+                return
+            order.channel.chunk_requests += 1
 
-    def _step(self, new: list[Chunk]) -> None:
-        for chunk in new:
-            sampling = replace(chunk.sampling, n_samples_per_prompt=1)
-            (generation,) = self.engine.add(chunk.ids, sampling, chunk.seed, chunk.index, chunk.generated)
-            self._live[chunk.key], self._handed[chunk.key] = generation, 0
-        self.engine.step()
-
-    def _answer(self, chunk: Chunk, future: Future[Piece]) -> None:
-        generation, start = self._live[chunk.key], self._handed[chunk.key]
-        own = slice(start, stop := min(start + chunk.size, len(generation.tokens)))
-        self._handed[chunk.key] = stop
-        is_over = bool(generation.finish_reason) and stop == len(generation.tokens)
-        if is_over:
-            del self._live[chunk.key], self._handed[chunk.key]
-        has_stopped = is_over and generation.finish_reason == "stop"
-        if future.set_running_or_notify_cancel():
-            future.set_result(
-                Piece(generation.tokens[own], generation.logprobs[own], generation.versions[own], has_stopped)
-            )
+    def _leave_engine(self) -> None:
+        """The weights may change next. Unfinished turns get all their tokens, for a checkpoint, and queue again."""
+        generations = list(self._generations)
+        self._generations.clear()
+        self._engine.cancel(generations)
+        for generation in generations:
+            order = self._running.pop(generation, None)
+            if order and not order.future.cancelled():
+                order.deliver(generation, len(generation.tokens))
+                self._queued.append(Order(order.turn, order.future, self))

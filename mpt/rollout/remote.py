@@ -3,10 +3,11 @@
 import itertools
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from mpt.config.generation import TOKEN_VARIABLE, SamplingConfig
 from mpt.config.rollout import RolloutConfig
@@ -15,17 +16,17 @@ from mpt.errors import require
 from mpt.generation.connections import allow_many_connections
 from mpt.generation.snapshot import SnapshotWriter
 from mpt.models.roles import Actor
-from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
-from mpt.rollout.chunks import BackgroundLoop, Channel, Chunk, ChunkedEngine, Piece
-from mpt.rollout.interface import RolloutBatch, RolloutRequest
-from mpt.rollout.partial import PartialRequest, PartialRolloutManager
+from mpt.rollout.backend import Backend
+from mpt.rollout.background import BackgroundLoop
 from mpt.rollout.servers import ServerPool, Weights
+from mpt.rollout.turn import Channel, Turn
 
+T = TypeVar("T")
 POLL_SECONDS = 0.005
 
 
-class RemoteEngine(ChunkedEngine):
+class RemoteEngine(Backend):
     """Without a model it only generates, with whatever weights the servers have."""
 
     name = "remote"
@@ -34,23 +35,20 @@ class RemoteEngine(ChunkedEngine):
         if model:
             require(config.weights_dir, "Set rollout.weights_dir to the servers' server.weights_dir.")
             require(os.environ.get(TOKEN_VARIABLE), f"Set {TOKEN_VARIABLE} to the value that the servers have.")
-        self.config, self.model, self.pad_id = config, model, tokenizer.pad_id if tokenizer else 0
-        self.layout = model.model.layout if model else Layout()
-        self.tokenizer = tokenizer
-        self.background, self.pool = BackgroundLoop(), ServerPool(config, self.layout.dp)
+        super().__init__(config, model.model.layout if model else Layout(), tokenizer)
+        self.model = model
+        self.pool = ServerPool(config, self.layout.dp)
+        self._background = BackgroundLoop(clean_up=self.pool.close)
         self._snapshots = SnapshotWriter(model.model, Path(str(config.weights_dir)).expanduser()) if model else None
         allow_many_connections()
         self._channels = itertools.count()
-        self._manager = PartialRolloutManager(self, new_tokens_per_chunk=config.new_tokens_per_chunk)
 
-    def channel(self) -> Channel:
-        return _RemoteChannel(self.background, self.layout.replica, partial(self._ask, next(self._channels)))
+    def channel(self, chunk_size: int, is_replicated: bool = False) -> Channel:
+        # Only the first rank of a replica ever asks the servers, so that no sample is generated twice.
+        return _RemoteChannel(self, next(self._channels), chunk_size)
 
-    def generate(self, request: RolloutRequest, sampling: SamplingConfig) -> RolloutBatch:
-        prompts = request.prompts
-        seeds = request.seeds or itertools.repeat(None, len(prompts))
-        requests = [PartialRequest(row, prompts[row], sampling, seed) for row, seed in enumerate(seeds)]
-        return RolloutBatch.of(request, self._manager.finish(requests), self.pad_id)
+    def background(self) -> BackgroundLoop:
+        return self._background
 
     def sync_weights(self, step: int) -> None:
         """Returns once the servers that answer have loaded the weights. They keep generating until then."""
@@ -58,18 +56,15 @@ class RemoteEngine(ChunkedEngine):
         assert self._snapshots
         weights = Weights(self._snapshots.write(step), step, self._snapshots.run)
         if self.layout.world.is_first:
-            self.background.spawn(self.pool.reload_all(weights)).result()
+            self._background.spawn(self.pool.reload_all(weights)).result()
         self.layout.world.barrier()
         self.pool.weights = weights
         self._snapshots.remove_old()
 
     def shutdown(self) -> None:
-        self.background.close(self.pool.close)
+        self._background.close()
 
-    async def _ask(self, channel: int, chunk: Chunk) -> Piece:
-        return await self.pool.generate(replace(chunk, sampling=self._with_end_ids(chunk.sampling)), channel)
-
-    def _with_end_ids(self, sampling: SamplingConfig) -> SamplingConfig:
+    def with_end_ids(self, sampling: SamplingConfig) -> SamplingConfig:
         """A sample ends where it would in place. The server's own end tokens count only if the run's are unknown."""
         if sampling.ignore_eos:
             return sampling
@@ -82,12 +77,25 @@ class RemoteEngine(ChunkedEngine):
 
 
 class _RemoteChannel(Channel):
-    def __init__(self, background: BackgroundLoop, replica: Axis, ask: Callable[[Chunk], Awaitable[Piece]]) -> None:
-        super().__init__(background, replica)
-        self._ask = ask
+    """Its turns run on the background loop, so they go on while the trainer computes."""
 
-    async def generate(self, chunk: Chunk) -> Piece:
-        return await self._ask(chunk)
+    def __init__(self, engine: RemoteEngine, number: int, chunk_size: int) -> None:
+        super().__init__(chunk_size)
+        self._engine = engine
+        self._number = number
+
+    def start(self, turn: Turn) -> Future[None]:
+        return self._engine.background().spawn(self._sample(turn))
 
     def advance(self) -> None:
         time.sleep(POLL_SECONDS)
+
+    def drive(self, work: Callable[[], T]) -> T:
+        replica = self._engine.layout.replica
+        return replica.broadcast_object(work() if replica.is_first else None)  # type: ignore[return-value]
+
+    async def _sample(self, turn: Turn) -> None:
+        turn.sampling = self._engine.with_end_ids(turn.sampling)
+        while not turn.output.finish_reason:
+            self.chunk_requests += 1
+            turn.extend(await self._engine.pool.generate(turn.next_chunk(self.chunk_size), self._number))

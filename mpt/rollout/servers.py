@@ -17,7 +17,7 @@ from mpt.config.generation import TOKEN_HEADER, TOKEN_VARIABLE
 from mpt.config.rollout import RolloutConfig
 from mpt.errors import UsageError
 from mpt.parallel.axis import Axis
-from mpt.rollout.chunks import Chunk, Piece
+from mpt.rollout.turn import Chunk, Piece
 
 CONNECT_SECONDS = 10
 FIRST_BACKOFF_SECONDS = 0.25
@@ -134,7 +134,7 @@ class ServerPool:
     async def _complete(self, server: Server, chunk: Chunk, session: str) -> Piece:
         sampling, wanted = chunk.sampling, self.weights
         request = {
-            "prompt": chunk.ids,
+            "prompt": chunk.ids.tolist(),
             "max_tokens": chunk.size,
             **{name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "ignore_eos")},
             "stop": list(sampling.stop),

@@ -1,109 +1,157 @@
-"""The endless supply of training rollouts. A group's id is its prompt's position in the data order."""
+"""The endless supply of training samples. A group's id is its prompt's position in the data order."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
 
-from mpt.data.prompts import Prompt, PromptSet
+from mpt.config.generation import SamplingConfig
+from mpt.config.rollout import RolloutConfig
+from mpt.data.chat.renderer import ChatRenderer
+from mpt.data.prompts import Prompt
 from mpt.data.sample import Sample
-from mpt.rollout.collector import Collector, Rollouts
-from mpt.rollout.episode import Progress
-from mpt.rollout.partial import PartialRequest
+from mpt.parallel.layout import Layout
+from mpt.plugins import load_callable
+from mpt.rollout.backend import Backend, require_backend
+from mpt.rollout.backlog import Backlog
+from mpt.rollout.custom import sample_padded
+from mpt.rollout.interface import RolloutEngine
+from mpt.rollout.runner import EpisodeRunner, GroupRequest
+from mpt.rollout.turn import Progress
 from mpt.seeds import derive_seed
 
-
-def choose_batch(deadlines: Mapping[int, int], finished: Collection[int], size: int, step: int) -> list[int] | None:
-    """`size` finished groups, the most urgent first; or None, if the others could then not all meet their deadlines."""
-    chosen = sorted(finished, key=lambda group: (deadlines[group], group))[:size]
-    left = sorted(deadlines[group] for group in deadlines.keys() - chosen)
-    is_feasible = all(deadline > step + place // size for place, deadline in enumerate(left))
-    return sorted(chosen) if len(chosen) == size and is_feasible else None
+SavedGroup = dict[str, Any]
+"""An unfinished group in a checkpoint: its `group`, its `deadline`, and its `samples` as the fields of `Progress`."""
 
 
 class RolloutStream:
-    """With `max_staleness` s, a replica keeps s further batches under way, and takes those groups that end first.
+    """Each replica samples its share of a step's groups.
 
-    A group that starts on the weights of step v is taken by step v + s at the latest, so none is ever thrown away.
+    With `max_staleness` s, a replica keeps s further batches under way, and takes the groups that end first. A group
+    that starts on the weights of step v is taken by step v + s at the latest, so none is ever thrown away.
     """
 
-    def __init__(self, collector: Collector, prompts: PromptSet, seed: int, shuffle: bool) -> None:
-        self.collector, self.config, self.dp = collector, collector.config, collector.layout.dp
-        self.prompts, self.seed, self.shuffle = prompts, seed, shuffle
+    def __init__(
+        self,
+        config: RolloutConfig,
+        engine: RolloutEngine,
+        layout: Layout,
+        renderer: ChatRenderer,
+        prompt_at: Callable[[int], Prompt],
+        seed: int,
+        max_positions: int,
+    ) -> None:
+        """`prompt_at` gives the prompt at a position of the data order."""
+        self.config = config
+        self.engine = engine
+        self.layout = layout
         self.position = 0
-        self._sampling_seed = derive_seed(seed, "rollout")
-        self._manager = collector.new_manager() if self.config.max_staleness else None
+        self._renderer = renderer
+        self._prompt_at = prompt_at
+        self._seed = derive_seed(seed, "rollout")
+        self._max_positions = max_positions
+        self._weight_version: int | None = None
+        self._runner_ahead = self._new_runner(is_replicated=False) if config.max_staleness else None
         self._batches_ahead = 0
-        # These three are kept on a replica's first rank.
-        self._deadlines: dict[int, int] = {}
-        self._unstarted: dict[int, list[Progress]] = {}
-        self._finished: dict[int, list[Sample]] = {}
+        # Only the first rank of a replica fills these two.
+        self._backlog = Backlog()
+        self._restored: dict[int, list[Progress]] = {}
 
-    def take(self, step: int) -> Rollouts:
-        """This replica's share of the next `prompts_per_step` groups. The engine has the weights of `step`."""
-        if not self._manager:
-            prompts = {group: self._prompt(group) for group in self._next_groups()}
-            return self.collector.generate(prompts, self.config.sampling(), self._sampling_seed)
-        new = [
-            group for _ in range(self._batches_ahead, self.config.max_staleness + 1) for group in self._next_groups()
-        ]
+    def sync_weights(self, step: int) -> None:
+        if self._weight_version != step:
+            self.engine.sync_weights(step)
+            self._weight_version = step
+
+    def take(self, step: int) -> list[Sample]:
+        """Returns this replica's share of the next `prompts_per_step` groups. The engine has the weights of `step`."""
+        runner = self._runner_ahead
+        if runner is None:
+            prompts = {group: self._prompt_at(group) for group in self._next_groups()}
+            return self.sample(prompts, self.config.sampling(), self._seed)
+        new_groups = []
+        for _ in range(self.config.max_staleness + 1 - self._batches_ahead):
+            new_groups += self._next_groups()
         self._batches_ahead = self.config.max_staleness
-        samples = self._manager.drive(lambda: self._wait_for_batch(new, step))
-        groups = dict.fromkeys(sample.group for sample in samples)
-        return self.collector.rollouts(samples, {group: self._prompt(group) for group in groups})
+        return runner.channel.drive(lambda: self._wait_for_batch(runner, new_groups, step))
 
-    def unfinished(self) -> list[dict[str, Any]] | None:
-        """The groups that this rank has under way, as JSON."""
-        if not (self._manager and self.collector.layout.replica.is_first):
+    def sample(self, prompts: Mapping[int, Prompt], sampling: SamplingConfig, seed: int) -> list[Sample]:
+        """Samples these prompts, given by their group ids, to the end. A group's samples are adjacent."""
+        requests = [GroupRequest(group, each, sampling, derive_seed(seed, group)) for group, each in prompts.items()]
+        if not requests:
+            return []
+        if isinstance(self.engine, Backend) or self.config.function:
+            # A function runs on one rank only, because it may have side effects.
+            return self._new_runner(is_replicated=not self.config.function).run(requests)
+        samples = sample_padded(self.engine, requests, self._renderer.tokenizer, self._max_positions)
+        # An engine with its own random numbers would leave a replica's ranks with different samples.
+        return self.layout.replica.broadcast_object(samples)
+
+    def unfinished(self) -> list[SavedGroup] | None:
+        """Returns the groups that this rank has under way, as JSON."""
+        if not (self._runner_ahead and self.layout.replica.is_first):
             return None
-        progress: dict[Any, list[Progress]] = {**self._unstarted, **self._manager.progress()}
-        progress |= {group: list(map(Progress.of, samples)) for group, samples in self._finished.items()}
+        progress = self._runner_ahead.progress()
+        for group, completions in self._restored.items():
+            progress[group] = [each.snapshot() for each in completions]
+        for group, samples in self._backlog.finished.items():
+            progress[group] = [Progress.of(sample).snapshot() for sample in samples]
         return [
-            {"group": group, "deadline": deadline, "samples": [vars(each.snapshot()) for each in progress[group]]}
-            for group, deadline in self._deadlines.items()
+            {"group": group, "deadline": deadline, "samples": [vars(each) for each in progress[group]]}
+            for group, deadline in self._backlog.deadlines.items()
         ]
 
-    def restore(self, position: int, saved: list[Callable[[], list[dict[str, Any]]]]) -> None:
+    def restore(self, position: int, saved: list[Callable[[], list[SavedGroup]]]) -> None:
         """`saved` reads what `unfinished` gave on each replica, however many there were."""
-        self.position, self._batches_ahead = position, self.config.max_staleness if saved else 0
-        self._deadlines, self._unstarted, self._finished = {}, {}, {}
-        if self._manager:
-            self._manager.cancel()
-        if not (saved and self.collector.layout.replica.is_first):
+        self.position = position
+        self._weight_version = None
+        self._batches_ahead = self.config.max_staleness if saved else 0
+        self._backlog = Backlog()
+        self._restored = {}
+        if self._runner_ahead:
+            self._runner_ahead.cancel()
+        if not (saved and self.layout.replica.is_first):
             return
-        entries: Iterable[dict[str, Any]] = saved[self.dp.rank]() if len(saved) == self.dp.size else self._redeal(saved)
-        for entry in entries:
-            self._deadlines[entry["group"]] = entry["deadline"]
-            self._unstarted[entry["group"]] = [Progress(**fields) for fields in entry["samples"]]
+        for entry in self._own_entries(saved):
+            self._backlog.add(entry["group"], entry["deadline"])
+            self._restored[entry["group"]] = [Progress(**fields) for fields in entry["samples"]]
 
-    def _redeal(self, saved: list[Callable[[], list[dict[str, Any]]]]) -> Iterable[dict[str, Any]]:
+    def _own_entries(self, saved: list[Callable[[], list[SavedGroup]]]) -> Iterable[SavedGroup]:
+        dp = self.layout.dp
+        if len(saved) == dp.size:
+            return saved[dp.rank]()
+        # The number of replicas has changed. Each takes its usual share of every batch, in order of urgency.
         size = self.config.prompts_per_step
         order = sorted((entry["deadline"], entry["group"]) for read in saved for entry in read())
-        own = {group for place, (_, group) in enumerate(order) if place % size in self.dp.share(size)}
+        own = {group for place, (_, group) in enumerate(order) if place % size in dp.share(size)}
         return (entry for read in saved for entry in read() if entry["group"] in own)
 
+    def _new_runner(self, is_replicated: bool) -> EpisodeRunner:
+        config = self.config
+        backend = require_backend(self.engine)
+        function = load_callable(config.function) if config.function else None
+        channel = backend.channel(config.new_tokens_per_chunk, is_replicated)
+        return EpisodeRunner(channel, backend.background, function, self._renderer, config.timeout)
+
     def _next_groups(self) -> list[int]:
-        start, self.position = self.position, self.position + self.config.prompts_per_step
-        return [start + offset for offset in self.dp.share(self.config.prompts_per_step)]
+        start = self.position
+        self.position += self.config.prompts_per_step
+        return [start + offset for offset in self.layout.dp.share(self.config.prompts_per_step)]
 
-    def _prompt(self, group: int) -> Prompt:
-        return self.prompts[self.prompts.indices(group, 1, self.seed, self.shuffle)[0]]
-
-    def _wait_for_batch(self, new: list[int], step: int) -> list[Sample]:
-        manager, size = self._manager, len(self.dp.share(self.config.prompts_per_step))
-        assert manager
-        self._deadlines |= dict.fromkeys(new, step + self.config.max_staleness)
-        for group in sorted([*self._unstarted, *new]):
-            seed, earlier = derive_seed(self._sampling_seed, group), self._unstarted.pop(group, [])
-            request = PartialRequest(group, self._prompt(group), self.config.sampling(), seed, earlier)
-            if earlier and all(progress.finish_reason for progress in earlier):
-                self._finished[group] = [progress.sample(self._prompt(group).ids, group) for progress in earlier]
-            else:
-                manager.request_queue.put(request)
-        chosen: list[int] | None = None if size else []
-        while chosen is None:
-            manager.run_step()
-            while not manager.reply_queue.empty():
-                group, self._finished[group] = manager.reply_queue.get()
-            chosen = choose_batch(self._deadlines, self._finished, size, step) if len(self._finished) >= size else None
-        for group in chosen:
-            del self._deadlines[group]
-        return [sample for group in chosen for sample in self._finished.pop(group)]
+    def _wait_for_batch(self, runner: EpisodeRunner, new_groups: list[int], step: int) -> list[Sample]:
+        size = len(self.layout.dp.share(self.config.prompts_per_step))
+        if not size:
+            return []
+        for group in new_groups:
+            self._backlog.add(group, step + self.config.max_staleness)
+        sampling = self.config.sampling()
+        requests = []
+        for group in sorted([*self._restored, *new_groups]):
+            progress = self._restored.pop(group, [])
+            seed = derive_seed(self._seed, group)
+            requests.append(GroupRequest(group, self._prompt_at(group), sampling, seed, progress))
+        runner.start(requests)
+        batch = None
+        while batch is None:
+            runner.advance()
+            for reply in runner.finished_groups():
+                self._backlog.finish(cast(int, reply.id), reply.samples)
+            batch = self._backlog.take(size, step)
+        return [sample for samples in batch.values() for sample in samples]

@@ -130,7 +130,7 @@ def test_ppo_in_bf16_with_a_reference_a_critic_and_a_reward_model_of_their_own(t
     config = ppo_config(settings, reward__model=settings["critic.path"], train__steps=1, train__precision="bf16")
     trainer = PPOTrainer(config, prompts=["a<29>", "<0>b<28>"])
     (row,) = trainer.train()
-    models = (trainer.actor.model, trainer.critic.model, trainer.reference, trainer.source.scorer.model.model)
+    models = (trainer.actor.model, trainer.critic.model, trainer.reference, trainer.source.task.scorer.model.model)
     assert {model.config.vocab_size for model in models} == {ROWS} and math.isfinite(row["actor/loss"])
     assert json.loads((tmp_path / "output/hf/config.json").read_text())["vocab_size"] == ROWS
 

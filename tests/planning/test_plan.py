@@ -27,7 +27,7 @@ def measure(config):
     layout = Layout.create(config.parallel, Layout().device, apart)
     prompts = [letter * 20 for letter in "abcdefgh"]
     trainer = PPOTrainer(config, prompts=prompts, layout=layout)
-    reward = trainer.source and trainer.source.scorer.model
+    reward = trainer.source and trainer.source.task.scorer.model
     models = [*(each.model for each in trainer.learners), *filter(None, [trainer.reference, reward and reward.model])]
     buckets = [bucket for each in trainer.learners for bucket in each.optimizer.buckets]
 
@@ -42,7 +42,7 @@ def measure(config):
     if trainer.source:
         with trainer._optimizer_state.parked():
             trainer.source.stream.take(0)
-            cache = trainer.source.collector.engine.engine.cache
+            cache = trainer.source.stream.engine.engine.cache
             found["generate"] = held() | {"cache": size_of(each for layer in cache.layers for each in layer)}
     trainer.close()
     return layout.placement, layout.pp.rank, found

@@ -11,16 +11,14 @@ from mpt import GRPOConfig, GRPOTrainer, load_config
 from mpt.config.data import DataConfig
 from mpt.config.generation import SamplingConfig
 from mpt.config.reward import RewardConfig
-from mpt.config.rollout import RolloutConfig
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.prompts import make_prompts
 from mpt.data.tokenizer import Tokenizer
-from mpt.parallel.layout import Layout
 from mpt.rewards.functions import RewardFunctions
 from mpt.rewards.models import RewardText
-from mpt.rollout.chunks import Piece
-from mpt.rollout.collector import Collector
-from mpt.rollout.episode import Episode, Progress
+from mpt.rollout.completion_text import completions_of
+from mpt.rollout.episode import Episode
+from mpt.rollout.turn import Piece, Progress
 from tests.data.templates import hf_tokenizer, source_of, tokenizer_of
 from tests.data.tiny import assistant, user
 from tests.tiny import make_model, read_rows
@@ -48,10 +46,9 @@ def play(tokenizer, row, turns, function, **keys):
         ids = next(scripted)
         return Piece(ids, [0.0] * len(ids), [0] * len(ids), True)
 
-    episode = Episode(prompt, SamplingConfig(999), renderer, sample, Progress(), working_since=0.0)
+    episode = Episode(prompt, SamplingConfig(999), renderer, sample, Progress())
     asyncio.run(function(episode))
-    collector = Collector(RolloutConfig(), None, renderer, Layout(), 9999)
-    return collector.rollouts([episode.progress.sample(prompt.ids, 0)], {0: prompt}).completions[0]
+    return completions_of(tokenizer, {0: prompt}, [episode.progress.sample(prompt.ids, 0)])[0]
 
 
 def reward_text(folder, tokenizer):

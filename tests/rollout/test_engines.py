@@ -19,7 +19,7 @@ from mpt.rollout import (
     SamplingConfig,
     build_rollout,
 )
-from mpt.rollout.stream import choose_batch
+from mpt.rollout.backlog import Backlog
 from mpt_kernels.packed import can_pack
 from tests.ranks import run_ranks
 from tests.tiny import EOS, ppo_config, ppo_settings, save_model
@@ -122,16 +122,16 @@ def test_each_token_keeps_the_logprob_and_version_of_the_weights_that_sampled_it
 @pytest.mark.parametrize("seed", range(10))
 def test_no_group_misses_its_deadline_whatever_order_they_finish_in(seed):
     rng, size, staleness = random.Random(seed), 3, 2
-    deadlines, finished, started = {}, set(), 0
+    backlog, deadlines = Backlog(), []
     for step in range(12):
-        while len(deadlines) < (staleness + 1) * size:
-            deadlines[started], started = step + staleness, started + 1
-        while (chosen := choose_batch(deadlines, finished, size, step)) is None:
-            running = sorted(deadlines.keys() - finished)
-            finished.add(running[-1] if rng.random() < 0.7 else rng.choice(running))
+        while len(backlog.deadlines) < (staleness + 1) * size:
+            backlog.add(len(deadlines), step + staleness)
+            deadlines.append(step + staleness)
+        while (chosen := backlog.take(size, step)) is None:
+            running = sorted(backlog.deadlines.keys() - backlog.finished.keys())
+            backlog.finish(running[-1] if rng.random() < 0.7 else rng.choice(running), [])
         assert len(chosen) == size
-        assert all(deadlines.pop(group) >= step for group in chosen)
-        finished -= set(chosen)
+        assert all(deadlines[group] >= step for group in chosen)
 
 
 def test_partial_rollouts_carry_over_resume_bit_for_bit_and_survive_a_change_of_layout(tmp_path):
@@ -266,7 +266,7 @@ def test_an_episode_cannot_change_the_data_and_may_end_without_its_columns(tmp_p
     settings = ppo_settings(tmp_path) | {"rollout.function": f"{__name__}:meddles", "reward.function": None}
     trainer = PPOTrainer(ppo_config(settings), prompts=rows, reward_fn=calls_made)
     assert [sample.score for sample in trainer.collect().samples] == [1] * 15
-    assert (len(trainer.source.prompts[0].content), trainer.source.prompts[0].columns) == (1, {"notes": []})
+    assert (len(trainer.source.task.prompts[0].content), trainer.source.task.prompts[0].columns) == (1, {"notes": []})
 
 
 async def meddles(episode):

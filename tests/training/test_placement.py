@@ -46,7 +46,7 @@ def test_offloading_frees_the_memory_and_changes_no_bit(settings, tmp_path, chan
     trainer = PPOTrainer(ppo_config(settings, train__offload=True), reward_fn=watch)
     assert results_only(trainer.train()) == results_only(expected)
     assert set(sizes) == {0}
-    assert {weight.untyped_storage().nbytes() for weight in trainer.source.scorer.model.model.parameters()} == {0}
+    assert {weight.untyped_storage().nbytes() for weight in trainer.source.task.scorer.model.model.parameters()} == {0}
 
 
 def test_a_tp_group_may_not_span_nodes(monkeypatch):

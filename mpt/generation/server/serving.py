@@ -28,7 +28,7 @@ def serve(engine: Engine, encoder: PromptEncoder, name: str, config: ServerConfi
     """Every rank calls this. It returns on all of them when one gets SIGINT or SIGTERM."""
     worker = Worker(engine)
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: worker.send(worker.stop))
+        signal.signal(number, lambda *_: worker.stop())
     routes = Routes(worker, encoder, name, config, os.environ.get(TOKEN_VARIABLE, ""))
     worker.replica.barrier()
     with listening(routes, config) if worker.replica.is_first else contextlib.nullcontext() as url:

@@ -1,16 +1,16 @@
-"""The loop that every rank runs. Other threads reach the engine only through its inbox."""
+"""The server's side of the engine. Other threads reach the engine only through its inbox."""
 
 import contextlib
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpt.errors import UsageError
 from mpt.generation.engine import Engine
+from mpt.generation.leader import LeaderLoop
 from mpt.generation.scheduler import Generation
 from mpt.generation.server.reloading import Reloader
 from mpt.generation.server.request import Job
@@ -30,42 +30,41 @@ class Progress(NamedTuple):
     finish_reason: str | None
 
 
+class Order(NamedTuple):
+    """A call of one of the worker's methods."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
 class Worker:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.replica = engine, engine.model.layout.replica
         self.report: Callable[[list[Progress]], object] = lambda _: None
-        self._inbox: queue.SimpleQueue[tuple[str, tuple[Any, ...], Future]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Order, Future]] = queue.SimpleQueue()
+        self._loop = LeaderLoop(engine, self.replica, self._carry_out)
+        # The futures of this round's orders. Only the first rank has any.
+        self._futures: list[Future] = []
         self._jobs: dict[int, list[Generation]] = {}
         self._owners: dict[Generation, tuple[int, int, bool]] = {}
         self._dropped: list[Generation] = []
         self._reloader = Reloader(engine)
-        self._is_stopping = False
         self._take_stock()
 
     def send(self, method: Callable[..., Any], *arguments: Any) -> Future:
-        """Has every rank call one of the methods below, between two steps. Safe in a signal handler."""
-        self._inbox.put((method.__name__, arguments, future := Future[Any]()))
+        """On the first rank: has every rank call one of the methods below, between two steps."""
+        future = Future[Any]()
+        self._inbox.put((Order(method.__name__, arguments), future))
         return future
 
     def run(self) -> None:
-        while not self._is_stopping:
-            own = self._collect()
-            orders = chain.from_iterable(self.replica.gather_objects([order[:2] for order in own]))
-            # The first rank's orders come first, and only its futures are awaited.
-            for (name, arguments), future in zip_longest(orders, [order[2] for order in own], fillvalue=None):  # type: ignore[misc]
-                self._obey(name, arguments, future or Future())
-            # Cancelling walks the whole queue, so one call serves all the clients that have left.
-            self.engine.cancel(self._dropped)
-            self._dropped.clear()
-            owned = [(row, *self._owners[row]) for row in self.engine.step()]
+        """Every rank calls this. It returns on all of them once any has called `stop`."""
+        if not self.replica.is_first:
+            self._loop.follow()
+            return
+        while (grown := self._loop.step(self._collect_orders())) is not None:
             self._take_stock()
-            news = [
-                Progress(ticket, choice, row, len(row.tokens), row.finish_reason)
-                for row, ticket, choice, streams in owned
-                if streams or row.finish_reason
-            ]
-            if news:
-                self.report(news)
+            self._report_progress(grown)
 
     def add(self, ticket: int, job: Job) -> None:
         assert job.sampling
@@ -87,22 +86,40 @@ class Worker:
         self._take_stock()
 
     def stop(self) -> None:
-        self._is_stopping = True
+        """Safe on any rank, and in a signal handler."""
+        self._loop.is_stopping = True
 
-    def _collect(self) -> list[tuple[str, tuple[Any, ...], Future]]:
-        orders = []
+    def _collect_orders(self) -> list[Order]:
+        received = []
+        may_wait = self.engine.is_idle and not self._loop.is_stopping
         with contextlib.suppress(queue.Empty):
-            orders.append(self._inbox.get(self.engine.is_idle and self.replica.is_first, HEARTBEAT_SECONDS))
+            received.append(self._inbox.get(may_wait, HEARTBEAT_SECONDS))
             # A forward pass ends the round, so that decoding goes on between those of a long request.
-            while orders[-1][0] != self.score.__name__:
-                orders.append(self._inbox.get_nowait())
-        return [order for order in orders if order[2].set_running_or_notify_cancel()]
+            while received[-1][0].method != self.score.__name__:
+                received.append(self._inbox.get_nowait())
+        wanted = [(order, future) for order, future in received if future.set_running_or_notify_cancel()]
+        self._futures = [future for _, future in wanted]
+        return [order for order, _ in wanted]
 
-    def _obey(self, name: str, arguments: tuple[Any, ...], future: Future) -> None:
-        try:
-            future.set_result(getattr(self, name)(*arguments))
-        except UsageError as error:
-            future.set_exception(error)
+    def _carry_out(self, orders: list[Order]) -> None:
+        for place, order in enumerate(orders):
+            future = self._futures[place] if self.replica.is_first else Future()
+            try:
+                future.set_result(getattr(self, order.method)(*order.arguments))
+            except UsageError as error:
+                future.set_exception(error)
+        # Cancelling walks the whole queue, so one call serves all the clients that have left.
+        self.engine.cancel(self._dropped)
+        self._dropped.clear()
+
+    def _report_progress(self, grown: list[Generation]) -> None:
+        news = []
+        for generation in grown:
+            ticket, choice, is_incremental = self._owners[generation]
+            if is_incremental or generation.finish_reason:
+                news.append(Progress(ticket, choice, generation, len(generation.tokens), generation.finish_reason))
+        if news:
+            self.report(news)
 
     def _take_stock(self) -> None:
         engine, cache = self.engine, self.engine.cache

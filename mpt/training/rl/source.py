@@ -1,156 +1,115 @@
-"""Where an RL step's scored samples come from: prompts, an engine and rewards. It lives on the actor's ranks."""
+"""Where an RL step's scored samples come from. It lives on the actor's ranks."""
 
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from mpt.algorithms.rounding import are_equal
-from mpt.checkpoint.continuity import definition_of, require_same_data
 from mpt.checkpoint.output import Output
-from mpt.config.data import keyed_sets
-from mpt.config.reward import RewardConfig
-from mpt.config.rl import RLConfig
-from mpt.data.chat.renderer import ChatRenderer
-from mpt.data.prompts import PromptSet, renamed_tables
-from mpt.data.readers import read_tables
 from mpt.data.sample import Sample
-from mpt.data.table import Table
-from mpt.errors import printable, require
-from mpt.reporting.console import Console
+from mpt.reporting.console import is_milestone
 from mpt.reporting.logs import json_line
 from mpt.reporting.metrics import Metrics, Stopwatch, means
 from mpt.reporting.notices import SignalNotices
-from mpt.reporting.preview import CLOSE, OPEN, epochs_line, size_line
-from mpt.rewards.functions import Scores
-from mpt.rewards.scorer import Scorer, WeightedFunction
-from mpt.rollout.collector import Collector, Rollouts
+from mpt.rewards.functions import Completion, Scores
+from mpt.rollout.completion_text import completions_of
+from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
-from mpt.rollout.stream import RolloutStream
-from mpt.training.data_sets import DataSets
-from mpt.training.loader import ModelLoader
-from mpt.training.rl.evaluation import Evaluator
-
-Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
-Batches = list[tuple[Rollouts, Scores]]
+from mpt.rollout.stream import RolloutStream, SavedGroup
+from mpt.training.rl.task import Functions as Functions
+from mpt.training.rl.task import Given as Given
+from mpt.training.rl.task import Task
 
 
-@dataclass(frozen=True)
-class Given:
-    """What Python code passed in the place of keys."""
+@dataclass
+class ScoredBatch:
+    """One replica's samples, with those of a prompt adjacent, and what the reward functions saw and said."""
 
-    prompts: Iterable[Any] | None
-    eval_prompts: Any
-    reward_fn: Functions
-    metric_fn: Functions
+    samples: list[Sample]
+    completions: list[Completion]
+    scores: Scores
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """The rows of the rollout log."""
+        scores = self.scores
+        for index, (sample, completion) in enumerate(zip(self.samples, self.completions, strict=True)):
+            logprobs = sample.sampler_logprobs
+            record = {
+                "prompt": completion.prompt.content,
+                "completion": completion.text,
+                "prompt_ids": sample.prompt_ids.tolist(),
+                "completion_ids": sample.completion_ids.tolist(),
+                "logprobs": None if logprobs is None else logprobs.tolist(),
+                "reward": scores.total[index],
+                "finish_reason": sample.finish_reason,
+                "group": sample.group,
+                "rewards": {name: terms[index] for name, terms in scores.terms.items()},
+            }
+            if not sample.loss_mask.all():
+                record["loss_mask"] = sample.loss_mask.astype(int).tolist()
+                record["turns"] = completion.turns
+            if scores.extras:
+                record["extras"] = {name: values[index] for name, values in scores.extras.items()}
+            yield record
 
 
-class SampleSource:
-    def __init__(self, config: RLConfig, given: Given, loader: ModelLoader, positions: int, console: Console) -> None:
-        """Checks the data and the reward functions, before the actor loads. `connect` then completes it."""
-        require(given.prompts is not None or config.data.train, "Set data.train to a file of prompts.")
-        require(
-            given.reward_fn or config.reward.function or config.reward.model, "Set reward.function or reward.model."
+Batches = list[Any]
+
+
+class RolloutSource:
+    """Samples the task's prompts on an engine, and scores them with the task's rewards."""
+
+    def __init__(self, task: Task, engine: RolloutEngine, stopwatch: Stopwatch) -> None:
+        config = task.config
+        self.task = task
+        self.config = config
+        self.layout = task.layout
+        self.stream = RolloutStream(
+            config.rollout, engine, task.layout, task.data.renderer, task.prompt_at, config.train.seed, task.positions
         )
-        self.config, self.layout, self.tokenizer, self.positions = config, loader.layout, loader.tokenizer, positions
-
-        self._notices = SignalNotices(config, console)
-        tables = _prompt_tables(config, given)
-        evaluation_tokens = config.eval.sampling(config.rollout).max_new_tokens
-
-        def read(renderer: ChatRenderer) -> dict[str, PromptSet]:
-            sets = {}
-            own_tables = {key: read_own() for key, read_own in tables.items()}
-            for key, own in renamed_tables(own_tables, config.data.columns).items():
-                room = positions - (config.rollout.max_new_tokens if key == "data.train" else evaluation_tokens)
-                sets[key] = PromptSet(own, self.tokenizer, config.data, room, renderer)
-            return sets
-
-        self.data = DataSets(loader, console, read)
-        # These too end a completion, and are hidden from its text.
-        self.tokenizer.end_ids.update(loader.origin.config.eos_ids)
-        for key, prompts in self.data.sets.items():
-            self.data.say_what_is_left_out(key, "prompts", prompts.dropped, prompts.cut, prompts.unused)
-        if names := self.prompts.other_columns:
-            console.say(f"data.train: columns for reward functions, unused by the prompt: {names!s:.300}")
-        sets = self._evaluation_sets
-        require(
-            sets or not (config.eval.metric or config.eval.function or given.metric_fn), "Evaluation needs data.eval."
-        )
-        tokens, reported = (
-            config.train.least_microbatch_tokens,
-            RewardConfig(config.eval.function, timeout=config.reward.timeout),
-        )
-        self.scorer = Scorer(config.reward, _weighted(given.reward_fn), self.layout, tokens, **loader.options)
-        self.evaluator = Evaluator(config, sets, self.scorer, Scorer(reported, _weighted(given.metric_fn), self.layout))
-        self._share_date()
-        if config.reward.model and self.scorer.model:
-            loader.definitions["reward.model"] = definition_of(config.reward.model, self.scorer.model.text.tokenizer)
-        # An episode can supply columns that the data lacks.
-        for scorer in (self.scorer, self.evaluator.reported):
-            scorer.functions.episodes_add_columns = bool(config.rollout.function)
-        firsts = {key: prompts[0] for key, prompts in self.data.sets.items() if key != "data.train"}
-        notes = self.scorer.functions.check_sets(self.prompts[0], firsts)
-        for note in notes + self.evaluator.reported.functions.check_sets(None, firsts):
-            console.say(note)
-
-    def connect(self, engine: RolloutEngine) -> None:
-        self.collector = Collector(self.config.rollout, engine, self.data.renderer, self.layout, self.positions)
-        self.stream = RolloutStream(self.collector, self.prompts, self.config.train.seed, self.config.data.shuffle)
+        self._stopwatch = stopwatch
+        self._notices = SignalNotices(config, task.console)
 
     @property
-    def prompts(self) -> PromptSet:
-        return self.data.sets["data.train"]
+    def is_on_policy(self) -> bool:
+        """Whether the sampler's log-probs are the actor's own. Another engine's weights or numerics may differ."""
+        return isinstance(self.stream.engine, HybridEngine) and not self.config.rollout.max_staleness
 
-    def preview(self) -> list[str]:
-        config, prompts = self.config, self.prompts
-        first = prompts[prompts.indices(0, 1, config.train.seed, config.data.shuffle)[0]]
-        placeholder = f"{OPEN}up to {config.rollout.max_new_tokens:,} sampled tokens{CLOSE}"
-        return [
-            *(size_line(key, len(each), "prompts", each.lengths) for key, each in self.data.sets.items()),
-            epochs_line(len(prompts), "prompts", config.train.steps, config.rollout.prompts_per_step),
-            f"The first prompt, with what is trained in {OPEN}brackets{CLOSE}:",
-            printable(self.tokenizer.ids_to_text(first.ids.tolist())) + placeholder,
-        ]
-
-    def state(self) -> dict[str, Any]:
-        return self.data.state() | {"reward_model": self.scorer.fingerprint, "data_position": self.stream.position}
-
-    def restore(self, state: dict[str, Any], is_resume: bool) -> None:
-        # Checkpoints of 0.1.0 list the reward model among the data.
-        data = dict(state["data"])
-        reward_model = data.pop("reward.model", state.get("reward_model"))
-        self.data.restore(state | {"data": data}, is_resume)
-        require_same_data({"reward.model": reward_model}, {"reward.model": self.scorer.fingerprint}, is_resume)
-        self.stream.prompts, self.evaluator.sets = self.prompts, self._evaluation_sets
-        self._share_date()
-        self.stream.restore(state["data_position"], [])
-        self.collector.version = None
-
-    def draw(self, step: int, stopwatch: Stopwatch) -> tuple[list[Sample], Batches]:
-        """This replica's samples to train on, and all that was generated to find them."""
-        config, size = self.config, self.config.rollout.samples_per_prompt
-        batches, groups, chosen = Batches(), dict[int, list[Sample]](), list[int]()
+    def take(self, step: int) -> tuple[list[Sample], Batches]:
+        """Returns this replica's samples to train on, and all that was generated to find them."""
+        stopwatch = self._stopwatch
+        wanted = self.config.rollout.prompts_per_step
+        batches = Batches()
+        own_groups: dict[int, list[Sample]] = {}
         with stopwatch("sync"):
-            self.collector.sync(step)
-        while len(batches) <= config.algorithm.dynamic_sampling and len(chosen) < config.rollout.prompts_per_step:
+            self.stream.sync_weights(step)
+        # Dynamic sampling draws further batches, until enough groups have rewards that differ.
+        for _ in range(1 + self.config.algorithm.dynamic_sampling):
             with stopwatch("generate"):
-                rollouts = self.stream.take(step)
+                generated = self.stream.take(step)
             with stopwatch("reward"):
-                scores = self.scorer.score(rollouts.completions, size, step, config.train.steps)
-                batches.append((rollouts, scores))
-                groups |= self._usable_groups(rollouts.samples, scores.total)
-                chosen = sorted(group for share in self.layout.dp.gather_objects(list(groups)) for group in share)
-        return [
-            sample for group in chosen[: config.rollout.prompts_per_step] for sample in groups.get(group, ())
-        ], batches
+                batches.append(self._score(generated, step))
+                own_groups |= self._usable_groups(batches[-1])
+            with stopwatch("wait"):
+                # Another replica may still be in a user's function, and a signal must find all ranks in one phase.
+                stopwatch.phase = "reward"
+                shares = self.layout.dp.gather_objects(list(own_groups))
+                chosen = sorted(group for share in shares for group in share)[:wanted]
+                samples = [sample for group in chosen for sample in own_groups.get(group, ())]
+            if len(chosen) == wanted:
+                break
+        return samples, batches
+
+    def evaluate(self, step: int) -> Metrics:
+        return self.task.evaluator.run(self.stream, step, self.task.console)
 
     def describe(self, batches: Batches, step: int) -> Metrics:
+        """The metrics of these batches over all replicas."""
         values: dict[str, list[Any]] = defaultdict(list)
         tokens = excluded = 0
-        for rollouts, scores in batches:
-            samples = rollouts.samples
+        for batch in batches:
+            samples, scores = batch.samples, batch.scores
             values["reward/mean"] += scores.total
             for name, terms in scores.terms.items():
                 values[f"reward/function/{name}"] += terms
@@ -166,27 +125,71 @@ class SampleSource:
         rewards = [reward for reward in values["reward/mean"] if reward is not None]
         extremes = [min(rewards), max(rewards)] if rewards else []
         shares = self.layout.dp.gather_objects((tokens, excluded, extremes))
-        tokens, excluded = sum(share[0] for share in shares), sum(share[1] for share in shares)
-        totals = {"reward/excluded": excluded, "rollout/batches": len(batches), "perf/tokens": tokens}
+        all_tokens, all_excluded, all_extremes = zip(*shares, strict=True)
+        totals = {"reward/excluded": sum(all_excluded), "rollout/batches": len(batches), "perf/tokens": sum(all_tokens)}
         metrics = means(values, self.layout.dp) | totals
-        self._notices.observe(step + 1, metrics, [reward for share in shares for reward in share[2]])
+        self._notices.observe(step + 1, metrics, [reward for pair in all_extremes for reward in pair])
         return metrics
 
     def save(self, batches: Batches, output: Output, step: int) -> None:
+        """Writes the rollout log, and now and then shows a sample on the console."""
         if self.config.rollout.save and self.layout.replica.is_first:
-            texts = ("".join(map(json_line, rollouts.records(scores))) for rollouts, scores in batches)
-            shares = (share for text in texts for share in self.layout.dp.stream_to_first(text))
-            output.write_rollouts(step, shares) if self.layout.dp.is_first else list(shares)
+            self._write_log(batches, output, step)
+        completions = batches[0].completions
+        if completions and is_milestone(step, self.config.train.steps):
+            self.task.console.sample(completions[0].prompt.content, completions[0].text)
 
-    @property
-    def _evaluation_sets(self) -> dict[str, PromptSet]:
-        """By name. A lone set has the name ""."""
-        sets = self.data.sets
-        return {key.removeprefix("data.eval").removeprefix("."): sets[key] for key in sets if key != "data.train"}
+    def rest(self) -> None:
+        """Frees the KV cache and the CUDA graphs, which the next step makes again."""
+        if isinstance(self.stream.engine, HybridEngine):
+            self.stream.engine.engine.free_memory()
 
-    def _share_date(self) -> None:
-        if self.scorer.model:
-            self.scorer.model.text.renderer.date = self.data.renderer.date
+    def close(self) -> None:
+        self.stream.engine.shutdown()
+
+    def state(self) -> dict[str, Any]:
+        return self.task.state() | {"data_position": self.stream.position}
+
+    def restore(self, state: dict[str, Any], is_resume: bool) -> None:
+        self.task.restore(state, is_resume)
+        self.stream.restore(state["data_position"], [])
+
+    def rank_state(self) -> list[SavedGroup] | None:
+        return self.stream.unfinished()
+
+    def restore_ranks(self, saved: list[Callable[[], list[SavedGroup]]]) -> None:
+        self.stream.restore(self.stream.position, saved)
+
+    def _score(self, samples: list[Sample], step: int) -> ScoredBatch:
+        groups = dict.fromkeys(sample.group for sample in samples)
+        prompts = {group: self.task.prompt_at(group) for group in groups}
+        completions = completions_of(self.task.tokenizer, prompts, samples)
+        for sample, completion in zip(samples, completions, strict=True):
+            sample.columns = completion.prompt.columns
+        size = self.config.rollout.samples_per_prompt
+        return ScoredBatch(
+            samples, completions, self.task.scorer.score(completions, size, step, self.config.train.steps)
+        )
+
+    def _usable_groups(self, batch: ScoredBatch) -> dict[int, list[Sample]]:
+        """Gives each sample its score. Leaves out those with no reward, and in dynamic sampling groups of equals."""
+        groups, rewards = defaultdict(list), defaultdict(list)
+        for sample, reward in zip(batch.samples, batch.scores.total, strict=True):
+            if reward is not None:
+                sample.score = reward - self._length_penalty(sample)
+                groups[sample.group].append(sample)
+                rewards[sample.group].append(reward)
+        if not self.config.algorithm.dynamic_sampling:
+            return groups
+        return {group: samples for group, samples in groups.items() if not are_equal(rewards[group])}
+
+    def _length_penalty(self, sample: Sample) -> float:
+        algorithm = self.config.algorithm
+        if not algorithm.length_buffer:
+            return 0
+        free_length = self.config.rollout.max_new_tokens - algorithm.length_buffer
+        overshoot = max(0, len(sample.completion_ids) - free_length)
+        return algorithm.length_penalty * overshoot / algorithm.length_buffer
 
     def _lacks_signal(self, scores: list[float | None]) -> list[bool]:
         """For each group, whether its rewards are all equal. A lone sample is no group."""
@@ -195,33 +198,15 @@ class SampleSource:
         groups = ([score for score in scores[start : start + size] if score is not None] for start in starts)
         return [not group or are_equal(group) for group in groups]
 
-    def _usable_groups(self, samples: list[Sample], scores: list[float | None]) -> dict[int, list[Sample]]:
-        algorithm, budget = self.config.algorithm, self.config.rollout.max_new_tokens
-        groups, rewards = defaultdict(list), defaultdict(list)
-        for sample, score in zip(samples, scores, strict=True):
-            if score is not None:
-                overshoot = max(0, len(sample.completion_ids) - (budget - algorithm.length_buffer))
-                penalty = (
-                    algorithm.length_penalty * overshoot / algorithm.length_buffer if algorithm.length_buffer else 0
-                )
-                sample.score = score - penalty
-                groups[sample.group].append(sample)
-                rewards[sample.group].append(score)
-        if not algorithm.dynamic_sampling:
-            return groups
-        return {group: each for group, each in groups.items() if not are_equal(rewards[group])}
-
-
-def _prompt_tables(config: RLConfig, given: Given) -> dict[str, Callable[[], list[Table]]]:
-    """For each set's key, a function that reads it. Rows from Python are kept, since they may come from an iterator."""
-    data = config.data
-    files = keyed_sets(data.train if given.prompts is None else None, data.eval if given.eval_prompts is None else None)
-    readers: dict[str, Callable[[], list[Table]]] = {
-        key: functools.partial(read_tables, source) for key, source in files.items()
-    }
-    for key, rows in keyed_sets(given.prompts, given.eval_prompts).items():
-        readers[key] = [Table.from_python("prompts", rows, "prompt")].copy
-    return readers
+    def _write_log(self, batches: Batches, output: Output, step: int) -> None:
+        dp = self.layout.dp
+        texts = ("".join(map(json_line, batch.records())) for batch in batches)
+        if dp.is_first:
+            # Each replica's text is received only when it is written, so that one at a time is in memory.
+            output.write_rollouts(step, (share for text in texts for share in dp.stream_to_first(text)))
+        else:
+            for text in texts:
+                dp.stream_to_first(text)
 
 
 def _staleness(sample: Sample, step: int) -> int:
@@ -229,5 +214,27 @@ def _staleness(sample: Sample, step: int) -> int:
     return 0 if sample.versions is None else step - int(sample.versions[sample.loss_mask].min(initial=step))
 
 
-def _weighted(functions: Functions) -> list[WeightedFunction]:
-    return [(function, 1.0) for function in ([functions] if callable(functions) else functions)]
+class SampleSource(RolloutSource):
+    """The earlier form of `Task` and `RolloutSource`, for a trainer that connects its engine later."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.task = Task(*arguments)
+        self.scorer = self.task.scorer
+        self.evaluator = self.task.evaluator
+        self.preview = self.task.preview
+
+    def connect(self, engine: RolloutEngine) -> None:
+        super().__init__(self.task, engine, Stopwatch(self.task.layout.device))
+        self.collector = self.stream
+
+    def draw(self, step: int, stopwatch: Stopwatch) -> tuple[list[Sample], Any]:
+        self._stopwatch = stopwatch
+        samples, batches = self.take(step)
+        return samples, [(batch, batch.scores) for batch in batches]
+
+    def describe(self, batches: Any, step: int) -> Metrics:
+        return super().describe([batch for batch, _ in batches], step)
+
+    def save(self, batches: Any, output: Output, step: int) -> None:
+        if self.config.rollout.save and self.layout.replica.is_first:
+            self._write_log([batch for batch, _ in batches], output, step)

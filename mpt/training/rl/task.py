@@ -1,0 +1,147 @@
+"""What an RL run is asked to do: its prompts and its rewards. They are checked before any weights load."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mpt.checkpoint.continuity import definition_of, require_same_data
+from mpt.config.data import keyed_sets
+from mpt.config.reward import RewardConfig
+from mpt.config.rl import RLConfig
+from mpt.data.chat.renderer import ChatRenderer
+from mpt.data.prompts import Prompt, PromptSet, renamed_tables
+from mpt.data.readers import read_tables
+from mpt.data.table import Table
+from mpt.errors import printable, require
+from mpt.reporting.console import Console
+from mpt.reporting.preview import CLOSE, OPEN, epochs_line, size_line
+from mpt.rewards.scorer import Scorer, WeightedFunction
+from mpt.training.data_sets import DataSets
+from mpt.training.loader import ModelLoader
+from mpt.training.rl.evaluation import Evaluator
+
+Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Given:
+    """What Python code passed in the place of keys."""
+
+    prompts: Iterable[Any] | None
+    eval_prompts: Any
+    reward_fn: Functions
+    metric_fn: Functions
+
+
+class Task:
+    def __init__(self, config: RLConfig, given: Given, loader: ModelLoader, positions: int, console: Console) -> None:
+        """`positions` is the longest sample that all of the run's models can read."""
+        require(given.prompts is not None or config.data.train, "Set data.train to a file of prompts.")
+        has_reward = given.reward_fn or config.reward.function or config.reward.model
+        require(has_reward, "Set reward.function or reward.model.")
+        self.config = config
+        self.layout = loader.layout
+        self.tokenizer = loader.tokenizer
+        self.positions = positions
+        self.console = console
+
+        self._readers = _table_readers(config, given)
+        self.data = DataSets(loader, console, self._read_sets)
+        # These too end a completion, and are hidden from its text.
+        self.tokenizer.end_ids.update(loader.origin.config.eos_ids)
+        self._say_what_is_unused()
+        wants_evaluation = config.eval.metric or config.eval.function or given.metric_fn
+        require(self._evaluation_sets or not wants_evaluation, "Evaluation needs data.eval.")
+
+        tokens = config.train.least_microbatch_tokens
+        self.scorer = Scorer(config.reward, _weighted(given.reward_fn), self.layout, tokens, **loader.options)
+        reported_config = RewardConfig(config.eval.function, timeout=config.reward.timeout)
+        reported = Scorer(reported_config, _weighted(given.metric_fn), self.layout)
+        self.evaluator = Evaluator(config, self._evaluation_sets, self.tokenizer, self.scorer, reported)
+        self._share_date()
+        if config.reward.model and self.scorer.model:
+            loader.definitions["reward.model"] = definition_of(config.reward.model, self.scorer.model.text.tokenizer)
+        self._check_reward_arguments()
+
+    @property
+    def prompts(self) -> PromptSet:
+        return self.data.sets["data.train"]
+
+    def prompt_at(self, position: int) -> Prompt:
+        """The prompt at this position of the endless data order."""
+        (row,) = self.prompts.indices(position, 1, self.config.train.seed, self.config.data.shuffle)
+        return self.prompts[row]
+
+    def preview(self) -> list[str]:
+        config = self.config
+        placeholder = f"{OPEN}up to {config.rollout.max_new_tokens:,} sampled tokens{CLOSE}"
+        return [
+            *(size_line(key, len(each), "prompts", each.lengths) for key, each in self.data.sets.items()),
+            epochs_line(len(self.prompts), "prompts", config.train.steps, config.rollout.prompts_per_step),
+            f"The first prompt, with what is trained in {OPEN}brackets{CLOSE}:",
+            printable(self.tokenizer.ids_to_text(self.prompt_at(0).ids.tolist())) + placeholder,
+        ]
+
+    def state(self) -> dict[str, Any]:
+        return self.data.state() | {"reward_model": self.scorer.fingerprint}
+
+    def restore(self, state: dict[str, Any], is_resume: bool) -> None:
+        # Checkpoints of 0.1.0 list the reward model among the data.
+        data = dict(state["data"])
+        reward_model = data.pop("reward.model", state.get("reward_model"))
+        self.data.restore(state | {"data": data}, is_resume)
+        require_same_data({"reward.model": reward_model}, {"reward.model": self.scorer.fingerprint}, is_resume)
+        self.evaluator.sets = self._evaluation_sets
+        self._share_date()
+
+    @property
+    def _evaluation_sets(self) -> dict[str, PromptSet]:
+        """The evaluation sets by name. A lone set has the name ""."""
+        sets = self.data.sets
+        return {key.removeprefix("data.eval").removeprefix("."): sets[key] for key in sets if key != "data.train"}
+
+    def _read_sets(self, renderer: ChatRenderer) -> dict[str, PromptSet]:
+        config = self.config
+        evaluation_tokens = config.eval.sampling(config.rollout).max_new_tokens
+        tables = {key: read() for key, read in self._readers.items()}
+        sets = {}
+        for key, own_tables in renamed_tables(tables, config.data.columns).items():
+            new_tokens = config.rollout.max_new_tokens if key == "data.train" else evaluation_tokens
+            sets[key] = PromptSet(own_tables, self.tokenizer, config.data, self.positions - new_tokens, renderer)
+        return sets
+
+    def _say_what_is_unused(self) -> None:
+        for key, prompts in self.data.sets.items():
+            self.data.say_what_is_left_out(key, "prompts", prompts.dropped, prompts.cut, prompts.unused)
+        if names := self.prompts.other_columns:
+            self.console.say(f"data.train: columns for reward functions, unused by the prompt: {names!s:.300}")
+
+    def _check_reward_arguments(self) -> None:
+        rewards, reported = self.scorer.functions, self.evaluator.reported.functions
+        for functions in (rewards, reported):
+            # An episode can supply columns that the data lacks.
+            functions.episodes_add_columns = bool(self.config.rollout.function)
+        first_rows = {key: prompts[0] for key, prompts in self.data.sets.items() if key != "data.train"}
+        for note in rewards.check_sets(self.prompts[0], first_rows) + reported.check_sets(None, first_rows):
+            self.console.say(note)
+
+    def _share_date(self) -> None:
+        if self.scorer.model:
+            self.scorer.model.text.renderer.date = self.data.renderer.date
+
+
+def _table_readers(config: RLConfig, given: Given) -> dict[str, Callable[[], list[Table]]]:
+    """For each set's key, a function that reads it. Rows from Python are kept, since they may come from an iterator."""
+    data = config.data
+    files = keyed_sets(data.train if given.prompts is None else None, data.eval if given.eval_prompts is None else None)
+    readers: dict[str, Callable[[], list[Table]]] = {
+        key: functools.partial(read_tables, source) for key, source in files.items()
+    }
+    for key, rows in keyed_sets(given.prompts, given.eval_prompts).items():
+        readers[key] = [Table.from_python("prompts", rows, "prompt")].copy
+    return readers
+
+
+def _weighted(functions: Functions) -> list[WeightedFunction]:
+    return [(function, 1.0) for function in ([functions] if callable(functions) else functions)]
