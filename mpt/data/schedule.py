@@ -18,6 +18,8 @@ from mpt.data.sample import Sample
 CLOSE_ENOUGH = 1.01
 # Each attempt cuts groups into pieces of at most this share of a rank's work. The last one keeps no group together.
 PIECE_SHARES = (1, 1 / 4, 1 / 16, 0)
+# This bounds the time spent on improving an attempt.
+MOST_SWAPS = 64
 
 
 @dataclass(frozen=True)
@@ -248,7 +250,8 @@ def _assign_ranks(lengths: Lengths, ranks: int, flops: Flops, rows: int) -> np.n
         if slowest <= CLOSE_ENOUGH * mean:
             break
         pieces = _labels(costs.cut(int(share * mean), within=parts))
-        owners = _longest_first(costs.totals(pieces), ranks)[pieces]
+        piece_costs = costs.totals(pieces)
+        owners = _swap_pieces(piece_costs, _longest_first(piece_costs, ranks), ranks)[pieces]
         if (cost := costs.totals(owners).max()) < slowest:
             best, slowest = owners, cost
     return best
@@ -263,6 +266,29 @@ def _longest_first(costs: np.ndarray, ranks: int) -> np.ndarray:
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + cost, rank))
         owners[piece] = rank
+    return owners
+
+
+def _swap_pieces(costs: np.ndarray, owners: np.ndarray, ranks: int) -> np.ndarray:
+    """Improves an assignment of few pieces per rank: the slowest rank swaps one for a cheaper one while that helps."""
+    owners = owners.copy()
+    loads = np.bincount(owners, costs, minlength=ranks).astype(np.int64)
+    for _ in range(MOST_SWAPS):
+        slowest = loads.argmax()
+        if loads[slowest] * ranks <= CLOSE_ENOUGH * loads.sum():
+            break
+        own = np.flatnonzero(owners == slowest)
+        cheaper = np.flatnonzero(costs < costs[own].max())
+        # Both tables have a row for each of the rank's own pieces, and a column for each cheaper piece.
+        moved = costs[own, None] - costs[cheaper]
+        peaks = np.maximum(loads[slowest] - moved, loads[owners[cheaper]] + moved)
+        if not (peaks < loads[slowest]).any():
+            break
+        row, column = np.unravel_index(peaks.argmin(), peaks.shape)
+        partner = owners[cheaper[column]]
+        owners[own[row]], owners[cheaper[column]] = partner, slowest
+        loads[slowest] -= moved[row, column]
+        loads[partner] += moved[row, column]
     return owners
 
 
