@@ -20,22 +20,6 @@ Stage = Callable[[int, int, Tensor | None], Tensor]
 MICROBATCHES_PER_STAGE = 8
 
 
-def deal_layers(layers: int, head_cost: float, chunks: int) -> list[range]:
-    """Each chunk's layers, so that the dearest chunk costs least. The last one also has a head, priced in layers."""
-    if chunks == 1:
-        return [range(layers)]
-
-    def unevenness(layers_in_last: int) -> tuple[float, float]:
-        """The cost of the dearest chunk and then, to break ties, the last chunk's distance from the others."""
-        last_cost = layers_in_last + head_cost
-        others_mean = (layers - layers_in_last) / (chunks - 1)
-        return max(last_cost, math.ceil(others_mean)), abs(last_cost - others_mean)
-
-    last_start = layers - min(range(layers + 1), key=unevenness)
-    earlier = [Axis(chunks - 1, index).share(last_start) for index in range(chunks - 1)]
-    return [*earlier, range(last_start, layers)]
-
-
 def run_ring(
     pp: Axis, turns: int, inbox: Callable[[int], Tensor | None], work: Callable[[int, Tensor | None], Tensor | None]
 ) -> None:

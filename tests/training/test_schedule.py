@@ -9,13 +9,23 @@ import pytest
 import torch
 
 from mpt import Layout
+from mpt.config.parallel import OptimConfig, ParallelConfig
 from mpt.data.flat import ARRAY_FIELDS, SCALAR_FIELDS, flatten, unflatten
 from mpt.data.sample import Sample
 from mpt.data.schedule import Flops, Lengths, Limits, Schedule, count_microbatches, cut_microbatches
-from mpt.models.scoring import make_microbatches
+from mpt.models.gpt import GPTModel
+from mpt.models.scoring import lockstep_microbatches, make_microbatches
 from mpt.parallel.axis import Axis
+from mpt.parallel.pipeline import run_backward
+from mpt.training.learner import Learner
+from mpt.training.minibatches import schedule_minibatches
+from tests.gpu_path.models import build
+from tests.gpu_path.traffic import recording, replay
+from tests.ranks import rank_device, run_ranks
 from tests.training.test_packing import random_samples
 from tools.benchmarks.schedule_balance import LLAMA_8B, long_tailed, measure, one_f_one_b_length
+
+STAGE_SHAPES = [(5, 2), (9, 2), (1, 2), (3, 2)]
 
 
 def random_lengths(rng):
@@ -65,9 +75,9 @@ def test_a_prompt_is_repeated_only_to_keep_ranks_busy(groups, ranks, prompts):
 
 
 @pytest.mark.parametrize("tokens", [4096, 16384])
-@pytest.mark.parametrize("seed", range(2))
-def test_long_tailed_answers_are_neither_padded_nor_unevenly_shared(seed, tokens):
-    found = measure(long_tailed(2048, seed), ranks=64, stages=4, microbatch_tokens=tokens)
+@pytest.mark.parametrize(("samples", "seed"), [(512, 0), (512, 1), (512, 2), (2048, 0)])
+def test_long_tailed_answers_are_neither_padded_nor_unevenly_shared(samples, seed, tokens):
+    found = measure(long_tailed(samples, seed), ranks=64, stages=4, microbatch_tokens=tokens)
     assert found.rows <= 1.1 and found.imbalance <= 1.03
 
 
@@ -76,6 +86,74 @@ def test_one_long_sample_pads_no_other_microbatch_of_a_pipeline():
     samples = [Sample(np.zeros(1, int), np.zeros(n, int), np.ones(n, bool), group) for group, n in enumerate(answers)]
     microbatches = make_microbatches(samples, 4096, Layout(torch.device("meta"), pp=Axis(4)))
     assert answers.sum() <= sum(len(each.batch.ids) for each in microbatches) <= 1.01 * answers.sum()
+
+
+def uneven_samples():
+    """The first half has all the long answers. A sample's tokens are its index."""
+    answers = [40, 30, 20, 25, 2, 3, 1, 4]
+    return [
+        Sample(np.zeros(3, int), np.full(n, index), np.ones(n, bool), index // 2) for index, n in enumerate(answers)
+    ]
+
+
+def on_two_replicas():
+    layout = Layout.create(device=rank_device())
+    model = GPTModel(build("llama", "meta").config, layout)
+    own = [uneven_samples()[index] for index in layout.dp.share(8)]
+    (minibatch,) = schedule_minibatches(own, 1, 0, model, 32)
+    answers = [sample.completion_ids.tolist() for sample in minibatch.samples]
+    return answers, len(minibatch.microbatches(layout)), len(lockstep_microbatches(own, 32, layout))
+
+
+def on_two_stages(virtual_stages):
+    weight, computed = torch.ones((), device=rank_device(), requires_grad=True), []
+
+    def stage(index, lap, incoming):
+        hidden = weight * (torch.ones(STAGE_SHAPES[index], device=layout.device) if incoming is None else incoming)
+        computed.append(tuple(hidden.shape))
+        return hidden.sum() if layout.ends_model(lap) else hidden
+
+    with recording() as operations:
+        layout = Layout.create(ParallelConfig(pp=2, virtual_stages=virtual_stages), rank_device())
+        run_backward(stage, STAGE_SHAPES, torch.float32, layout)
+    return computed, operations, weight.grad.item()
+
+
+def two_rank_checks():
+    return on_two_replicas(), {virtual_stages: on_two_stages(virtual_stages) for virtual_stages in (1, 2)}
+
+
+@pytest.fixture(scope="module")
+def two_ranks():
+    return run_ranks(2, two_rank_checks)
+
+
+def test_replicas_share_the_work_and_stay_in_lockstep(two_ranks):
+    (first, *first_counts), (second, *second_counts) = (replicas for replicas, _ in two_ranks)
+    assert sorted(first + second) == [sample.completion_ids.tolist() for sample in uneven_samples()]
+    assert abs(sum(map(len, first)) - sum(map(len, second))) <= 10
+    assert first_counts == second_counts and first_counts[1] == 4
+
+
+@pytest.mark.parametrize("virtual_stages", [1, 2])
+def test_stages_compute_and_send_only_a_microbatchs_own_rows(two_ranks, virtual_stages):
+    records = [stages[virtual_stages] for _, stages in two_ranks]
+    replay([operations for _, operations, _ in records])
+    for computed, operations, gradient in records:
+        assert sorted(computed) == sorted(STAGE_SHAPES * virtual_stages)
+        shapes = [transfer.signature[0][0] for each in operations if isinstance(each, list) for transfer in each]
+        # Each of the cuts between chunks is crossed in both directions. Shapes of one dimension are torch's greetings.
+        crossings = 2 * (2 * virtual_stages - 1)
+        assert sorted(shape for shape in shapes if len(shape) == 2) == sorted(STAGE_SHAPES * crossings)
+        assert gradient == virtual_stages * sum(rows * width for rows, width in STAGE_SHAPES)
+
+
+def test_the_padding_share_is_that_of_the_rows_computed():
+    model = build("llama")
+    sample = Sample(np.zeros(3, int), np.zeros(4, int), np.ones(4, bool), 0)
+    microbatches = make_microbatches([sample], 64, model.layout)
+    metrics = Learner("actor", model, OptimConfig()).update(microbatches, lambda *each: (each[2].sum(), {}), 1)
+    assert metrics["perf/padding_share"] == 2 / 8
 
 
 def test_the_simulated_pipeline_has_the_known_bubble():

@@ -32,9 +32,7 @@ from mpt.generation import Engine, SamplingConfig
 from mpt.generation.decode_step import MAX_BURST
 from mpt.models import GPTConfig, GPTModel
 from mpt.models.families import FAMILIES
-from mpt.models.scoring import make_microbatches
-from mpt.parallel.axis import Axis
-from mpt.training.minibatches import deal_minibatches
+from mpt.training.minibatches import schedule_minibatches
 from tests.gpu_path.traffic import Collective, recording
 from tests.ranks import run_ranks
 from tests.tiny import save_model
@@ -79,10 +77,9 @@ def host(folder: Path) -> Rows:
         samples = [
             Sample(prompts[i // 8], np.zeros(n, np.int32), np.ones(n, bool), i // 8) for i, n in enumerate(lengths)
         ]
-        epoch = (
-            make_microbatches(each.samples, 16384, mpt.Layout()) for each in deal_minibatches(samples, 4, 0, Axis())
-        )
-        yield f"dealing and packing {count:,} samples: {timed(lambda epoch=epoch: [len(each) for each in epoch]):.2f} s"
+        epoch = (each.microbatches(model.layout) for each in schedule_minibatches(samples, 4, 0, model, 16384))
+        seconds = timed(lambda epoch=epoch: [len(each) for each in epoch])
+        yield f"scheduling and packing {count:,} samples: {seconds:.2f} s"
 
 
 def data(folder: Path) -> Rows:
