@@ -7,26 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mpt.algorithms.losses import LOSSES
 from mpt.config.generation import EngineConfig
-from mpt.config.supervised import DPOConfig, RewardModelConfig
 from mpt.data.hub_files import loading
 from mpt.generation.engine import Engine
 from mpt.models.gpt import GPTModel
 from mpt.models.peft_format import PeftAdapter
 from mpt.models.pretrained import Pretrained, is_supported
-from mpt.models.roles import Actor, Critic, RewardModel
 from mpt.parallel.layout import Layout
 from mpt.planning.job import Job
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
+from mpt.training.roles import Roles, role_specs
 
 
 class _ShapeLoader(ModelLoader):
     """Opens no tokenizer and no weights: on the meta device, random ones cost nothing."""
 
     def __init__(self, job: Job, layout: Layout) -> None:
-        config = job.config
+        self._job, config = job, job.config
         # These two need a GPU, and keep the same tensors.
         train, optim = replace(config.train, fp8=False), replace(config.optim, implementation="torch")
         self.config, self.layout = replace(config, train=train, optim=optim), layout
@@ -35,8 +33,11 @@ class _ShapeLoader(ModelLoader):
         self._imported = PeftAdapter(config.lora.path, origin) if config.lora.path else None
         self.origin = self._imported.origin if self._imported else origin
 
-    def origin_of(self, job: Job, path: str | None) -> Pretrained:
-        return self.origin if path in (None, job.config.model.path) else job.origin(path)
+    def companion(self, key: str, path: str | None, is_loaded: bool = True) -> Pretrained:
+        return self.origin if path in (None, self.config.model.path) else self._job.origin(path)
+
+    def fingerprint(self, origin: Pretrained) -> str:
+        return "planned"
 
     def _end_ids(self) -> set[int]:
         return set()
@@ -78,20 +79,10 @@ class Holdings:
 
 def build_holdings(job: Job, layout: Layout, is_apart: bool = False) -> Holdings:
     """`is_apart` gives those of `critic.ranks`."""
-    config, critic, loader, held = job.config, job.critic, _ShapeLoader(job, layout), Holdings()
-    if not is_apart:
-        name, role = ("reward", RewardModel) if isinstance(config, RewardModelConfig) else ("actor", Actor)
-        trained, learner = loader.trained(name, role, loader.origin, None, bool(critic and critic.on_actor))
-        held.add(name, trained.model, learner)
-    if critic and not critic.on_actor and is_apart == bool(critic.ranks):
-        learner = loader.trained("critic", Critic, loader.origin_of(job, critic.path), None)[1]
-        held.add("critic", learner.model, learner)
-    if is_apart:
-        return held
-    needs_reference = job.is_rl and (config.algorithm.kl_coef > 0 or config.algorithm.loss not in LOSSES)
-    if needs_reference or isinstance(config, DPOConfig):
-        held.add("reference", loader.reference(trained, loader.origin_of(job, config.reference.path)))
-    if job.is_rl and config.reward.model:
+    loader, held = _ShapeLoader(job, replace(layout, placement=int(is_apart))), Holdings()
+    for role in Roles(role_specs(job.config, loader), loader).all:
+        held.add(role.name, role.model, role.learner)
+    if job.is_rl and job.config.reward.model and not is_apart:
         held.add("reward model", _reward_model(job, layout))
     return held
 

@@ -60,7 +60,7 @@ def draw_report(folders: Sequence[Path], path: Path) -> str | None:
 
 
 def _draw_phases(axes: Any, runs: dict[str, Rows]) -> None:
-    timed = (name for rows in runs.values() for row in rows for name in row if name.startswith("time/"))
+    timed = (name for rows in runs.values() for row in rows for name in row if name.rpartition("/")[0] == "time")
 
     def medians(name: str) -> list[float]:
         return [statistics.median(row.get(name, 0) for row in rows if "time/step" in row) for rows in runs.values()]

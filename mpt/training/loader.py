@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Set
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -143,8 +143,8 @@ class ModelLoader:
     def require_same_models(self, checkpoint: Path) -> None:
         """Refuses to resume if the config.json of a trained model now describes another computation."""
         for name, role in self._trained.items():
-            saved, current = vars(Pretrained(checkpoint / name).config), vars(role.model.config)
-            changed = [field for field in saved if field not in FREE_ON_RESUME and saved[field] != current[field]]
+            saved = asdict(Pretrained(checkpoint / name).config)
+            changed = role.model.config.changed_fields(saved, ignored=FREE_ON_RESUME)
             require(
                 not changed,
                 f"The {name}'s config.json has changed since the checkpoint, in {', '.join(changed)}. "

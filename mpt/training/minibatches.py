@@ -8,7 +8,7 @@ import numpy as np
 
 from mpt.data.flat import flatten, unflatten
 from mpt.data.sample import Sample
-from mpt.data.schedule import Flops, Lengths, Limits, Schedule
+from mpt.data.schedule import Lengths
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch, plan_schedule
 from mpt.parallel.axis import Axis
@@ -69,15 +69,3 @@ def _exchange(held: dict[int, Sample], shares: list[np.ndarray], dp: Axis) -> di
     for indices, flat in filter(None, dp.exchange(outgoing)):
         own.update(zip(indices, unflatten(flat), strict=True))
     return own
-
-
-def deal_minibatches(samples: Sequence[Sample], count: int, seed: int, dp: Axis) -> Iterator[Minibatch]:
-    """Like `schedule_minibatches`, but balanced by rows, and for a caller that cuts the micro-batches itself."""
-    by_rank = dp.gather_objects(Lengths.of(samples))
-    lengths = Lengths.joined(by_rank)
-    held = dict(enumerate(samples, start=sum(map(len, by_rank[: dp.rank]))))
-    for members in _choose_members(lengths, count, seed):
-        schedule = Schedule.plan(lengths[members], dp.size, Flops(1, 0, 0), Limits(lengths.total))
-        shares = [members[share] for share in schedule.shares]
-        arrived = _exchange(held, shares, dp)
-        yield Minibatch([arrived[index] for index in shares[dp.rank]], int(lengths.scored[members].sum()), len(members))

@@ -36,7 +36,7 @@ class Run:
         self.trainer, self.config, self.job, self.output = trainer, trainer.config, trainer.layout.job, output
         self.console, self.stopwatch = trainer.console, trainer.stopwatch
         self.saver = Saver(trainer.layout)
-        self.rescue = Rescue(self.saver, output, trainer.holding_state)
+        self.rescue = Rescue(self.saver, output, trainer.roles.optimizers_held)
         self.termination = Termination(self.job.is_first, self._can_drop_step)
         self._identity: dict[str, object] = {}
         self._track: Track | None = None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from mpt.checkpoint.best import lower_is_better
-from mpt.checkpoint.continuity import require_same_definitions
+from mpt.checkpoint.continuity import require_same_definitions, require_same_reference
 from mpt.checkpoint.manifest import readable_manifest
 from mpt.checkpoint.output import Output
 from mpt.checkpoint.reading import Checkpoint
@@ -18,15 +18,20 @@ from mpt.checkpoint.resuming import open_checked
 from mpt.checkpoint.run_inputs import Fingerprints, changed_code, code_fingerprints, require_inputs_apart
 from mpt.checkpoint.same_run import saved_direction
 from mpt.checkpoint.saving import Contents, Saver
+from mpt.config.rl import RLConfig
 from mpt.config.run import RunConfig
 from mpt.config.settings import checked_copy, flat_settings
+from mpt.config.supervised import DPOConfig
 from mpt.errors import require
+from mpt.models.gpt import GPTModel
+from mpt.models.roles import Actor, Critic
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.parallel.rendezvous import join_job
 from mpt.plugins import forget_edited_files
 from mpt.reporting.console import Console
-from mpt.reporting.metrics import Metrics, Stopwatch
+from mpt.reporting.metrics import Metrics
+from mpt.reporting.stopwatch import Stopwatch
 from mpt.reporting.trackers import check_installed
 from mpt.runtime.devices import choose_microbatch_tokens
 from mpt.runtime.termination import Termination
@@ -34,6 +39,7 @@ from mpt.runtime.untested import untested_warnings
 from mpt.runtime.watchdog import SLOW_FACTOR, watched
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
+from mpt.training.roles import ActorRole, CriticRole, ReferenceRole, Roles, role_specs
 from mpt.training.run import Run
 
 WATCHED_WAIT = timedelta(days=14)
@@ -45,6 +51,9 @@ Config = TypeVar("Config", bound=RunConfig)
 class Trainer(ABC, Generic[Config]):
     """Every rank builds one and makes the same calls."""
 
+    roles: Roles
+    """A job loads these once it has checked its data."""
+
     def __init__(self, config: Config, layout: Layout | None = None) -> None:
         self.config = config = checked_copy(config)
         check_installed(config.log)
@@ -54,9 +63,9 @@ class Trainer(ABC, Generic[Config]):
         self.layout = layout or self._create_layout()
         self._limit_collectives()
         self.loader = ModelLoader(config, self.layout)
-        self.console, self.stopwatch = Console(self.layout.job.is_first), Stopwatch(self.layout.device)
-        self.learners: list[Learner] = []
-        """The first is the one that is exported."""
+        self.role_specs = role_specs(config, self.loader)
+        self.console = Console(self.layout.job.is_first)
+        self.stopwatch = Stopwatch(self.layout.device, self.layout.job)
         self.step = 0
         """Steps completed."""
         self.best: float | None = None
@@ -93,10 +102,6 @@ class Trainer(ABC, Generic[Config]):
     def restore_ranks(self, checkpoint: Checkpoint) -> None:
         """On a resume, after `restore_job`: takes up `checkpoint.rank_states()`."""
 
-    def holding_state(self) -> contextlib.AbstractContextManager[None]:
-        """Keeps the optimizers' tensors in memory, for another thread to save."""
-        return contextlib.nullcontext()
-
     def rest(self) -> None:
         """Frees what the next step can make again. NCCL cannot shut down while CUDA graphs hold its collectives."""
 
@@ -104,8 +109,34 @@ class Trainer(ABC, Generic[Config]):
         """Frees what the job holds besides its models."""
 
     @property
+    def learners(self) -> list[Learner]:
+        """The first is the one that is exported."""
+        return self.roles.learners
+
+    @property
+    def actor(self) -> Actor | None:
+        """Each of these three is None if the job has no such role, or if other ranks hold it."""
+        role = self.roles.find(ActorRole)
+        return role.module if role else None
+
+    @property
+    def critic(self) -> Critic | None:
+        role = self.roles.find(CriticRole)
+        return role.module if role else None
+
+    @property
+    def reference(self) -> GPTModel | None:
+        role = self.roles.find(ReferenceRole)
+        return role.model if role else None
+
+    @property
     def microbatch_tokens(self) -> int:
         return self.config.train.microbatch_tokens or self._chosen_tokens
+
+    @property
+    def _reference_fingerprint(self) -> str | None:
+        role = self.roles.find(ReferenceRole)
+        return role.fingerprint if role else None
 
     def _create_layout(self) -> Layout:
         return Layout.create(self.config.parallel)
@@ -172,9 +203,10 @@ class Trainer(ABC, Generic[Config]):
         """The state between two steps. Its tensors are the live ones, and stay valid until the next update."""
         learners = self.learners
         writes = [learner.optimizer.writes_begun for learner in learners]
+        job = copy.deepcopy(self.job_state()) | {"reference": self._reference_fingerprint}
         return Contents(
             step=self.step,
-            state={**identity, "best": self.best, "unlogged": self.unlogged, "job": copy.deepcopy(self.job_state())},
+            state={**identity, "best": self.best, "unlogged": self.unlogged, "job": job},
             optimizers={learner.name: learner.state() for learner in learners},
             rank_state=self.rank_state(),
             tensors=lambda: {group: shards for learner in learners for group, shards in learner.tensors().items()},
@@ -191,6 +223,9 @@ class Trainer(ABC, Generic[Config]):
         )
         self.changed_code = changed_code(state.get("code", {}), self._code) if is_resume else []
         self.restore_job(state["job"], is_resume)
+        if isinstance(self.config, RLConfig | DPOConfig):
+            saved, path = state["job"].get("reference"), self.config.reference.path
+            require_same_reference(saved, self._reference_fingerprint, is_resume, path)
         if is_resume:
             self.loader.require_same_models(checkpoint.folder)
             require_same_definitions(state.get("definitions", {}), self.loader.definitions)
@@ -225,7 +260,7 @@ class Trainer(ABC, Generic[Config]):
     def _forget_failed_step(self) -> None:
         if self.before_step:
             self.before_step = None
-            self.stopwatch.take()
+            self.stopwatch.reset()
             for bucket in (bucket for learner in self.learners for bucket in learner.optimizer.buckets):
                 bucket.gradients.zero_()
 

@@ -40,7 +40,7 @@ def measure(config):
 
     found = {"update": held()}
     if trainer.source:
-        with trainer._optimizer_state.parked():
+        with trainer.roles.optimizers_parked():
             trainer.source.stream.take(0)
             cache = trainer.source.stream.engine.engine.cache
             found["generate"] = held() | {"cache": size_of(each for layer in cache.layers for each in layer)}

@@ -9,6 +9,7 @@ import torch
 
 from mpt import GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer, load_config
 from mpt.algorithms.losses import gspo_loss
+from mpt.training import roles
 from mpt.training.rl import trainer as rl_trainer
 from tests import other_packages
 from tests.interop import extensions
@@ -112,9 +113,9 @@ def test_fp8_rounding_moves_no_ratio(tmp_path):
 )
 def test_steps_that_need_no_further_pass_make_none(build, monkeypatch, job, changes):
     trainer, scored = build(job, changes), []
-    forward_scores = rl_trainer.forward_scores
-    monkeypatch.setattr(rl_trainer, "rescored", lambda minibatch, actor, *_: scored.append(actor) or minibatch)
-    monkeypatch.setattr(rl_trainer, "forward_scores", lambda *each: scored.append(each[0]) or forward_scores(*each))
+    forward_scores = roles.forward_scores
+    monkeypatch.setattr(rl_trainer, "with_exact_old_logprobs", lambda batch, actor, *_: scored.append(actor) or batch)
+    monkeypatch.setattr(roles, "forward_scores", lambda *each: scored.append(each[0]) or forward_scores(*each))
     trainer.train_step()
     assert trainer.actor.model not in scored
 

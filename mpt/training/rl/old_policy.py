@@ -8,22 +8,9 @@ import torch
 from torch import Tensor
 
 from mpt.models.gpt import GPTModel
-from mpt.models.scoring import Microbatch, from_last_stage, make_microbatches, per_sample, scored_rows
+from mpt.models.scoring import Microbatch, from_last_stage, per_sample, scored_rows
 from mpt.parallel.pipeline import run_forward
 from mpt.training.minibatches import Minibatch
-
-
-def rescored(minibatch: Minibatch, actor: GPTModel, microbatch_tokens: int, temperature: float) -> Minibatch:
-    """A copy whose old log-probs are exactly those that its update would compute with the actor's present weights.
-
-    Rounding depends on how samples are packed, so the pass uses the micro-batches that the update will use.
-    """
-    samples = [replace(sample) for sample in minibatch.samples]
-    microbatches = make_microbatches(samples, microbatch_tokens, actor.layout)
-    scored = _training_logprobs(actor, microbatches, temperature)
-    for sample, logprobs in per_sample(samples, scored):
-        sample.old_logprobs = logprobs
-    return replace(minibatch, samples=samples)
 
 
 def with_exact_old_logprobs(minibatch: Minibatch, actor: GPTModel, temperature: float) -> Minibatch:

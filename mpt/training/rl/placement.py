@@ -1,51 +1,65 @@
-"""Carries samples between the actor's ranks and those of a critic that is placed apart."""
+"""Moves samples and metrics between the actor's ranks and those of a critic that is placed apart.
 
-from collections.abc import Sequence
-from dataclasses import replace
+Every rank makes the same calls. Where all ranks hold all roles, the calls send nothing.
+"""
 
+from dataclasses import dataclass, field
+
+from mpt.data.flat import flatten, unflatten
 from mpt.data.sample import Sample
 from mpt.parallel.layout import Layout
 from mpt.reporting.metrics import Metrics
 
 
-class Bridge:
-    """Every rank makes the same calls. Where all ranks hold both models, they change nothing."""
+@dataclass
+class MovedSamples:
+    samples: list[Sample]
+    """On the actor's ranks, the originals. On the critic's, this replica's copies."""
+    layout: Layout
+    receivers: list[int] = field(default_factory=list)
+    """The first rank of each of the critic's replicas."""
+    by_sender: list[list[Sample]] = field(default_factory=list)
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self.is_split = layout, layout.job.size > layout.world.size
-        roles = layout.job.gather_objects((layout.placement, layout.replica.is_first))
-        self._arrivals: list[list[Sample]] = []
-        self._critic_leaders = [rank for rank, (placement, leads) in enumerate(roles) if placement and leads]
-
-    def to_critic(self, samples: list[Sample]) -> list[Sample]:
-        """The actor's ranks keep their samples. Each of the critic's replicas gets copies of a share of the groups."""
-        if not self.is_split:
-            return samples
-        outgoing: list[list[Sample]] = [[] for _ in range(self.layout.job.size)]
-        for sample in samples if self.layout.replica.is_first else ():
-            leader = self._critic_leaders[sample.group % len(self._critic_leaders)]
-            outgoing[leader].append(replace(sample, columns={}))
-        self._arrivals = self.layout.job.exchange(outgoing)
-        arrived = [sample for share in self._arrivals for sample in share]
-        return self.layout.replica.broadcast_object(arrived) if self.layout.placement else samples
-
-    def return_values(self, samples: Sequence[Sample]) -> None:
-        """Gives the originals of the last `to_critic` the values that their copies have got since."""
-        if not self.is_split:
+    def return_values(self) -> None:
+        """Gives the originals the values that their copies have got."""
+        layout = self.layout
+        if not self.receivers:
             return
-        returned = self.layout.job.exchange([[sample.values for sample in share] for share in self._arrivals])
-        if not self.layout.placement:
-            shares = [
-                iter(share)
-                for share in self.layout.replica.broadcast_object([returned[r] for r in self._critic_leaders])
-            ]
-            for sample in samples:
-                sample.values = next(shares[sample.group % len(shares)])
+        returned = layout.job.exchange([[sample.values for sample in share] for share in self.by_sender])
+        if layout.placement == 0:
+            shares = layout.replica.broadcast_object([returned[rank] for rank in self.receivers])
+            values = list(map(iter, shares))
+            for sample in self.samples:
+                sample.values = next(values[sample.group % len(values)])
 
-    def merge(self, metrics: Metrics) -> Metrics:
-        """The metrics of both sides. Times that both have are the actor's."""
-        if not self.is_split:
-            return metrics
-        job = self.layout.job
-        actor, critic = job.broadcast_object(metrics, 0), job.broadcast_object(metrics, job.size - 1)
-        return actor | {name: value for name, value in critic.items() if actor.get(name) is None}
+
+def move_samples(samples: list[Sample], layout: Layout) -> MovedSamples:
+    """The actor's ranks keep their samples. Each of the critic's replicas gets copies of a share of the groups."""
+    if not _is_split(layout):
+        return MovedSamples(samples, layout)
+    leads_critic = layout.job.gather_objects(layout.placement == 1 and layout.replica.is_first)
+    receivers = [rank for rank, leads in enumerate(leads_critic) if leads]
+    outgoing: list[list[Sample]] = [[] for _ in range(layout.job.size)]
+    if layout.replica.is_first:
+        for sample in samples:
+            outgoing[receivers[sample.group % len(receivers)]].append(sample)
+    by_sender = list(map(unflatten, layout.job.exchange(list(map(flatten, outgoing)))))
+    if layout.placement == 1:
+        arrived = [sample for share in by_sender for sample in share]
+        # The first rank keeps the very samples that it received, since their values go back from it.
+        copies = layout.replica.broadcast_object(flatten(arrived)) if layout.replica.size > 1 else None
+        samples = arrived if copies is None or layout.replica.is_first else unflatten(copies)
+    return MovedSamples(samples, layout, receivers, by_sender)
+
+
+def merge_metrics(metrics: Metrics, layout: Layout) -> Metrics:
+    """The metrics of both sides, on every rank. Where both have a value, the actor's counts."""
+    if not _is_split(layout):
+        return metrics
+    job = layout.job
+    actor, critic = job.broadcast_object(metrics, 0), job.broadcast_object(metrics, job.size - 1)
+    return actor | {name: value for name, value in critic.items() if actor.get(name) is None}
+
+
+def _is_split(layout: Layout) -> bool:
+    return layout.job.size > layout.world.size

@@ -10,15 +10,14 @@ from mpt.checkpoint.output import Output
 from mpt.data.sample import Sample
 from mpt.reporting.console import is_milestone
 from mpt.reporting.logs import json_line
-from mpt.reporting.metrics import Metrics, Stopwatch, means
+from mpt.reporting.metrics import Metrics, means
 from mpt.reporting.notices import SignalNotices
+from mpt.reporting.stopwatch import Stopwatch
 from mpt.rewards.functions import Completion, Scores
 from mpt.rollout.completion_text import completions_of
 from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.stream import RolloutStream, SavedGroup
-from mpt.training.rl.task import Functions as Functions
-from mpt.training.rl.task import Given as Given
 from mpt.training.rl.task import Task
 
 
@@ -54,7 +53,7 @@ class ScoredBatch:
             yield record
 
 
-Batches = list[Any]
+Batches = list[ScoredBatch]
 
 
 class RolloutSource:
@@ -212,29 +211,3 @@ class RolloutSource:
 def _staleness(sample: Sample, step: int) -> int:
     """The age in steps of the weights behind its oldest token."""
     return 0 if sample.versions is None else step - int(sample.versions[sample.loss_mask].min(initial=step))
-
-
-class SampleSource(RolloutSource):
-    """The earlier form of `Task` and `RolloutSource`, for a trainer that connects its engine later."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.task = Task(*arguments)
-        self.scorer = self.task.scorer
-        self.evaluator = self.task.evaluator
-        self.preview = self.task.preview
-
-    def connect(self, engine: RolloutEngine) -> None:
-        super().__init__(self.task, engine, Stopwatch(self.task.layout.device))
-        self.collector = self.stream
-
-    def draw(self, step: int, stopwatch: Stopwatch) -> tuple[list[Sample], Any]:
-        self._stopwatch = stopwatch
-        samples, batches = self.take(step)
-        return samples, [(batch, batch.scores) for batch in batches]
-
-    def describe(self, batches: Any, step: int) -> Metrics:
-        return super().describe([batch for batch, _ in batches], step)
-
-    def save(self, batches: Any, output: Output, step: int) -> None:
-        if self.config.rollout.save and self.layout.replica.is_first:
-            self._write_log([batch for batch, _ in batches], output, step)

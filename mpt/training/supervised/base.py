@@ -22,12 +22,12 @@ from mpt.data.schedule import Batch
 from mpt.data.table import Renames, Table
 from mpt.errors import require
 from mpt.models.gpt import GPTModel
-from mpt.models.roles import Role
 from mpt.models.scoring import Microbatch, plan_schedule
 from mpt.reporting.metrics import Metrics
 from mpt.reporting.preview import CLOSE, OPEN, epochs_line, example_lines, size_line
 from mpt.seeds import derive_seed
 from mpt.training.data_sets import DataSets
+from mpt.training.roles import Roles
 from mpt.training.trainer import Trainer
 
 Config = TypeVar("Config", bound=SupervisedConfig)
@@ -45,7 +45,7 @@ class BatchSource(Protocol):
 
 
 class SupervisedTrainer(Trainer[Config]):
-    """A job sets `data`, calls `_load_model` and then `_announce`, and supplies `objective`."""
+    """A job sets `data`, calls `_load_roles` and then `_announce`, and supplies `objective`."""
 
     data: DataSets[BatchSource]
     reported: tuple[str, ...]
@@ -68,7 +68,10 @@ class SupervisedTrainer(Trainer[Config]):
         return sum(int(sample.loss_mask.sum()) for sample in samples)
 
     def prepare(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
-        """Adds to the samples what the objective needs from other models."""
+        """Adds to the samples what the objective needs from frozen models."""
+        for role in self.roles.all:
+            if role.learner is None:
+                role.annotate(samples, microbatches)
 
     def train_step(self) -> Metrics:
         learner, train = self.learners[0], self.config.train
@@ -150,13 +153,11 @@ class SupervisedTrainer(Trainer[Config]):
     def _sample_title(self, sample: Sample) -> str:
         return f"{len(sample.prompt_ids) + len(sample.completion_ids):,} tokens, {sample.loss_mask.sum():,} trained"
 
-    def _load_model(self, name: str, role: type[Role]) -> Role:
+    def _load_roles(self) -> None:
         require(len(self.sets) > 1 or not self.config.eval.metric, "eval.metric needs data.eval.")
         prefixes = [_metric_prefix(key) for key in self.sets if key not in ("data.train", "data.test")]
         require_known_metric(self.config.eval.metric, [f"{each}/{name}" for each in prefixes for name in self.reported])
-        trained, learner = self.loader.trained(name, role, self.loader.origin, None)
-        self.learners = [learner]
-        return trained
+        self.roles = Roles(self.role_specs, self.loader)
 
     def _announce(self, job: str) -> None:
         self._finish_loading(job)

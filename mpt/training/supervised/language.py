@@ -19,7 +19,6 @@ from mpt.data.indexed import stored_tokenizer
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError, require
 from mpt.models.gpt import GPTModel
-from mpt.models.roles import Actor
 from mpt.models.scoring import Microbatch, scored_rows
 from mpt.parallel.layout import Layout
 from mpt.training.data_sets import DataSets
@@ -38,7 +37,7 @@ class LanguageTrainer(SupervisedTrainer[Config]):
         return loss, {"entropy": entropy.sum() / count}
 
     def _load_actor(self, job: str) -> None:
-        self.actor = self._load_model("actor", Actor)
+        self._load_roles()
         self._announce(job)
         asked, rate = self.loader.origin.config, self.config.train.hidden_dropout
         self.dropout = asked.hidden_dropout if rate is None else rate

@@ -3,14 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from mpt.algorithms.losses import LossResult
 from mpt.algorithms.preferences import pairwise_loss
-from mpt.checkpoint.continuity import require_same_reference
 from mpt.config.data import ExampleConfig
 from mpt.config.supervised import DPOConfig, RewardModelConfig
 from mpt.data.chat.messages import normalized_chat
@@ -22,8 +20,7 @@ from mpt.data.tokenizer import Chat
 from mpt.errors import require
 from mpt.models.batch import upload
 from mpt.models.gpt import GPTModel
-from mpt.models.roles import Actor, RewardModel
-from mpt.models.scoring import Microbatch, forward_scores, per_sample, scored_rows, scored_values
+from mpt.models.scoring import Microbatch, scored_rows, scored_values
 from mpt.parallel.layout import Layout
 from mpt.reporting.preview import example_lines
 from mpt.rewards.models import RewardText
@@ -114,7 +111,7 @@ class RewardTrainer(PairTrainer[RewardModelConfig]):
             return RewardFormat(RewardText(origin.path, renderer), self.config.data, origin.config.max_positions)
 
         self._read_examples(form, pairs, eval_pairs)
-        self.reward_model = self._load_model("reward", RewardModel)
+        self._load_roles()
         self._announce("Reward modelling")
 
     def rewards(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
@@ -136,19 +133,10 @@ class DPOTrainer(PairTrainer[DPOConfig]):
         self, config: DPOConfig, *, pairs: Rows = None, eval_pairs: EvalRows = None, layout: Layout | None = None
     ) -> None:
         super().__init__(config, layout)
-        loader = self.loader
-        reference = loader.companion("reference.path", self.config.reference.path)
-        limit = min(origin.config.max_positions for origin in (loader.origin, reference))
+        limit = min(spec.origin.config.max_positions for spec in self.role_specs)
         self._read_examples(lambda renderer: PairFormat(renderer, self.config.data, limit), pairs, eval_pairs)
-        self.actor = self._load_model("actor", Actor)
-        self.reference = loader.reference(self.actor, reference)
-        self._reference_print = loader.fingerprint(reference)
+        self._load_roles()
         self._announce("DPO")
-
-    def prepare(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
-        scored = forward_scores(self.reference, microbatches)[:, 0]
-        for sample, logprobs in per_sample(samples, scored):
-            sample.ref_logprobs = logprobs
 
     def rewards(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
         logprobs = model.token_logprobs(scored_rows(model, microbatch, hidden), microbatch.targets)
@@ -157,10 +145,3 @@ class DPOTrainer(PairTrainer[DPOConfig]):
 
     def _sample_title(self, sample: Sample) -> str:
         return "rejected" if sample.is_rejected else "chosen"
-
-    def job_state(self) -> dict[str, Any]:
-        return super().job_state() | {"reference": self._reference_print}
-
-    def restore_job(self, state: dict[str, Any], is_resume: bool) -> None:
-        super().restore_job(state, is_resume)
-        require_same_reference(state.get("reference"), self._reference_print, is_resume, self.config.reference.path)

@@ -1,0 +1,71 @@
+"""Where a step's time goes, on the first rank and on the slowest."""
+
+import contextlib
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import torch
+
+from mpt.parallel.axis import Axis
+
+T = TypeVar("T")
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device, ranks: Axis | None = None) -> None:
+        self.device, self.ranks = device, ranks or Axis()
+        self.phase = "load"
+        """The latest to have begun, which failures name. Phases that are no part of a step set it directly."""
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._step_start: float | None = None
+
+    @contextlib.contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        """Phases do not nest. A step starts with its first one."""
+        self.phase, start = phase, time.perf_counter()
+        if self._step_start is None:
+            self._step_start = start
+        yield
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self._seconds[phase] += time.perf_counter() - start
+
+    def timing(self, phase: str, items: Iterable[T]) -> Iterator[T]:
+        """Counts the work of producing each item toward `phase`, but not what the caller then does with it."""
+        iterator = iter(items)
+        while True:
+            with self(phase):
+                produced = list(itertools.islice(iterator, 1))
+            if not produced:
+                return
+            yield produced[0]
+
+    def wait_for(self, ranks: Axis) -> None:
+        """Keeps the time that slower ranks take out of the phase that follows."""
+        with self("wait"):
+            ranks.barrier()
+
+    def take(self) -> dict[str, float]:
+        """Ends the step, on all ranks together. The first rank's phases add up to `time/step`."""
+        self.wait_for(self.ranks)
+        assert self._step_start is not None
+        own = dict(self._seconds)
+        own["other"] = max(0.0, time.perf_counter() - self._step_start - sum(own.values()))
+        self.reset()
+
+        by_rank = self.ranks.gather_objects(own)
+        first = by_rank[0]
+        times = {"time/step": sum(first.values())} | {f"time/{phase}": seconds for phase, seconds in first.items()}
+        if len(by_rank) > 1:
+            for phase in dict.fromkeys(phase for seconds in by_rank for phase in seconds):
+                times[f"time/slowest/{phase}"] = max(seconds.get(phase, 0.0) for seconds in by_rank)
+            # The rank that all others wait for is the one that waits least.
+            times["perf/slowest_rank"] = min(range(len(by_rank)), key=lambda rank: by_rank[rank]["wait"])
+        return times
+
+    def reset(self) -> None:
+        """Forgets a step that did not finish."""
+        self._seconds, self._step_start = defaultdict(float), None

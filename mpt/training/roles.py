@@ -1,0 +1,181 @@
+"""The models of a job. A role knows where it lives, what of it may leave the device, and what it adds to a step.
+
+The trainers and the planner both get their roles from `role_specs` and `Roles`.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor
+
+from mpt.algorithms.losses import LOSSES
+from mpt.config.rl import PPOConfig, RLConfig
+from mpt.config.run import RunConfig
+from mpt.config.supervised import DPOConfig, RewardModelConfig
+from mpt.data.sample import Sample
+from mpt.models.gpt import GPTModel
+from mpt.models.pretrained import Pretrained
+from mpt.models.roles import Actor, Critic, RewardModel
+from mpt.models.scoring import Microbatch, forward_scores, per_sample
+from mpt.parallel.offload import Offload
+from mpt.training.learner import Learner
+from mpt.training.loader import ModelLoader
+
+
+class Role:
+    name: str
+    model: GPTModel
+    learner: Learner | None = None
+    """None for a frozen model."""
+
+    def __init__(self, loader: ModelLoader, origin: Pretrained, earlier: Sequence["Role"]) -> None:
+        """A subclass loads its model. `earlier` are this rank's roles so far, with which it may share weights."""
+        config = loader.config
+        self.temperature = config.rollout.temperature if isinstance(config, RLConfig) else 1.0
+        self.offload = Offload()
+        """A frozen model's weights, or a trained one's optimizer state. It is empty without `train.offload`."""
+
+    def annotate(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
+        """Sets this role's per-token fields of the samples, which `microbatches` hold packed."""
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        """Inside this, the model's weights are on the device."""
+        return contextlib.nullcontext() if self.learner else self.offload.fetched()
+
+    def start_offloading(self, trained_weights: Sequence[Tensor]) -> None:
+        """The weights of all trained roles stay on the device, even those that this role shares."""
+        if self.learner is None:
+            self.offload = Offload(self.model.parameters(), spared=trained_weights)
+            self.offload.park()
+            return
+        buckets = self.learner.optimizer.buckets
+        state = [tensor for bucket in buckets for kind, tensor in bucket.state.items() if kind != "gradient"]
+        self.offload = Offload(state, zeroed=[bucket.gradients for bucket in buckets], spared=trained_weights)
+
+
+AnyRole = TypeVar("AnyRole", bound=Role)
+
+
+class ActorRole(Role):
+    name = "actor"
+
+    def __init__(self, loader: ModelLoader, origin: Pretrained, earlier: Sequence[Role]) -> None:
+        super().__init__(loader, origin, earlier)
+        self.has_value_head = isinstance(loader.config, PPOConfig) and loader.config.critic.on_actor
+        self.module, self.learner = loader.trained(self.name, Actor, origin, None, self.has_value_head)
+        self.model = self.module.model
+
+    def annotate(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
+        outputs = forward_scores(self.model, microbatches, self.temperature)
+        for sample, logprobs in per_sample(samples, outputs[:, 0]):
+            sample.old_logprobs = logprobs
+        if self.has_value_head:
+            for sample, values in per_sample(samples, outputs[:, 1]):
+                sample.values = values
+
+
+class ReferenceRole(Role):
+    name = "reference"
+
+    def __init__(self, loader: ModelLoader, origin: Pretrained, earlier: Sequence[Role]) -> None:
+        super().__init__(loader, origin, earlier)
+        (actor,) = (role for role in earlier if isinstance(role, ActorRole))
+        self.model = loader.reference(actor.module, origin)
+        self.fingerprint = loader.fingerprint(origin)
+
+    def annotate(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
+        for sample, logprobs in per_sample(samples, forward_scores(self.model, microbatches, self.temperature)[:, 0]):
+            sample.ref_logprobs = logprobs
+
+
+class CriticRole(Role):
+    name = "critic"
+
+    def __init__(self, loader: ModelLoader, origin: Pretrained, earlier: Sequence[Role]) -> None:
+        super().__init__(loader, origin, earlier)
+        assert isinstance(loader.config, PPOConfig)
+        self.module, self.learner = loader.trained(self.name, Critic, origin, loader.config.critic.lr)
+        self.model = self.module.model
+
+    def annotate(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
+        for sample, values in per_sample(samples, forward_scores(self.model, microbatches)[:, 0]):
+            sample.values = values
+
+
+class RewardRole(Role):
+    """The model that `mpt reward` trains. In RL, the scorer holds the reward model."""
+
+    name = "reward"
+
+    def __init__(self, loader: ModelLoader, origin: Pretrained, earlier: Sequence[Role]) -> None:
+        super().__init__(loader, origin, earlier)
+        self.module, self.learner = loader.trained(self.name, RewardModel, origin, None)
+        self.model = self.module.model
+
+
+@dataclass(frozen=True)
+class RoleSpec:
+    kind: type[Role]
+    origin: Pretrained
+    placement: int = 0
+    """The `Layout.placement` of the ranks that hold it."""
+
+
+def role_specs(config: RunConfig, loader: ModelLoader) -> list[RoleSpec]:
+    """All roles of the job, in the order of loading. This reads no weights, so mistakes show before any load."""
+    if isinstance(config, RewardModelConfig):
+        return [RoleSpec(RewardRole, loader.origin)]
+    specs = [RoleSpec(ActorRole, loader.origin)]
+
+    def add(kind: type[Role], key: str, path: str | None, placement: int = 0) -> None:
+        origin = loader.companion(key, path, is_loaded=placement == loader.layout.placement)
+        specs.append(RoleSpec(kind, origin, placement))
+
+    if isinstance(config, DPOConfig) or (isinstance(config, RLConfig) and _needs_reference(config)):
+        add(ReferenceRole, "reference.path", config.reference.path)
+    if isinstance(config, PPOConfig) and not config.critic.on_actor:
+        add(CriticRole, "critic.path", config.critic.path, placement=1 if config.critic.ranks else 0)
+    return specs
+
+
+def _needs_reference(config: RLConfig) -> bool:
+    """A user's own loss may read the reference's log-probs, even without a KL term."""
+    return config.algorithm.kl_coef > 0 or config.algorithm.loss not in LOSSES
+
+
+class Roles:
+    """The roles that this rank holds, loaded."""
+
+    def __init__(self, specs: Sequence[RoleSpec], loader: ModelLoader, offload: bool = False) -> None:
+        self.all: list[Role] = []
+        for spec in specs:
+            if spec.placement == loader.layout.placement:
+                self.all.append(spec.kind(loader, spec.origin, self.all))
+        self.trained = [role for role in self.all if role.learner]
+        self.learners = [role.learner for role in self.all if role.learner]
+        if offload:
+            trained_weights = [weight for role in self.trained for weight in role.model.parameters()]
+            for role in self.all:
+                role.start_offloading(trained_weights)
+
+    def find(self, kind: type[AnyRole]) -> AnyRole | None:
+        """None if the job has no such role, or if other ranks hold it."""
+        return next((role for role in self.all if isinstance(role, kind)), None)
+
+    @contextlib.contextmanager
+    def optimizers_parked(self) -> Iterator[None]:
+        """Gives generation and the frozen models the memory of the optimizers."""
+        with contextlib.ExitStack() as stack:
+            for role in self.trained:
+                stack.enter_context(role.offload.parked())
+            yield
+
+    @contextlib.contextmanager
+    def optimizers_held(self) -> Iterator[None]:
+        """Keeps the optimizers' state on the device, for another thread to save."""
+        with contextlib.ExitStack() as stack:
+            for role in self.trained:
+                stack.enter_context(role.offload.held())
+            yield
