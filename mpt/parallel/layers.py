@@ -16,7 +16,7 @@ from mpt.parallel.functions import add_low_rank, embed, gather_rows, linear, sum
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Part
 from mpt_kernels.operands import ceil_div
-from mpt_kernels.sampling.twin import BLOCK as VOCAB_BLOCK
+from mpt_kernels.sampling.reference import BLOCK as VOCAB_BLOCK
 
 ALONE = Axis()
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
