@@ -1,7 +1,8 @@
 """What to sample, and the engine's limits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from mpt.errors import require
 
@@ -53,3 +54,25 @@ class EngineConfig:
         for name in ("cache_gib", "max_batch", "prefill_tokens"):
             value = getattr(self, name)
             require(value is None or value > 0, f"{name} must be above 0, not {value}.")
+
+
+@dataclass
+class SamplingKeys(EngineConfig):
+    """The keys under `rollout` that every command that samples has."""
+
+    temperature: float = SamplingConfig.temperature
+    """0 is greedy."""
+    top_p: float = SamplingConfig.top_p
+    """Samples from the likeliest tokens that hold this much probability. Log-probs are not affected."""
+    top_k: int = SamplingConfig.top_k
+    """Samples from this many likeliest tokens; 0 or less is off. Log-probs are not affected."""
+    stop: list[str] = field(default_factory=list)
+    """A completion ends with the token that completes one of these strings."""
+    ignore_eos: bool = SamplingConfig.ignore_eos
+    """Keeps sampling after EOS."""
+
+
+def sampling_settings(section: object) -> dict[str, Any]:
+    """The keys of a config section that are fields of `SamplingConfig`. Those that are null are left out."""
+    values = {each.name: getattr(section, each.name, None) for each in fields(SamplingConfig)}
+    return {name: value for name, value in values.items() if value is not None}

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpt.config.generation import EngineConfig, SamplingConfig
+from mpt.config.generation import EngineConfig, SamplingConfig, SamplingKeys, sampling_settings
 from mpt.config.model import KERNELS, PRECISIONS
 from mpt.config.parallel import ParallelConfig
 from mpt.errors import require, require_at_least, require_choice
@@ -37,24 +37,14 @@ class SeedKeys(PrecisionKeys):
 
 
 @dataclass
-class SamplingKeys(EngineConfig):
+class ContinuationKeys(SamplingKeys):
     max_new_tokens: int | None = None
     """The longest continuation; null is 256, or what the model's context leaves."""
-    temperature: float = 1.0
-    """0 is greedy."""
-    top_p: float = 1.0
-    """Samples among the likeliest tokens that make up this probability."""
-    top_k: int = -1
-    """Samples among so many of the likeliest tokens; -1 is off."""
-    stop: list[str] = field(default_factory=list)
-    """Strings that end the text."""
-    ignore_eos: bool = False
-    """Goes on past the end-of-sequence token."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        budget = 1 if self.max_new_tokens is None else self.max_new_tokens
-        SamplingConfig(budget, self.temperature, self.top_p, stop=self.stop)
+        # Making one checks the values. The default length is known only once the model is loaded.
+        SamplingConfig(**{"max_new_tokens": 1, **sampling_settings(self)})
 
 
 @dataclass
@@ -101,7 +91,7 @@ class ServeConfig(InferenceConfig):
 @dataclass
 class GenerateConfig(InferenceConfig):
     train: SeedKeys = field(default_factory=SeedKeys)
-    rollout: SamplingKeys = field(default_factory=SamplingKeys)
+    rollout: ContinuationKeys = field(default_factory=ContinuationKeys)
     prompt: str | None = None
     """The text to continue or, in a chat, the user's message."""
     chat: bool = False

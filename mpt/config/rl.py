@@ -5,7 +5,7 @@ from typing import Any
 
 from mpt.config.algorithm import AlgorithmConfig
 from mpt.config.data import DataConfig
-from mpt.config.generation import SamplingConfig
+from mpt.config.generation import SamplingConfig, sampling_settings
 from mpt.config.reward import RewardConfig
 from mpt.config.rollout import RolloutConfig
 from mpt.config.run import EvalConfig, ReferenceConfig, RunConfig, TrainConfig
@@ -36,10 +36,8 @@ class SampledEvalConfig(EvalConfig):
     """null takes rollout.max_new_tokens."""
 
     def sampling(self, rollout: RolloutConfig) -> SamplingConfig:
-        own = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "max_new_tokens")}
-        changes = {name: value for name, value in own.items() if value is not None}
         try:
-            return rollout.sampling(n_samples_per_prompt=self.samples_per_prompt, **changes)
+            return rollout.sampling(n_samples_per_prompt=self.samples_per_prompt, **sampling_settings(self))
         except UsageError as error:
             raise UsageError(f"eval.{error}") from None
 

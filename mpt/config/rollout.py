@@ -1,14 +1,14 @@
 """Keys for rollouts."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from mpt.config.generation import EngineConfig, SamplingConfig
+from mpt.config.generation import EngineConfig, SamplingConfig, SamplingKeys, sampling_settings
 from mpt.errors import UsageError, require, require_at_least, require_default
 
 
 @dataclass
-class RolloutConfig(EngineConfig):
+class RolloutConfig(SamplingKeys):
     engine: str = "hybrid_engine"
     """hybrid_engine generates on the training weights, remote on rollout.servers; or file.py:name."""
     prompts_per_step: int = 32
@@ -17,18 +17,10 @@ class RolloutConfig(EngineConfig):
     """Completions of each prompt."""
     max_new_tokens: int = 64
     """The longest completion."""
-    temperature: float = 1.0
+    temperature: float = SamplingConfig.temperature
     """Of sampling, and of every log-prob in training."""
-    top_p: float = 1.0
-    """Samples from the likeliest tokens that hold this much probability. Log-probs are not affected."""
-    top_k: int = -1
-    """Samples from this many likeliest tokens; 0 or less is off. Log-probs are not affected."""
-    stop: list[str] = field(default_factory=list)
-    """A completion ends with the token that completes one of these strings."""
     stop_ids: list[int] = field(default_factory=list)
     """Token ids that end a completion, besides EOS."""
-    ignore_eos: bool = False
-    """Keeps sampling after EOS."""
     save: bool = True
     """Writes every step's samples under rollouts/."""
     function: str | None = None
@@ -69,6 +61,5 @@ class RolloutConfig(EngineConfig):
             raise UsageError(f"rollout.{error}") from None
 
     def sampling(self, **changes: Any) -> SamplingConfig:
-        shared = ("max_new_tokens", "temperature", "top_p", "top_k", "stop", "stop_ids", "ignore_eos")
-        settings = {name: getattr(self, name) for name in shared}
-        return replace(SamplingConfig(n_samples_per_prompt=self.samples_per_prompt, **settings), **changes)
+        settings: dict[str, Any] = sampling_settings(self) | {"n_samples_per_prompt": self.samples_per_prompt}
+        return SamplingConfig(**settings | changes)

@@ -84,8 +84,8 @@ def start(
         tokenizer = Tokenizer.load(actor.origin.path)
     if seed is None:
         seed = actor.model.layout.replica.broadcast_object(int(torch.randint(2**62, ())))
-    temperature = 0.0 if not do_sample else 1.0 if temperature is None else temperature
-    top_p, top_k = 1.0 if top_p is None else top_p, top_k or -1
+    given = {"temperature": temperature if do_sample else 0.0, "top_p": top_p, "top_k": top_k}
+    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     encoder: Any = tokenizer and PromptEncoder(tokenizer, data or DataConfig())
     runner, generations = Engine(actor.model, tokenizer, engine), []
     for index, prompt in enumerate(prompts):
@@ -96,7 +96,7 @@ def start(
         budget = max_new_tokens if max_length is None else _room(max_length, len(ids))
         if budget is None:
             budget = max(1, min(DEFAULT_NEW_TOKENS, runner.max_length - len(ids)))
-        sampling = SamplingConfig(budget, temperature, top_p, top_k, 1, stop, ends, ignore_eos)
+        sampling = SamplingConfig(budget, stop=stop, stop_ids=ends, ignore_eos=ignore_eos, **settings)
         generations += runner.add(ids, sampling, seed, first_index=index)
     return runner, generations
 

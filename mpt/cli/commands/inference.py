@@ -7,6 +7,7 @@ import typer
 
 from mpt.cli.keyed import add_keyed_command
 from mpt.config.data import DataConfig
+from mpt.config.generation import sampling_settings
 from mpt.config.inference import GenerateConfig, InferenceConfig, ServeConfig
 from mpt.errors import printable, require
 
@@ -22,7 +23,6 @@ def generate(config: GenerateConfig) -> None:
     actor, encoder = _load(config)
     turns = {"system": config.system, "user": config.prompt}
     chat = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-    names = ("max_new_tokens", "temperature", "top_p", "top_k", "stop", "ignore_eos")
     pieces = stream(
         actor,
         chat if config.chat or config.system is not None else str(config.prompt),
@@ -30,7 +30,7 @@ def generate(config: GenerateConfig) -> None:
         tokenizer=encoder.tokenizer,
         data=encoder.config,
         engine=config.rollout,
-        **{name: getattr(config.rollout, name) for name in names},
+        **sampling_settings(config.rollout),
     )
     prints = actor.model.layout.world.is_first
     for piece in pieces:
