@@ -1,6 +1,6 @@
 """Estimates of the tensors that a pass makes with the Triton kernels, at their peak, in bytes."""
 
-from mpt.models.footprint import saved_bytes, sublayer_footprints
+from mpt.models.footprint import saved_bytes
 from mpt.models.gpt import GPTModel
 from mpt.models.layers.spec import Footprint
 from mpt.parallel.layers import padded_vocab_size
@@ -77,7 +77,9 @@ def _head_bytes(model: GPTModel, batch: Pass) -> float:
 
 
 def _footprints(model: GPTModel) -> list[Footprint]:
-    return [footprint for block in model.blocks for footprint in sublayer_footprints(model, block)]
+    """The footprint of each different sublayer on this rank."""
+    specs = {spec for block in model.blocks for spec in block.spec.sublayers}
+    return [spec.footprint(model.layout.tp.size, frozen=set()) for spec in specs]
 
 
 def _row_bytes(model: GPTModel) -> tuple[int, float]:

@@ -40,7 +40,7 @@ class Ranks:
     traffic: dict[str, float]
     """The most bytes that a rank sends in a step, by axis."""
     cache_share: float
-    """Of the pages with which no sample would wait."""
+    """The KV cache's share of the pages with which no sample would have to wait."""
 
     @property
     def peak(self) -> int:
@@ -53,7 +53,9 @@ def stage_peak(phases: dict[str, dict[str, int]]) -> int:
 
 class Planner:
     def __init__(self, job: Job, cluster: Cluster) -> None:
-        self.job, self.cluster, self.usable = job, cluster, USABLE_SHARE * cluster.gpu_gib * 2**30
+        self.job = job
+        self.cluster = cluster
+        self.usable = USABLE_SHARE * cluster.gpu_gib * 2**30
         self.apart = job.critic.ranks if job.critic else 0
         self.holdings = functools.cache(self._holdings)
         parallel, train = job.config.parallel, job.config.train
@@ -70,7 +72,8 @@ class Planner:
         return [self._ranks(choice, self.grid(choice), False), *self.plan_apart(choice)]
 
     def plan_apart(self, choice: Choice) -> list[Ranks]:
-        if not ((critic := self.job.critic) and critic.ranks):
+        critic = self.job.critic
+        if not (critic and critic.ranks):
             return []
         return [self._ranks(choice, self.cluster.grid(critic.ranks, critic.tp, critic.pp), True)]
 
@@ -84,21 +87,29 @@ class Planner:
         job, holdings = self.job, self.holdings(grid, is_apart)
         update, forward = (job.share(grid, choice.microbatch_tokens, parts) for parts in (job.minibatches, 1))
         stages = [self._phases(held, choice, update, forward) for held in holdings]
-        generates, share = "generate" in stages[0], 1.0
-        if generates:
-            used = max(sum(phases["generate"].values()) - phases["generate"]["activations"] for phases in stages)
-            room, fixed = GPU_BUDGET_SHARE * (self.usable - used), job.config.rollout.cache_gib
-            caches = [cache_bytes(job, held.models["actor"], fixed * 2**30 if fixed else room) for held in holdings]
-            stays = max(caches)[0] <= RESIDENT_SHARE * room
-            share = caches[0][1]
-            for phases, (size, _) in zip(stages, caches, strict=True):
-                for phase in phases.keys() - {"load"} if stays else ["generate"]:
-                    phases[phase]["KV cache"] = size
+        generates = "generate" in stages[0]
+        share = self._add_caches(stages, holdings) if generates else 1.0
         sent = [self._traffic(held, grid, choice.recompute, generates) for held in holdings]
         return Ranks(grid, update, stages, {axis: max(each[axis] for each in sent) for axis in sent[0]}, share)
 
+    def _add_caches(self, stages: list[dict[str, dict[str, int]]], holdings: list[Holdings]) -> float:
+        """Adds the KV cache to the phases in which it exists. Returns the share of its demand that it meets."""
+        used = max(sum(phases["generate"].values()) - phases["generate"]["activations"] for phases in stages)
+        room = GPU_BUDGET_SHARE * (self.usable - used)
+        fixed_gib = self.job.config.rollout.cache_gib
+        budget = fixed_gib * 2**30 if fixed_gib else room
+        sizes, shares = zip(*(cache_bytes(self.job, held.models["actor"], budget) for held in holdings), strict=True)
+        is_resident = max(sizes) <= RESIDENT_SHARE * room
+        for phases, size in zip(stages, sizes, strict=True):
+            for phase in phases.keys() - {"load"} if is_resident else ["generate"]:
+                phases[phase]["KV cache"] = size
+        return shares[0]
+
     def _phases(self, held: Holdings, choice: Choice, update: Pass, forward: Pass) -> dict[str, dict[str, int]]:
-        job, config, passing = self.job, self.job.config, {"load": 0}
+        """For each phase of one pipeline stage, the bytes by what takes them."""
+        job = self.job
+        config = job.config
+        passing = {"load": 0}
         if job.is_rl and "actor" in held.models and config.rollout.engine != "remote":
             rows = min(config.rollout.prefill_tokens, job.tokens * config.rollout.prompts_per_step)
             prefill = Pass(1, 1, rows, min(len(job.samples), config.rollout.max_batch))
@@ -121,22 +132,33 @@ class Planner:
         }
 
     def _traffic(self, held: Holdings, grid: Grid, recompute: bool, generates: bool) -> dict[str, float]:
-        job, sent = self.job, dict.fromkeys(("TP", "PP", "DP"), 0.0)
-        tokens, epochs = job.samples.total / grid.dp, job.updates // job.minibatches
+        """The bytes that one rank of a pipeline stage sends in a step, by axis."""
+        job = self.job
+        sent = dict.fromkeys(("TP", "PP", "DP"), 0.0)
+        tokens = job.samples.total / grid.dp
         trained = {learner.name for learner in held.learners}
         for role, model in held.models.items():
-            row = tokens * model.config.hidden_size * job.dtype.itemsize
-            samples = generates and role == "actor"
-            forwards = role not in trained or (job.is_rl and model.score is not None)
-            learns = epochs * (role in trained)
+            hidden_bytes = tokens * model.config.hidden_size * job.dtype.itemsize
+            # These count the passes over a step's tokens.
+            sampling = int(generates and role == "actor")
+            scoring = int(role not in trained or (job.is_rl and model.score is not None))
+            training = job.updates // job.minibatches if role in trained else 0
+
             # A block gathers or scatters the rows 4 times going forward, and 6 times going back.
-            moves = 4 * (samples + forwards + learns) * len(model.layers)
-            moves += learns * (6 + 4 * recompute) * len(model.backward_blocks)
-            sent["TP"] += row * moves * (grid.tp - 1) / grid.tp
-            pp = model.layout.pp
-            onward, back = grid.laps - pp.is_last, grid.laps - pp.is_first
-            sent["PP"] += row * (samples * onward + ((forwards + learns) * onward + learns * back) / grid.tp)
-        for bucket in (bucket for learner in held.learners for bucket in learner.optimizer.buckets):
-            sent["DP"] += job.updates * (bucket.gradients.nbytes + bucket.weights.nbytes) * (1 - 1 / bucket.axis.size)
-            sent["PP"] += job.updates * bucket.state["gradient"].nbytes * (bucket.is_tied and grid.pp > 1)
+            backward_moves = 6 + 4 if recompute else 6
+            moves = 4 * (sampling + scoring + training) * len(model.layers)
+            moves += backward_moves * training * len(model.backward_blocks)
+            sent["TP"] += hidden_bytes * moves * (grid.tp - 1) / grid.tp
+
+            onward = grid.laps - model.layout.pp.is_last
+            back = grid.laps - model.layout.pp.is_first
+            # Except in sampling, sequence parallelism leaves each TP rank only its share of the rows to send.
+            shared_sends = (scoring + training) * onward + training * back
+            sent["PP"] += hidden_bytes * (sampling * onward + shared_sends / grid.tp)
+        for learner in held.learners:
+            for bucket in learner.optimizer.buckets:
+                others_share = 1 - 1 / bucket.axis.size
+                sent["DP"] += job.updates * (bucket.gradients.nbytes + bucket.weights.nbytes) * others_share
+                if bucket.is_tied and grid.pp > 1:
+                    sent["PP"] += job.updates * bucket.state["gradient"].nbytes
         return sent

@@ -1,14 +1,15 @@
 """Finds the layout that fits and wastes least."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, product
 
 from mpt.errors import UsageError
 from mpt.models.stages import stage_chunks
 from mpt.planning.activations import update_bytes
-from mpt.planning.job import Grid
+from mpt.planning.job import Grid, Pass
 from mpt.planning.plan import Choice, Planner, Ranks
 
 # Matmuls with fewer rows leave a GPU idle.
@@ -19,11 +20,18 @@ MOST_GPUS = 1 << 14
 
 def recommend(planner: Planner) -> tuple[Choice, list[Ranks]] | None:
     """Prefers the least waste, then no offload, then the fewest ranks per replica, then the largest micro-batches."""
+
+    # Many choices have the same micro-batches, and an estimate asks every layer.
+    @functools.cache
+    def activations(update: Pass, recompute: bool) -> int:
+        (whole,) = planner.holdings(Grid(), False)
+        return update_bytes(whole.learners[0].model, update, recompute)
+
     ranked = []
     for choice in _choices(planner):
         with contextlib.suppress(UsageError):
             grid = planner.grid(choice)
-            if _least_bytes(planner, choice, grid) <= planner.usable:
+            if _least_bytes(planner, choice, grid, activations) <= planner.usable:
                 simplicity = bool(choice.offload), grid.tp * grid.pp, grid.laps, -choice.microbatch_tokens
                 ranked.append((round(_waste(planner, choice, grid), 1), simplicity, choice))
     for *_, choice in sorted(ranked):
@@ -70,12 +78,13 @@ def _choices(planner: Planner) -> Iterator[Choice]:
             yield Choice(tp, pp, laps, tokens, recompute, offload)
 
 
-def _least_bytes(planner: Planner, choice: Choice, grid: Grid) -> float:
+def _least_bytes(planner: Planner, choice: Choice, grid: Grid, activations: Callable[[Pass, bool], int]) -> float:
     """A perfect split of one process's needs, which rules most layouts out without building them."""
-    job, (whole,) = planner.job, planner.holdings(Grid(), False)
+    job = planner.job
+    (whole,) = planner.holdings(Grid(), False)
     held = sum(size / (grid.dp if kind == "optimizer" else 1) for (_, kind), size in whole.sizes.items())
     update = job.share(grid, choice.microbatch_tokens, job.minibatches)
-    passing = update_bytes(whole.learners[0].model, update, choice.recompute)
+    passing = activations(update, choice.recompute)
     return (max(held, passing) if choice.offload else held + passing) / (grid.tp * grid.pp)
 
 
