@@ -1,10 +1,11 @@
 """Samples turns on the engine that reads the training shards."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 from weakref import WeakSet
 
@@ -93,11 +94,15 @@ class LocalChannel(Channel):
 
     def _add_to_engine(self, chunks: list[Chunk]) -> None:
         """Runs on every rank. Only the first rank knows the turns behind the chunks."""
-        for place, chunk in enumerate(chunks):
-            (generation,) = self._engine.add(chunk.ids, chunk.sampling, chunk.seed, chunk.index, chunk.generated)
-            self._generations.add(generation)
-            if self._ranks.is_first:
-                self._running[generation] = self._starting[place]
+        generations = []
+        # A group's new samples are added together, so that their prompt is checked and copied once.
+        for _, entries in itertools.groupby(enumerate(chunks), key=_run_of_siblings):
+            first, *siblings = (chunk for _, chunk in entries)
+            sampling = replace(first.sampling, n_samples_per_prompt=1 + len(siblings)) if siblings else first.sampling
+            generations += self._engine.add(first.ids, sampling, first.seed, first.index, first.generated)
+        self._generations.update(generations)
+        if self._ranks.is_first:
+            self._running.update(zip(generations, self._starting, strict=True))
 
     def _deliver_whole_chunks(self, generation: Generation, order: Order) -> None:
         length = len(generation.tokens)
@@ -121,3 +126,10 @@ class LocalChannel(Channel):
             if order and not order.future.cancelled():
                 order.deliver(generation, len(generation.tokens))
                 self._queued.append(Order(order.turn, order.future, self))
+
+
+def _run_of_siblings(entry: tuple[int, Chunk]) -> tuple[int, int, int]:
+    """Is the same for adjacent chunks of consecutive samples of a group that have only its prompt so far."""
+    place, chunk = entry
+    group, index, _ = chunk.key
+    return group, id(chunk.ids), index - place
