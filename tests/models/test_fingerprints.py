@@ -73,7 +73,7 @@ def test_a_changed_config_is_refused(saved):
     original = file.read_text()
     file.write_text(json.dumps(json.loads(original) | {"rms_norm_eps": 0.1}))
     try:
-        with pytest.raises(UsageError, match=r"config\.json has changed since the checkpoint, in layers.*, final_norm"):
+        with pytest.raises(UsageError, match=r"config\.json has changed since the checkpoint, in layers\.norm\.eps"):
             PPOTrainer(ppo_config(saved[1])).train()
     finally:
         file.write_text(original)
