@@ -9,6 +9,7 @@ from mpt.data.sample import Sample
 from mpt.models import Actor
 from mpt.models.scoring import make_microbatches, scored_rows, scored_values
 from mpt.parallel.layout import Layout
+from mpt.training.roles import Roles
 from mpt.training.trainer import Trainer
 from tests.training.recording import assemble
 
@@ -60,7 +61,9 @@ class Job(Trainer):
         settings |= {key.replace("__", "."): value for key, value in changes.items()}
         super().__init__(load_config(None, settings, RunConfig), layout or Layout())
         self.role, self.learner = self.loader.trained("model", role, self.loader.origin, None, value_head)
-        self.model, self.learners = self.role.model, [self.learner]
+        self.model = self.role.model
+        self.roles = Roles([], self.loader)
+        self.roles.learners.append(self.learner)
 
     def microbatches(self, tokens=16, dropout=None):
         samples = make_samples()
