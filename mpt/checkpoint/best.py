@@ -7,7 +7,12 @@ from collections.abc import Collection, Mapping
 from mpt.config.run import EvalConfig
 from mpt.errors import require, suggestion
 
-_COSTS = re.compile(r"(^|_)(loss|entropy|perplexity|ppl|nll|kl|mse|mae|wer|cer|errors?|error_rate|cut_share)$")
+_COSTS = {
+    *("loss", "entropy", "perplexity", "ppl", "nll", "kl", "divergence", "distance"),
+    *("mse", "rmse", "mae", "wer", "cer", "error", "errors", "cut"),
+}
+# In a name such as no_errors or error_free, more is better.
+_NEGATIONS = {"no", "non", "not", "without", "free"}
 
 
 def lower_is_better(config: EvalConfig) -> bool:
@@ -16,7 +21,8 @@ def lower_is_better(config: EvalConfig) -> bool:
         return config.lower_is_better
     *path, name = (config.metric or config.first_metric).lower().split("/")
     is_reward_term = path[-1:] == ["reward"] and config.first_metric == "reward"
-    return not is_reward_term and bool(_COSTS.search(name))
+    words = set(re.split(r"[^a-z0-9]+", name))
+    return not is_reward_term and bool(words & _COSTS) and not words & _NEGATIONS
 
 
 def deciding_value(config: EvalConfig, evaluation: Mapping[str, float | None]) -> float | None:

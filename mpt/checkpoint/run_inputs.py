@@ -1,10 +1,14 @@
 """The files that a run's keys name: what it reads, and the user's code that it runs."""
 
+import contextlib
+import dis
 import fnmatch
+import functools
 import glob
 import hashlib
 import inspect
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,7 +56,7 @@ def code_fingerprints(config: RunConfig, given: Mapping[str, Any]) -> Fingerprin
         if os.path.isfile(path := os.path.expanduser(name)):
             prints[key] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
     for argument, functions in given.items():
-        sources = map(_source_of, [functions] if callable(functions) else functions)
+        sources = map(_definition_of, [functions] if callable(functions) else functions)
         prints[argument] = hashlib.sha256("\n".join(sources).encode()).hexdigest()
     return prints
 
@@ -62,8 +66,31 @@ def changed_code(saved: Fingerprints, current: Fingerprints) -> list[str]:
     return [name for name, digest in current.items() if saved.get(name, digest) != digest]
 
 
+def _definition_of(function: Any) -> str:
+    """Its source, and the plain values that were bound to it or that it reads as constants."""
+    values: dict[str, Any] = {}
+    while isinstance(function, functools.partial):
+        values |= {f"argument {index}": value for index, value in enumerate(function.args)} | function.keywords
+        function = function.func
+    if inspect.isfunction(function):
+        # A variable that the function assigns to is its state, such as a count of calls, and no part of its meaning.
+        assigned = {each.argval for each in dis.get_instructions(function) if each.opname.startswith("STORE_")}
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        for name in cells.keys() - assigned:
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                values[name] = cells[name].cell_contents
+        source_names = set(re.findall(r"\b[A-Z][A-Z_0-9]*\b", _source_of(function)))
+        values |= {name: function.__globals__[name] for name in source_names & function.__globals__.keys() - assigned}
+    plain = sorted((name, repr(value)) for name, value in values.items() if _is_plain(value))
+    return f"{_source_of(function)}{plain}"
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it cannot change, and reads the same in every process."""
+    return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, str | int | float | None)
+
+
 def _source_of(function: Any) -> str:
-    function = getattr(function, "func", function)
     defined = function if inspect.isroutine(function) else type(function)
     try:
         return inspect.getsource(defined)

@@ -5,10 +5,12 @@ steps, and reuse a cached order after the files have changed.
 """
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 
 from mpt.config.data import CorpusConfig
 from mpt.data.indexed import find_prefix, open_indexed
@@ -21,6 +23,8 @@ from mpt.errors import UsageError, require
 _BLEND_PERIOD = 100_000
 # How many documents, and how many tokens of each, are read before the first step.
 _PROBED = 2048
+# Every rank reads this much at each start, which for a whole corpus of terabytes would take hours.
+_HASHED_BYTES, _BLOCK_BYTES = 1 << 30, 1 << 18
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,18 @@ class _Documents:
         return tokens
 
 
+def _hash_tokens(prefix: str, budget: int) -> bytes:
+    """Hashes the whole file if it is within `budget` bytes, and otherwise evenly spaced blocks of it."""
+    digest = xxhash.xxh3_128()
+    with open(f"{prefix}.bin", "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        stride = _BLOCK_BYTES * max(1, -(-size // max(budget, _BLOCK_BYTES)))
+        for start in range(0, size, stride):
+            file.seek(start)
+            digest.update(file.read(_BLOCK_BYTES))
+    return digest.digest()
+
+
 class Corpus:
     def __init__(
         self, blend: list[tuple[str, float | None]], part: Sequence[float], form: SequenceFormat, seed: int | None
@@ -109,7 +125,10 @@ class Corpus:
         for source in self._sources:
             digest.update(source.lengths)
             digest.update(source.probe().data)
-        self.fingerprint = digest.hexdigest()
+        # Checkpoints of 0.1.0 have only the part before the colon.
+        budget = _HASHED_BYTES // len(blend)
+        contents = xxhash.xxh3_128(b"".join(_hash_tokens(find_prefix(name), budget) for name, _ in blend))
+        self.fingerprint = f"{digest.hexdigest()}:{contents.hexdigest()}"
 
     def __len__(self) -> int:
         return sum(source.size for source in self._sources)

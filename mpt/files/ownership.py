@@ -18,10 +18,8 @@ from mpt.errors import require
 from mpt.files.atomic import sync, write_atomically
 
 RECEIPT = ".mpt_files.json"
-MODEL_FILES = (
-    *("model.safetensors", "model.safetensors.index.json", "model-[0-9]*-of-[0-9]*.safetensors"),
-    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja"),
-)
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-[0-9]*-of-[0-9]*.safetensors")
+MODEL_FILES = (*WEIGHT_FILES, "added_tokens.json", "special_tokens_map.json", "chat_template.jinja")
 """Loaders read these in addition to a new export's files, or instead of them."""
 
 Facts = dict[str, Any]
@@ -45,11 +43,12 @@ class Receipt(NamedTuple):
         write_atomically(folder / RECEIPT, json.dumps(self._asdict(), indent=1))
 
 
-def publish_into(target: Path, staged: Path, source: str = "") -> list[str]:
+def publish_into(target: Path, staged: Path, source: str = "", weights_only: bool = False) -> list[str]:
     """Moves the files of `staged` into `target`, in place of those that an earlier call put there.
 
     Everything else in `target` stays. What is in the way gets another name, and the returned sentences say so.
     After a crash `target` may lack files, but it never mixes old and new ones.
+    With `weights_only`, the new files bring no tokenizer, so the one in `target` stays.
     """
     names = sorted(str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file())
     new = {name: file_facts(staged / name) for name in names if name != RECEIPT}
@@ -62,16 +61,20 @@ def publish_into(target: Path, staged: Path, source: str = "") -> list[str]:
         return []
 
     old = Receipt.read(target).files
+    patterns = WEIGHT_FILES if weights_only else MODEL_FILES
+    staying = {}
+    if weights_only:
+        staying = {name: old[name] for name in old.keys() - new if not any(map(Path(name).match, patterns))}
     Receipt(old).write(target)
-    delete_unedited(target, old)
-    notes = [set_aside(path) for path in _obstacles(target, new)]
-    Receipt(new).write(target)
+    delete_unedited(target, {name: old[name] for name in old.keys() - staying})
+    notes = [set_aside(path) for path in _obstacles(target, new, patterns)]
+    Receipt(staying | new).write(target)
     for name in new:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         # A link to `target` may lead to another file system, so this can be a copy.
         shutil.move(staged / name, target / name)
         sync(target / name)
-    Receipt(new, source).write(target)
+    Receipt(staying | new, source).write(target)
     sync(target)
     shutil.rmtree(staged)
     return notes
@@ -130,9 +133,9 @@ def free_name(path: Path) -> Path:
     return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
-def _obstacles(target: Path, new: Mapping[str, Facts]) -> list[Path]:
+def _obstacles(target: Path, new: Mapping[str, Facts], patterns: Iterable[str]) -> list[Path]:
     """What the new files would overwrite, or what a loader would take for a part of them."""
-    found = {path for pattern in MODEL_FILES for path in target.glob(pattern) if path.name not in new}
+    found = {path for pattern in patterns for path in target.glob(pattern) if path.name not in new}
     for name, facts in new.items():
         folders = [target / parent for parent in reversed(Path(name).parents[:-1])]
         blocked = [folder for folder in folders if folder.is_symlink() or folder.is_file()]

@@ -51,7 +51,7 @@ def export_model(
     pad_id: int | None = None,
     end_ids: Set[int] = frozenset(),
 ) -> None:
-    """`origin` is the checkpoint that the model started from, which supplies the configs.
+    """`folder` is new. `origin` is the checkpoint that the model started from, which supplies the configs.
 
     `pad_id` is for a classifier. If it lies past the vocabulary, the embedding grows to hold it.
     `end_ids` stop generation, besides the EOS tokens of `origin`.
@@ -92,11 +92,6 @@ def export_model(
         write_safetensors(content, folder / filename, {"format": "pt"})
         weight_map |= dict.fromkeys(content, filename)
         del content
-    (folder / INDEX_FILE).unlink(missing_ok=True)
     if len(files) > 1:
         (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))
-    # Readers prefer a single file to an index, so an earlier model's would hide this one.
-    for earlier in [folder / WEIGHTS_FILE, *folder.glob("model-?????-of-?????.safetensors")]:
-        if earlier.name not in weight_map.values():
-            earlier.unlink(missing_ok=True)
     origin.save_configs(folder, config, end_ids)

@@ -1,6 +1,7 @@
 """The roles of RLHF, each a `GPTModel` that takes padded `input_ids` and any 0/1 `attention_mask`."""
 
 import tempfile
+import warnings
 from collections.abc import Set
 from pathlib import Path
 from typing import Any, Self
@@ -8,13 +9,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mpt.errors import require
+from mpt.errors import UsageError, require
+from mpt.files.ownership import Receipt, publish_into
 from mpt.models.export import MergedWeights, export_model
 from mpt.models.gpt import GPTModel
 from mpt.models.masks import PaddedBatch
 from mpt.models.pretrained import Pretrained, weight_holders, whole_shapes
 from mpt.parallel.layout import Layout
 from mpt.parallel.weights import StoredShards, WeightSource, save_shards, unique_weights
+
+_SAVED_MARK = "save_pretrained"
 
 
 class Role(nn.Module):
@@ -44,6 +48,9 @@ class Role(nn.Module):
         require(self.origin, "Only a model that came from from_pretrained has a Hugging Face config to save.")
         assert self.origin
         layout, folder = self.model.layout, Path(folder)
+        # Saving over what this method wrote before is how a loop of one's own keeps its model.
+        if Receipt.read(folder).source != _SAVED_MARK and Path(self.origin.path).resolve() == folder.resolve():
+            raise UsageError(f"{folder} is where the model came from. Choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
         holders = weight_holders(self.model)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -58,7 +65,10 @@ class Role(nn.Module):
                 weights = MergedWeights(shapes, stored, stored, self.model.adapter)
                 # An adapter's product is too small to survive being added in 16 bits.
                 dtype = torch.float32 if self.model.adapter else self.model.dtype
-                export_model(weights, self.origin, dtype, folder, end_ids=self.end_ids)
+                staged = Path(scratch, "model")
+                export_model(weights, self.origin, dtype, staged, end_ids=self.end_ids)
+                for note in publish_into(folder, staged, _SAVED_MARK, weights_only=True):
+                    warnings.warn(note, stacklevel=2)
             layout.world.barrier()
 
     def _token_scores(self, input_ids: Tensor, attention_mask: Tensor | None) -> tuple[Tensor, Tensor]:

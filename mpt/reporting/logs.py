@@ -11,6 +11,7 @@ from mpt.files.atomic import staging
 
 _ROW_START = b'{"step": '
 _ROW = re.compile(re.escape(_ROW_START) + rb"(\d+),")
+_OWN_NAMES = re.compile(rb'"time/step": |"changed": |"(eval|test)/([^"]+/)?(reward|loss)": ')
 
 
 def json_line(row: Mapping[str, Any]) -> str:
@@ -44,13 +45,19 @@ def is_log(path: Path) -> bool:
 def drop_rows_after(log: Path, step: int) -> None:
     """Lines that are no rows of a run stay."""
     lines = list(_lines(log))
-    kept = [line for line in lines if not _is_torn(line) and ((own := _step_of(line)) is None or own <= step)]
+    kept = [line for line in lines if not (_is_torn(line) or _is_own_row_after(line, step))]
     if kept and not kept[-1].endswith(b"\n"):
         kept[-1] += b"\n"
     if kept != lines:
         real = log.resolve()
         write_durably(staging(real), "w", (line.decode(errors="surrogateescape") for line in kept))
         staging(real).replace(real)
+
+
+def _is_own_row_after(line: bytes, step: int) -> bool:
+    """A user's row may have a step too, but none of the names by which mpt's rows are known."""
+    row_step = _step_of(line)
+    return row_step is not None and row_step > step and _OWN_NAMES.search(line) is not None
 
 
 def _lines(log: Path) -> Iterator[bytes]:

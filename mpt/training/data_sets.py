@@ -85,7 +85,7 @@ class DataSets(Generic[Set]):
         for date in self._likely_dates if self.renderer.writes_date else self._likely_dates[:1]:
             self._use_date(date)
             current = _fingerprints(self.sets)
-            if current == saved:
+            if {key: each.partition(":")[0] for key, each in current.items()} == saved:
                 return True
             if self.renderer.has_read_chats and any(self._matches(saved, sets) for sets in self._as_released()):
                 changed = " and ".join(key for key in current if current[key] != saved[key])

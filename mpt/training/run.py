@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from mpt.checkpoint.best import deciding_value
+from mpt.checkpoint.best import deciding_value, lower_is_better
 from mpt.checkpoint.final_model import existing_final_model, write_final_model
 from mpt.checkpoint.manifest import Manifest, readable_manifest
 from mpt.checkpoint.output import Output
@@ -112,6 +112,11 @@ class Run:
                 f"version from step {logged_step + 1} on, as {output.code_changes} records."
             )
         trainer.changed_code = []
+        if (keys := self.config.eval).metric and keys.lower_is_better is None:
+            end, other = ("lowest", "false") if lower_is_better(keys) else ("highest", "true")
+            self.console.say(
+                f"The best checkpoint has the {end} {keys.metric}; eval.lower_is_better={other} reverses that"
+            )
         if not (is_resume or trainer.unlogged) and (evaluation := self._evaluate()):
             deciding_value(self.config.eval, evaluation)
             if self._track:

@@ -10,7 +10,7 @@ import torch
 from mpt.algorithms.advantages import ADVANTAGES, AdvantageInput, token_rewards, whiten
 from mpt.algorithms.choice import choose_function
 from mpt.algorithms.controllers import RunningMoments, adapt_kl_coef
-from mpt.algorithms.rounding import ABSOLUTE_ROUNDING, LOGPROB_ROUNDING
+from mpt.algorithms.rounding import ABSOLUTE_ROUNDING, LOGPROB_ROUNDING, are_equal
 from mpt.config.algorithm import AlgorithmConfig
 from mpt.data.sample import Sample
 from mpt.errors import require
@@ -65,7 +65,9 @@ class Estimator:
         scores, all_scores = self._shape_scores([sample.score for sample in samples])
         kl_coef = self.kl_coef
         kl_is_rounding = has_reference and (equals_reference or self._is_rounding(log_ratios[mask]))
-        pays_kl = config.kl_in == "reward" and not kl_is_rounding
+        # GAE is whitened over the whole step, so there a rounding-size KL is harmless if any rewards differ.
+        has_signal = config.advantage == "gae" and bool(all_scores) and not are_equal(all_scores)
+        pays_kl = config.kl_in == "reward" and not equals_reference and (has_signal or not kl_is_rounding)
         rewards = token_rewards(scores, log_ratios * (kl_coef if pays_kl else 0), mask)
         groups = torch.tensor([sample.group for sample in samples], dtype=torch.int64)
         result = self.advantage(AdvantageInput(rewards, scores, values, mask, groups, self._sum_over_ranks))

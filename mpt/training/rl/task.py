@@ -50,6 +50,7 @@ class Task:
         self.data = DataSets(loader, console, self._read_sets)
         # These too end a completion, and are hidden from its text.
         self.tokenizer.end_ids.update(loader.origin.config.eos_ids)
+        loader.definitions["model.path"] = f"ends at {sorted(self.tokenizer.end_ids)}"
         self._say_what_is_unused()
         wants_evaluation = config.eval.metric or config.eval.function or given.metric_fn
         require(self._evaluation_sets or not wants_evaluation, "Evaluation needs data.eval.")
