@@ -25,7 +25,7 @@ class StepShape(NamedTuple):
 
 
 class DecodeStep:
-    """After `load`, a `run` of each lap samples a token for every row and advances the rows on the device."""
+    """After `load`, a `run` of each virtual stage samples a token for every row and advances the rows on the device."""
 
     def __init__(self, model: GPTModel, cache: KVCache, shape: StepShape) -> None:
         self.model = model
@@ -77,9 +77,9 @@ class DecodeStep:
         _write(self.own_pages, _page_table([row.pages for row in rows], self.own_pages.shape))
         self.steps_done.zero_()
 
-    def run(self, lap: int = 0) -> None:
+    def run(self, virtual_stage: int = 0) -> None:
         model = self.model
-        if lap == 0:
+        if virtual_stage == 0:
             torch.minimum(self.own_counts.add_(1), self.own_limits, out=self.own_lens)
         written = self.own_lens - 1
         pages = self.own_pages.gather(1, (written // PAGE_SIZE).long()[:, None]).squeeze(1)
@@ -91,8 +91,10 @@ class DecodeStep:
         positions = self.prompt_lens + written
         slots = pages.long() * PAGE_SIZE + written % PAGE_SIZE
         batch = TokenBatch(self.tokens, positions, tables, cache=self.cache.layers, slots=slots)
-        hidden = model.run_stage(batch, None if model.layout.starts_model(lap) else self.hidden, lap)
-        if not model.layout.ends_model(lap):
+        hidden = model.run_stage(
+            batch, None if model.layout.starts_model(virtual_stage) else self.hidden, virtual_stage
+        )
+        if not model.layout.ends_model(virtual_stage):
             self.hidden.copy_(hidden)
             return
         tokens, logprobs = sample(

@@ -66,7 +66,7 @@ class CudaGraphs:
 class Decoder:
     """The batch is cut into a lane for each stage, so that all stages work at once.
 
-    With `new_capture`, shapes are rounded up to buckets, and each lane, lap and bucket is captured on first use.
+    With `new_capture`, shapes are rounded up to buckets, and each lane, stage and bucket is captured on first use.
     """
 
     def __init__(self, model: GPTModel, cache: KVCache, new_capture: Callable[[], Capture] | None) -> None:
@@ -99,34 +99,36 @@ class Decoder:
     def run_burst(self, lanes: list[DecodeStep | None], steps: int) -> None:
         """In each turn a stage steps one lane and passes it on: activations, or tokens back to the first stage."""
         layout = self.model.layout
-        turns = [(lane, lap) for lap in range(layout.virtual_stages) for lane in lanes] * steps
+        turns = [(lane, virtual_stage) for virtual_stage in range(layout.virtual_stages) for lane in lanes] * steps
 
         def inbox(turn: int) -> torch.Tensor | None:
-            lane, lap = turns[turn]
+            lane, virtual_stage = turns[turn]
             if not lane or layout.pp.size == 1:
                 return None
-            return lane.hidden if not layout.starts_model(lap) else lane.tokens if turn >= len(lanes) else None
+            if not layout.starts_model(virtual_stage):
+                return lane.hidden
+            return lane.tokens if turn >= len(lanes) else None
 
         def work(turn: int, _: torch.Tensor | None) -> torch.Tensor | None:
-            lane, lap = turns[turn]
+            lane, virtual_stage = turns[turn]
             if lane:
-                self._run(lane, lap)
+                self._run(lane, virtual_stage)
             if not lane or layout.pp.size == 1:
                 return None
-            return (
-                lane.hidden if not layout.ends_model(lap) else lane.tokens if turn < len(turns) - len(lanes) else None
-            )
+            if not layout.ends_model(virtual_stage):
+                return lane.hidden
+            return lane.tokens if turn < len(turns) - len(lanes) else None
 
         run_ring(layout.pp, len(turns), inbox, work)
 
-    def _run(self, step: DecodeStep, lap: int) -> None:
-        if replay := self._replays.get((step, lap)):
+    def _run(self, step: DecodeStep, virtual_stage: int) -> None:
+        if replay := self._replays.get((step, virtual_stage)):
             replay()
             return
         # The first, real run also compiles the kernels and opens NCCL's connections, which a capture cannot do.
-        step.run(lap)
+        step.run(virtual_stage)
         if self._capture:
-            self._replays[step, lap] = self._capture(functools.partial(step.run, lap))
+            self._replays[step, virtual_stage] = self._capture(functools.partial(step.run, virtual_stage))
 
     def _load(self, lane: int, rows: list[Generation]) -> DecodeStep:
         filters = any(row.sampling.top_k > 0 for row in rows), any(row.sampling.top_p < 1 for row in rows)

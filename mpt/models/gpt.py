@@ -132,8 +132,8 @@ class GPTModel(nn.Module):
     def tied_weight(self) -> nn.Parameter | None:
         return self.embedding.weight if self.is_tied and self.embedding else None
 
-    def trains_earlier_chunks(self, lap: int) -> bool:
-        return self.trains_inputs or (self.frozen_layers or 0) < self.chunks[lap].start
+    def trains_earlier_chunks(self, virtual_stage: int) -> bool:
+        return self.trains_inputs or (self.frozen_layers or 0) < self.chunks[virtual_stage].start
 
     @property
     def backward_blocks(self) -> list[Block]:
@@ -155,13 +155,13 @@ class GPTModel(nn.Module):
         shares = self.layout.tp.size if batch.sequence_parallel else 1
         return len(batch.ids) // shares, self.config.hidden_size
 
-    def run_stage(self, batch: TokenBatch, incoming: Tensor | None = None, lap: int = 0) -> Tensor:
-        """This rank's layers of one lap. The result of the model's last chunk has been through the final norm."""
+    def run_stage(self, batch: TokenBatch, incoming: Tensor | None = None, virtual_stage: int = 0) -> Tensor:
+        """This rank's layers of one virtual stage. The model's last chunk ends with the final norm."""
         heartbeat.beat()
         x, residual = self._embed(batch) if incoming is None else (incoming, None)
-        is_end = self.layout.ends_model(lap)
-        start = sum(map(len, self.chunks[:lap]))
-        stop = start + len(self.chunks[lap])
+        is_end = self.layout.ends_model(virtual_stage)
+        start = sum(map(len, self.chunks[:virtual_stage]))
+        stop = start + len(self.chunks[virtual_stage])
         # The last block skips the rows that nothing reads. It cannot under TP, whose shares of the rows must be
         # equal, or with dropout, whose masks are for all rows.
         can_drop_rows = is_end and self.layout.tp.size == 1 and not batch.dropout
@@ -191,9 +191,9 @@ class GPTModel(nn.Module):
     def run_batches(self, batches: Sequence[TokenBatch], head: Callable[[int, Tensor], Tensor]) -> list[Tensor]:
         """Runs all stages without gradients. The last stage returns `head` of each batch's index and hidden rows."""
 
-        def stage(index: int, lap: int, incoming: Tensor | None) -> Tensor:
-            hidden = self.run_stage(batches[index], incoming, lap)
-            return head(index, hidden) if self.layout.ends_model(lap) else hidden
+        def stage(index: int, virtual_stage: int, incoming: Tensor | None) -> Tensor:
+            hidden = self.run_stage(batches[index], incoming, virtual_stage)
+            return head(index, hidden) if self.layout.ends_model(virtual_stage) else hidden
 
         return run_forward(stage, list(map(self.activation_shape, batches)), self.dtype, self.layout)
 

@@ -33,13 +33,13 @@ class Layout:
     placement: int = 0
     """0 on the main ranks, and 1 on those that were set apart."""
     virtual_stages: int = 1
-    """The chunks of a model on each pipeline stage: one for each lap that a micro-batch makes round the stages."""
+    """The chunks of a model on each pipeline rank. A micro-batch goes round the ranks once for each."""
 
-    def starts_model(self, lap: int) -> bool:
-        return lap == 0 and self.pp.is_first
+    def starts_model(self, virtual_stage: int) -> bool:
+        return virtual_stage == 0 and self.pp.is_first
 
-    def ends_model(self, lap: int) -> bool:
-        return lap == self.virtual_stages - 1 and self.pp.is_last
+    def ends_model(self, virtual_stage: int) -> bool:
+        return virtual_stage == self.virtual_stages - 1 and self.pp.is_last
 
     @staticmethod
     def create(
@@ -84,8 +84,8 @@ class Layout:
         return Layout(device, **axes, job=job, placement=int(job.rank >= main), virtual_stages=own.virtual_stages)
 
     def __str__(self) -> str:
-        laps = f" ({self.virtual_stages} virtual stages each)" if self.virtual_stages > 1 else ""
-        return f"TP {self.tp.size} x PP {self.pp.size}{laps} x DP {self.dp.size} on {self.device.type}"
+        interleaving = f" ({self.virtual_stages} virtual stages each)" if self.virtual_stages > 1 else ""
+        return f"TP {self.tp.size} x PP {self.pp.size}{interleaving} x DP {self.dp.size} on {self.device.type}"
 
 
 def _claim_device() -> torch.device:

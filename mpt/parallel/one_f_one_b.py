@@ -28,15 +28,15 @@ def run_1f1b(stage: Stage, shapes: Mapping[int, tuple[int, int]], dtype: torch.d
     chunks = [
         _TrimmedStage(
             list(rows.values()),
-            _Chunk(stage, lap, rows, layout),
-            lap * pp.size + pp.rank,
+            _Chunk(stage, virtual_stage, rows, layout),
+            virtual_stage * pp.size + pp.rank,
             layout.virtual_stages * pp.size,
             layout.device,
-            input_args=indices[:1] if layout.starts_model(lap) else buffer,
-            output_args=loss if layout.ends_model(lap) else buffer,
+            input_args=indices[:1] if layout.starts_model(virtual_stage) else buffer,
+            output_args=loss if layout.ends_model(virtual_stage) else buffer,
             group=pp.group,
         )
-        for lap in range(layout.virtual_stages)
+        for virtual_stage in range(layout.virtual_stages)
     ]
     options: dict[str, Any] = {"loss_fn": lambda result, _: result, "scale_grads": False}
     schedule: Schedule1F1B | ScheduleInterleaved1F1B
@@ -51,18 +51,18 @@ def run_1f1b(stage: Stage, shapes: Mapping[int, tuple[int, int]], dtype: torch.d
 class _Chunk(nn.Module):
     """Takes a micro-batch's rows out of the buffer that it receives, and returns them in one of the same shape."""
 
-    def __init__(self, stage: Stage, lap: int, rows: Mapping[int, int], layout: Layout) -> None:
+    def __init__(self, stage: Stage, virtual_stage: int, rows: Mapping[int, int], layout: Layout) -> None:
         super().__init__()
-        self.stage, self.lap, self.rows, self.layout = stage, lap, rows, layout
+        self.stage, self.virtual_stage, self.rows, self.layout = stage, virtual_stage, rows, layout
 
     def forward(self, incoming: Tensor, index: Tensor) -> Tensor:
         rows = self.rows[int(index)]
         spare = max(self.rows.values()) - rows
-        if self.layout.starts_model(self.lap):
-            output = self.stage(int(index), self.lap, None)
+        if self.layout.starts_model(self.virtual_stage):
+            output = self.stage(int(index), self.virtual_stage, None)
         else:
-            output = self.stage(int(index), self.lap, incoming[:rows] if spare else incoming)
-        if spare and not self.layout.ends_model(self.lap):
+            output = self.stage(int(index), self.virtual_stage, incoming[:rows] if spare else incoming)
+        if spare and not self.layout.ends_model(self.virtual_stage):
             return F.pad(output, (0, 0, 0, spare))
         return output
 

@@ -1,6 +1,6 @@
 """Runs micro-batches through the pipeline stages.
 
-A model is cut into PP x `virtual_stages` chunks, assigned to the ranks in turn. A micro-batch goes round them in laps.
+A model is cut into PP x `virtual_stages` chunks, assigned to the ranks in turn.
 """
 
 import math
@@ -14,7 +14,7 @@ from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 
 Stage = Callable[[int, int, Tensor | None], Tensor]
-"""Takes a micro-batch's index, the lap and the previous chunk's activations. Returns activations, or the result."""
+"""Takes a micro-batch's index, the virtual stage and the incoming activations. Returns activations, or the result."""
 
 # Each micro-batch of a 1F1B call keeps its own receive buffers.
 MICROBATCHES_PER_STAGE = 8
@@ -42,22 +42,22 @@ def run_forward(stage: Stage, shapes: Sequence[tuple[int, int]], dtype: torch.dt
     results = []
     # As many micro-batches as there are ranks go round together, so that none has to wait anywhere.
     turns = [
-        (index, lap)
+        (index, virtual_stage)
         for start in range(0, count, pp.size)
-        for lap in range(layout.virtual_stages)
+        for virtual_stage in range(layout.virtual_stages)
         for index in range(start, start + pp.size)
     ]
 
     def inbox(turn: int) -> Tensor | None:
-        index, lap = turns[turn]
-        is_fed = index < count and not layout.starts_model(lap)
+        index, virtual_stage = turns[turn]
+        is_fed = index < count and not layout.starts_model(virtual_stage)
         return torch.empty(shapes[index], dtype=dtype, device=layout.device) if is_fed else None
 
     def work(turn: int, incoming: Tensor | None) -> Tensor | None:
-        index, lap = turns[turn]
+        index, virtual_stage = turns[turn]
         if index < count:
-            output = stage(index, lap, incoming)
-            if not layout.ends_model(lap):
+            output = stage(index, virtual_stage, incoming)
+            if not layout.ends_model(virtual_stage):
                 return output
             results.append(output)
         return None

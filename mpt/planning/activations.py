@@ -24,17 +24,17 @@ def forward_bytes(model: GPTModel, batch: Pass, sequence_parallel: bool = True) 
 
 def update_bytes(model: GPTModel, batch: Pass, recompute: bool) -> int:
     layout = model.layout
-    laps = layout.virtual_stages
+    virtual_stages = layout.virtual_stages
     whole_row, own_row = _row_bytes(model)
     saved = [saved_bytes(model, block) for block in model.backward_blocks]
     microbatches = max(map(len, schedule_calls(batch.count, layout)))
 
     # A block that is recomputed keeps only its two inputs.
     kept_by_blocks = 2 * own_row * len(saved) if recompute else sum(saved)
-    kept = _chunks_in_flight(layout, microbatches) * (kept_by_blocks / laps + own_row)
+    kept = _chunks_in_flight(layout, microbatches) * (kept_by_blocks / virtual_stages + own_row)
     # The schedule has a buffer for all that one call receives. The interleaved one also holds all that it has sent.
-    receives = 2 * laps - layout.pp.is_first - layout.pp.is_last
-    kept += microbatches * receives * min(laps, 2) * own_row
+    receives = 2 * virtual_stages - layout.pp.is_first - layout.pp.is_last
+    kept += microbatches * receives * min(virtual_stages, 2) * own_row
 
     # The backward pass of one sublayer holds the gradients of its linears, and under TP the gathered rows.
     itemsize = model.dtype.itemsize
@@ -48,10 +48,10 @@ def update_bytes(model: GPTModel, batch: Pass, recompute: bool) -> int:
 
 def _chunks_in_flight(layout: Layout, microbatches: int) -> int:
     """The number of forward passes of a model chunk that torch's schedules run before their first backward pass."""
-    pp, laps = layout.pp, layout.virtual_stages
+    pp, virtual_stages = layout.pp, layout.virtual_stages
     stages_to_end = pp.size - pp.rank
-    warm_up = stages_to_end if laps == 1 else (laps - 1) * pp.size + 2 * stages_to_end - 1
-    return min(microbatches * laps, warm_up)
+    warm_up = stages_to_end if virtual_stages == 1 else (virtual_stages - 1) * pp.size + 2 * stages_to_end - 1
+    return min(microbatches * virtual_stages, warm_up)
 
 
 def _head_bytes(model: GPTModel, batch: Pass) -> float:

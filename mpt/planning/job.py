@@ -33,12 +33,12 @@ class Grid(NamedTuple):
     tp: int = 1
     pp: int = 1
     dp: int = 1
-    laps: int = 1
+    virtual_stages: int = 1
 
     def layout(self, stage: int = 0) -> Layout:
         """The layout of a stage's first rank, on the meta device. The other ranks hold tensors of the same sizes."""
         axes = Axis(self.tp), Axis(self.pp, stage), _AbsentPeers(self.dp)
-        return Layout(torch.device("meta"), *axes, virtual_stages=self.laps)
+        return Layout(torch.device("meta"), *axes, virtual_stages=self.virtual_stages)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Pass:
 
     def bubble(self, grid: Grid) -> float:
         """The share of an update in which a stage waits, if all chunks cost the same."""
-        return 1 - self.filled / (self.count + (grid.pp - 1) / grid.laps)
+        return 1 - self.filled / (self.count + (grid.pp - 1) / grid.virtual_stages)
 
 
 class Job:
@@ -116,7 +116,7 @@ class Cluster:
     gpu_gib: float
     node_gpus: int = 8
 
-    def grid(self, ranks: int, tp: int, pp: int, laps: int = 1) -> Grid:
+    def grid(self, ranks: int, tp: int, pp: int, virtual_stages: int = 1) -> Grid:
         require(
             ranks > 0 and ranks % (tp * pp) == 0,
             f"TP {tp} x PP {pp} needs a multiple of {tp * pp} GPUs, but has {max(ranks, 0)}.",
@@ -125,4 +125,4 @@ class Cluster:
             self.gpus <= self.node_gpus or self.node_gpus % tp == 0,
             f"A TP group of {tp} ranks would span nodes of {self.node_gpus}.",
         )
-        return Grid(tp, pp, ranks // (tp * pp), laps)
+        return Grid(tp, pp, ranks // (tp * pp), virtual_stages)

@@ -150,8 +150,8 @@ class Planner:
             moves += backward_moves * training * len(model.backward_blocks)
             sent["TP"] += hidden_bytes * moves * (grid.tp - 1) / grid.tp
 
-            onward = grid.laps - model.layout.pp.is_last
-            back = grid.laps - model.layout.pp.is_first
+            onward = grid.virtual_stages - model.layout.pp.is_last
+            back = grid.virtual_stages - model.layout.pp.is_first
             # Except in sampling, sequence parallelism leaves each TP rank only its share of the rows to send.
             shared_sends = (scoring + training) * onward + training * back
             sent["PP"] += hidden_bytes * (sampling * onward + shared_sends / grid.tp)

@@ -32,7 +32,7 @@ def recommend(planner: Planner) -> tuple[Choice, list[Ranks]] | None:
         with contextlib.suppress(UsageError):
             grid = planner.grid(choice)
             if _least_bytes(planner, choice, grid, activations) <= planner.usable:
-                simplicity = bool(choice.offload), grid.tp * grid.pp, grid.laps, -choice.microbatch_tokens
+                simplicity = bool(choice.offload), grid.tp * grid.pp, grid.virtual_stages, -choice.microbatch_tokens
                 ranked.append((round(_waste(planner, choice, grid), 1), simplicity, choice))
     for *_, choice in sorted(ranked):
         # The other models may not split as the actor does.
@@ -68,14 +68,14 @@ def _choices(planner: Planner) -> Iterator[Choice]:
     given = planner.given.microbatch_tokens
     smaller = [given // divisor for divisor in (2, 4, 8) if given // divisor >= FEWEST_MICROBATCH_TOKENS]
     offloads = [False, True] if planner.job.is_rl else [None]
-    for tp, pp, laps in product(range(1, planner.cluster.node_gpus + 1), range(1, layers + 1), (1, 2, 4)):
+    for tp, pp, virtual_stages in product(range(1, planner.cluster.node_gpus + 1), range(1, layers + 1), (1, 2, 4)):
         if gpus % (tp * pp):
             continue
         # Virtual stages need a pipeline, and at least two layers in each model chunk.
-        if laps > 1 and (pp == 1 or layers < 2 * pp * laps):
+        if virtual_stages > 1 and (pp == 1 or layers < 2 * pp * virtual_stages):
             continue
         for tokens, recompute, offload in product([given, *smaller], (False, True), offloads):
-            yield Choice(tp, pp, laps, tokens, recompute, offload)
+            yield Choice(tp, pp, virtual_stages, tokens, recompute, offload)
 
 
 def _least_bytes(planner: Planner, choice: Choice, grid: Grid, activations: Callable[[Pass, bool], int]) -> float:
@@ -94,7 +94,7 @@ def _waste(planner: Planner, choice: Choice, grid: Grid) -> float:
     update = job.share(grid, choice.microbatch_tokens, job.minibatches)
     costs = [
         sum(model.layers[depth].flops_per_token for depth in chain(*chunks))
-        for chunks in stage_chunks(model, grid.pp, grid.laps)
+        for chunks in stage_chunks(model, grid.pp, grid.virtual_stages)
     ]
     costs[-1] += model.head_flops
     rows = update.rows * update.filled * grid.dp * job.minibatches / job.samples.total

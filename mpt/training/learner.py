@@ -49,17 +49,17 @@ class Learner:
         model = self.model
         shares: dict[str, Any] = {}
 
-        def stage(index: int, lap: int, incoming: Tensor | None) -> Tensor:
-            if model.layout.pp.size == 1 or model.trains_earlier_chunks(lap):
-                return run(index, lap, incoming)
+        def stage(index: int, virtual_stage: int, incoming: Tensor | None) -> Tensor:
+            if model.layout.pp.size == 1 or model.trains_earlier_chunks(virtual_stage):
+                return run(index, virtual_stage, incoming)
             # No backward pass runs through frozen blocks, but the schedule still needs a gradient for each input.
             if incoming is None:
-                return run(index, lap, None).requires_grad_()
-            return run(index, lap, incoming.detach()) + incoming[:0].sum()
+                return run(index, virtual_stage, None).requires_grad_()
+            return run(index, virtual_stage, incoming.detach()) + incoming[:0].sum()
 
-        def run(index: int, lap: int, incoming: Tensor | None) -> Tensor:
-            hidden = model.run_stage(microbatches[index].batch, incoming, lap)
-            if not model.layout.ends_model(lap):
+        def run(index: int, virtual_stage: int, incoming: Tensor | None) -> Tensor:
+            hidden = model.run_stage(microbatches[index].batch, incoming, virtual_stage)
+            if not model.layout.ends_model(virtual_stage):
                 return hidden
             loss, metrics = objective(model, microbatches[index], hidden)
             add_shares(shares, {"loss": loss, **metrics})

@@ -27,13 +27,13 @@ def record_ppo(config):
     return operations
 
 
-@pytest.mark.parametrize(("tp", "pp", "dp", "laps"), [(2, 2, 2, 1), (1, 3, 1, 1), (1, 2, 2, 2), (1, 3, 1, 2)])
+@pytest.mark.parametrize(("tp", "pp", "dp", "virtual_stages"), [(2, 2, 2, 1), (1, 3, 1, 1), (1, 2, 2, 2), (1, 3, 1, 2)])
 @pytest.mark.slow
-def test_a_ppo_step_cannot_deadlock(tmp_path, tp, pp, dp, laps):
+def test_a_ppo_step_cannot_deadlock(tmp_path, tp, pp, dp, virtual_stages):
     changes = {"train.steps": 1, "algorithm.epochs": 1, "rollout.max_new_tokens": 6, "train.microbatch_tokens": 16}
     changes |= {"data.eval": str(tmp_path / "prompts.jsonl"), "eval.max_new_tokens": 2, "eval.top_k": 5}
     config = ppo_config(
-        ppo_settings(tmp_path) | changes, parallel__tp=tp, parallel__pp=pp, parallel__virtual_stages=laps
+        ppo_settings(tmp_path) | changes, parallel__tp=tp, parallel__pp=pp, parallel__virtual_stages=virtual_stages
     )
     records = run_ranks(tp * pp * dp, record_ppo, config)
     replay(records)

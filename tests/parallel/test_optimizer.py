@@ -166,7 +166,7 @@ def train_replica(layout, lora_rank):
     ids = torch.randint(200, (2, 1, 8), generator=torch.Generator().manual_seed(0)).to(layout.device)
     batches = [PaddedBatch.pack(row, None, None, config, layout).batch for row in ids]
 
-    def stage(index, lap, incoming):
+    def stage(index, virtual_stage, incoming):
         hidden = model.run_stage(batches[index], incoming)
         if not layout.pp.is_last:
             return hidden

@@ -103,10 +103,10 @@ def graphs_and_buffers():
     tokens = [row.tokens for row in engine.generate(PROMPTS, SAMPLING, range(3))]
     buffers, weight = [], torch.ones(2, 2, device=layout.device, requires_grad=True)
 
-    def stage(index, lap, incoming):
+    def stage(index, virtual_stage, incoming):
         buffers.extend([] if incoming is None else [weakref.ref(incoming.untyped_storage())])
         output = weight * (1 if incoming is None else incoming)
-        return output.sum() if each.ends_model(lap) else output
+        return output.sum() if each.ends_model(virtual_stage) else output
 
     gc.disable()
     for each in (layout, Layout.create(ParallelConfig(pp=2), rank_device())):

@@ -45,6 +45,6 @@ def lone_rank(grid, stage):
             if len(own := next((row for row in rows.tolist() if rank in row), [])) > 1:
                 axes[name] = Axis(len(own), own.index(rank), dist.new_group(own))
         with _ReadsOne():
-            yield Layout(torch.device("meta"), **axes, virtual_stages=grid.laps)
+            yield Layout(torch.device("meta"), **axes, virtual_stages=grid.virtual_stages)
     finally:
         dist.destroy_process_group()

@@ -102,13 +102,13 @@ def pack(job, count, layout):
         ("llama", Grid(), 0, {"lora__rank": 16, "lora__targets": ["q_proj", "v_proj"]}),
         ("llama", Grid(), 0, {"model__num_layers_unfrozen": 2}),
         ("llama", Grid(tp=2, pp=2), 0, {}),
-        ("llama", Grid(pp=2, laps=2), 0, {}),
+        ("llama", Grid(pp=2, virtual_stages=2), 0, {}),
         ("llama", Grid(pp=2), 1, {"train__recompute": True}),
     ],
     ids=str,
 )
 def test_activations_are_within_a_fifth_of_the_measured_peak(tmp_path, model, grid, stage, keys):
-    count = 4 if grid.pp == 1 else 8 * grid.laps
+    count = 4 if grid.pp == 1 else 8 * grid.virtual_stages
     job = make_job(tmp_path, MODELS[model], count, **keys)
     batch = job.share(grid, 4096)
     with lone_rank(grid, stage) as layout:

@@ -108,10 +108,10 @@ def on_two_replicas():
 def on_two_stages(virtual_stages):
     weight, computed = torch.ones((), device=rank_device(), requires_grad=True), []
 
-    def stage(index, lap, incoming):
+    def stage(index, virtual_stage, incoming):
         hidden = weight * (torch.ones(STAGE_SHAPES[index], device=layout.device) if incoming is None else incoming)
         computed.append(tuple(hidden.shape))
-        return hidden.sum() if layout.ends_model(lap) else hidden
+        return hidden.sum() if layout.ends_model(virtual_stage) else hidden
 
     with recording() as operations:
         layout = Layout.create(ParallelConfig(pp=2, virtual_stages=virtual_stages), rank_device())

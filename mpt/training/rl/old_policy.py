@@ -34,12 +34,12 @@ def equals_reference(actor: GPTModel, reference: GPTModel) -> bool:
 def _training_logprobs(model: GPTModel, microbatches: Sequence[Microbatch], temperature: float) -> np.ndarray:
     layout = model.layout
 
-    def stage(index: int, lap: int, incoming: Tensor | None) -> Tensor:
+    def stage(index: int, virtual_stage: int, incoming: Tensor | None) -> Tensor:
         microbatch = microbatches[index]
         # FP8 is on only in passes that record gradients. Each graph is dropped at once.
         with torch.enable_grad():
-            hidden = model.run_stage(microbatch.batch, incoming, lap).detach()
-        if not layout.ends_model(lap):
+            hidden = model.run_stage(microbatch.batch, incoming, virtual_stage).detach()
+        if not layout.ends_model(virtual_stage):
             return hidden
         return model.token_logprobs(scored_rows(model, microbatch, hidden), microbatch.targets, temperature)
 
