@@ -21,7 +21,7 @@ from mpt.parallel.weights import StoredShards, WeightSource, save_shards, unique
 _SAVED_MARK = "save_pretrained"
 
 
-class Role(nn.Module):
+class RoleModel(nn.Module):
     scores = 0
     """How many numbers a new model of this role gives per token. At 0 it gives logits."""
 
@@ -76,13 +76,13 @@ class Role(nn.Module):
         return self.model.run_padded(padded, self.model.token_scores), padded.kept
 
 
-class Actor(Role):
+class Actor(RoleModel):
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Logits `[B, S, vocab_size]`."""
         return self.model(input_ids, attention_mask=attention_mask)[..., : self.model.config.vocab_size]
 
 
-class Critic(Role):
+class Critic(RoleModel):
     """Starts from a one-output reward model's head if the checkpoint has one, and otherwise from zeros."""
 
     scores = 1
@@ -96,7 +96,7 @@ class Critic(Role):
         return self._token_scores(input_ids, attention_mask)[0].squeeze(2)
 
 
-class RewardModel(Role):
+class RewardModel(RoleModel):
     scores = 1
 
     @staticmethod
@@ -111,5 +111,5 @@ class RewardModel(Role):
         return scores[torch.arange(len(kept), device=kept.device), kept.cumsum(1).argmax(1)].squeeze(1)
 
 
-def get_base_model(role: Role) -> GPTModel:
+def get_base_model(role: RoleModel) -> GPTModel:
     return role.model

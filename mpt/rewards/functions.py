@@ -127,11 +127,20 @@ class RewardFunctions:
         return [RewardCall(name, function, samples, columns, state, may_be_absent) for name, function in functions]
 
     def _limited(self, work: Callable[[], object], calls: list[RewardCall]) -> None:
-        def message() -> str:
+        def subject() -> str:
             names = ", ".join(call.name for call in [call for call in calls if call.unfinished] or calls)
-            return f"The reward function {names} ran for longer than reward.timeout={self._timeout:g} seconds."
+            return f"The reward function {names}"
 
-        call_with_time_limit(work, self._timeout, message)
+        def overdue() -> str:
+            return f"{subject()} ran for longer than reward.timeout={self._timeout:g} seconds."
+
+        try:
+            call_with_time_limit(work, self._timeout, overdue)
+        except SystemExit as ending:
+            if ending.code:
+                raise
+            # Code that a model wrote often calls exit(), and status 0 would look like the end of a finished run.
+            raise UsageError(f"{subject()} ended with a SystemExit.") from ending
 
     def _finish_together(self, calls: list[RewardCall]) -> None:
         async def finish_all() -> None:

@@ -22,7 +22,7 @@ class BackgroundLoop:
         self._loop = asyncio.new_event_loop()
         # The loop holds its tasks only weakly, and one that is collected while it waits never gets to clean up.
         self._unfinished: set[Future[Any]] = set()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="rollouts", daemon=True)
+        self._thread = threading.Thread(target=self._run_until_stopped, name="rollouts", daemon=True)
         self._thread.start()
         atexit.register(self.close)
 
@@ -54,6 +54,12 @@ class BackgroundLoop:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
+
+    def _run_until_stopped(self) -> None:
+        while True:
+            # asyncio leaves the loop when a task raises one of these. The task keeps it for whoever awaits it.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                return self._loop.run_forever()
 
     async def _end_tasks(self) -> None:
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:

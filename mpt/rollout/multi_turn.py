@@ -61,7 +61,8 @@ class MultiTurn:
         self._working_since[episode] = time.monotonic()
         try:
             whole.output.columns = _checked_columns(await self._function(episode))
-        except BudgetSpent:
+        except* BudgetSpent:
+            # A TaskGroup wraps it in an exception group.
             pass
         finally:
             has_ended = True

@@ -1,6 +1,5 @@
 """Runs groups of episodes to their end. Synchronous, partial, asynchronous and multi-turn rollouts all pass here."""
 
-import asyncio
 import functools
 import itertools
 from collections import deque
@@ -164,13 +163,15 @@ class EpisodeRunner:
             self._ended.append((group, future.exception()))
 
     async def _run_function(self, multi_turn: MultiTurn, group: _Group, turn: Turn) -> None:
-        failure = None
+        failure: Exception | None = None
         try:
             await multi_turn.run(group.prompt, turn)
         except Exception as error:
             failure = error
-        except asyncio.CancelledError:
-            failure = UsageError("rollout.function ended with a CancelledError.")
+        except BaseException as error:
+            # Raised as it is, a tool's sys.exit(0) would look like the end of a finished run.
+            failure = UsageError(f"rollout.function ended with a {type(error).__name__}.")
+            failure.__cause__ = error
         self._ended.append((group, failure))
 
     def _forget(self, group: _Group) -> None:

@@ -21,7 +21,7 @@ from mpt.models.fingerprint import Fingerprint, take_fingerprint
 from mpt.models.gpt import GPTModel
 from mpt.models.peft_format import PeftAdapter, target_groups
 from mpt.models.pretrained import Pretrained
-from mpt.models.roles import Actor, RewardModel, Role
+from mpt.models.roles import Actor, RewardModel, RoleModel
 from mpt.models.tuning import add_adapter, freeze_below, share_frozen, starting_point, unfreeze
 from mpt.models.vocabulary import VOCABULARY_TABLES
 from mpt.parallel.apex_adam import check_apex
@@ -31,7 +31,7 @@ from mpt.reporting.console import Console
 from mpt.runtime.devices import choose_kernels, choose_precision, keep_freed_memory
 from mpt.training.learner import Learner
 
-AnyRole = TypeVar("AnyRole", bound=Role)
+AnyRole = TypeVar("AnyRole", bound=RoleModel)
 # These change no result, or else change the shape of a tensor, which loading checks.
 FREE_ON_RESUME = ("eos_ids", "init_std", "max_positions", "vocab_size", "attention_dropout")
 
@@ -56,7 +56,7 @@ class ModelLoader:
         if not layout.placement:
             self._check_fits(self.origin)
         self._plan(self.origin)
-        self._trained: dict[str, Role] = {}
+        self._trained: dict[str, RoleModel] = {}
         self.definitions: dict[str, str] = {}
         """For each further model's key, a fingerprint of its files other than the weights."""
         if layout.device.type == "cpu":
@@ -85,7 +85,7 @@ class ModelLoader:
             parts.append(take_fingerprint(imported.files, self.layout.world))
         return Fingerprint.combine(parts)
 
-    def reference(self, actor: Role, origin: Pretrained) -> GPTModel:
+    def reference(self, actor: RoleModel, origin: Pretrained) -> GPTModel:
         """The frozen model that `actor` is kept close to. With one `origin`, they share what is frozen in both."""
         weights = self._read(Actor, origin)[1]
         if origin is actor.origin:
@@ -214,7 +214,7 @@ class ModelLoader:
         fingerprint, unfrozen = self._base_print(origin), self._unfrozen(origin)
         return FrozenBase(path, fingerprint, model.frozen_layers, model.adapter, seed, device, unfrozen)
 
-    def _read(self, role: type[Role], origin: Pretrained) -> tuple[int, WeightSource]:
+    def _read(self, role: type[RoleModel], origin: Pretrained) -> tuple[int, WeightSource]:
         random, imported = RandomWeights(self.config.train.seed, origin.config.init_std), self._imported_for(origin)
         patches: dict[str, WeightSource] = dict.fromkeys(("lora_A", "lora_B"), random)
         if imported:

@@ -256,6 +256,20 @@ def test_the_time_limit_stops_a_function(function):
     assert signal.getsignal(signal.SIGVTALRM) == signal.SIG_DFL
 
 
+def exits():
+    sys.exit(0)
+
+
+async def exits_while_awaited():
+    sys.exit()
+
+
+@pytest.mark.parametrize("function", [exits, exits_while_awaited])
+def test_a_function_cannot_end_the_run_as_a_success(function):
+    with pytest.raises(UsageError, match=f"{function.__name__} ended with a SystemExit"):
+        score(function)
+
+
 def test_a_function_that_cannot_be_interrupted_ends_the_process():
     code = """
 import time

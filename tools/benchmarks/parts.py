@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import io
+import itertools
 import json
 import math
 import random
@@ -25,13 +26,16 @@ import torch.distributed as dist
 import mpt
 from mpt.checkpoint.export import export_checkpoint
 from mpt.config.data import DataConfig
-from mpt.data.prompts import load_prompts
+from mpt.data.chat.renderer import ChatRenderer
+from mpt.data.prompts import Prompt, load_prompts
 from mpt.data.sample import Sample
 from mpt.files.atomic import sync
 from mpt.generation import Engine, SamplingConfig
 from mpt.generation.decode_step import MAX_BURST
 from mpt.models import GPTConfig, GPTModel
 from mpt.models.families import FAMILIES
+from mpt.rollout import RolloutConfig, build_rollout
+from mpt.rollout.stream import RolloutStream
 from mpt.training.minibatches import schedule_minibatches
 from tests.gpu_path.traffic import Collective, recording
 from tests.ranks import run_ranks
@@ -141,6 +145,36 @@ def partial(folder: Path) -> Rows:
         yield f"staleness {staleness}: generation {generate:.2f} s, step {step:.2f} s, {length:.0f} tokens per answer"
 
 
+async def two_turns(episode: Any) -> None:
+    await episode.generate(max_new_tokens=4)
+    episode.append("x")
+    await episode.generate()
+
+
+def _numbered_prompt(position: int) -> Prompt:
+    return Prompt("", np.array([1 + position % 90, 1 + position // 90, 5], np.int32), {})
+
+
+def rollouts(folder: Path) -> Rows:
+    """One step's rollouts on a tiny model, where the scheduling is much of the work."""
+    path = save_model(folder)
+    tokenizer = mpt.Tokenizer.load(path)
+    modes: dict[str, dict[str, Any]] = {
+        "one turn": {},
+        "partial": {"max_staleness": 1},
+        "two turns": {"function": "tools.benchmarks.parts:two_turns"},
+    }
+    for (name, keys), count in itertools.product(modes.items(), (2_000, 20_000)):
+        config = RolloutConfig(
+            prompts_per_step=count // 8, samples_per_prompt=8, max_new_tokens=16, stop_ids=list(range(5)), **keys
+        )
+        engine = build_rollout(config, mpt.Actor.from_pretrained(path), tokenizer)
+        stream = RolloutStream(config, engine, mpt.Layout(), ChatRenderer(tokenizer), _numbered_prompt, 0, 64)
+        seconds = timed(functools.partial(stream.take, 0))
+        engine.shutdown()
+        yield f"{name}, {count:,} samples: {seconds:.1f} s"
+
+
 def _ranked_step(keys: dict[str, Any]) -> tuple[float, Counter[str], Counter[str]]:
     rollout = {"prompts_per_step": 4, "samples_per_prompt": 4, "max_new_tokens": 16, "ignore_eos": True}
     trainer = grpo(DISTIL, list(sentences(16, 32)), rollout=rollout, **keys)
@@ -185,7 +219,7 @@ def families(folder: Path) -> Rows:
         yield f"{name}: {min(timed(trainer.train_step) for _ in range(3)):.2f} s"
 
 
-PARTS = {part.__name__: part for part in (host, data, files, partial, layouts, families)}
+PARTS = {part.__name__: part for part in (host, data, files, partial, rollouts, layouts, families)}
 
 
 def main() -> None:
