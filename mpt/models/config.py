@@ -103,7 +103,8 @@ class GPTConfig(_Fields):
         """The paths, such as `layers.norm.eps`, at which the `asdict` of another config differs from this one's."""
         own = {name: value for name, value in asdict(self).items() if name not in ignored}
         paths = (path for name, value in own.items() for path in _differences(name, value, other.get(name)))
-        return list(dict.fromkeys(paths))
+        # The path stops at `layers` only where there are more or fewer of them.
+        return ["num_layers" if path == "layers" else path for path in dict.fromkeys(paths)]
 
     def _check(self) -> None:
         require(self.layers, "A model must have at least one layer.")

@@ -26,7 +26,8 @@ def test_several_files_in_and_out(tmp_path, monkeypatch):
     hf.save_pretrained(tmp_path / "in", max_shard_size="30KB")
     make_model(seed=9).save_pretrained(tmp_path / "out")  # An earlier model's single file must not stay in force.
     monkeypatch.setattr(export, "FILE_BYTES", 20_000)
-    Actor.from_pretrained(tmp_path / "in").save_pretrained(tmp_path / "out")
+    with pytest.warns(UserWarning, match=r"It is now .*\.kept"):
+        Actor.from_pretrained(tmp_path / "in").save_pretrained(tmp_path / "out")
     assert min(len(list(tmp_path.glob(f"{name}/*.safetensors"))) for name in ("in", "out")) > 2
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(loaded.state_dict(), hf.state_dict(), rtol=0, atol=0)
