@@ -38,6 +38,19 @@ class Sample:
     is_rejected: bool = False
     """Belongs to the worse answer of a preference pair."""
     appended: Sequence[Appended] = ()
+    messages: list[dict[str, Any]] | None = None
+    """The messages after the prompt, if the episode was a chat of whole messages."""
+    episode_rewards: dict[str, float | None] = field(default_factory=dict)
+    """The reward terms that the episode itself gave, by name."""
+    failure: str | None = None
+    """The traceback of an episode that raised, exited or hung. Such a sample has no tokens, and is not scored."""
+    parents: np.ndarray | None = None
+    """Makes the sample a tree: the token before each one in its own context, or -1 if it opens a context.
+
+    An entry indexes the prompt followed by the completion, and is below the token's own index. None is a chain.
+    """
+    turn_rewards: np.ndarray | None = None
+    """What an episode gave each turn, on the turn's last token. `score` includes their sum."""
     position_resets: np.ndarray | None = None
     """Completion tokens, by index, at which positions start again from 0."""
     attention_resets: np.ndarray | None = None

@@ -19,6 +19,11 @@ from mpt.rollout.turn import Channel, Progress, Turn
 from mpt.seeds import derive_seed
 
 T = TypeVar("T")
+GroupListener = Callable[[list[Sample]], None]
+"""Gets a group's samples as soon as it has finished, between two steps of the engine.
+
+The first rank of a replica always calls it. The others call it too if they work out the same turns by themselves.
+"""
 
 
 class GroupRequest(NamedTuple):
@@ -74,7 +79,7 @@ class EpisodeRunner:
     def is_idle(self) -> bool:
         return not self._groups
 
-    def run(self, requests: Sequence[GroupRequest]) -> list[Sample]:
+    def run(self, requests: Sequence[GroupRequest], on_group: GroupListener | None = None) -> list[Sample]:
         """Returns the samples of these requests, in their order. Every rank of the replica calls this."""
 
         def work() -> list[Sample]:
@@ -83,7 +88,10 @@ class EpisodeRunner:
                 self.start(requests)
                 while not self.is_idle:
                     self.advance()
-                    replies.update(self.finished_groups())
+                    for reply in self.finished_groups():
+                        replies[reply.id] = reply.samples
+                        if on_group:
+                            on_group(reply.samples)
             finally:
                 self.cancel()
             return [sample for request in requests for sample in replies[request.id]]

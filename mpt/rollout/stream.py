@@ -14,7 +14,7 @@ from mpt.rollout.backend import Backend, require_backend
 from mpt.rollout.backlog import Backlog
 from mpt.rollout.custom import sample_padded
 from mpt.rollout.interface import RolloutEngine
-from mpt.rollout.runner import EpisodeRunner, GroupRequest
+from mpt.rollout.runner import EpisodeRunner, GroupListener, GroupRequest
 from mpt.rollout.turn import Progress
 from mpt.seeds import derive_seed
 
@@ -60,26 +60,28 @@ class RolloutStream:
             self.engine.sync_weights(step)
             self._weight_version = step
 
-    def take(self, step: int) -> list[Sample]:
+    def take(self, step: int, on_group: GroupListener | None = None) -> list[Sample]:
         """Returns this replica's share of the next `prompts_per_step` groups. The engine has the weights of `step`."""
         runner = self._runner_ahead
         if runner is None:
             prompts = {group: self._prompt_at(group) for group in self._next_groups()}
-            return self.sample(prompts, self.config.sampling(), self._seed)
+            return self.sample(prompts, self.config.sampling(), self._seed, on_group)
         new_groups = []
         for _ in range(self.config.max_staleness + 1 - self._batches_ahead):
             new_groups += self._next_groups()
         self._batches_ahead = self.config.max_staleness
-        return runner.channel.drive(lambda: self._wait_for_batch(runner, new_groups, step))
+        return runner.channel.drive(lambda: self._wait_for_batch(runner, new_groups, step, on_group))
 
-    def sample(self, prompts: Mapping[int, Prompt], sampling: SamplingConfig, seed: int) -> list[Sample]:
+    def sample(
+        self, prompts: Mapping[int, Prompt], sampling: SamplingConfig, seed: int, on_group: GroupListener | None = None
+    ) -> list[Sample]:
         """Samples these prompts, given by their group ids, to the end. A group's samples are adjacent."""
         requests = [GroupRequest(group, each, sampling, derive_seed(seed, group)) for group, each in prompts.items()]
         if not requests:
             return []
         if isinstance(self.engine, Backend) or self.config.function:
             # A function runs on one rank only, because it may have side effects.
-            return self._new_runner(is_replicated=not self.config.function).run(requests)
+            return self._new_runner(is_replicated=not self.config.function).run(requests, on_group)
         samples = sample_padded(self.engine, requests, self._renderer.tokenizer, self._max_positions)
         # An engine with its own random numbers would leave a replica's ranks with different samples.
         return self.layout.replica.broadcast_object(samples)
@@ -135,7 +137,9 @@ class RolloutStream:
         self.position += self.config.prompts_per_step
         return [start + offset for offset in self.layout.dp.share(self.config.prompts_per_step)]
 
-    def _wait_for_batch(self, runner: EpisodeRunner, new_groups: list[int], step: int) -> list[Sample]:
+    def _wait_for_batch(
+        self, runner: EpisodeRunner, new_groups: list[int], step: int, on_group: GroupListener | None
+    ) -> list[Sample]:
         size = len(self.layout.dp.share(self.config.prompts_per_step))
         if not size:
             return []
@@ -153,5 +157,7 @@ class RolloutStream:
             runner.advance()
             for reply in runner.finished_groups():
                 self._backlog.finish(cast(int, reply.id), reply.samples)
+                if on_group:
+                    on_group(reply.samples)
             batch = self._backlog.take(size, step)
         return [sample for samples in batch.values() for sample in samples]
