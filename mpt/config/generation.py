@@ -24,6 +24,14 @@ class SamplingConfig:
     """A completion ends with the token that completes one of these strings."""
     stop_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    min_p: float = 0.0
+    """Drops the tokens whose probability is below this share of the likeliest token's."""
+    presence_penalty: float = 0.0
+    """Is subtracted from the logit of each token that the output already has."""
+    frequency_penalty: float = 0.0
+    """Is subtracted from a token's logit once for each time that the output already has it."""
+    repetition_penalty: float = 1.0
+    """Divides the positive logits, and multiplies the negative ones, of the tokens in the prompt and the output."""
 
     def __post_init__(self) -> None:
         require(self.max_new_tokens >= 1, f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
@@ -37,6 +45,18 @@ class SamplingConfig:
             self.n_samples_per_prompt >= 1, f"samples_per_prompt must be at least 1, not {self.n_samples_per_prompt}."
         )
         require(not isinstance(self.stop, str) and all(self.stop), "stop must be a list of strings that are not empty.")
+        require(0 <= self.min_p <= 1, f"min_p must be from 0 to 1, not {self.min_p}.")
+        for name in ("presence_penalty", "frequency_penalty"):
+            value = getattr(self, name)
+            require(-2 <= value <= 2, f"{name} must be from -2 to 2, not {value}.")
+        require(
+            1e-3 <= self.repetition_penalty <= 1e3,
+            f"repetition_penalty must be from 0.001 to 1000, not {self.repetition_penalty}.",
+        )
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
 @dataclass
