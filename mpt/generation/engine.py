@@ -33,6 +33,8 @@ class Engine:
         self.model, self.tokenizer, self.config = model, tokenizer, (config := config or EngineConfig())
         model.check_in_place()
         self.version = 0
+        self.prefill_tokens = 0
+        """A running total of the tokens that prefill has computed."""
         on_gpu = model.layout.device.type == "cuda"
         # A burst spares host time and pipeline bubbles, but a row that ends early idles until the burst does.
         self.burst = MAX_BURST if on_gpu else 4 if model.layout.pp.size > 1 else 1
@@ -49,6 +51,16 @@ class Engine:
     @property
     def is_idle(self) -> bool:
         return not (self.scheduler.running or self.scheduler.waiting)
+
+    @property
+    def cached_tokens(self) -> int:
+        """The tokens in the cache that a new request could reuse."""
+        return sum(len(prefix.ids) for prefix in {row.prefix for row in self.scheduler.running})
+
+    @property
+    def free_pages(self) -> int:
+        """The pages of the cache's budget that no running sequence needs."""
+        return self.cache.limit - self.cache.capacity + len(self.cache.free)
 
     @property
     def max_length(self) -> int:
@@ -81,19 +93,20 @@ class Engine:
         seed: int,
         first_index: int = 0,
         generated: int = 0,
-        session: str | None = None,
+        *,
+        cache_salt: str | None = None,
     ) -> list[Generation]:
         """Queues a prompt's samples. Each one's tokens depend only on the weights, `seed` and its index.
 
-        The other arguments continue a sample: indices count from `first_index`, a stop string may begin in the
-        prompt's last `generated` tokens, and a `session` that ended by length needs no prefill to go on.
+        To continue a sample, indices count from `first_index`, and the prompt's last `generated` tokens are its
+        earlier output. Requests share cached tokens only if they have the same `cache_salt`.
         """
         self.check(prompt_ids, sampling.max_new_tokens)
         require(0 <= generated <= len(prompt_ids), f"generated must be from 0 to the prompt's length, not {generated}.")
         require(self.tokenizer or not sampling.stop, "Stop strings need a tokenizer.")
         stop_ids = frozenset(sampling.stop_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
         prompt = np.array(prompt_ids, np.int64)
-        prefix = self.scheduler.prefix_of(prompt[: max(1, len(prompt) - generated)])
+        prefix = self.scheduler.prefix_of(prompt[: max(1, len(prompt) - generated)], cache_salt)
         group = [
             Generation(
                 prompt,
@@ -102,7 +115,6 @@ class Engine:
                 stop_ids,
                 prefix,
                 generated=generated,
-                session=(session, index) if session else None,
             )
             for index in range(sampling.n_samples_per_prompt)
         ]
@@ -142,6 +154,8 @@ class Engine:
         with reading(self._packed):
             if unread:
                 prefill(self.model, self.cache, unread, self.config.prefill_tokens)
+                self.prefill_tokens += sum(len(prefix.ids) for prefix in unread.prefixes)
+                self.prefill_tokens += sum(tail.own_length for tail in unread.tails)
             history = self.decoder.decode(rows, min(self.burst, most_left))
         tokens, logprobs = history[:, 0].T.astype(np.int64).tolist(), history[:, 1].T.tolist()
         for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):
@@ -163,8 +177,6 @@ class Engine:
         self._packed = {}
         while self.scheduler.running:
             self.scheduler.preempt_newest()
-        while self.scheduler.parked:
-            self.scheduler.evict_oldest()
         self._unreserved = len(self.scheduler.waiting)
         self._has_newcomers = True
 

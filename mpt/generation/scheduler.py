@@ -1,6 +1,6 @@
 """Decides which sequences decode next. It reads no clock and no device, so all ranks decide alike."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
@@ -8,9 +8,6 @@ import numpy as np
 
 from mpt.config.generation import SamplingConfig
 from mpt.generation.cache import KVCache, pages_for
-
-# Sessions share their prompts' pages, so the cache's budget alone would not bound the ids that they keep on the host.
-MAX_SESSIONS, MAX_SESSION_TOKENS = 16384, 1 << 24
 
 
 @dataclass(eq=False)
@@ -30,7 +27,7 @@ class Generation:
     sampling: SamplingConfig
     seed: int
     stop_ids: frozenset[int]
-    prefix: Prefix
+    prefix: Prefix = field(default_factory=lambda: Prefix(np.empty(0, np.int64)))
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
@@ -38,8 +35,10 @@ class Generation:
     pages: list[int] = field(default_factory=list)
     generated: int = 0
     """So many of the prompt's last tokens are earlier output of this sample."""
-    session: tuple[str, int] | None = None
-    """Under this key its pages stay in the cache, if it ends by length."""
+    prefill_tokens: int = 0
+    """The tokens that prefill has computed on this sample's account. A shared prompt counts for one of its samples."""
+    cached_tokens: int = 0
+    """The prompt tokens that were found in the cache when this sample was first admitted."""
 
     @property
     def all_ids(self) -> np.ndarray:
@@ -90,29 +89,26 @@ class Scheduler:
         self.cache, self.max_batch = cache, max_batch
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
-        self.parked: OrderedDict[tuple[str, int], Generation] = OrderedDict()
-        """Finished sequences that a session may continue, oldest first. They give way to any other."""
-        self._parked_tokens = 0
         self.preemptions = 0
-        self._prefixes: WeakValueDictionary[bytes, Prefix] = WeakValueDictionary()
+        self._prefixes: WeakValueDictionary[tuple[str | None, bytes], Prefix] = WeakValueDictionary()
 
-    def prefix_of(self, ids: np.ndarray) -> Prefix:
+    def prefix_of(self, ids: np.ndarray, salt: str | None) -> Prefix:
         """The same object for all sequences that differ in their last token at most."""
-        return self._prefixes.setdefault(ids[:-1].tobytes(), Prefix(ids[:-1]))
+        return self._prefixes.setdefault((salt, ids[:-1].tobytes()), Prefix(ids[:-1]))
 
     def demand(self) -> int:
         """Pages with which nothing would wait for memory."""
         live = [*self.running, *self.waiting]
         prefixes = sorted((pages_for(len(prefix.ids)) for prefix in {each.prefix for each in live}), reverse=True)
         own = sorted((each.most_pages - pages_for(len(each.prefix.ids)) for each in live), reverse=True)
-        return sum(prefixes[: self.max_batch]) + sum(own[: self.max_batch]) + self._parked_pages()
+        return sum(prefixes[: self.max_batch]) + sum(own[: self.max_batch])
 
     def schedule(self, steps: int) -> Unread:
         """Gives the running sequences pages for `steps` tokens and admits more. Returns what must be read first."""
         served = 0
         while served < len(self.running):
             generation = self.running[served]
-            if not self._make_room(missing := generation.pages_missing(steps)):
+            if len(self.cache.free) < (missing := generation.pages_missing(steps)):
                 self.preempt_newest()
                 self.preemptions += 1
             else:
@@ -127,45 +123,9 @@ class Scheduler:
 
     def retire_finished(self) -> None:
         for generation in self.running:
-            if generation.session and generation.finish_reason == "length":
-                self._park(generation.session, generation)
-            elif generation.finish_reason:
+            if generation.finish_reason:
                 self._release(generation)
         self.running = [generation for generation in self.running if not generation.finish_reason]
-
-    def evict_oldest(self) -> None:
-        self._release(self._unpark(next(iter(self.parked))))
-
-    def _park(self, session: tuple[str, int], generation: Generation) -> None:
-        if session in self.parked:
-            self._release(self._unpark(session))
-        self.parked[session] = generation
-        self._parked_tokens += generation.length
-        while len(self.parked) > MAX_SESSIONS or self._parked_tokens > MAX_SESSION_TOKENS:
-            self.evict_oldest()
-
-    def _unpark(self, session: tuple[str, int]) -> Generation:
-        generation = self.parked.pop(session)
-        self._parked_tokens -= generation.length
-        return generation
-
-    def _parked_pages(self) -> int:
-        """The pages in use that no running sequence holds. Counting them so takes no walk over the sessions."""
-        holders: set[Generation | Prefix] = {*self.running, *(each.prefix for each in self.running)}
-        return self.cache.capacity - len(self.cache.free) - sum(len(holder.pages) for holder in holders)
-
-    def _make_room(self, pages: int) -> bool:
-        while len(self.cache.free) < pages and self.parked:
-            self.evict_oldest()
-        return len(self.cache.free) >= pages
-
-    def _resume(self, generation: Generation, earlier: Generation, spare_pages: int) -> None:
-        """Hands over the pages of `earlier` if they hold the text so far, and otherwise frees them."""
-        if np.array_equal(earlier.all_ids, generation.all_ids) and self._make_room(spare_pages):
-            generation.prefix, generation.pages, earlier.pages = earlier.prefix, earlier.pages, []
-            generation.prefix.users -= 1
-        else:
-            self._release(earlier)
 
     def _release(self, generation: Generation) -> None:
         prefix = generation.prefix
@@ -180,20 +140,22 @@ class Scheduler:
         headroom = sum(each.pages_missing(each.tokens_left) > 0 for each in self.running)
         while self.waiting and len(self.running) < self.max_batch:
             generation = self.waiting[0]
-            if generation.session and generation.session in self.parked:
-                self._resume(generation, self._unpark(generation.session), pages_for(steps) + headroom)
             prefix, own_pages = generation.prefix, generation.pages_missing(steps)
             # Counted as a user first, so that no eviction takes the prefix away.
             prefix.users += 1
             prefix_pages = pages_for(len(prefix.ids)) - len(prefix.pages)
-            if not self._make_room(prefix_pages + own_pages + headroom):
+            if len(self.cache.free) < prefix_pages + own_pages + headroom:
                 self._release(generation)
                 break
             if prefix_pages:
                 prefix.pages = self.cache.take(prefix_pages)
                 unread.prefixes.append(prefix)
+                generation.prefill_tokens += len(prefix.ids)
+            elif not generation.tokens:
+                generation.cached_tokens = len(prefix.ids)
             if generation.own_length and not generation.pages:
                 unread.tails.append(generation)
+                generation.prefill_tokens += generation.own_length
             generation.pages += self.cache.take(own_pages)
             headroom += generation.pages_missing(generation.tokens_left) > 0
             self.running.append(self.waiting.popleft())

@@ -171,17 +171,14 @@ def test_random_traffic_leaks_no_page_and_changes_no_sample(tiny, seed):
         action = rng.random()
         if action < 0.2:
             sampling = SamplingConfig(rng.randint(1, 20), n_samples_per_prompt=rng.randint(1, 2))
-            made += engine.add(rng.choice(PROMPTS), sampling, turn, session=rng.choice([None, "a", "b", "c"]))
-        elif action < 0.35 and scheduler.parked:
-            (name, _), earlier = rng.choice(list(scheduler.parked.items()))
-            made += engine.add(earlier.all_ids[:80], SamplingConfig(rng.randint(1, 16)), turn, session=name)
+            made += engine.add(rng.choice(PROMPTS), sampling, turn)
         elif action < 0.45:
             engine.cancel(rng.sample(made[-5:], min(len(made), 1)))
         elif action < 0.5:
             engine.weights_changed(turn) if turn % 3 else engine.free_memory()
         else:
             engine.step()
-        holders = [*scheduler.running, *scheduler.parked.values()]
+        holders = scheduler.running
         held = [page for each in {*holders, *(each.prefix for each in holders)} for page in each.pages]
         assert sorted(held + cache.free) == list(range(1, cache.capacity + 1))
         assert cache.capacity <= 14
@@ -191,39 +188,6 @@ def test_random_traffic_leaks_no_page_and_changes_no_sample(tiny, seed):
     hf_model = make_model()
     for each in made:
         assert each.logprobs == pytest.approx(token_logprobs(hf_model, each.prompt_ids, each.tokens), abs=2e-5)
-
-
-@pytest.mark.parametrize("burst", [1, 16])
-def test_a_session_continues_without_prefill(tiny, prefills, burst):
-    engine, prompt = make_engine(tiny, burst=burst), PROMPTS[3]
-    whole = engine.generate([prompt], SamplingConfig(35, n_samples_per_prompt=2, ignore_eos=True), [3])[1]
-    prefills.clear()
-    engine.add([1], SamplingConfig(90, ignore_eos=True), 0)  # Keeps the bursts longer than the chunks.
-    tokens, logprobs = [], []
-    for _ in range(5):
-        (each,) = engine.add(prompt + tokens, SamplingConfig(7, ignore_eos=True), 3, 1, len(tokens), "s")
-        while not each.finish_reason:
-            engine.step()
-        tokens, logprobs = tokens + each.tokens, logprobs + each.logprobs
-    assert_same([(tokens, logprobs, "length")], [(whole.tokens, whole.logprobs, "length")])
-    assert prefills == [16]
-
-
-def test_a_session_is_read_again_after_other_text_new_weights_or_eviction(tiny, prefills):
-    engine, sampling = make_engine(tiny, pages=7), SamplingConfig(4, ignore_eos=True)
-
-    def extend(ids):
-        (each,) = engine.add(ids, sampling, 0, session="s")
-        drain(engine)
-        return each.all_ids
-
-    ids = extend(extend(PROMPTS[5])[1:])
-    engine.weights_changed(1)
-    ids = extend(ids)
-    engine.generate([PROMPTS[6]], SamplingConfig(40, ignore_eos=True), [0])
-    extend(ids)
-    assert prefills == [49, 52, 56, 32, 60]
-    assert engine.scheduler.preemptions == 0
 
 
 def test_requests_with_one_prompt_share_its_prefix(tiny, prefills):

@@ -112,7 +112,6 @@ def test_a_sample_continues_in_chunks(server):
     while reason == "length" and len(tokens) < 20:
         (choice,) = complete(server, prompt=prompt + tokens, generated=len(tokens), **fields)
         tokens, reason = tokens + choice["token_ids"], choice["finish_reason"]
-        assert (server.health()["free_pages"] < PAGES) == (reason == "length")
     assert (tokens, reason) == (whole[:14], "stop")
 
 

@@ -11,9 +11,8 @@ import aiohttp
 import openai
 import pytest
 
-from mpt.generation import SamplingConfig, scheduler
 from mpt.generation.server import routes, transport
-from tests.generation.oracle import drain, make_engine
+from tests.generation.oracle import make_engine
 from tests.generation.serving import serving_here, wait_for
 from tests.tiny import save_model
 
@@ -105,23 +104,6 @@ def test_queued_prompt_tokens_are_bounded(long_model, monkeypatch):
             status, reply = server.call("/v1/completions", {"prompt": [1] * 60})
         assert (status, status_of(first)) == (429, 200)
         assert "100 tokens" in reply["error"]["message"]
-
-
-@pytest.mark.parametrize(("name", "limit"), [("MAX_SESSIONS", 5), ("MAX_SESSION_TOKENS", 5 * 22)])
-def test_abandoned_sessions_are_bounded_and_the_oldest_go_first(tiny, monkeypatch, name, limit):
-    monkeypatch.setattr(scheduler, name, limit)
-    engine, sampling = make_engine(tiny), SamplingConfig(2, ignore_eos=True)
-    capacities = []
-    for batch in range(6):
-        for number in range(10 * batch, 10 * batch + 10):
-            engine.add([1 + number] * 20, sampling, 0, session=str(number))
-        drain(engine)
-        capacities.append(engine.cache.capacity)
-    assert [session for session, _ in engine.scheduler.parked] == ["55", "56", "57", "58", "59"]
-    assert capacities[-1] == capacities[1]
-    assert engine.scheduler.demand() == 5 * 3
-    engine.weights_changed(1)
-    assert len(engine.cache.free) == engine.cache.capacity
 
 
 def nested(depth):

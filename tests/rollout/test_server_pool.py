@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -41,13 +42,15 @@ def generate(config, request, sampling, actor=None, tokenizer=None):
 
 def test_eight_replicas_load_four_servers_evenly(tiny, tmp_path):
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(serving_here(make_engine(tiny))) for _ in range(4)]
+        engines = [make_engine(tiny) for _ in range(4)]
+        for engine in engines:
+            engine.add = Mock(wraps=engine.add)
+        servers = [stack.enter_context(serving_here(engine)) for engine in engines]
         config = RolloutConfig(engine="remote", servers=[each.url for each in servers], weights_dir=str(tmp_path))
         for rank in range(8):
             actor = Actor.from_pretrained(tiny, Layout(dp=Axis(8, rank)))
             generate(config, request_of(1), SamplingConfig(1, n_samples_per_prompt=3, ignore_eos=True), actor)
-        # Each sample has left its session on the server that made it.
-        assert [server.health()["sessions"] for server in servers] == [6, 6, 6, 6]
+        assert [engine.add.call_count for engine in engines] == [6, 6, 6, 6]
 
 
 def test_any_number_of_groups_is_spread_to_within_one():

@@ -17,7 +17,7 @@ from mpt.config.generation import TOKEN_HEADER, SamplingConfig
 from mpt.config.inference import ServerConfig
 from mpt.data.prompt_encoder import PromptEncoder
 from mpt.errors import UsageError, printable
-from mpt.generation.scheduler import Generation, Prefix
+from mpt.generation.scheduler import Generation
 from mpt.generation.server.admission import Budget
 from mpt.generation.server.fields import Fields
 from mpt.generation.server.reply import Json, Reply
@@ -112,7 +112,7 @@ class Routes:
             else:
                 for choice in range(unfinished):
                     prompt = job.prompts[choice // job.n]
-                    empty = Generation(prompt, SamplingConfig(1), 0, frozenset(), Prefix(prompt))
+                    empty = Generation(prompt, SamplingConfig(1), 0, frozenset())
                     queue.put_nowait(Progress(ticket, choice, empty, 0, "length"))
             while unfinished:
                 # `get` does not pause while the queue has items, and other clients need their turn.

@@ -68,7 +68,7 @@ class Worker:
 
     def add(self, ticket: int, job: Job) -> None:
         assert job.sampling
-        options = job.sampling, job.seed, job.sample_index, job.generated, job.session
+        options = job.sampling, job.seed, job.sample_index, job.generated
         self._jobs[ticket] = [each for prompt in job.prompts for each in self.engine.add(prompt, *options)]
         self._owners |= {each: (ticket, choice, job.is_incremental) for choice, each in enumerate(self._jobs[ticket])}
 
@@ -128,9 +128,9 @@ class Worker:
             "weight_run": self._reloader.run,
             "running": len(engine.scheduler.running),
             "waiting": len(engine.scheduler.waiting),
-            "sessions": len(engine.scheduler.parked),
+            "cached_tokens": engine.cached_tokens,
             "cache_pages": cache.limit,
-            "free_pages": cache.limit - cache.capacity + len(cache.free),
+            "free_pages": engine.free_pages,
             "vocab_size": engine.model.config.vocab_size,
             "max_positions": engine.model.config.max_positions,
         }
