@@ -5,7 +5,7 @@ import functools
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mpt.config.reward import RewardConfig
@@ -25,6 +25,12 @@ class Completion:
     finish_reason: str
     turns: Chat | None = None
     """An episode's sampled text as assistant messages, and what was appended between them. None is a single turn."""
+    has_failed: bool = False
+    """No function or reward model sees the completion of a failed episode, and it gets no reward."""
+    episode_rewards: Mapping[str, float | None] = field(default_factory=dict)
+    """The terms that the episode gave itself, by name. Each counts in the total with weight 1."""
+    environment: Any = None
+    """The episode's live environment. It exists only on the first rank of the replica."""
 
     @property
     def messages(self) -> Chat:
@@ -53,6 +59,7 @@ class RewardFunctions:
         self._timeout = config.timeout
         self.names: list[str] = []
         self.episodes_add_columns = False
+        self.has_environments = False
         self._partial_columns: set[str] = set()
         """Columns that some sets have. They are None in the others."""
         for function in self._functions:
