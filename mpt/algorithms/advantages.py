@@ -22,7 +22,7 @@ class AdvantageInput:
     """`[S, L]`: all zero in a job with no critic."""
     mask: Tensor
     groups: Tensor
-    """`[S]`: samples with the same id answer the same prompt."""
+    """`[S]`: samples with the same id come from the same row of the data."""
     sum_over_ranks: Callable[[Tensor], Tensor]
     """Sums a tensor over the ranks, for statistics of the whole step. Every rank must make the same calls."""
 
@@ -52,7 +52,7 @@ def gae(batch: AdvantageInput, gamma: float = 1.0, lam: float = 0.95) -> tuple[T
 
 def grpo(batch: AdvantageInput, scale: bool = True) -> tuple[Tensor, Tensor]:
     """A sample's return minus its group's mean. With `scale`, it is divided by the group's standard deviation."""
-    returns = batch.rewards.sum(1)
+    returns = _sample_returns(batch)
     centred, size = _centre(returns, batch.groups)
     if scale:
         variance = _group_sums(centred.square(), batch.groups) / (size - 1).clamp(min=1)
@@ -62,7 +62,7 @@ def grpo(batch: AdvantageInput, scale: bool = True) -> tuple[Tensor, Tensor]:
 
 def rloo(batch: AdvantageInput) -> tuple[Tensor, Tensor]:
     """A sample's return minus the mean return of the other samples in its group."""
-    returns = batch.rewards.sum(1)
+    returns = _sample_returns(batch)
     centred, size = _centre(returns, batch.groups)
     advantages = centred * size / (size - 1).clamp(min=1)
     return advantages[:, None] * batch.mask, returns[:, None] * batch.mask
@@ -79,6 +79,11 @@ def reinforce_pp(batch: AdvantageInput, gamma: float = 1.0, group_baseline: bool
     without_critic = replace(batch, rewards=rewards, values=torch.zeros_like(rewards))
     _, returns = gae(without_critic, gamma, lam=1.0)
     return whiten(returns, batch.mask, batch.sum_over_ranks), returns
+
+
+def _sample_returns(batch: AdvantageInput) -> Tensor:
+    """A sample with no trained token has nowhere to hold its score, which still counts in its group's baseline."""
+    return batch.rewards.sum(1).where(batch.mask.any(1), batch.scores)
 
 
 def _group_sums(values: Tensor, groups: Tensor) -> Tensor:

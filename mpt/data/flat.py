@@ -32,7 +32,9 @@ class JoinedArrays:
     def of(arrays: Sequence[np.ndarray | None]) -> "JoinedArrays":
         distinct = {id(array): array for array in arrays if array is not None}
         numbers = {identity: number for number, identity in enumerate(distinct)}
-        values = np.concatenate(list(distinct.values())) if distinct else np.zeros(0)
+        # An empty array may have any type and trailing shape, which must not spread to the others.
+        filled = [array for array in distinct.values() if len(array)]
+        values = np.concatenate(filled) if filled else next(iter(distinct.values()), np.zeros(0))
         offsets = np.cumsum([0, *map(len, distinct.values())])
         return JoinedArrays(values, offsets, np.array([numbers.get(id(array), -1) for array in arrays], np.int32))
 

@@ -1,19 +1,35 @@
-"""Lays samples out as one run of tokens, with each prompt stored once.
+"""Lays samples out as one run of rows, depth first, with what they share stored once.
 
-A prompt's last token is repeated at the head of each of its samples. So every scored row predicts exactly one
-token, and a completion of n tokens takes n rows.
+A prompt's last token is repeated at the head of each of its samples, and so is any other token that has several
+continuations. So every scored row predicts exactly one token, and a completion of n tokens takes at most n rows.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 
 from mpt.data.sample import Sample
-from mpt.data.schedule import Lengths
+from mpt.data.tree import SHARED, branches, shared_rows
 
-NO_TARGET = -1
+
+@dataclass(slots=True)
+class Span:
+    """Consecutive rows of a pack: those of a `Branch`, or those that a group shares."""
+
+    sample: Sample
+    start: int
+    """The sample's token that the first row predicts."""
+    length: int
+    parent: int
+    """The sample's token in the first row."""
+    depth: int
+    children: list["Span"]
+    row: int = 0
+    subtree_length: int = 0
+    """Its rows, and those of all spans that grow from it."""
 
 
 @dataclass(frozen=True)
@@ -24,56 +40,113 @@ class Pack:
     positions: np.ndarray
     end: np.ndarray
     scored_rows: np.ndarray
+    """In the order of the samples and of their tokens, which in a tree is not that of the rows."""
     targets: np.ndarray
     """The token that each scored row predicts."""
     padding: int
     """The number of last rows that belong to no sample. Each sees only itself."""
+    spans: list[Span]
 
 
 def pack_samples(samples: Sequence[Sample], row_multiple: int = 1) -> Pack:
     """Pads to a multiple of `row_multiple` rows. A pack without samples still has that many."""
-    used = Lengths.of(samples).total
+    spans, used = _place_spans(samples)
     length = max(1, used)
     length += -length % row_multiple
     ids = np.zeros(length, np.int64)
     positions = np.zeros(length, np.int64)
     end = np.arange(1, length + 1)
-    targets = np.full(length, NO_TARGET)
+    scored_rows, targets = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    sample, tokens = None, ids
+    for span in spans:
+        if span.sample is not sample:
+            sample = span.sample
+            tokens = np.concatenate((sample.prompt_ids, sample.completion_ids))
+        rows = slice(span.row, span.row + span.length)
+        stop = span.start + span.length
+        ids[rows] = tokens[span.start - 1 : stop - 1]
+        ids[span.row] = tokens[span.parent]
+        positions[rows] = np.arange(span.depth, span.depth + span.length)
+        _set_ends(end[rows], span)
+        prompt_length = len(sample.prompt_ids)
+        if stop <= prompt_length:
+            continue
+        first = max(span.start, prompt_length)
+        completion = slice(first - prompt_length, stop - prompt_length)
+        completion_rows = slice(rows.stop - (stop - first), rows.stop)
+        (scored,) = sample.loss_mask[completion].nonzero()
+        scored_rows.append(scored + completion_rows.start)
+        targets.append(sample.completion_ids[completion][scored])
+        if sample.position_resets is not None or sample.attention_resets is not None:
+            _reset_documents(sample, completion_rows, positions, end)
+    joined = np.concatenate(scored_rows), np.concatenate(targets, dtype=np.int64)
+    return Pack(ids, positions, end, *joined, length - used, spans)
+
+
+def _place_spans(samples: Sequence[Sample]) -> tuple[list[Span], int]:
+    """The spans that have rows, in the order of the samples and their tokens; and the number of rows."""
+    spans: list[Span] = []
     row = 0
     for _, group in groupby(samples, lambda sample: sample.group):
-        members = list(group)
-        prefix = members[0].prompt_ids[:-1]
-        shared = slice(row, row + len(prefix))
-        ids[shared] = prefix
-        positions[shared] = np.arange(len(prefix))
-        row = shared.stop
-        for sample in members:
-            own = slice(row, row + len(sample.completion_ids))
-            ids[own] = np.concatenate((sample.prompt_ids[-1:], sample.completion_ids))[:-1]
-            positions[own] = _own_positions(sample, len(prefix))
-            end[own] = own.start + _own_ends(sample)
-            targets[own] = np.where(sample.loss_mask, sample.completion_ids, NO_TARGET)
-            row = own.stop
-        end[shared] = row
-    scored_rows = np.flatnonzero(targets != NO_TARGET)
-    return Pack(ids, positions, end, scored_rows, targets[scored_rows], length - used)
+        # A sample that trains no token has nothing to compute.
+        members = [sample for sample in group if np.count_nonzero(sample.loss_mask)]
+        if members:
+            tree = _spans_of_group(members)
+            _place_depth_first(tree, row)
+            row += tree[0].subtree_length
+            spans += [span for span in tree if span.length]
+    return spans, row
 
 
-def _own_positions(sample: Sample, first_position: int) -> np.ndarray:
-    positions = np.arange(first_position, first_position + len(sample.completion_ids))
+def _spans_of_group(members: Sequence[Sample]) -> list[Span]:
+    """The shared span is the first, and each other one comes after the span that it grows from."""
+    shared = shared_rows(members)
+    spans = [Span(members[0], start=1, length=shared, parent=0, depth=0, children=[])]
+    for sample in members:
+        first = len(spans)
+        for start, stop, parent, depth, source in branches(sample, shared):
+            span = Span(sample, start, stop - start, parent, depth, [])
+            spans[0 if source == SHARED else first + source].children.append(span)
+            spans.append(span)
+    return spans
+
+
+def _place_depth_first(spans: list[Span], first_row: int) -> None:
+    """A span's children follow it, the deepest first. The rows that see any one row are then consecutive."""
+    for span in reversed(spans):
+        span.subtree_length = span.length
+        for child in span.children:
+            span.subtree_length += child.subtree_length
+    spans[0].row = first_row
+    for span in spans:
+        span.children.sort(key=attrgetter("depth"), reverse=True)
+        row = span.row + span.length
+        for child in span.children:
+            child.row = row
+            row += child.subtree_length
+
+
+def _set_ends(end: np.ndarray, span: Span) -> None:
+    """`end` is the span's part of the array. A row is visible through the last child that sees it."""
+    done = 0
+    for child in reversed(span.children):
+        seen = child.depth - span.depth
+        if seen > done:
+            end[done:seen] = child.row + child.subtree_length
+            done = seen
+    end[done:] = span.row + span.length
+
+
+def _reset_documents(sample: Sample, rows: slice, positions: np.ndarray, end: np.ndarray) -> None:
+    """`rows` are those that predict the completion."""
+    assert sample.parents is None
     if sample.position_resets is not None:
-        starts, lengths = _documents(sample.position_resets, len(positions))
-        offsets = np.where(starts > 0, starts + first_position, 0)
-        positions -= np.repeat(offsets, lengths)
-    return positions
-
-
-def _own_ends(sample: Sample) -> np.ndarray | int:
-    """Where each of the sample's own rows stops being visible, counted from the first of them."""
-    if sample.attention_resets is None:
-        return len(sample.completion_ids)
-    starts, lengths = _documents(sample.attention_resets, len(sample.completion_ids))
-    return np.repeat(starts + lengths, lengths)
+        starts, lengths = _documents(sample.position_resets, len(sample.completion_ids))
+        offsets = np.where(starts > 0, starts + positions[rows.start], 0)
+        positions[rows] -= np.repeat(offsets, lengths)
+    if sample.attention_resets is not None:
+        starts, lengths = _documents(sample.attention_resets, len(sample.completion_ids))
+        end[rows] = rows.start + np.repeat(starts + lengths, lengths)
 
 
 def _documents(resets: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:

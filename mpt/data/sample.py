@@ -19,7 +19,7 @@ class Sample:
     loss_mask: np.ndarray
     """False on tokens that are attended to but not trained on, such as a tool's output."""
     group: int
-    """Samples of one group have the same prompt, but for its last token. It is then computed once."""
+    """Samples of one group are compared with each other. The common prefix of their prompts is computed once."""
     finish_reason: str = "length"
     versions: np.ndarray | None = None
     """The version of the weights that sampled each token."""
@@ -52,7 +52,7 @@ class Sample:
     turn_rewards: np.ndarray | None = None
     """What an episode gave each turn, on the turn's last token. `score` includes their sum."""
     position_resets: np.ndarray | None = None
-    """Completion tokens, by index, at which positions start again from 0."""
+    """Completion tokens, by index, at which positions start again from 0. Only a chain can have resets."""
     attention_resets: np.ndarray | None = None
     """Completion tokens, by index, that start a new document. Such a sample's prompt is one token."""
 

@@ -8,11 +8,13 @@ decide the memory.
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from itertools import pairwise
+from itertools import groupby, pairwise
+from typing import TypeVar
 
 import numpy as np
 
 from mpt.data.sample import Sample
+from mpt.data.tree import branches, shared_rows
 
 # The search for an assignment ends when the slowest rank is within this factor of a perfect split.
 CLOSE_ENOUGH = 1.01
@@ -21,6 +23,8 @@ PIECE_SHARES = (1, 1 / 4, 1 / 16, 0)
 # This bounds the time spent on improving an attempt.
 MOST_SWAPS = 64
 
+Count = TypeVar("Count", int, np.ndarray)
+
 
 @dataclass(frozen=True)
 class Lengths:
@@ -28,26 +32,39 @@ class Lengths:
 
     groups: np.ndarray
     shared: np.ndarray
-    """The rows of the prompt, which neighbours of one group compute once."""
+    """The rows of the prompts' common prefix, which neighbours of one group compute once."""
     own: np.ndarray
     scored: np.ndarray
     """How many of the sample's own rows reach the head."""
     is_bound: np.ndarray
+    pairs: np.ndarray
+    """The number of keys that the sample's own rows see, all together."""
 
     @staticmethod
     def of(samples: Sequence[Sample]) -> "Lengths":
-        table = [
-            (each.group, len(each.prompt_ids) - 1, len(each.loss_mask), np.count_nonzero(each.loss_mask), each.is_bound)
-            for each in samples
-        ]
-        return Lengths(*np.array(table, np.int64).reshape(-1, 5).T)
+        """A sample that trains no token has no rows of its own."""
+        table = []
+        for group, run in groupby(samples, lambda sample: sample.group):
+            members = [(sample, np.count_nonzero(sample.loss_mask)) for sample in run]
+            shared = shared_rows([sample for sample, scored in members if scored])
+            for sample, scored in members:
+                own = pairs = 0
+                for start, stop, _, depth, _ in branches(sample, shared) if scored else ():
+                    own += stop - start
+                    pairs += _pairs(stop - start, depth)
+                table.append((group, shared, own, scored, sample.is_bound, pairs))
+        return Lengths(*np.array(table, np.int64).reshape(-1, 6).T)
+
+    @staticmethod
+    def of_chains(groups: np.ndarray, shared: np.ndarray, own: np.ndarray, is_bound: np.ndarray) -> "Lengths":
+        """Samples that have no branches and are wholly scored."""
+        return Lengths(groups, shared, own, own, is_bound, _pairs(own, shared))
 
     @staticmethod
     def uniform(groups: int, group_size: int, shared: int, own: int, is_bound: bool = False) -> "Lengths":
         """Samples that are all alike and wholly scored. With `is_bound`, each group stays in one micro-batch."""
         group, place = np.divmod(np.arange(groups * group_size), group_size)
-        own_rows = np.full_like(group, own)
-        return Lengths(group, np.full_like(group, shared), own_rows, own_rows, (place > 0) & is_bound)
+        return Lengths.of_chains(group, np.full_like(group, shared), np.full_like(group, own), (place > 0) & is_bound)
 
     @staticmethod
     def joined(parts: Sequence["Lengths"]) -> "Lengths":
@@ -166,10 +183,8 @@ class _Costs:
     @staticmethod
     def in_flops(lengths: Lengths, flops: Flops, groups: np.ndarray | None = None) -> "_Costs":
         """The unit is the FLOPs of one row without attention. `groups` replaces the samples' own."""
-        shared_pairs = lengths.shared * (lengths.shared + 1) // 2
-        own_pairs = lengths.own * lengths.shared + lengths.own * (lengths.own + 1) // 2
-        shared = lengths.shared + shared_pairs * flops.per_pair / flops.per_row
-        own = lengths.own + (own_pairs * flops.per_pair + lengths.scored * flops.per_scored_row) / flops.per_row
+        shared = lengths.shared + _pairs(lengths.shared, 0) * flops.per_pair / flops.per_row
+        own = lengths.own + (lengths.pairs * flops.per_pair + lengths.scored * flops.per_scored_row) / flops.per_row
         groups = lengths.groups if groups is None else groups
         return _Costs(groups, shared.round().astype(np.int64), own.round().astype(np.int64), lengths.is_bound)
 
@@ -290,6 +305,11 @@ def _swap_pieces(costs: np.ndarray, owners: np.ndarray, ranks: int) -> np.ndarra
         loads[slowest] -= moved[row, column]
         loads[partner] += moved[row, column]
     return owners
+
+
+def _pairs(rows: Count, depth: Count | int) -> Count:
+    """The keys seen by a chain of rows that follows `depth` others."""
+    return rows * depth + rows * (rows + 1) // 2
 
 
 def _labels(edges: list[int]) -> np.ndarray:

@@ -1,14 +1,14 @@
 """Hidden dropout whose mask comes from counters, so that no layout, micro-batch or second pass changes it."""
 
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mpt.data.sample import Sample
+from mpt.data.packing import Pack
 from mpt.seeds import derive_seed
 from mpt_kernels.sampling.noise import row_keys
 
@@ -33,18 +33,18 @@ class Dropout:
         return x.masked_fill(draws < int(self.rate * DRAW_LEVELS) - DRAW_LEVELS // 2, 0) / (1 - self.rate)
 
 
-def row_seeds(samples: Sequence[Sample], length: int, seed: int) -> np.ndarray:
+def row_seeds(pack: Pack, seed: int) -> np.ndarray:
     """A seed for each packed row. A group's samples differ by their tokens, since a rank may hold only some of them."""
-    seeds = np.zeros(length, np.int64)
-    row = 0
-    for index, sample in enumerate(samples):
-        runs: list[tuple[int, str | int]] = []
-        if index == 0 or sample.group != samples[index - 1].group:
-            runs.append((len(sample.prompt_ids) - 1, "prompt"))
+    seeds = np.zeros(len(pack.ids), np.int64)
+    for sample, spans in groupby(pack.spans, lambda span: span.sample):
         content = zlib.crc32(sample.completion_ids.astype(np.int64).tobytes())
-        runs.append((len(sample.completion_ids), content))
-        for count, owner in runs:
-            # Positions alone would not do, because they can start again inside a sample.
-            seeds[row : row + count] = derive_seed(seed, sample.group, owner) + np.arange(count)
-            row += count
+        # A row is numbered by the token that it predicts. Positions would not do, because a sample can repeat them.
+        by_token = np.concatenate(
+            (
+                derive_seed(seed, sample.group, "prompt") + np.arange(-1, len(sample.prompt_ids) - 1),
+                derive_seed(seed, sample.group, content) + np.arange(len(sample.completion_ids)),
+            )
+        )
+        for span in spans:
+            seeds[span.row : span.row + span.length] = by_token[span.start : span.start + span.length]
     return seeds

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
-from mpt.data.packing import pack_samples
+from mpt.data.packing import Pack, pack_samples
 from mpt.data.sample import Sample
 from mpt.data.schedule import Flops, Lengths, Limits, Schedule, count_microbatches, cut_microbatches
 from mpt.errors import require
@@ -26,7 +27,7 @@ MOSTLY_SCORED = 0.8
 
 
 class Microbatch:
-    """Packed samples. Its N scored tokens are those that the loss masks keep, in the order of the samples."""
+    """Packed samples. Its N scored tokens are those that the loss masks keep, in the samples' own order."""
 
     def __init__(self, samples: Sequence[Sample], layout: Layout, dropout: tuple[float, int] | None = None) -> None:
         """`dropout` is a rate and a seed. Its masks follow the group ids, which must then be the same on any layout."""
@@ -41,27 +42,34 @@ class Microbatch:
         if len(pack.scored_rows) <= MOSTLY_SCORED * len(pack.ids):
             self.batch = replace(self.batch, read_rows=self.rows)
         if dropout and dropout[0]:
-            self.batch = replace(self.batch, dropout=self._dropout(*dropout, layout))
+            self.batch = replace(self.batch, dropout=self._dropout(pack, *dropout, layout))
 
-    def scored(self, field: Callable[[Sample], np.ndarray | None]) -> Tensor:
-        """`[N]`: a per-token field at the scored tokens. Every sample must have it."""
-        runs = [np.zeros(0, np.float32)]
+    def scored(
+        self, field: Callable[[Sample], np.ndarray | None], dtype: DTypeLike = np.float32, shape: tuple[int, ...] = ()
+    ) -> Tensor:
+        """`[N, *shape]`: a per-token field at the scored tokens. Every sample that has such a token must have it.
+
+        The type and a token's shape are given, because an empty micro-batch has no sample to take them from.
+        """
+        runs = [np.zeros((0, *shape), dtype)]
         for sample in self.samples:
             values = field(sample)
-            assert values is not None
-            runs.append(values[sample.loss_mask])
-        return upload(np.concatenate(runs, dtype=np.float32), self.device)
+            if values is not None and len(values):
+                runs.append(values[sample.loss_mask])
+        joined = np.concatenate(runs, dtype=dtype)
+        assert len(joined) == len(self.targets)
+        return upload(joined, self.device)
 
     def grid(self) -> Callable[[Tensor], Tensor]:
         """A function that spreads `[N]` values over `[samples, longest completion]`, with zeros between."""
         width = max(len(sample.loss_mask) for sample in self.samples)
         cells = [row * width + np.flatnonzero(sample.loss_mask) for row, sample in enumerate(self.samples)]
         index = upload(np.concatenate(cells), self.device)
-        return lambda values: values.new_zeros(len(cells) * width).index_copy(0, index, values).view(-1, width)
+        return lambda values: values.new_zeros(len(cells) * width).index_copy(0, index, values).view(len(cells), width)
 
-    def _dropout(self, rate: float, seed: int, layout: Layout) -> Dropout:
+    def _dropout(self, pack: Pack, rate: float, seed: int, layout: Layout) -> Dropout:
         require(0 <= rate < 1, f"A dropout rate must be at least 0 and below 1, not {rate}.")
-        seeds = upload(row_seeds(self.samples, len(self.batch.ids), seed), self.device)
+        seeds = upload(row_seeds(pack, seed), self.device)
         keys = row_keys(seeds, self.batch.positions)
         return Dropout(rate, keys.view(layout.tp.size, -1)[layout.tp.rank])
 

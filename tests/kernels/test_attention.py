@@ -103,6 +103,18 @@ def test_random_forests_match_dense_attention(seed, backend, device):
 
 
 @both_backends
+@pytest.mark.parametrize("window", [None, 23])
+def test_deep_trees_match_dense_attention(window, backend, device):
+    # Each of twelve levels has a side branch, so positions fall and rise many times within a tile.
+    tree = 3
+    for level in range(12):
+        side = (1 + level % 4, 2, 1)
+        tree = (2 + level % 5, tree, side) if level % 3 else (1, side, tree)
+    plan = forest([tree], device)
+    assert_matches_dense(random_tensors(plan), plan, backend, alibi_slopes=slopes(2, device) / 8, window=window)
+
+
+@both_backends
 @pytest.mark.parametrize("size", [64, 80, 96, 128, 256])
 def test_head_sizes(size, backend, device):
     plan = forest([(33, 20, 14)], device)

@@ -77,11 +77,8 @@ class PlainPPO:
 def by_transformers_names(gradients, path):
     origin = Pretrained(path)
     shapes = {name: tuple(gradient.shape) for name, gradient in gradients.items()}
-    stacked = {
-        stored: torch.cat([gradients[member] for member in stored.members])
-        for stored in origin.family.stored_tensors(shapes, origin.config)
-    }
-    return {stored.name: whole.T if stored.transposed else whole for stored, whole in stacked.items()}
+    stored = origin.family.stored_tensors(shapes, origin.config)
+    return {each.name: each.join([gradients[member] for member in each.members]) for each in stored}
 
 
 @pytest.mark.parametrize(("family", "scale"), [("gpt2", 2.0), ("llama", "running")])

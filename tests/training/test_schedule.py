@@ -33,7 +33,7 @@ def random_lengths(rng):
     groups = np.repeat(np.arange(len(sizes)), sizes)
     own = rng.lognormal(2, 1, len(groups)).astype(np.int64)
     is_bound = (np.diff(groups, prepend=-1) == 0) & (rng.random(len(groups)) < rng.choice([0, 0.5]))
-    return Lengths(groups, rng.integers(0, 30, len(sizes))[groups], own, own, is_bound)
+    return Lengths.of_chains(groups, rng.integers(0, 30, len(sizes))[groups], own, is_bound)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -181,4 +181,7 @@ def test_only_what_training_never_reads_stays_behind():
     assert {each.name for each in dataclasses.fields(Sample)} - {*ARRAY_FIELDS, *SCALAR_FIELDS} == {
         "columns",
         "appended",
+        "messages",
+        "episode_rewards",
+        "failure",
     }

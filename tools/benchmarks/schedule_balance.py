@@ -31,7 +31,8 @@ class Balance(NamedTuple):
 def long_tailed(samples: int, seed: int, sigma: float = 1.0) -> Lengths:
     answers = np.random.default_rng(seed).lognormal(np.log(MEDIAN_ANSWER), sigma, samples)
     own = answers.clip(1, LONGEST_ANSWER).astype(np.int64)
-    return Lengths(np.arange(samples) // GROUP_SIZE, np.full(samples, PROMPT - 1), own, own, np.zeros(samples, bool))
+    groups = np.arange(samples) // GROUP_SIZE
+    return Lengths.of_chains(groups, np.full(samples, PROMPT - 1), own, np.zeros(samples, bool))
 
 
 def packed_flops(lengths: Lengths) -> float:

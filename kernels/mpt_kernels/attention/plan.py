@@ -12,8 +12,9 @@ Derived = TypeVar("Derived")
 class AttentionPlan:
     """The structure of one packed batch, built on the host once and shared by every layer and both passes.
 
-    Tokens form a forest laid out depth first: key j is visible to query i exactly when `j <= i < end[j]`. For a
-    sample's tokens, `end` is the end of that sample. For a shared prompt's tokens, it is the end of its last sample.
+    Tokens form a forest of any depth, laid out depth first: key j is visible to query i exactly when
+    `j <= i < end[j]`. For a sample's tokens, `end` is the end of that sample. For a shared prompt's tokens, it is the
+    end of its last sample.
 
     `positions` gives the distances for ALiBi and windows. Tokens before `first_query` are keys only, as in a cache.
     """

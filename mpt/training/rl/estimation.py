@@ -62,6 +62,7 @@ class Estimator:
         log_ratios = torch.zeros_like(values)
         if has_reference:
             log_ratios = table(lambda sample: sample.old_logprobs) - table(lambda sample: sample.ref_logprobs)
+            log_ratios = log_ratios.where(mask, 0)
         scores, all_scores = self._shape_scores([sample.score for sample in samples])
         kl_coef = self.kl_coef
         kl_is_rounding = has_reference and (equals_reference or self._is_rounding(log_ratios[mask]))
@@ -78,7 +79,7 @@ class Estimator:
             length = len(sample.loss_mask)
             sample.advantages, sample.returns = own_advantages[:length], own_returns[:length]
 
-        observed = {"kl/ref": log_ratios.sum(1).tolist() if has_reference else []}
+        observed = {"kl/ref": log_ratios.sum(1)[mask.any(1)].tolist() if has_reference else []}
         if has_critic:
             observed |= {"critic/value": values[mask].tolist(), "critic/return": returns[mask].tolist()}
         metrics = means(observed, self.dp)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from mpt.algorithms.choice import choose_function
 from mpt.algorithms.losses import LOSSES
 from mpt.algorithms.rounding import has_narrow_clip
@@ -173,6 +175,8 @@ class RLTrainer(Trainer[RLConfig]):
         with self.stopwatch("exchange"):
             moved.return_values()
         for sample in samples:
+            if sample.old_logprobs is None and sample.sampler_logprobs is None and not sample.loss_mask.any():
+                sample.sampler_logprobs = np.zeros(len(sample.loss_mask), np.float32)
             if sample.old_logprobs is None:
                 sample.old_logprobs = sample.sampler_logprobs
             if sample.sampler_logprobs is None:
