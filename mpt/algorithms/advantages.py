@@ -15,7 +15,7 @@ class AdvantageInput:
     """This rank's samples, in whole groups, on the CPU. `[S, L]` tensors are zero where `mask` is False."""
 
     rewards: Tensor
-    """`[S, L]`: each token's KL penalty, plus the sample's score on its last trained token."""
+    """`[S, L]`: each token's KL penalty and turn reward, plus the rest of the score on the last trained token."""
     scores: Tensor
     """`[S]`: each sample's score, which is its total reward after clipping and scaling."""
     values: Tensor
@@ -124,3 +124,5 @@ ADVANTAGES: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
     "rloo": rloo,
     "reinforce_pp": reinforce_pp,
 }
+SAMPLE_LEVEL = ("grpo", "rloo")
+"""The estimators that read only the sum of a sample's rewards."""

@@ -42,6 +42,8 @@ class AlgorithmConfig:
     """Over the last so many tokens of rollout.max_new_tokens, a completion's reward falls by length_penalty."""
     length_penalty: float = 1.0
     """What a completion of the full length loses."""
+    mask_cut_samples: bool = False
+    """Samples that a length limit ended get no gradient. Their rewards still count in their groups' baselines."""
     dynamic_sampling: int = 0
     """Drops groups whose rewards are all equal, and samples up to this many more batches to replace them."""
 

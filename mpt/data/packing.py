@@ -53,10 +53,10 @@ def pack_samples(samples: Sequence[Sample], row_multiple: int = 1) -> Pack:
     spans, used = _place_spans(samples)
     length = max(1, used)
     length += -length % row_multiple
-    ids = np.zeros(length, np.int64)
-    positions = np.zeros(length, np.int64)
-    end = np.arange(1, length + 1)
-    scored_rows, targets = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    numbers = np.arange(length)
+    ids, positions, end = np.zeros(length, np.int64), np.zeros(length, np.int64), numbers + 1
+    # These have a piece for each span's completion tokens. They are joined and masked once, which is faster.
+    token_rows, targets, masks = [numbers[:0]], [numbers[:0]], [np.zeros(0, bool)]
     sample, tokens = None, ids
     for span in spans:
         if span.sample is not sample:
@@ -65,22 +65,26 @@ def pack_samples(samples: Sequence[Sample], row_multiple: int = 1) -> Pack:
         rows = slice(span.row, span.row + span.length)
         stop = span.start + span.length
         ids[rows] = tokens[span.start - 1 : stop - 1]
-        ids[span.row] = tokens[span.parent]
-        positions[rows] = np.arange(span.depth, span.depth + span.length)
-        _set_ends(end[rows], span)
+        if span.parent != span.start - 1:
+            ids[span.row] = tokens[span.parent]
+        positions[rows] = numbers[span.depth : span.depth + span.length]
+        end[rows] = rows.stop
+        if span.children:
+            _show_to_children(end[rows], span)
         prompt_length = len(sample.prompt_ids)
         if stop <= prompt_length:
             continue
         first = max(span.start, prompt_length)
-        completion = slice(first - prompt_length, stop - prompt_length)
         completion_rows = slice(rows.stop - (stop - first), rows.stop)
-        (scored,) = sample.loss_mask[completion].nonzero()
-        scored_rows.append(scored + completion_rows.start)
-        targets.append(sample.completion_ids[completion][scored])
+        token_rows.append(numbers[completion_rows])
+        targets.append(tokens[first:stop])
+        masks.append(sample.loss_mask[first - prompt_length : stop - prompt_length])
         if sample.position_resets is not None or sample.attention_resets is not None:
             _reset_documents(sample, completion_rows, positions, end)
-    joined = np.concatenate(scored_rows), np.concatenate(targets, dtype=np.int64)
-    return Pack(ids, positions, end, *joined, length - used, spans)
+    mask = np.concatenate(masks)
+    return Pack(
+        ids, positions, end, np.concatenate(token_rows)[mask], np.concatenate(targets)[mask], length - used, spans
+    )
 
 
 def _place_spans(samples: Sequence[Sample]) -> tuple[list[Span], int]:
@@ -119,6 +123,8 @@ def _place_depth_first(spans: list[Span], first_row: int) -> None:
             span.subtree_length += child.subtree_length
     spans[0].row = first_row
     for span in spans:
+        if not span.children:
+            continue
         span.children.sort(key=attrgetter("depth"), reverse=True)
         row = span.row + span.length
         for child in span.children:
@@ -126,7 +132,7 @@ def _place_depth_first(spans: list[Span], first_row: int) -> None:
             row += child.subtree_length
 
 
-def _set_ends(end: np.ndarray, span: Span) -> None:
+def _show_to_children(end: np.ndarray, span: Span) -> None:
     """`end` is the span's part of the array. A row is visible through the last child that sees it."""
     done = 0
     for child in reversed(span.children):
@@ -134,7 +140,6 @@ def _set_ends(end: np.ndarray, span: Span) -> None:
         if seen > done:
             end[done:seen] = child.row + child.subtree_length
             done = seen
-    end[done:] = span.row + span.length
 
 
 def _reset_documents(sample: Sample, rows: slice, positions: np.ndarray, end: np.ndarray) -> None:

@@ -8,7 +8,7 @@ decide the memory.
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from itertools import groupby, pairwise
+from itertools import compress, pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -43,17 +43,22 @@ class Lengths:
     @staticmethod
     def of(samples: Sequence[Sample]) -> "Lengths":
         """A sample that trains no token has no rows of its own."""
-        table = []
-        for group, run in groupby(samples, lambda sample: sample.group):
-            members = [(sample, np.count_nonzero(sample.loss_mask)) for sample in run]
-            shared = shared_rows([sample for sample, scored in members if scored])
-            for sample, scored in members:
-                own = pairs = 0
-                for start, stop, _, depth, _ in branches(sample, shared) if scored else ():
-                    own += stop - start
-                    pairs += _pairs(stop - start, depth)
-                table.append((group, shared, own, scored, sample.is_bound, pairs))
-        return Lengths(*np.array(table, np.int64).reshape(-1, 6).T)
+        table = [
+            (each.group, len(each.prompt_ids) - 1, len(each.loss_mask), np.count_nonzero(each.loss_mask), each.is_bound)
+            for each in samples
+        ]
+        groups, shared, own, scored, is_bound = np.array(table, np.int64).reshape(-1, 5).T
+        pairs = _pairs(own, shared)
+        # That is right for groups of chains that hold the same prompt and train something. The others are corrected.
+        is_plain = (scored > 0) & (shared >= 0) & np.array([each.parents is None for each in samples], bool)
+        has_new_prompt = np.array([a.prompt_ids is not b.prompt_ids for a, b in pairwise(samples)], bool)
+        opens_group = _opens_run(groups)
+        is_plain[1:] &= opens_group[1:] | ~has_new_prompt
+        edges = np.append(np.flatnonzero(opens_group), len(samples))
+        for number in set((edges.searchsorted(np.flatnonzero(~is_plain), "right") - 1).tolist()):
+            members = slice(edges[number], edges[number + 1])
+            shared[members], own[members], pairs[members] = _sizes_in_group(samples[members])
+        return Lengths(groups, shared, own, scored, is_bound, pairs)
 
     @staticmethod
     def of_chains(groups: np.ndarray, shared: np.ndarray, own: np.ndarray, is_bound: np.ndarray) -> "Lengths":
@@ -305,6 +310,18 @@ def _swap_pieces(costs: np.ndarray, owners: np.ndarray, ranks: int) -> np.ndarra
         loads[slowest] -= moved[row, column]
         loads[partner] += moved[row, column]
     return owners
+
+
+def _sizes_in_group(members: Sequence[Sample]) -> tuple[int, list[int], list[int]]:
+    """The shared rows, and each sample's own rows and pairs."""
+    is_trained = [np.count_nonzero(sample.loss_mask) > 0 for sample in members]
+    shared = shared_rows(list(compress(members, is_trained)))
+    rows, pairs = [], []
+    for sample, trains in zip(members, is_trained, strict=True):
+        own = branches(sample, shared) if trains else []
+        rows.append(sum(each.stop - each.start for each in own))
+        pairs.append(sum(_pairs(each.stop - each.start, each.depth) for each in own))
+    return shared, rows, pairs
 
 
 def _pairs(rows: Count, depth: Count | int) -> Count:

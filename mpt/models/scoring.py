@@ -91,13 +91,6 @@ def make_microbatches(
     return [Microbatch(samples[run], layout, dropout) for run in cut_microbatches(lengths, tokens, count)]
 
 
-def lockstep_microbatches(samples: Sequence[Sample], tokens: int, layout: Layout) -> list[Microbatch]:
-    """Packs this rank's samples, in their order, into as many micro-batches as every DP rank. All must call this."""
-    lengths = Lengths.of(samples)
-    count = max(layout.dp.gather_objects(count_microbatches(lengths, _limits(tokens, layout))))
-    return [Microbatch(samples[run], layout) for run in cut_microbatches(lengths, tokens, count)]
-
-
 def _limits(tokens: int, layout: Layout) -> Limits:
     """torch's pipeline schedules need a micro-batch for each stage, and the interleaved one needs whole rounds."""
     stages = layout.pp.size

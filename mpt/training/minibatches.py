@@ -1,18 +1,17 @@
 """Cuts an RL step's samples into minibatches, and moves each sample to the DP rank that the schedule gives it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from mpt.data.flat import flatten, unflatten
 from mpt.data.sample import Sample
 from mpt.data.schedule import Lengths
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch, plan_schedule
-from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
+from mpt.training.shipment import Shipment
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Minibatch:
     token_count: int
     """The number of trained tokens on all ranks together."""
     sample_count: int
-    """The number of samples on all ranks together."""
+    """The number of samples on all ranks together, with a share of the step's samples that train no token."""
     runs: Sequence[slice] = (slice(None),)
     """The samples of each micro-batch."""
 
@@ -37,18 +36,48 @@ def schedule_minibatches(
 
     Only lengths are gathered. Samples move when their minibatch is asked for.
     """
-    layout, dp = model.layout, model.layout.dp
-    by_rank = dp.gather_objects(Lengths.of(samples))
-    lengths = Lengths.joined(by_rank)
-    first_index = sum(map(len, by_rank[: dp.rank]))
-    held = dict(enumerate(samples, start=first_index))
-    for members in _choose_members(lengths, count, seed):
-        schedule = plan_schedule(lengths[members], model.config, layout, microbatch_tokens, model.has_vocabulary)
-        arrived = _exchange(held, [members[share] for share in schedule.shares], dp)
+    step = _StepSamples(samples, model, microbatch_tokens)
+    chosen = _choose_members(step.lengths, count, seed)
+    untrained = len(step.lengths) - sum(map(len, chosen))
+    for number, members in enumerate(chosen):
+        minibatch, _ = step.assign(members)
+        # As in TRL, a mean over samples counts those that train nothing.
+        yield replace(minibatch, sample_count=len(members) + len(range(number, untrained, len(chosen))))
+
+
+def schedule_pass(samples: Sequence[Sample], model: GPTModel, microbatch_tokens: int) -> tuple[Minibatch, Shipment]:
+    """This rank's share of a pass over all the step's samples, and the shipment that can take the results back."""
+    step = _StepSamples(samples, model, microbatch_tokens)
+    return step.assign(np.arange(len(step.lengths)))
+
+
+class _StepSamples:
+    """The samples of all DP ranks, numbered in rank order. Each rank holds its own and knows all lengths."""
+
+    def __init__(self, samples: Sequence[Sample], model: GPTModel, microbatch_tokens: int) -> None:
+        self.samples, self.model, self.microbatch_tokens = samples, model, microbatch_tokens
+        dp = model.layout.dp
+        by_rank = dp.gather_objects(Lengths.of(samples))
+        self.lengths = Lengths.joined(by_rank)
+        self.holders = np.repeat(np.arange(dp.size), list(map(len, by_rank)))
+        self.first_held = sum(map(len, by_rank[: dp.rank]))
+
+    def assign(self, members: np.ndarray) -> tuple[Minibatch, Shipment]:
+        """Schedules these samples, and moves each to its rank."""
+        model, dp = self.model, self.model.layout.dp
+        lengths = self.lengths[members]
+        schedule = plan_schedule(lengths, model.config, model.layout, self.microbatch_tokens, model.has_vocabulary)
+        shares = [members[share] for share in schedule.shares]
+        leaving = [share[self.holders[share] == dp.rank] - self.first_held for share in shares]
+        shipment = Shipment([[self.samples[index] for index in each.tolist()] for each in leaving], dp)
+        own = shares[dp.rank]
+        by_sender = own[np.argsort(self.holders[own], kind="stable")]
+        arrived = dict(zip(by_sender.tolist(), shipment.arrived, strict=True))
+
         microbatches = schedule.microbatches(dp.rank)
-        own = [arrived[index] for index in members[np.concatenate(microbatches)].tolist()]
+        samples = [arrived[index] for index in members[np.concatenate(microbatches)].tolist()]
         runs = [slice(*run) for run in pairwise(accumulate(map(len, microbatches), initial=0))]
-        yield Minibatch(own, int(lengths.scored[members].sum()), len(members), runs)
+        return Minibatch(samples, int(lengths.scored.sum()), len(members), runs), shipment
 
 
 def _choose_members(lengths: Lengths, count: int, seed: int) -> list[np.ndarray]:
@@ -58,14 +87,3 @@ def _choose_members(lengths: Lengths, count: int, seed: int) -> list[np.ndarray]
     order = np.argsort(places[group_of_sample], kind="stable")
     trainable = order[lengths.scored[order] > 0]
     return [members for members in np.array_split(trainable, count) if len(members)]
-
-
-def _exchange(held: dict[int, Sample], shares: list[np.ndarray], dp: Axis) -> dict[int, Sample]:
-    """Sends each rank the samples of its share that are held here. Returns this rank's share, by index."""
-    leaving = [[index for index in share.tolist() if index in held] for share in shares]
-    own = {index: held[index] for index in leaving[dp.rank]}
-    leaving[dp.rank] = []
-    outgoing = [(indices, flatten([held[index] for index in indices])) if indices else None for indices in leaving]
-    for indices, flat in filter(None, dp.exchange(outgoing)):
-        own.update(zip(indices, unflatten(flat), strict=True))
-    return own

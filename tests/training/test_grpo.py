@@ -45,6 +45,7 @@ def trl_updates(config, rows, folder, options):
         transformers.AutoModelForCausalLM.from_pretrained(config.reference.path).state_dict()
     )
     trainer.current_gradient_accumulation_steps = 1
+    trainer.eos_token_ids = [*trainer.eos_token_ids, *config.rollout.stop_ids]
     batch = (
         trainer._generate_and_score_completions([{"prompt": row["prompt"]} for row in rows]) if model.train() else None
     )
@@ -84,6 +85,24 @@ def test_losses_and_gradients_equal_trls(settings, tmp_path, ours, theirs):
     run = record_run(config)
     assert run["updates"]["actor"][1]["metrics"]["actor/clip_fraction"] > 0
     expected = trl_updates(config, run["rollouts"][0], tmp_path / "trl", theirs)
+    for update, (loss, gradients) in zip(run["updates"]["actor"], expected, strict=True):
+        assert update["metrics"]["actor/loss"] == pytest.approx(loss, rel=1e-4, abs=1e-6)
+        assert_gradients_close(by_transformers_names(update["gradients"], config.model.path), gradients)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("mean_of_samples", "loss_type"), [(False, "dapo"), (True, "grpo")])
+def test_masking_cut_samples_equals_trls(settings, tmp_path, mean_of_samples, loss_type):
+    optim = {"lr": 3e-3, "weight_decay": 0, "clip_norm": None}
+    algorithm = {"epochs": 2, "kl_coef": 0.04, "loss_args": {"mean_of_samples": mean_of_samples}}
+    algorithm["mask_cut_samples"] = True
+    reference = settings["reference.path"]
+    config = grpo_config(settings, train__steps=1, optim=optim, algorithm=algorithm, reference__path=reference)
+    run = record_run(config)
+    assert 0.1 < run["metrics"][0]["rollout/cut_share"] < 0.9
+    assert not any("loss_mask" in row for row in run["rollouts"][0])
+    options = {"mask_truncated_completions": True, "loss_type": loss_type}
+    expected = trl_updates(config, run["rollouts"][0], tmp_path / "trl", options)
     for update, (loss, gradients) in zip(run["updates"]["actor"], expected, strict=True):
         assert update["metrics"]["actor/loss"] == pytest.approx(loss, rel=1e-4, abs=1e-6)
         assert_gradients_close(by_transformers_names(update["gradients"], config.model.path), gradients)

@@ -14,15 +14,16 @@ from mpt.data.flat import ARRAY_FIELDS, SCALAR_FIELDS, flatten, unflatten
 from mpt.data.sample import Sample
 from mpt.data.schedule import Flops, Lengths, Limits, Schedule, count_microbatches, cut_microbatches
 from mpt.models.gpt import GPTModel
-from mpt.models.scoring import lockstep_microbatches, make_microbatches
+from mpt.models.scoring import Microbatch, make_microbatches
 from mpt.parallel.axis import Axis
 from mpt.parallel.pipeline import run_backward
 from mpt.training.learner import Learner
-from mpt.training.minibatches import schedule_minibatches
+from mpt.training.minibatches import schedule_minibatches, schedule_pass
 from tests.gpu_path.models import build
 from tests.gpu_path.traffic import recording, replay
 from tests.ranks import rank_device, run_ranks
 from tests.training.test_packing import random_samples
+from tests.training.trees import random_trees
 from tools.benchmarks.schedule_balance import LLAMA_8B, long_tailed, measure, one_f_one_b_length
 
 STAGE_SHAPES = [(5, 2), (9, 2), (1, 2), (3, 2)]
@@ -102,7 +103,13 @@ def on_two_replicas():
     own = [uneven_samples()[index] for index in layout.dp.share(8)]
     (minibatch,) = schedule_minibatches(own, 1, 0, model, 32)
     answers = [sample.completion_ids.tolist() for sample in minibatch.samples]
-    return answers, len(minibatch.microbatches(layout)), len(lockstep_microbatches(own, 32, layout))
+    share, shipment = schedule_pass(own, model, 32)
+    for sample in share.samples:
+        sample.values = np.stack([sample.completion_ids, np.full_like(sample.completion_ids, layout.dp.rank)], axis=1)
+    before = [sample.completion_ids for sample in own]
+    shipment.return_arrays()
+    assert all(sample.completion_ids is ids for sample, ids in zip(own, before, strict=True))
+    return answers, len(minibatch.microbatches(layout)), len(share.runs), [sample.values for sample in own]
 
 
 def on_two_stages(virtual_stages):
@@ -129,10 +136,16 @@ def two_ranks():
 
 
 def test_replicas_share_the_work_and_stay_in_lockstep(two_ranks):
-    (first, *first_counts), (second, *second_counts) = (replicas for replicas, _ in two_ranks)
+    (first, *first_counts, _), (second, *second_counts, _) = (replicas for replicas, _ in two_ranks)
     assert sorted(first + second) == [sample.completion_ids.tolist() for sample in uneven_samples()]
     assert abs(sum(map(len, first)) - sum(map(len, second))) <= 10
-    assert first_counts == second_counts and first_counts[1] == 4
+    assert first_counts == second_counts == [3, 3]
+
+
+def test_a_forward_pass_is_balanced_and_its_new_fields_come_back(two_ranks):
+    tokens, ranks = np.concatenate([each for replicas, _ in two_ranks for each in replicas[-1]]).T
+    assert tokens.tolist() == [token for sample in uneven_samples() for token in sample.completion_ids]
+    assert abs((ranks == 0).sum() - (ranks == 1).sum()) <= 10
 
 
 @pytest.mark.parametrize("virtual_stages", [1, 2])
@@ -175,6 +188,17 @@ def test_flat_samples_keep_every_array_and_scalar(seed):
             np.testing.assert_array_equal(getattr(copy, name), getattr(sample, name), strict=True)
     assert len(flatten(samples).arrays["prompt_ids"].offsets) - 1 == len({sample.group for sample in samples})
     assert unflatten(flatten([])) == []
+
+
+def test_a_field_of_any_type_and_shape_travels_and_is_read():
+    samples = random_trees(0)
+    for sample in samples:
+        routes = sample.completion_ids[:, None, None] + np.arange(6).reshape(2, 3)
+        sample.versions = routes.astype(np.uint8) if len(routes) else np.zeros(0)
+    for own in (unflatten(flatten(samples)), []):
+        microbatch = Microbatch(own, Layout())
+        expected = (microbatch.targets[:, None, None] + torch.arange(6).view(2, 3)).to(torch.uint8)
+        torch.testing.assert_close(microbatch.scored(lambda sample: sample.versions, np.uint8, (2, 3)), expected)
 
 
 def test_only_what_training_never_reads_stays_behind():

@@ -7,6 +7,10 @@ import torch
 import transformers
 
 from mpt import GRPOTrainer, Layout, PPOConfig, PPOTrainer
+from mpt.config.algorithm import AlgorithmConfig
+from mpt.data.sample import Sample
+from mpt.parallel.axis import Axis
+from mpt.training.rl.estimation import Estimator
 from tests.ranks import rank_device, run_ranks
 from tests.tiny import WIDE_VOCAB, make_model, ppo_config, ppo_settings
 from tests.training.recording import assemble, assert_gradients_close
@@ -15,6 +19,7 @@ from tests.training.test_ppo_oracle import by_transformers_names
 from tests.training.trees import GivenSamples, context_of, random_trees
 
 GAMMA, LAM, KL_COEF = 0.9, 0.8, 0.05
+CLIP, SCALE = 1.0, 2.0
 
 
 def make_config(job, settings, **changes):
@@ -24,6 +29,7 @@ def make_config(job, settings, **changes):
     if job == "grpo":
         return grpo_config(settings, **changes)
     changes |= {"algorithm.advantage_args": {"gamma": GAMMA, "lam": LAM}}
+    changes |= {"algorithm.reward_clip": CLIP, "algorithm.reward_scale": SCALE}
     return ppo_config({key: value for key, value in settings.items() if key != "algorithm.loss_args"}, **changes)
 
 
@@ -95,7 +101,9 @@ def plain_ppo_loss(samples, logprobs, reference, values):
     advantages = []
     for sample, own, theirs, own_values in zip(samples, logprobs, reference, values, strict=True):
         rewards = -KL_COEF * (own - theirs).detach()
-        rewards[-1:] += sample.score
+        by_turn = np.zeros(len(own)) if sample.turn_rewards is None else sample.turn_rewards[sample.loss_mask]
+        rewards += torch.from_numpy(by_turn) / SCALE
+        rewards[-1:] += (np.clip(sample.score, -CLIP, CLIP) - by_turn.sum()) / SCALE
         running, next_value, backwards = 0, 0, []
         for reward, value in zip(rewards.tolist()[::-1], own_values.tolist()[::-1], strict=True):
             running = reward + GAMMA * next_value - value + GAMMA * LAM * running
@@ -175,6 +183,25 @@ def test_a_step_in_which_no_token_is_trained_makes_no_update(settings):
         trainer = trainer_on(make_config("ppo", settings), kept)
         metrics = trainer.learn(trainer.collect())
         assert metrics["actor/loss"] is metrics["critic/loss"] is metrics["kl/ref"] is None
+
+
+@pytest.mark.parametrize("advantage", ["grpo", "rloo"])
+def test_turn_rewards_leave_equal_scores_without_advantages(advantage):
+    samples = random_trees(2)
+    for sample in samples:
+        sample.score = 0.0
+    config = AlgorithmConfig(advantage=advantage, whiten_advantages=False)
+    Estimator(config, Axis(), "fp32").estimate(samples, False, False, False)
+    assert not any(sample.advantages.any() for sample in samples)
+
+
+def test_a_turn_reward_counts_only_for_the_tokens_up_to_it():
+    # The third token is not trained, so its reward joins the rest of the score.
+    mask, by_turn = np.array([1, 1, 0, 1, 1, 0], bool), np.array([0, 2, 1, 4, 0, 0], np.float32)
+    sample = Sample(np.zeros(1, int), np.zeros(6, int), mask, 0, score=15.0, turn_rewards=by_turn)
+    config = AlgorithmConfig(advantage="reinforce_pp", reward_scale=2.0)
+    Estimator(config, Axis(), "fp32").estimate([sample], False, False, False)
+    assert sample.returns.tolist() == [7.5, 7.5, 0, 6.5, 4.5, 0]
 
 
 def test_trees_train_in_bf16(settings):

@@ -37,6 +37,9 @@ def random_trees(seed, groups=3, vocabulary=5):
         samples += [members[index] for index in rng.permutation(4)]
     for sample in samples:
         sample.score = rng.normal()
+        if rng.random() < 0.6:
+            is_rewarded = sample.loss_mask & (rng.random(len(sample.loss_mask)) < 0.3)
+            sample.turn_rewards = rng.standard_normal(len(is_rewarded), np.float32) * is_rewarded
     return samples
 
 

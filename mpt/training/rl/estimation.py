@@ -1,13 +1,14 @@
 """From scored samples to advantages and returns, with the controllers that adapt along the way."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from mpt.algorithms.advantages import ADVANTAGES, AdvantageInput, token_rewards, whiten
+from mpt.algorithms.advantages import ADVANTAGES, SAMPLE_LEVEL, AdvantageInput, token_rewards, whiten
 from mpt.algorithms.choice import choose_function
 from mpt.algorithms.controllers import RunningMoments, adapt_kl_coef
 from mpt.algorithms.rounding import ABSOLUTE_ROUNDING, LOGPROB_ROUNDING, are_equal
@@ -17,6 +18,14 @@ from mpt.errors import require
 from mpt.parallel.axis import Axis
 from mpt.reporting.metrics import Metrics, means
 from mpt.rollout.interface import right_padded
+
+
+def without_cut_tokens(samples: Sequence[Sample]) -> list[Sample]:
+    """A sample that a length limit ended is replaced by a copy that trains nothing. The logs keep the original."""
+    return [
+        replace(sample, loss_mask=np.zeros_like(sample.loss_mask)) if sample.finish_reason == "length" else sample
+        for sample in samples
+    ]
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,10 @@ class Estimator:
     @property
     def kl_coef(self) -> float:
         return self.config.kl_coef * self.kl_factor
+
+    @property
+    def _reward_scale(self) -> float:
+        return self.rewards.deviation if self.config.reward_scale == "running" else self.config.reward_scale
 
     def state(self) -> dict[str, Any]:
         return {"kl_factor": self.kl_factor, "rewards": asdict(self.rewards)}
@@ -70,6 +83,9 @@ class Estimator:
         has_signal = config.advantage == "gae" and bool(all_scores) and not are_equal(all_scores)
         pays_kl = config.kl_in == "reward" and not equals_reference and (has_signal or not kl_is_rounding)
         rewards = token_rewards(scores, log_ratios * (kl_coef if pays_kl else 0), mask)
+        # Spreading a score over turns rounds its sum, and a group of equal scores would then have advantages.
+        if config.advantage not in SAMPLE_LEVEL and any(sample.turn_rewards is not None for sample in samples):
+            rewards += self._shift_to_turns(samples, mask)
         groups = torch.tensor([sample.group for sample in samples], dtype=torch.int64)
         result = self.advantage(AdvantageInput(rewards, scores, values, mask, groups, self._sum_over_ranks))
         advantages, returns = _checked(result, mask)
@@ -90,6 +106,13 @@ class Estimator:
         is_at_reference = equals_reference or (kl_is_rounding and not self._sum_over_ranks(advantages.count_nonzero()))
         return Estimate(metrics | {"kl/coef": kl_coef}, is_at_reference)
 
+    def _shift_to_turns(self, samples: Sequence[Sample], mask: torch.Tensor) -> torch.Tensor:
+        """`[S, L]`: each turn's scaled reward on its own token, less their sum on the last trained token."""
+        rows = [() if sample.turn_rewards is None else sample.turn_rewards for sample in samples]
+        given = right_padded(rows, 0, np.float32)
+        by_turn = F.pad(given, (0, mask.shape[1] - given.shape[1])) * mask / self._reward_scale
+        return by_turn - token_rewards(by_turn.sum(1), torch.zeros_like(by_turn), mask)
+
     def _is_rounding(self, log_ratios: torch.Tensor) -> bool:
         """Whether the step's log-ratios are no larger than those between two passes over the same weights."""
         own = torch.tensor([log_ratios.double().square().sum(), len(log_ratios)], dtype=torch.float64)
@@ -101,12 +124,12 @@ class Estimator:
 
     def _shape_scores(self, scores: Sequence[float | None]) -> tuple[torch.Tensor, list[float]]:
         """This rank's scores, clipped and scaled; and those of all ranks, clipped."""
-        limit, scale = self.config.reward_clip or np.inf, self.config.reward_scale
+        limit = self.config.reward_clip or np.inf
         clipped = np.array(scores, np.float64).clip(-limit, limit)
         clipped[np.abs(clipped) <= ABSOLUTE_ROUNDING] = 0
         everyone = np.concatenate(self.dp.gather_objects(clipped)).tolist()
         self.rewards.update(everyone)
-        return torch.from_numpy(clipped / (self.rewards.deviation if scale == "running" else scale)).float(), everyone
+        return torch.from_numpy(clipped / self._reward_scale).float(), everyone
 
 
 def _checked(result: Any, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,10 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpt.data.sample import Sample
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch, from_last_stage, per_sample, scored_rows
 from mpt.parallel.pipeline import run_forward
 from mpt.training.minibatches import Minibatch
+
+
+def complete_logprobs(sample: Sample) -> None:
+    """The sampler's log-probs and the old policy's stand in for each other. A sample that trains nothing needs none."""
+    if sample.old_logprobs is None:
+        sample.old_logprobs = sample.sampler_logprobs
+    if sample.old_logprobs is None and not sample.loss_mask.any():
+        sample.old_logprobs = np.zeros(len(sample.loss_mask), np.float32)
+    if sample.sampler_logprobs is None:
+        sample.sampler_logprobs = sample.old_logprobs
 
 
 def with_exact_old_logprobs(minibatch: Minibatch, actor: GPTModel, temperature: float) -> Minibatch:

@@ -3,53 +3,24 @@
 Every rank makes the same calls. Where all ranks hold all roles, the calls send nothing.
 """
 
-from dataclasses import dataclass, field
-
-from mpt.data.flat import flatten, unflatten
 from mpt.data.sample import Sample
+from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.reporting.metrics import Metrics
+from mpt.training.shipment import Shipment
 
 
-@dataclass
-class MovedSamples:
-    samples: list[Sample]
-    """On the actor's ranks, the originals. On the critic's, this replica's copies."""
-    layout: Layout
-    receivers: list[int] = field(default_factory=list)
-    """The first rank of each of the critic's replicas."""
-    by_sender: list[list[Sample]] = field(default_factory=list)
-
-    def return_values(self) -> None:
-        """Gives the originals the values that their copies have got."""
-        layout = self.layout
-        if not self.receivers:
-            return
-        returned = layout.job.exchange([[sample.values for sample in share] for share in self.by_sender])
-        if layout.placement == 0:
-            shares = layout.replica.broadcast_object([returned[rank] for rank in self.receivers])
-            values = list(map(iter, shares))
-            for sample in self.samples:
-                sample.values = next(values[sample.group % len(values)])
-
-
-def move_samples(samples: list[Sample], layout: Layout) -> MovedSamples:
+def move_samples(samples: list[Sample], layout: Layout) -> tuple[list[Sample], Shipment]:
     """The actor's ranks keep their samples. Each of the critic's replicas gets copies of a share of the groups."""
     if not _is_split(layout):
-        return MovedSamples(samples, layout)
+        return samples, Shipment([samples], Axis())
     leads_critic = layout.job.gather_objects(layout.placement == 1 and layout.replica.is_first)
     receivers = [rank for rank, leads in enumerate(leads_critic) if leads]
     outgoing: list[list[Sample]] = [[] for _ in range(layout.job.size)]
-    if layout.replica.is_first:
-        for sample in samples:
-            outgoing[receivers[sample.group % len(receivers)]].append(sample)
-    by_sender = list(map(unflatten, layout.job.exchange(list(map(flatten, outgoing)))))
-    if layout.placement == 1:
-        arrived = [sample for share in by_sender for sample in share]
-        # The first rank keeps the very samples that it received, since their values go back from it.
-        copies = layout.replica.broadcast_object(flatten(arrived)) if layout.replica.size > 1 else None
-        samples = arrived if copies is None or layout.replica.is_first else unflatten(copies)
-    return MovedSamples(samples, layout, receivers, by_sender)
+    for sample in samples:
+        outgoing[receivers[sample.group % len(receivers)]].append(sample)
+    shipment = Shipment(outgoing, layout.job, layout.replica)
+    return shipment.arrived if layout.placement == 1 else samples, shipment
 
 
 def merge_metrics(metrics: Metrics, layout: Layout) -> Metrics:

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from mpt.algorithms.choice import choose_function
 from mpt.algorithms.losses import LOSSES
 from mpt.algorithms.rounding import has_narrow_clip
@@ -15,17 +13,16 @@ from mpt.config.parallel import ParallelConfig
 from mpt.config.rl import CriticConfig, GRPOConfig, PPOConfig, RLConfig
 from mpt.data.sample import Sample
 from mpt.errors import require
-from mpt.models.scoring import lockstep_microbatches
 from mpt.parallel.layout import Layout
 from mpt.reporting.metrics import Metrics, means
 from mpt.rollout.build import build_rollout
 from mpt.rollout.interface import RolloutEngine
 from mpt.seeds import derive_seed
 from mpt.training.learner import Objective
-from mpt.training.minibatches import Minibatch, schedule_minibatches
+from mpt.training.minibatches import Minibatch, schedule_minibatches, schedule_pass
 from mpt.training.objectives import PolicyObjective, ValueObjective, with_value_head
-from mpt.training.rl.estimation import Estimate, Estimator
-from mpt.training.rl.old_policy import equals_reference, with_exact_old_logprobs
+from mpt.training.rl.estimation import Estimate, Estimator, without_cut_tokens
+from mpt.training.rl.old_policy import complete_logprobs, equals_reference, with_exact_old_logprobs
 from mpt.training.rl.placement import merge_metrics, move_samples
 from mpt.training.rl.source import Batches, RolloutSource
 from mpt.training.rl.task import Functions, Given, Task
@@ -94,6 +91,8 @@ class RLTrainer(Trainer[RLConfig]):
         source, kl_coef = self.source, self.estimator.kl_coef
         with self.roles.optimizers_parked():
             samples, batches = source.take(self.step) if source else ([], Batches())
+            if self.config.algorithm.mask_cut_samples:
+                samples = without_cut_tokens(samples)
             is_reference = self._annotate(samples)
         with self.stopwatch("estimate"):
             estimate = self._estimate(samples, batches, is_reference)
@@ -101,7 +100,7 @@ class RLTrainer(Trainer[RLConfig]):
             with self.stopwatch("log"):
                 source.save(batches, self.output, self.step + 1)
         with self.stopwatch("exchange"):
-            samples = move_samples(samples, self.layout).samples
+            samples = move_samples(samples, self.layout)[0]
         return Experience(samples, estimate.metrics, kl_coef, self.step, estimate.is_at_reference)
 
     def learn(self, experience: Experience) -> Metrics:
@@ -160,27 +159,32 @@ class RLTrainer(Trainer[RLConfig]):
 
     def _annotate(self, samples: list[Sample]) -> bool:
         """Gives the samples their values and log-probs. Returns whether the actor has the reference's weights."""
+        scorers = list(filter(self._needs_pass, self.roles.all))
         with self.stopwatch("exchange"):
-            moved = move_samples(samples, self.layout)
-        is_reference = False
-        with self.stopwatch("forward"):
-            scorers = list(filter(self._needs_pass, self.roles.all))
-            microbatches = lockstep_microbatches(moved.samples, self.microbatch_tokens, self.layout) if scorers else []
-            for role in scorers:
-                with role.active():
-                    role.annotate(moved.samples, microbatches)
-                    if isinstance(role, ReferenceRole) and self.actor:
-                        is_reference = equals_reference(self.actor.model, role.model)
+            placed, to_critic = move_samples(samples, self.layout)
+        is_reference = self._run_scorers(scorers, placed) if scorers else False
         self.stopwatch.wait_for(self.layout.job)
         with self.stopwatch("exchange"):
-            moved.return_values()
+            to_critic.return_arrays()
         for sample in samples:
-            if sample.old_logprobs is None and sample.sampler_logprobs is None and not sample.loss_mask.any():
-                sample.sampler_logprobs = np.zeros(len(sample.loss_mask), np.float32)
-            if sample.old_logprobs is None:
-                sample.old_logprobs = sample.sampler_logprobs
-            if sample.sampler_logprobs is None:
-                sample.sampler_logprobs = sample.old_logprobs
+            complete_logprobs(sample)
+        return is_reference
+
+    def _run_scorers(self, scorers: list[Role], samples: list[Sample]) -> bool:
+        """Their passes are balanced over the replicas, as an update's are."""
+        with self.stopwatch("exchange"):
+            share, shipment = schedule_pass(samples, scorers[0].model, self.microbatch_tokens)
+        is_reference = False
+        with self.stopwatch("forward"):
+            microbatches = share.microbatches(self.layout)
+            for role in scorers:
+                with role.active():
+                    role.annotate(share.samples, microbatches)
+                    if isinstance(role, ReferenceRole) and self.actor:
+                        is_reference = equals_reference(self.actor.model, role.model)
+        self.stopwatch.wait_for(self.layout.dp)
+        with self.stopwatch("exchange"):
+            shipment.return_arrays()
         return is_reference
 
     def _needs_pass(self, role: Role) -> bool:
