@@ -69,6 +69,8 @@ class EngineConfig:
     """Prompt tokens in one forward pass; a longer prompt is read in chunks."""
     cuda_graphs: bool = True
     """Replays each decode step as one CUDA graph, with the Triton kernels on a GPU."""
+    prefix_cache: bool = True
+    """Reuses cached tokens across turns and prompts. Without it, only running samples of one prompt share theirs."""
 
     def __post_init__(self) -> None:
         for name in ("cache_gib", "max_batch", "prefill_tokens"):

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpt.models.batch import upload
 from mpt.models.gpt import GPTModel
+from mpt_kernels.decode import rows_per_tile
 from mpt_kernels.operands import ceil_div
 
 PAGE_SIZE = 16
@@ -29,6 +31,13 @@ def slots_of(pages: list[int], tokens: int) -> np.ndarray:
     return np.array(pages, np.int64)[page] * PAGE_SIZE + offset
 
 
+def page_table(rows: list[list[int]], shape: tuple[int, ...]) -> np.ndarray:
+    table = np.full(shape, SCRATCH_PAGE, np.int32)
+    for index, pages in enumerate(rows):
+        table[index, : len(pages)] = pages
+    return table
+
+
 def free_gpu_bytes(device: torch.device) -> int:
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
@@ -45,6 +54,8 @@ class KVCache:
         by_stage = [sum(states[depth].values_per_token for depth in chain(*chunks)) for chunks in model.stage_chunks]
         self.page_bytes = PAGE_SIZE * max(by_stage) * model.dtype.itemsize
         """The size of a page on the pipeline stage where it is largest, so that all stages count the same pages."""
+        # All layers read one set of page tables, so its tiles must fit each of them.
+        self.rows_per_tile = min(rows_per_tile(state.query_heads, state.kv_heads) for state in states)
         self._room_beside_training: int | None = None
         self._known_peak = 0
         self.release()
@@ -60,6 +71,10 @@ class KVCache:
         """The most pages that the cache may hold."""
         budget = self._default_budget() if self.budget_gib is None else int(self.budget_gib * 2**30)
         return budget // self.page_bytes
+
+    @property
+    def used_pages(self) -> int:
+        return self.capacity - len(self.free)
 
     @property
     def fits_beside_training(self) -> bool:
@@ -102,6 +117,14 @@ class KVCache:
 
     def take(self, count: int) -> list[int]:
         return [self.free.pop() for _ in range(count)]
+
+    def copy_pages(self, sources: dict[int, int]) -> None:
+        """Fills each page from its source. All sources are read before any page is written."""
+        if not sources:
+            return
+        targets, origins = upload(np.array([list(sources), list(sources.values())]), self.model.layout.device)
+        for pages in chain(*self.layers):
+            pages.index_copy_(0, targets, pages.index_select(0, origins))
 
     def _default_budget(self) -> int:
         """Measured while there is no cache, and the same on all ranks of the replica."""

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from mpt.generation.cache import PAGE_SIZE, SCRATCH_PAGE, KVCache
+from mpt.generation.cache import PAGE_SIZE, SCRATCH_PAGE, KVCache, page_table
 from mpt.generation.scheduler import Generation
 from mpt.models.batch import TokenBatch
 from mpt.models.gpt import GPTModel
-from mpt_kernels.decode import PageTables, group_tiles, rows_per_tile
+from mpt_kernels.decode import PageTables, group_tiles
 from mpt_kernels.head import head_logits
 from mpt_kernels.sampling import sample
 
@@ -31,9 +31,6 @@ class DecodeStep:
         self.model = model
         self.cache = cache
         self.shape = shape
-        states = [layer.mixer.cache_state(model.layout.tp.size) for layer in model.config.layers]
-        # All layers read one set of page tables, so its tiles must fit each of them.
-        self.rows_per_tile = min(rows_per_tile(state.query_heads, state.kv_heads) for state in states)
 
         def buffer(dtype: torch.dtype, *size: int) -> torch.Tensor:
             return torch.zeros(size or shape.rows, dtype=dtype, device=model.layout.device)
@@ -42,7 +39,7 @@ class DecodeStep:
         self.seeds = buffer(torch.int64)
         self.prompt_lens = buffer(torch.int32)
         self.own_lens = buffer(torch.int32)
-        """The number of tokens in each row's own pages, as opposed to those of its shared prefix."""
+        """The number of tokens in each row's own pages, which are those after its tile's shared prompt."""
         self.own_limits = buffer(torch.int32)
         self.own_counts = buffer(torch.int32)
         """Like `own_lens`, but it runs on past the limits."""
@@ -60,21 +57,25 @@ class DecodeStep:
     def load(self, rows: list[Generation]) -> None:
         filler = self.shape.rows - len(rows)
         vocab_size = self.model.config.vocab_size
-        prefixes = np.array([id(row.prefix) for row in rows] + [0] * filler)
+        tiles = np.array([row.tile for row in rows] + [SCRATCH_PAGE] * filler)
+        prompt_lens = [row.tile_pages * PAGE_SIZE for row in rows]
+        own_counts = [row.length - 1 - shared for row, shared in zip(rows, prompt_lens, strict=True)]
         for buffer, values, blank in (
             (self.tokens, [row.last_token for row in rows], 0),
             (self.seeds, [row.seed for row in rows], 0),
-            (self.prompt_lens, [len(row.prefix.ids) for row in rows], 0),
-            (self.own_counts, [row.own_length for row in rows], 0),
-            (self.own_limits, [row.own_length + row.tokens_left for row in rows], 1),
+            (self.prompt_lens, prompt_lens, 0),
+            (self.own_counts, own_counts, 0),
+            (self.own_limits, [count + row.tokens_left for row, count in zip(rows, own_counts, strict=True)], 1),
             (self.temperature, [row.sampling.temperature for row in rows], 1),
             (self.top_k, [min(max(row.sampling.top_k, 0), vocab_size) for row in rows], 0),
             (self.top_p, [row.sampling.top_p for row in rows], 1),
         ):
             _write(buffer, np.array([*values, *[blank] * filler]))
-        _write(self.tile_rows, group_tiles(prefixes, self.rows_per_tile))
-        _write(self.prompt_pages, _page_table([row.prefix.pages for row in rows], self.prompt_pages.shape))
-        _write(self.own_pages, _page_table([row.pages for row in rows], self.own_pages.shape))
+        _write(self.tile_rows, group_tiles(tiles, self.cache.rows_per_tile))
+        prompt_pages = [row.tree_pages[: row.tile_pages] for row in rows]
+        own_pages = [row.tree_pages[row.tile_pages :] + row.pages for row in rows]
+        _write(self.prompt_pages, page_table(prompt_pages, self.prompt_pages.shape))
+        _write(self.own_pages, page_table(own_pages, self.own_pages.shape))
         self.steps_done.zero_()
 
     def run(self, virtual_stage: int = 0) -> None:
@@ -86,7 +87,7 @@ class DecodeStep:
         # A row that has used up its budget leaves its pages alone; what it samples from then on is discarded.
         pages.masked_fill_(self.own_counts > self.own_limits, SCRATCH_PAGE)
         tables = PageTables(
-            self.prompt_pages, self.prompt_lens, self.own_pages, self.own_lens, self.tile_rows, self.rows_per_tile
+            self.prompt_pages, self.prompt_lens, self.own_pages, self.own_lens, self.tile_rows, self.cache.rows_per_tile
         )
         positions = self.prompt_lens + written
         slots = pages.long() * PAGE_SIZE + written % PAGE_SIZE
@@ -115,10 +116,3 @@ class DecodeStep:
 
 def _write(buffer: torch.Tensor, values: np.ndarray) -> None:
     buffer.copy_(torch.from_numpy(values).to(buffer.dtype), non_blocking=True)
-
-
-def _page_table(rows: list[list[int]], shape: torch.Size) -> np.ndarray:
-    table = np.full(shape, SCRATCH_PAGE, np.int32)
-    for index, pages in enumerate(rows):
-        table[index, : len(pages)] = pages
-    return table

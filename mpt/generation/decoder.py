@@ -138,8 +138,9 @@ class Decoder:
                 self.steps[key] = DecodeStep(self.model, self.cache, key[1])
             step = self.steps[key]
         else:
-            widths = max(len(row.prefix.pages) for row in rows) or 1, max(len(row.pages) for row in rows)
-            step = DecodeStep(self.model, self.cache, StepShape(len(rows), *widths, *filters))
+            prompt_width = max(row.tile_pages for row in rows) or 1
+            own_width = max(len(row.tree_pages) + len(row.pages) - row.tile_pages for row in rows)
+            step = DecodeStep(self.model, self.cache, StepShape(len(rows), prompt_width, own_width, *filters))
         step.load(rows)
         return step
 
@@ -151,10 +152,9 @@ class Decoder:
         """A graph holds the addresses of the weights, the rotary table and the cache, and its page tables' width."""
         held = chain(self._weights, [self.model.rotary], *self.cache.layers)
         addresses = [self.cache.capacity, *(tensor.data_ptr() for tensor in held if tensor is not None)]
-        widths = (
-            max(self._widths[0], power_of_two(max(len(row.prefix.pages) for row in rows))),
-            max(self._widths[1], power_of_two(pages_for(max(row.own_length + row.tokens_left for row in rows)))),
-        )
+        prompt_width = max(row.tile_pages for row in rows)
+        own_width = max(pages_for(row.length - 1 + row.tokens_left) - row.tile_pages for row in rows)
+        widths = max(self._widths[0], power_of_two(prompt_width)), max(self._widths[1], power_of_two(own_width))
         if (addresses, widths) != (self._addresses, self._widths):
             self.reset()
             self._addresses, self._widths = addresses, widths

@@ -1,8 +1,10 @@
 """Continuous batching on the training shards. A replica's ranks make the same calls and get the same results."""
 
+import contextlib
+import hashlib
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -15,8 +17,9 @@ from mpt.errors import require
 from mpt.generation.cache import PAGE_SIZE, KVCache
 from mpt.generation.decode_step import MAX_BURST
 from mpt.generation.decoder import CudaGraphs, Decoder
-from mpt.generation.prefill import prefill
-from mpt.generation.scheduler import Generation, Scheduler
+from mpt.generation.prefill import Unread, prefill
+from mpt.generation.prefix_tree import as_text
+from mpt.generation.scheduler import Generation, Prefix, Scheduler
 from mpt.models.gpt import GPTModel
 from mpt.parallel.layers import ParallelLinear
 from mpt.seeds import derive_seed
@@ -25,12 +28,18 @@ from mpt_kernels.packed import can_pack, pack, reading
 # Tokens before a stop string's first byte that can still change how it is decoded.
 STOP_CONTEXT_TOKENS = 4
 # On a CPU, decoding reads a second copy of the weights, if that pays for its making and is of a modest size.
-PACKING_PAYS_AFTER, MOST_PACKED_WEIGHTS = 12, 1 << 30
+PACKING_PAYS_AFTER = 12
+MOST_PACKED_WEIGHTS = 1 << 30
 
 
 class Engine:
+    """Call `weights_changed` after changing the weights, unless the engine is idle and outside `tracked_weights`."""
+
     def __init__(self, model: GPTModel, tokenizer: Tokenizer | None = None, config: EngineConfig | None = None) -> None:
-        self.model, self.tokenizer, self.config = model, tokenizer, (config := config or EngineConfig())
+        config = config or EngineConfig()
+        self.model = model
+        self.tokenizer = tokenizer
+        self.config = config
         model.check_in_place()
         self.version = 0
         self.prefill_tokens = 0
@@ -39,7 +48,7 @@ class Engine:
         # A burst spares host time and pipeline bubbles, but a row that ends early idles until the burst does.
         self.burst = MAX_BURST if on_gpu else 4 if model.layout.pp.size > 1 else 1
         self.cache = KVCache(model, config.cache_gib)
-        self.scheduler = Scheduler(self.cache, config.max_batch)
+        self.scheduler = Scheduler(self.cache, config.max_batch, config.prefix_cache)
         use_graphs = config.cuda_graphs and on_gpu and model.kernels == "triton"
         self.decoder = Decoder(model, self.cache, partial(CudaGraphs, model.layout.device) if use_graphs else None)
         self.eos_ids = frozenset((*model.config.eos_ids, *(tokenizer.end_ids if tokenizer else ())))
@@ -47,6 +56,8 @@ class Engine:
         # So many samples at the end of the queue have arrived since the cache was last sized.
         self._unreserved = 0
         self._packed: dict[torch.Tensor, torch.Tensor] = {}
+        self._steps_on_these_weights = 0
+        self._tracks_weights = False
 
     @property
     def is_idle(self) -> bool:
@@ -55,12 +66,12 @@ class Engine:
     @property
     def cached_tokens(self) -> int:
         """The tokens in the cache that a new request could reuse."""
-        return sum(len(prefix.ids) for prefix in {row.prefix for row in self.scheduler.running})
+        return self.scheduler.tree.tokens
 
     @property
     def free_pages(self) -> int:
         """The pages of the cache's budget that no running sequence needs."""
-        return self.cache.limit - self.cache.capacity + len(self.cache.free)
+        return self.cache.limit - self.cache.used_pages + self.scheduler.tree.unused_pages
 
     @property
     def max_length(self) -> int:
@@ -106,7 +117,7 @@ class Engine:
         require(self.tokenizer or not sampling.stop, "Stop strings need a tokenizer.")
         stop_ids = frozenset(sampling.stop_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
         prompt = np.array(prompt_ids, np.int64)
-        prefix = self.scheduler.prefix_of(prompt[: max(1, len(prompt) - generated)], cache_salt)
+        prefix = self._prefix_of(prompt[: max(0, len(prompt) - generated - 1)], cache_salt)
         group = [
             Generation(
                 prompt,
@@ -137,26 +148,38 @@ class Engine:
             self.cancel(generations)
         return generations
 
+    @contextlib.contextmanager
+    def tracked_weights(self, grow_to_keep: bool = True) -> Iterator[None]:
+        """The caller promises to report any change of the weights, so the prefix cache outlives idle moments.
+
+        With `grow_to_keep`, the cache grows up to its budget before it evicts a finished sequence. Every rank of the
+        replica must enter and leave at the same point in its calls.
+        """
+        outer = self._tracks_weights, self.scheduler.grows_to_keep
+        self._tracks_weights = True
+        self.scheduler.grows_to_keep |= grow_to_keep
+        try:
+            yield
+        finally:
+            self._tracks_weights, self.scheduler.grows_to_keep = outer
+            self._retire()
+
     @torch.no_grad()
     def step(self) -> list[Generation]:
         """Admits what fits and decodes one burst. Returns the samples that grew."""
-        scheduler = self.scheduler
         self._reserve_cache()
         if self._has_newcomers:
             self.decoder.find_weights()
             self._has_newcomers = False
-        unread = scheduler.schedule(self.burst)
-        if not (rows := scheduler.running):
+        unread = self.scheduler.schedule(self.burst)
+        if not (rows := self.scheduler.batch()):
             return []
-        most_left = max(row.tokens_left for row in rows)
-        if most_left >= PACKING_PAYS_AFTER and not self._packed:
-            self._pack_weights()
-        with reading(self._packed):
-            if unread:
-                prefill(self.model, self.cache, unread, self.config.prefill_tokens)
-                self.prefill_tokens += sum(len(prefix.ids) for prefix in unread.prefixes)
-                self.prefill_tokens += sum(tail.own_length for tail in unread.tails)
-            history = self.decoder.decode(rows, min(self.burst, most_left))
+        try:
+            history = self._compute(unread, rows)
+        except BaseException:
+            # The prefix tree already lists the tokens that this step should have written.
+            self.weights_changed(self.version)
+            raise
         tokens, logprobs = history[:, 0].T.astype(np.int64).tolist(), history[:, 1].T.tolist()
         for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):
             self._extend(row, new_tokens[: row.tokens_left], new_logprobs)
@@ -172,11 +195,11 @@ class Engine:
             self._retire()
 
     def weights_changed(self, version: int) -> None:
-        """Unfinished samples keep their tokens, and are read again with the new weights."""
+        """Empties the cache. Unfinished samples keep their tokens, and are read again with the new weights."""
         self.version = version
         self._packed = {}
-        while self.scheduler.running:
-            self.scheduler.preempt_newest()
+        self._steps_on_these_weights = 0
+        self.scheduler.empty_cache()
         self._unreserved = len(self.scheduler.waiting)
         self._has_newcomers = True
 
@@ -186,18 +209,39 @@ class Engine:
         self.cache.release()
         self.decoder.reset()
 
+    def _prefix_of(self, ids: np.ndarray, cache_salt: str | None) -> Prefix:
+        text = as_text(ids)
+        salt = hashlib.sha256(ascii(cache_salt).encode())
+        if not self.config.prefix_cache:
+            # Each prompt then has a tree of its own.
+            salt.update(text)
+        return Prefix(salt.digest(), text)
+
+    def _compute(self, unread: Unread, rows: list[Generation]) -> np.ndarray:
+        """Prefills, then decodes one burst. Returns the decoder's history."""
+        most_left = max(row.tokens_left for row in rows)
+        # Short turns never have many steps ahead of them, so the steps so far count too.
+        if self._steps_on_these_weights + most_left >= PACKING_PAYS_AFTER and not self._packed:
+            self._pack_weights()
+        steps = min(self.burst, most_left)
+        self._steps_on_these_weights += steps
+        self.prefill_tokens += unread.tokens
+        with reading(self._packed):
+            prefill(self.model, self.cache, unread, self.config.prefill_tokens)
+            return self.decoder.decode(rows, steps)
+
     def _reserve_cache(self) -> None:
         """Counting the demand walks the whole queue, so it waits until a new sample is near enough to be admitted."""
         samples_ahead = len(self.scheduler.waiting) - self._unreserved
         if self._unreserved and samples_ahead < self.config.max_batch:
-            self.cache.reserve(self.scheduler.demand())
+            self.scheduler.reserve()
             self._unreserved = 0
 
     def _retire(self) -> None:
         self.scheduler.retire_finished()
         # The weights of an idle engine may change without its being told.
-        if self.is_idle:
-            self._packed = {}
+        if self.is_idle and not self._tracks_weights:
+            self.weights_changed(self.version)
 
     def _pack_weights(self) -> None:
         model = self.model

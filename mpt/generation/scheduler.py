@@ -1,44 +1,68 @@
-"""Decides which sequences decode next. It reads no clock and no device, so all ranks decide alike."""
+"""Decides which sequences decode next, and what stays in the cache.
 
+It reads no clock and no device, so all ranks decide alike. Nor does any decision depend on the numbers of pages or on
+how far the cache has grown before, so a resumed run decides as the first one did.
+"""
+
+import sys
 from collections import deque
 from dataclasses import dataclass, field
-from weakref import WeakValueDictionary
+from typing import NamedTuple
 
 import numpy as np
 
 from mpt.config.generation import SamplingConfig
-from mpt.generation.cache import KVCache, pages_for
+from mpt.generation.cache import PAGE_SIZE, SCRATCH_PAGE, KVCache, pages_for
+from mpt.generation.prefill import Unread
+from mpt.generation.prefix_tree import TOKEN_BYTES, Node, PrefixTree, as_text
+
+# A small model's budget holds so many pages that it would not bound what the tree keeps on the host.
+MAX_UNUSED_NODES = 1 << 16
+MAX_UNUSED_PAGES = 1 << 20
+# Rows read their common pages together if those are at least this share of the pages that they have in the tree.
+LEAST_TILE_SHARE = 0.25
 
 
-@dataclass(eq=False)
-class Prefix:
-    """A prompt but for its last token: read and stored once for all the sequences that continue it."""
+class Prefix(NamedTuple):
+    """A prompt but for its last token and any earlier output: what a group's samples are sure to share."""
 
-    ids: np.ndarray
-    pages: list[int] = field(default_factory=list)
-    users: int = 0
+    salt: bytes = b""
+    text: bytes = b""
+
+    @property
+    def page_count(self) -> int:
+        return pages_for(len(self.text) // TOKEN_BYTES)
 
 
 @dataclass(eq=False)
 class Generation:
-    """One sample in the making."""
+    """One sample in the making. While it runs, the cache holds all its tokens but the last, which a step writes."""
 
     prompt_ids: np.ndarray
     sampling: SamplingConfig
     seed: int
     stop_ids: frozenset[int]
-    prefix: Prefix = field(default_factory=lambda: Prefix(np.empty(0, np.int64)))
+    prefix: Prefix = field(default_factory=Prefix)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish_reason: str | None = None
-    pages: list[int] = field(default_factory=list)
     generated: int = 0
     """So many of the prompt's last tokens are earlier output of this sample."""
     prefill_tokens: int = 0
     """The tokens that prefill has computed on this sample's account. A shared prompt counts for one of its samples."""
     cached_tokens: int = 0
     """The prompt tokens that were found in the cache when this sample was first admitted."""
+    node: Node | None = field(default=None, repr=False)
+    """Its pinned place in the prefix tree, after the whole pages that it had when it was admitted."""
+    lent_leaf: Node | None = field(default=None, repr=False)
+    """Lets others copy the tokens that the first of its own pages had then."""
+    tree_pages: list[int] = field(default_factory=list)
+    """The pages on the way to `node`."""
+    pages: list[int] = field(default_factory=list)
+    """Its own pages, which follow those."""
+    tile_pages: int = 0
+    """So many of `tree_pages` are the decode kernel's shared prompt."""
 
     @property
     def all_ids(self) -> np.ndarray:
@@ -57,69 +81,73 @@ class Generation:
         return self.sampling.max_new_tokens - len(self.tokens)
 
     @property
-    def own_length(self) -> int:
-        """Tokens in its own pages. The last token is not among them: the next step writes it."""
-        return len(self.prompt_ids) + len(self.tokens) - 1 - len(self.prefix.ids)
-
-    def pages_missing(self, steps: int) -> int:
-        return max(0, pages_for(self.own_length + min(steps, self.tokens_left)) - len(self.pages))
+    def tile(self) -> int:
+        """Is the same for rows with the same shared prompt, since a page also stands for all the pages before it."""
+        return self.tree_pages[self.tile_pages - 1] if self.tile_pages else SCRATCH_PAGE
 
     @property
     def most_pages(self) -> int:
-        """Enough to finish alone, wherever the border between its prefix and its own pages lies."""
+        """Enough to finish alone, with one page to spare."""
         return pages_for(len(self.prompt_ids) + self.sampling.max_new_tokens) + 1
 
-
-@dataclass
-class Unread:
-    """What the sequences that were just admitted lack in the cache."""
-
-    prefixes: list[Prefix] = field(default_factory=list)
-    tails: list[Generation] = field(default_factory=list)
-    """Sequences with tokens of their own from before a preemption, or from an earlier request."""
-
-    def __bool__(self) -> bool:
-        return bool(self.prefixes or self.tails)
+    def pages_missing(self, steps: int) -> int:
+        needed = pages_for(self.length - 1 + min(steps, self.tokens_left))
+        return max(0, needed - len(self.tree_pages) - len(self.pages))
 
 
 class Scheduler:
-    """First come, first served. When pages run out the newest sequence yields its own, and is read again later."""
+    """First come, first served. A sequence that stops running leaves its tokens in the prefix tree.
 
-    def __init__(self, cache: KVCache, max_batch: int) -> None:
-        self.cache, self.max_batch = cache, max_batch
+    When pages run out, the tree's unused ones go first. After that the newest sequence yields its own.
+    """
+
+    def __init__(self, cache: KVCache, max_batch: int, keeps_tokens: bool) -> None:
+        """Without `keeps_tokens`, the tree holds only the prompts of running sequences."""
+        self.cache = cache
+        self.max_batch = max_batch
+        self.tree = PrefixTree()
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
         self.preemptions = 0
-        self._prefixes: WeakValueDictionary[tuple[str | None, bytes], Prefix] = WeakValueDictionary()
-
-    def prefix_of(self, ids: np.ndarray, salt: str | None) -> Prefix:
-        """The same object for all sequences that differ in their last token at most."""
-        return self._prefixes.setdefault((salt, ids[:-1].tobytes()), Prefix(ids[:-1]))
+        self.grows_to_keep = False
+        """Whether the cache grows to keep finished sequences. Otherwise they get only the room that is left over."""
+        self._keeps_tokens = keeps_tokens
+        # The largest demand since the tree was last emptied. The cache may be larger, from earlier work.
+        self._reserved_pages = 0
 
     def demand(self) -> int:
         """Pages with which nothing would wait for memory."""
         live = [*self.running, *self.waiting]
-        prefixes = sorted((pages_for(len(prefix.ids)) for prefix in {each.prefix for each in live}), reverse=True)
-        own = sorted((each.most_pages - pages_for(len(each.prefix.ids)) for each in live), reverse=True)
+        prefixes = sorted((prefix.page_count for prefix in {each.prefix for each in live}), reverse=True)
+        own = sorted((each.most_pages - each.prefix.page_count for each in live), reverse=True)
         return sum(prefixes[: self.max_batch]) + sum(own[: self.max_batch])
+
+    def reserve(self) -> None:
+        """Grows the cache ahead of need, since each growth moves it and drops the CUDA graphs."""
+        self._reserved_pages = max(self._reserved_pages, self.demand())
+        self.cache.reserve(self._reserved_pages)
 
     def schedule(self, steps: int) -> Unread:
         """Gives the running sequences pages for `steps` tokens and admits more. Returns what must be read first."""
         served = 0
         while served < len(self.running):
             generation = self.running[served]
-            if len(self.cache.free) < (missing := generation.pages_missing(steps)):
-                self.preempt_newest()
-                self.preemptions += 1
-            else:
-                generation.pages += self.cache.take(missing)
+            if not (missing := generation.pages_missing(steps)):
                 served += 1
+            elif self._has_room(missing):
+                generation.pages += self._take(missing)
+                served += 1
+            else:
+                self._preempt_newest()
+                self.preemptions += 1
         return self._admit(steps) if self.waiting else Unread()
 
-    def preempt_newest(self) -> None:
-        generation = self.running.pop()
-        self._release(generation)
-        self.waiting.appendleft(generation)
+    def batch(self) -> list[Generation]:
+        """The running sequences, with those that share a prompt adjacent."""
+        tiles: dict[int, list[Generation]] = {}
+        for generation in self.running:
+            tiles.setdefault(generation.tile, []).append(generation)
+        return [generation for rows in tiles.values() for generation in rows]
 
     def retire_finished(self) -> None:
         for generation in self.running:
@@ -127,36 +155,111 @@ class Scheduler:
                 self._release(generation)
         self.running = [generation for generation in self.running if not generation.finish_reason]
 
-    def _release(self, generation: Generation) -> None:
-        prefix = generation.prefix
-        prefix.users -= 1
-        for holder in (generation,) if prefix.users else (generation, prefix):
-            self.cache.free += holder.pages
-            holder.pages = []
+    def empty_cache(self) -> None:
+        """Running sequences go back to the queue, and will be read again."""
+        self.retire_finished()
+        while self.running:
+            self._preempt_newest()
+        self._evict_down_to(0, 0)
+        self._reserved_pages = 0
+
+    def _preempt_newest(self) -> None:
+        generation = self.running.pop()
+        self._release(generation)
+        self.waiting.appendleft(generation)
+
+    def _has_room(self, pages: int) -> bool:
+        return self.cache.used_pages - self.tree.unused_pages + pages <= self.cache.limit
+
+    def _take(self, pages: int) -> list[int]:
+        cache = self.cache
+        allowed = cache.limit if self.grows_to_keep else min(self._reserved_pages, cache.limit)
+        while self.tree.unused_pages and (excess := cache.used_pages + pages - allowed) > 0:
+            cache.free += self.tree.evict(excess)
+        cache.reserve(cache.used_pages + pages)
+        return cache.take(pages)
+
+    def _evict_down_to(self, nodes: int, pages: int) -> None:
+        while self.tree.unused_nodes > nodes or self.tree.unused_pages > pages:
+            self.cache.free += self.tree.evict(sys.maxsize)
 
     def _admit(self, steps: int) -> Unread:
         unread = Unread()
+        count_before = len(self.running)
         # A page in hand for each sequence that will still grow, so that a newcomer is not preempted at once.
         headroom = sum(each.pages_missing(each.tokens_left) > 0 for each in self.running)
         while self.waiting and len(self.running) < self.max_batch:
             generation = self.waiting[0]
-            prefix, own_pages = generation.prefix, generation.pages_missing(steps)
-            # Counted as a user first, so that no eviction takes the prefix away.
-            prefix.users += 1
-            prefix_pages = pages_for(len(prefix.ids)) - len(prefix.pages)
-            if len(self.cache.free) < prefix_pages + own_pages + headroom:
-                self._release(generation)
+            if not self._place(generation, steps, headroom, unread):
                 break
-            if prefix_pages:
-                prefix.pages = self.cache.take(prefix_pages)
-                unread.prefixes.append(prefix)
-                generation.prefill_tokens += len(prefix.ids)
-            elif not generation.tokens:
-                generation.cached_tokens = len(prefix.ids)
-            if generation.own_length and not generation.pages:
-                unread.tails.append(generation)
-                generation.prefill_tokens += generation.own_length
-            generation.pages += self.cache.take(own_pages)
             headroom += generation.pages_missing(generation.tokens_left) > 0
             self.running.append(self.waiting.popleft())
+        if len(self.running) > count_before:
+            self._choose_tiles()
         return unread
+
+    def _place(self, generation: Generation, steps: int, headroom: int, unread: Unread) -> bool:
+        """Gives a sequence its pages, if there is room. Its tokens enter the tree now, for the next one to match."""
+        tree = self.tree
+        ids = generation.all_ids[:-1]
+        text = as_text(ids)
+        match = tree.match(generation.prefix.salt, text)
+        missing = generation.pages_missing(steps) - match.node.depth
+        if not self._has_room(missing + headroom):
+            self._unpin(match.node)
+            return False
+        matched_pages = match.node.path_pages()
+        pages = matched_pages + self._take(missing)
+        found = unread.add(ids, pages, len(matched_pages), match.extra_tokens, match.extra_page)
+        generation.prefill_tokens += len(ids) - found
+        if not generation.tokens:
+            generation.cached_tokens = found
+
+        whole = len(ids) // PAGE_SIZE
+        generation.tree_pages = pages[:whole]
+        generation.pages = pages[whole:]
+        generation.node, spare = tree.extend(match.node, text, pages[len(matched_pages) : whole])
+        generation.lent_leaf, replaced = tree.add_partial_page(generation.node, text, pages[whole], is_lent=True)
+        self.cache.free += spare + replaced
+        return True
+
+    def _choose_tiles(self) -> None:
+        for generation in self.running:
+            assert generation.node
+            shared = generation.node.shared_depth()
+            all_pages = generation.node.depth
+            generation.tile_pages = shared if shared >= LEAST_TILE_SHARE * all_pages else all_pages
+
+    def _release(self, generation: Generation) -> None:
+        node = generation.node
+        assert node
+        if generation.lent_leaf:
+            self.tree.remove(generation.lent_leaf)
+        spare = generation.pages
+        if self._keeps_tokens:
+            node, spare = self._store(node, generation)
+        self.cache.free += spare
+        generation.node = generation.lent_leaf = None
+        generation.tree_pages = []
+        generation.pages = []
+        self._unpin(node)
+
+    def _store(self, node: Node, generation: Generation) -> tuple[Node, list[int]]:
+        """Hands the tree a sequence's own pages. Returns the node that is now pinned, and the pages left over."""
+        # A row that ended inside a burst has written past its last token, and those slots do not count.
+        ids = generation.all_ids[:-1]
+        text = as_text(ids)
+        whole = len(ids) // PAGE_SIZE - node.depth
+        node, spare = self.tree.extend(node, text, generation.pages[:whole])
+        rest = generation.pages[whole:]
+        if rest:
+            leaf, replaced = self.tree.add_partial_page(node, text, rest[0], is_lent=False)
+            spare += replaced + (rest[1:] if leaf else rest)
+        return node, spare
+
+    def _unpin(self, node: Node) -> None:
+        self.tree.unpin(node)
+        if self._keeps_tokens:
+            self._evict_down_to(MAX_UNUSED_NODES, MAX_UNUSED_PAGES)
+        else:
+            self._evict_down_to(0, 0)

@@ -25,7 +25,10 @@ class HybridEngine(Backend):
     def channel(self, chunk_size: int, is_replicated: bool = False) -> Channel:
         # Ranks that all know the turns need no leader, so neither orders nor samples travel between them.
         ranks = Axis() if is_replicated else self.layout.replica
-        return LocalChannel(self.engine, ranks, chunk_size, self._running, self._rest)
+        channel = LocalChannel(self.engine, ranks, chunk_size, self._running, self._rest)
+        # Only episodes and partial rollouts need a leader.
+        channel.has_episodes = not is_replicated and bool(self.config.function or not self.config.max_staleness)
+        return channel
 
     def background(self) -> BackgroundLoop:
         if self._background is None:

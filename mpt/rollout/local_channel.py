@@ -49,6 +49,8 @@ class LocalChannel(Channel):
         An engine's channels share `running`, because a step by any of them advances the turns of all.
         """
         super().__init__(chunk_size)
+        self.has_episodes = False
+        """Whether later turns may continue finished ones, so that the cache should grow to keep them."""
         self._engine = engine
         self._ranks = ranks
         self._running = running
@@ -80,14 +82,16 @@ class LocalChannel(Channel):
 
     def drive(self, work: Callable[[], T]) -> T:
         result = None
-        try:
-            if self._ranks.is_first:
-                result = work()
-                self._loop.release_followers()
-            else:
-                self._loop.follow()
-        finally:
-            self._leave_engine()
+        # The cache serves all turns of this rollout, and is emptied at its end. So none depends on an earlier one.
+        with self._engine.tracked_weights(grow_to_keep=self.has_episodes):
+            try:
+                if self._ranks.is_first:
+                    result = work()
+                    self._loop.release_followers()
+                else:
+                    self._loop.follow()
+            finally:
+                self._leave_engine()
         # This is skipped after an error: it can take a collective, and the other ranks would be waiting in another.
         self._rest()
         return self._ranks.broadcast_object(result)  # type: ignore[return-value]

@@ -6,8 +6,10 @@ from mpt import Actor, Tokenizer
 from mpt.generation import Engine, EngineConfig
 
 
-def make_engine(path, layout=None, pages=None, burst=None, **config):
-    engine = Engine(Actor.from_pretrained(path, layout).model, Tokenizer.load(path), EngineConfig(**config))
+def make_engine(path, layout=None, pages=None, burst=None, dtype=torch.float32, **config):
+    engine = Engine(
+        Actor.from_pretrained(path, layout, dtype=dtype).model, Tokenizer.load(path), EngineConfig(**config)
+    )
     if pages:
         engine.cache.budget_gib = pages * engine.cache.page_bytes / 2**30
     engine.burst = burst or engine.burst

@@ -5,7 +5,6 @@ import pytest
 import torch
 import transformers
 
-import mpt.generation.engine
 from mpt import Layout, ParallelConfig, UsageError
 from mpt.generation import SamplingConfig
 from mpt.generation.cache import KVCache
@@ -58,19 +57,6 @@ def alone(tiny):
     return samples
 
 
-@pytest.fixture
-def prefills(monkeypatch):
-    """The lengths of the prefixes and tails that get read."""
-    lengths, real = [], mpt.generation.engine.prefill
-
-    def spy(model, cache, unread, size):
-        lengths.extend([*(len(prefix.ids) for prefix in unread.prefixes), *(each.own_length for each in unread.tails)])
-        real(model, cache, unread, size)
-
-    monkeypatch.setattr(mpt.generation.engine, "prefill", spy)
-    return lengths
-
-
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 @pytest.mark.slow
@@ -99,7 +85,7 @@ def test_logprobs_over_a_cache_equal_the_full_pass(tmp_path, family, chunk):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"prefill_tokens": 7}, {"max_batch": 3}, {"pages": 9}, {"burst": 3}, {"burst": 16}, {"pages": 9, "burst": 5}],
+    [{}, {"prefill_tokens": 7}, {"max_batch": 3}, {"pages": 9}, {"burst": 3}, {"burst": 16}, {"pages": 7, "burst": 5}],
     ids=str,
 )
 def test_a_sample_is_the_same_however_it_is_scheduled(tiny, alone, options):
@@ -163,40 +149,13 @@ def test_sampled_tokens_follow_the_distribution(tiny, mode):
         assert torch.special.gammaincc(freedom / 2, statistic / 2) > 1e-3
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_traffic_leaks_no_page_and_changes_no_sample(tiny, seed):
-    rng, engine, made = random.Random(seed), make_engine(tiny, pages=14, burst=[1, 2, 5, 16][seed], max_batch=6), []
-    scheduler, cache = engine.scheduler, engine.cache
-    for turn in range(150):
-        action = rng.random()
-        if action < 0.2:
-            sampling = SamplingConfig(rng.randint(1, 20), n_samples_per_prompt=rng.randint(1, 2))
-            made += engine.add(rng.choice(PROMPTS), sampling, turn)
-        elif action < 0.45:
-            engine.cancel(rng.sample(made[-5:], min(len(made), 1)))
-        elif action < 0.5:
-            engine.weights_changed(turn) if turn % 3 else engine.free_memory()
-        else:
-            engine.step()
-        holders = scheduler.running
-        held = [page for each in {*holders, *(each.prefix for each in holders)} for page in each.pages]
-        assert sorted(held + cache.free) == list(range(1, cache.capacity + 1))
-        assert cache.capacity <= 14
-    drain(engine)
-    engine.weights_changed(0)
-    assert len(cache.free) == cache.capacity
-    hf_model = make_model()
-    for each in made:
-        assert each.logprobs == pytest.approx(token_logprobs(hf_model, each.prompt_ids, each.tokens), abs=2e-5)
-
-
-def test_requests_with_one_prompt_share_its_prefix(tiny, prefills):
+def test_requests_with_one_prompt_share_its_prefix(tiny):
     engine, sampling = make_engine(tiny), SamplingConfig(5, n_samples_per_prompt=2, ignore_eos=True)
     engine.add(PROMPTS[5], sampling, 0)
     engine.step()
     engine.add(PROMPTS[5], sampling, 1)
     drain(engine)
-    assert prefills == [49]
+    assert engine.prefill_tokens == 49
 
 
 def test_new_weights_leave_nothing_of_the_old_cache(tiny, tmp_path):

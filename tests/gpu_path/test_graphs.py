@@ -56,6 +56,16 @@ def test_buckets_give_the_same_tokens(family, filters, device):
     assert len(graphs) > 1
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_later_turns_from_the_prefix_cache_give_the_same_tokens(family, device):
+    engine, _ = graphed_engine(build(family, device))
+    with engine.tracked_weights():
+        first = engine.generate(PROMPTS[1:], SHORT, range(2))
+        assert_same_as_eager(engine, SHORT, [[*row.all_ids, *range(19)] for row in first])
+    assert engine.prefill_tokens <= 4 + 34 + 4 * 19
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
 def test_replays_repeat_every_launch_and_address():
     model = build("llama", layers=1, kernels="triton")

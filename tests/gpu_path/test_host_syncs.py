@@ -74,6 +74,24 @@ def test_generation(family, filters, device):
     assert_launched(launches, "attention_forward", "rotate_heads", "attend_parts", "_draw")
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@torch.no_grad()
+def test_generation_from_the_prefix_cache(device, monkeypatch):
+    monkeypatch.setattr("mpt.generation.prefill.MOST_PAGED_TOKENS", 20)
+    engine = Engine(build("llama", device, torch.bfloat16, kernels="triton"), config=EngineConfig(cuda_graphs=False))
+    sampling = SamplingConfig(4, n_samples_per_prompt=2)
+    engine.add(np.arange(20), sampling, 0)
+    engine.scheduler.schedule(4)
+    # One continuation is read by decode attention, and the other in a packed pass.
+    engine.add(np.arange(30), sampling, 1)
+    engine.add([*range(19), *[0] * 30], sampling, 2)
+    with no_syncs(device) as launches:
+        unread = engine.scheduler.schedule(4)
+        prefill(engine.model, engine.cache, unread, max_tokens=16)
+    assert unread.copies_before and unread.copies_after
+    assert_launched(launches, "attention_forward", "attend_parts")
+
+
 SYNCS = {
     "item": lambda x: x.sum().item(),
     "if": lambda x: bool((x > 0).any()),

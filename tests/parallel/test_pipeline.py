@@ -129,13 +129,12 @@ def test_a_row_that_idles_in_a_burst_leaves_its_pages_alone():
     for burst in (1, 16):
         engine = Engine(build("llama"))
         engine.burst = burst
-        (row,) = engine.add(PROMPTS[1], SamplingConfig(3), 0)
+        engine.add(PROMPTS[1], SamplingConfig(3), 0)
         engine.add(PROMPTS[0], SamplingConfig(16), 1)
-        pages, decode = [], engine.decoder.decode
-        engine.decoder.decode = lambda *burst, row=row, pages=pages, decode=decode: (
-            pages.extend([] if pages else row.pages) or decode(*burst)
-        )
-        steps = sum(bool(engine.step()) for _ in range(16))
+        # The oldest page in the prefix cache is then the short row's last.
+        with engine.tracked_weights():
+            steps = sum(bool(engine.step()) for _ in range(16))
+            pages = engine.scheduler.tree.evict(1)
         assert steps == 16 // burst
         caches.append([each[pages] for layer in engine.cache.layers for each in layer])
     torch.testing.assert_close(*caches)

@@ -59,12 +59,13 @@ class Worker:
 
     def run(self) -> None:
         """Every rank calls this. It returns on all of them once any has called `stop`."""
-        if not self.replica.is_first:
-            self._loop.follow()
-            return
-        while (grown := self._loop.step(self._collect_orders())) is not None:
-            self._take_stock()
-            self._report_progress(grown)
+        with self.engine.tracked_weights():
+            if not self.replica.is_first:
+                self._loop.follow()
+                return
+            while (grown := self._loop.step(self._collect_orders())) is not None:
+                self._take_stock()
+                self._report_progress(grown)
 
     def add(self, ticket: int, job: Job) -> None:
         assert job.sampling
