@@ -13,6 +13,7 @@ from mpt.data.chat.encoding import Tokens
 from mpt.data.chat.messages import with_roles
 from mpt.data.chat.renderer import TEMPLATE_COLUMNS, ChatRenderer, Row
 from mpt.data.chat.transcript import Transcript
+from mpt.data.example_trees import join_sequences
 from mpt.data.long_text import clipped, is_surely_over
 from mpt.data.readers import is_unicode
 from mpt.data.row_layouts import chat_in_layout, message_list
@@ -106,8 +107,11 @@ class SFTFormat(ExampleFormat):
 
     def samples(self, sides: list[Side], group: int) -> list[Sample]:
         (sequences,) = sides
-        start = 1 if len(sequences) == 1 else _untrained_shared_length(sequences)
-        return [Sample(ids[:start], ids[start:], trained[start:], group) for ids, trained in sequences]
+        if len(sequences) > 1:
+            # A tree is never split between micro-batches, so it may take no more memory than the longest row allowed.
+            return join_sequences(sequences, group, self.limit)
+        ((ids, trained),) = sequences
+        return [Sample(ids[:1], ids[1:], trained[1:], group)]
 
     def _chat_example(self, chat: Any, prompt_length: int, row: Row, columns: set[str]) -> Example:
         conversation = self.renderer.read(chat, row, "the chat", prompt_length)
@@ -151,13 +155,15 @@ class PairFormat(ExampleFormat):
         return Example(texts, set(TEMPLATE_COLUMNS), chosen.unused | rejected.unused)
 
     def samples(self, sides: list[Side], group: int) -> list[Sample]:
-        sequences = [(tokens, side) for side, own in enumerate(sides) for tokens in own]
-        tokens = [each for each, _ in sequences]
-        start = max(1, shared_length(tokens)) if len(tokens) == 2 else _untrained_shared_length(tokens)
-        return [
-            Sample(ids[:start], ids[start:], trained[start:], group, is_bound=index > 0, is_rejected=side == 1)
-            for index, ((ids, trained), side) in enumerate(sequences)
-        ]
+        """Each side is one sample."""
+        sequences = [tokens for side in sides for tokens in side]
+        if len(sequences) == 2:
+            start = max(1, shared_length(sequences))
+            chosen, rejected = (Sample(ids[:start], ids[start:], trained[start:], group) for ids, trained in sequences)
+        else:
+            (chosen,), (rejected,) = (join_sequences(side, group) for side in sides)
+        rejected.is_bound = rejected.is_rejected = True
+        return [chosen, rejected]
 
 
 def shared_length(sequences: Sequence[Tokens]) -> int:
@@ -165,11 +171,6 @@ def shared_length(sequences: Sequence[Tokens]) -> int:
     limit = min(len(each.ids) for each in sequences) - 1
     differs = np.any([each.ids[:limit] != sequences[0].ids[:limit] for each in sequences[1:]], axis=0)
     return int(np.append(differs, True).argmax())
-
-
-def _untrained_shared_length(sequences: Sequence[Tokens]) -> int:
-    """The length of the prompt that these sequences can share, since none of them trains on it."""
-    return max(1, min(shared_length(sequences), *(int(each.trained.argmax()) for each in sequences)))
 
 
 def _last_answer(chat: Chat) -> int:

@@ -28,6 +28,9 @@ class ExampleSet:
         self.unused: Counter[str] = Counter()
         """What has no effect on training, with the number of rows that have it."""
         self._tokens, self._trained = array("i"), bytearray()
+        # A sequence is stored without its first tokens, if those are untrained and the one before it has them too.
+        self._omitted = array("i")
+        self._token_hash, self._trained_hash = hashlib.sha256(), hashlib.sha256()
         # Where each sequence starts in the tokens, and where each side starts in the sequences.
         self._offsets, self._sides = array("q", [0]), array("q", [0])
         names: dict[str, None] = {}
@@ -42,27 +45,22 @@ class ExampleSet:
         return (len(self._sides) - 1) // self.form.sides_per_row
 
     def __getitem__(self, index: int) -> list[Side]:
-        tokens, trained = np.frombuffer(self._tokens, np.int32), np.frombuffer(self._trained, bool)
-
-        def sequence(number: int) -> Tokens:
-            run = slice(self._offsets[number], self._offsets[number + 1])
-            return Tokens(tokens[run], trained[run])
-
         sides = range(index * self.form.sides_per_row, (index + 1) * self.form.sides_per_row)
-        return [list(map(sequence, range(self._sides[side], self._sides[side + 1]))) for side in sides]
+        return list(map(self._side, sides))
 
     @property
     def lengths(self) -> np.ndarray:
         """The number of tokens in each sequence."""
-        return np.diff(self._offsets)
+        return np.diff(self._offsets) + np.array(self._omitted, np.int64)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Twenty digits each for the tokens, for which are trained, and for where sequences start."""
-        arrays: list[array | bytearray] = [self._tokens, self._trained, self._offsets]
+        """Twenty digits each for the tokens, for which are trained, and for where whole sequences start."""
+        starts = np.append(0, self.lengths.cumsum())
+        hashes = [self._token_hash, self._trained_hash, hashlib.sha256(starts.data)]
         if len(self._sides) != len(self._offsets):
-            arrays.append(self._sides)
-        return "".join(hashlib.sha256(each).hexdigest()[:20] for each in arrays)
+            hashes.append(hashlib.sha256(self._sides))
+        return "".join(each.hexdigest()[:20] for each in hashes)
 
     @staticmethod
     def text_fingerprint(fingerprint: str) -> str:
@@ -127,11 +125,27 @@ class ExampleSet:
 
     def _store(self, sides: list[Side]) -> None:
         for side in sides:
-            for ids, trained in side:
-                self._tokens.frombytes(ids.tobytes())
-                self._trained += trained.tobytes()
+            for number, (ids, trained) in enumerate(side):
+                self._token_hash.update(ids.tobytes())
+                self._trained_hash.update(trained.tobytes())
+                omitted = min(shared_length(side[number - 1 : number + 1]), int(trained.argmax())) if number else 0
+                self._omitted.append(omitted)
+                self._tokens.frombytes(ids[omitted:].tobytes())
+                self._trained += trained[omitted:].tobytes()
                 self._offsets.append(len(self._tokens))
             self._sides.append(len(self._offsets) - 1)
+
+    def _side(self, index: int) -> Side:
+        all_ids, all_trained = np.frombuffer(self._tokens, np.int32), np.frombuffer(self._trained, bool)
+        side: Side = []
+        for number in range(self._sides[index], self._sides[index + 1]):
+            run = slice(self._offsets[number], self._offsets[number + 1])
+            ids, trained = all_ids[run], all_trained[run]
+            if omitted := self._omitted[number]:
+                ids = np.concatenate((side[-1].ids[:omitted], ids))
+                trained = np.concatenate((np.zeros(omitted, bool), trained))
+            side.append(Tokens(ids, trained))
+        return side
 
     def _fit(self, sides: list[Side]) -> list[Side]:
         """Applies `data.overlong`. Returns no sides if the example is dropped, or if a cut leaves nothing to learn."""

@@ -16,6 +16,7 @@ from mpt.data.example_formats import SFTFormat
 from mpt.data.examples import ExampleSet
 from mpt.data.table import Table
 from mpt.data.tokenizer import Tokenizer
+from mpt.data.tree import paths
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
@@ -67,9 +68,9 @@ def examples_of(rows, tokenizer, form=SFTFormat, context=100_000, **keys):
 
 
 def shown(examples):
-    """The samples' texts, with braces around what is trained."""
+    """The texts of the samples' paths, with braces around what is trained."""
     decode, texts = examples.form.tokenizer.ids_to_text, []
-    for sample in examples.batch(range(len(examples))):
+    for sample in (path for tree in examples.batch(range(len(examples))) for path in paths(tree)):
         runs = np.split(sample.completion_ids, np.flatnonzero(np.diff(sample.loss_mask, prepend=False)))
         pieces = [f"{{{decode(run)}}}" if index % 2 else decode(run) for index, run in enumerate(runs)]
         texts.append(decode(sample.prompt_ids) + "".join(pieces))

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from mpt.data.chat.encoding import Tokens
 from mpt.data.example_formats import PairFormat, SFTFormat
+from mpt.data.example_trees import join_sequences
 from mpt.data.readers import stream_tables
 from mpt.data.sample import Sample
 from mpt.data.schedule import Lengths, Limits, count_microbatches, cut_microbatches
@@ -9,6 +11,7 @@ from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError
 from tests.data import templates
 from tests.data.tiny import assistant, tiny_tokenizer, user
+from tests.training.test_packing import trained_tokens
 
 CHAT = [user("a"), assistant("b"), user("c"), assistant("d")]
 HEADER = "{% if add_generation_prompt %}a:{% endif %}"
@@ -172,3 +175,28 @@ def test_pairs_are_never_split(seed):
     runs = cut_microbatches(lengths, budget, count_microbatches(lengths, Limits(budget, parts)))
     assert len(runs) >= parts and [each for run in runs for each in samples[run]] == samples
     assert all(run.start % 2 == 0 and (lengths[run].total <= budget or len(samples[run]) == 2) for run in runs)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_joined_sequences_train_the_same_tokens_in_the_same_contexts(seed):
+    rng, sequences, ids = np.random.default_rng(seed), [], np.zeros(0, np.int32)
+    for _ in range(rng.integers(2, 7)):
+        ids = np.append(ids[: rng.integers(12)], rng.integers(0, 3, rng.integers(7)))
+        ids = ids if len(ids) else np.zeros(1, np.int32)
+        sequences.append(Tokens(ids, rng.random(len(ids)) < rng.choice([0.1, 0.5])))
+    limit = max(len(each.ids) for each in sequences) + rng.choice([0, 5, 100])
+    trees = join_sequences(sequences, 0, limit)
+    chains = [Sample(ids[:1], ids[1:], trained[1:], 0) for ids, trained in sequences]
+    assert sorted(trained_tokens(trees)) == sorted(trained_tokens(chains))
+    assert all(len(tree.prompt_ids) + len(tree.completion_ids) <= limit for tree in trees)
+
+
+def test_a_chat_whose_turns_are_rewritten_costs_its_distinct_tokens():
+    chat = []
+    for turn in range(20):
+        chat += [user(f"Question {turn}?"), assistant(f"Answer {turn}.") | {"reasoning_content": f"Thought {turn}."}]
+    examples = templates.examples_of([{"messages": chat}], templates.tokenizer_of("qwen3"))
+    ((sequences,), batch) = examples[0], examples.batch(range(1))
+    prefixes = {ids[:length].tobytes() for ids, _ in sequences for length in range(1, len(ids) + 1)}
+    assert len(sequences) == 20 and len(batch.lengths) == 1
+    assert batch.lengths.total == len(prefixes) - 1

@@ -20,6 +20,7 @@ from mpt.data.readers import stream_tables
 from mpt.data.sample import Sample
 from mpt.data.schedule import Batch
 from mpt.data.table import Renames, Table
+from mpt.data.tree import paths
 from mpt.errors import require
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch, plan_schedule
@@ -108,7 +109,8 @@ class SupervisedTrainer(Trainer[Config]):
             else f"{key}: {len(each):,} {self.unit}"
             for key, each in self.sets.items()
         ]
-        return lines + self._example_lines(list(self.sets["data.train"].batch(range(1))))
+        first = self.sets["data.train"].batch(range(1))
+        return lines + self._example_lines([path for sample in first for path in paths(sample)])
 
     def job_state(self) -> dict[str, Any]:
         return self.data.state() | {"data_position": self.data_position}

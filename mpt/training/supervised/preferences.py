@@ -18,7 +18,6 @@ from mpt.data.example_formats import Example, PairFormat, PlainText, Side, share
 from mpt.data.sample import Sample
 from mpt.data.tokenizer import Chat
 from mpt.errors import require
-from mpt.models.batch import upload
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch, scored_rows, scored_values
 from mpt.parallel.layout import Layout
@@ -39,22 +38,10 @@ class PairTrainer(SupervisedTrainer[Config]):
         return sum(not sample.is_bound for sample in samples)
 
     def objective(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int) -> LossResult:
-        by_side = _sum_by_side(self.rewards(model, microbatch, hidden), microbatch)
-        chosen, rejected = by_side.view(-1, 2).unbind(1)
+        chosen, rejected = self.rewards(model, microbatch, hidden).view(-1, 2).unbind(1)
         margins = chosen - rejected
         values = {"accuracy": margins > 0, "margin": margins}
         return pairwise_loss(margins).sum() / count, {name: each.sum() / count for name, each in values.items()}
-
-
-def _sum_by_side(rewards: Tensor, microbatch: Microbatch) -> Tensor:
-    """Chosen, rejected, chosen and so on. A side is several samples if the template rewrites its earlier turns."""
-    opens_side = np.diff([sample.is_rejected for sample in microbatch.samples], prepend=True) != 0
-    if opens_side.all():
-        return rewards
-    sides = opens_side.cumsum() - 1
-    # A masked sum repeats bit for bit on a GPU, where index_add does not.
-    membership = upload(np.arange(sides[-1] + 1)[:, None] == sides, rewards.device)
-    return (membership * rewards).sum(1)
 
 
 class RewardFormat(PairFormat):
