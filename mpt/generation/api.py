@@ -1,5 +1,7 @@
 """Generation in one call. With several ranks, those of a replica make the same call and get the same result."""
 
+import dataclasses
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,13 +13,15 @@ from mpt.config.generation import EngineConfig, SamplingConfig
 from mpt.data.chat.messages import opens_turn
 from mpt.data.prompt_encoder import PromptEncoder
 from mpt.data.tokenizer import Chat, Tokenizer
-from mpt.errors import UsageError, require
+from mpt.errors import UsageError, require, suggestion
 from mpt.generation.engine import Engine
 from mpt.generation.scheduler import Generation
-from mpt.generation.text import TextStream, encode_prompt
+from mpt.generation.text import TextStream
 from mpt.models.roles import Actor
 
 DEFAULT_NEW_TOKENS = 256
+# Each prompt gets one sample.
+_SETTINGS = [each.name for each in dataclasses.fields(SamplingConfig) if each.name != "n_samples_per_prompt"]
 
 
 def generate(
@@ -65,40 +69,47 @@ def start(
     max_length: int | None = None,
     max_new_tokens: int | None = None,
     do_sample: bool = True,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    stop: Sequence[str] = (),
-    stop_ids: Sequence[int] = (),
-    ignore_eos: bool = False,
     seed: int | None = None,
     tokenizer: Tokenizer | None = None,
     data: DataConfig | None = None,
     engine: EngineConfig | None = None,
+    **settings: Any,
 ) -> tuple[Engine, list[Generation]]:
-    """A new engine with a sample queued for each prompt. Without a seed, torch's generator draws one."""
+    """A new engine with a sample queued for each prompt. Without a seed, torch's generator draws one.
+
+    `settings` are fields of `SamplingConfig`, such as `temperature`. One that is None keeps its default.
+    """
+    sampling = _sampling_of(settings, do_sample)
     require(max_length is None or max_new_tokens is None, "Give max_length or max_new_tokens, not both.")
-    if tokenizer is None and (stop or not all(isinstance(prompt, Tensor) for prompt in prompts)):
+    if tokenizer is None and (sampling.stop or not all(isinstance(prompt, Tensor) for prompt in prompts)):
         if actor.origin is None:
             raise UsageError("Pass tokenizer=..., since this model did not come from from_pretrained.")
         tokenizer = Tokenizer.load(actor.origin.path)
     if seed is None:
         seed = actor.model.layout.replica.broadcast_object(int(torch.randint(2**62, ())))
-    given = {"temperature": temperature if do_sample else 0.0, "top_p": top_p, "top_k": top_k}
-    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     encoder: Any = tokenizer and PromptEncoder(tokenizer, data or DataConfig())
     runner, generations = Engine(actor.model, tokenizer, engine), []
     for index, prompt in enumerate(prompts):
-        ids = prompt.tolist() if isinstance(prompt, Tensor) else encode_prompt(encoder, prompt)
+        ids = prompt.tolist() if isinstance(prompt, Tensor) else encoder.encode_within(prompt, {}, sys.maxsize)
         is_chat = not isinstance(prompt, Tensor | str)
         # A base model's EOS is often not the token that ends a turn.
-        ends = [*stop_ids, *encoder.renderer.end_ids()] if is_chat and not ignore_eos else stop_ids
+        turn_ends = encoder.renderer.end_ids() if is_chat and not sampling.ignore_eos else ()
         budget = max_new_tokens if max_length is None else _room(max_length, len(ids))
         if budget is None:
             budget = max(1, min(DEFAULT_NEW_TOKENS, runner.max_length - len(ids)))
-        sampling = SamplingConfig(budget, stop=stop, stop_ids=ends, ignore_eos=ignore_eos, **settings)
-        generations += runner.add(ids, sampling, seed, first_index=index)
+        own = dataclasses.replace(sampling, max_new_tokens=budget, stop_ids=[*sampling.stop_ids, *turn_ends])
+        generations += runner.add(ids, own, seed, first_index=index)
     return runner, generations
+
+
+def _sampling_of(settings: dict[str, Any], do_sample: bool) -> SamplingConfig:
+    """Its length is a placeholder, since each prompt leaves room for another."""
+    for name in settings:
+        require(name in _SETTINGS, f"{name} is not an option of generation.{suggestion(name, _SETTINGS)}")
+    given = {name: value for name, value in settings.items() if value is not None}
+    if not do_sample:
+        given["temperature"] = 0.0
+    return SamplingConfig(1, **given)
 
 
 def _generate_padded(

@@ -16,9 +16,12 @@ from typer.testing import CliRunner
 
 from mpt import Layout
 from mpt.cli.main import build_app
+from mpt.config.data import DataConfig
 from mpt.config.inference import ServerConfig
+from mpt.data.prompt_encoder import PromptEncoder
 from mpt.generation import SamplingConfig
 from mpt.generation.server.routes import Routes
+from mpt.generation.server.worker import Worker
 from mpt.parallel.axis import Axis
 from tests.generation.oracle import make_engine, next_logprobs, token_logprobs
 from tests.generation.serving import TOKEN, serving, wait_for
@@ -122,7 +125,9 @@ def test_openai_completions_stream_what_they_return(client, name):
         *chunks, last = client.completions.create(
             **options, **extra, stream=True, stream_options={"include_usage": True}
         )
-        assert last.usage == whole.usage
+        # The second request finds more in the cache.
+        counts = {"prompt_tokens", "completion_tokens", "total_tokens"}
+        assert last.usage.model_dump(include=counts) == whole.usage.model_dump(include=counts)
         assert whole.usage.prompt_tokens == 8
         assert (len(chunks) > 4) == (extra == {"logprobs": 0})
         for choice in whole.choices:
@@ -194,7 +199,12 @@ def test_echo_scores_the_prompt(client, name, new_tokens):
         ({"n": 10**6}, 400, "n must"),
         ({"logprobs": 21}, 400, "logprobs"),
         ({"generated": 2}, 400, "generated"),
-        ({"presence_penalty": 0.5}, 400, "presence_penalty"),
+        ({"presence_penalty": 2.5}, 400, "presence_penalty must be from -2 to 2"),
+        ({"min_p": "0"}, 400, "min_p must be a number"),
+        ({"top_k": -2}, 400, "top_k must be from -1 to"),
+        ({"stream": 1}, 400, "stream must be true or false"),
+        ({"stop": 1}, 400, "stop must be a string or a list"),
+        ({"cache_salt": "s" * 257}, 400, "cache_salt"),
         ({"logit_bias": {"1": 5}}, 400, "logit_bias"),
         ({"best_of": 3}, 400, "best_of"),
         ({"temprature": 1}, 400, "Did you mean temperature"),
@@ -306,9 +316,10 @@ def test_a_refused_reload_leaves_the_old_weights_serving(server, engine, weights
 
 
 @pytest.mark.parametrize(("folder", "token"), [(None, TOKEN), ("weights", "")])
-def test_reloading_is_off_without_a_token_or_a_folder(folder, token):
+def test_reloading_is_off_without_a_token_or_a_folder(engine, folder, token):
+    encoder = PromptEncoder(engine.tokenizer, DataConfig())
     with pytest.raises(aiohttp.web.HTTPForbidden):
-        asyncio.run(Routes(None, None, "model", ServerConfig(weights_dir=folder), token).reload(None))
+        asyncio.run(Routes(Worker(engine), encoder, "model", ServerConfig(weights_dir=folder), token).reload(None))
 
 
 @pytest.mark.slow

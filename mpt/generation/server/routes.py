@@ -1,33 +1,44 @@
 """The endpoints. They run on a thread of their own, so no client can hold up the engine."""
 
 import asyncio
-import contextlib
+import functools
 import hmac
 import itertools
-import json
 import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from mpt.config.generation import TOKEN_HEADER, SamplingConfig
 from mpt.config.inference import ServerConfig
 from mpt.data.prompt_encoder import PromptEncoder
-from mpt.errors import UsageError, printable
 from mpt.generation.scheduler import Generation
 from mpt.generation.server.admission import Budget
-from mpt.generation.server.fields import Fields
-from mpt.generation.server.reply import Json, Reply
-from mpt.generation.server.request import Job, read_job
+from mpt.generation.server.errors import errors_as_json
+from mpt.generation.server.protocol.choices import ChoiceWriter, ReplyWriter
+from mpt.generation.server.protocol.fields import Json, decode_body, unsupported
+from mpt.generation.server.protocol.requests import (
+    NEUTRAL,
+    WITHOUT_EFFECT,
+    ChatRequest,
+    CompletionRequest,
+    ReloadRequest,
+    SamplingRequest,
+)
+from mpt.generation.server.protocol.responses_request import ResponsesRequest
+from mpt.generation.server.protocol.responses_writer import ResponsesWriter
+from mpt.generation.server.reply import Reply
+from mpt.generation.server.request import Job, JobMaker
 from mpt.generation.server.scoring import Score
 from mpt.generation.server.transport import SMALL_BODY_BYTES, Transport
 from mpt.generation.server.worker import Progress, Worker
+from mpt.generation.text import TokenTexts
 
 MAX_QUEUED_TOKENS = 1 << 24
-MAX_ERROR_CHARACTERS = 600
+
+Read = Callable[[Json], tuple[Reply, ReplyWriter]]
 
 
 class Routes:
@@ -41,14 +52,16 @@ class Routes:
         self._large_parser = ThreadPoolExecutor(1, "large requests")
         self._started, self._tickets = int(time.time()), itertools.count()
         self._queues: dict[int, asyncio.Queue[Progress]] = {}
-        self._known_texts: dict[int, str] = {}
+        self._jobs = JobMaker(encoder, worker.engine)
+        self._token_texts = TokenTexts(encoder.tokenizer)
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[_errors_as_json])
+        app = web.Application(middlewares=[errors_as_json])
         app.router.add_get("/health", self.health)
         app.router.add_get("/v1/models", self.models)
-        app.router.add_post("/v1/completions", self.complete)
-        app.router.add_post("/v1/chat/completions", self.complete)
+        app.router.add_post("/v1/completions", functools.partial(self._answer, self._read_completion))
+        app.router.add_post("/v1/chat/completions", functools.partial(self._answer, self._read_chat))
+        app.router.add_post("/v1/responses", functools.partial(self._answer, self._read_responses))
         app.router.add_post("/mpt/reload", self.reload)
         return app
 
@@ -71,37 +84,60 @@ class Routes:
         if not hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in (given, self._token))):
             raise web.HTTPUnauthorized(text="Reloading needs the header Authorization: Bearer MPT_SERVER_TOKEN.")
         async with self._transport.body(request) as body:
-            fields = Fields(body)
-        path, version = fields.take("path", ..., str), fields.take("version", ..., int)
-        fields.refuse_the_rest()
-        await self._call(self.worker.reload, self.weights_dir, path, version)
-        return web.json_response({"weight_version": version})
+            values = decode_body(body)
+        weights = ReloadRequest.read(values)
+        ReloadRequest.refuse_others(values, NEUTRAL, WITHOUT_EFFECT)
+        await self._call(self.worker.reload, self.weights_dir, weights.path, weights.version)
+        return web.json_response({"weight_version": weights.version})
 
-    async def complete(self, request: web.Request) -> web.StreamResponse:
-        job = await self._receive_job(request)
+    async def _answer(self, read: Read, request: web.Request) -> web.StreamResponse:
+        reply, writer = await self._receive(read, request)
+        job = reply.job
         with self._sequences.holding(job.choices), self._tokens.holding(job.prompt_tokens + job.repeated_tokens):
-            reply = Reply(job, self.name, self.encoder.tokenizer, self._known_texts)
-            if run := self.worker.health["weight_run"]:
-                reply.envelope["system_fingerprint"] = run
-            response = web.StreamResponse()
-            answer = self._stream if job.stream else self._answer_whole
-            with contextlib.suppress(ConnectionError):
-                async with contextlib.aclosing(self._pieces(job, reply)) as pieces:
-                    await answer(request, response, reply, pieces)
-            return response
+            return await self._transport.reply(request, writer, self._pieces(job, reply), reply.usage)
 
-    async def _receive_job(self, request: web.Request) -> Job:
-        is_chat = request.path.startswith("/v1/chat")
+    async def _receive(self, read: Read, request: web.Request) -> tuple[Reply, ReplyWriter]:
         async with self._transport.body(request) as body:
             # Tokenizing a long prompt takes a while, in which other clients are served.
             executor = self._large_parser if len(body) > SMALL_BODY_BYTES else None
-            return await asyncio.get_running_loop().run_in_executor(executor, self._read, body, is_chat)
+            return await asyncio.get_running_loop().run_in_executor(executor, lambda: read(decode_body(body)))
 
-    def _read(self, body: bytes, is_chat: bool) -> Job:
-        fields = Fields(body)
-        if (name := fields.take("model", self.name, str)) != self.name:
-            raise web.HTTPNotFound(text=f"The model {name!a:.100} is not served here, but {self.name!a} is.")
-        return read_job(fields, is_chat, self.encoder, self.worker.engine)
+    def _read_completion(self, values: Json) -> tuple[Reply, ReplyWriter]:
+        request = CompletionRequest.read_body(values)
+        self._check_model(request)
+        job = self._jobs.completion(request)
+        return Reply(job, None, self._token_texts), self._choice_writer(request, job)
+
+    def _read_chat(self, values: Json) -> tuple[Reply, ReplyWriter]:
+        request = ChatRequest.read_body(values)
+        reply = self._chat_reply(request)
+        return reply, self._choice_writer(request, reply.job)
+
+    def _read_responses(self, values: Json) -> tuple[Reply, ReplyWriter]:
+        request = ResponsesRequest.read(values)
+        if request.previous_response_id is not None:
+            raise unsupported("previous_response_id", request.previous_response_id, [None])
+        chat = ChatRequest.read_body(request.chat_body(values, request.messages()))
+        return self._chat_reply(chat), ResponsesWriter(self.name, request, chat)
+
+    def _chat_reply(self, request: ChatRequest) -> Reply:
+        self._check_model(request)
+        job, reading = self._jobs.chat(request)
+        return Reply(job, reading, self._token_texts)
+
+    def _check_model(self, request: SamplingRequest) -> None:
+        if request.model not in (None, self.name):
+            raise web.HTTPNotFound(text=f"The model {request.model!a:.100} is not served here, but {self.name!a} is.")
+
+    def _choice_writer(self, request: SamplingRequest, job: Job) -> ChoiceWriter:
+        return ChoiceWriter(
+            self.name,
+            is_chat=job.is_chat,
+            streams=job.stream,
+            streams_usage=request.streams_usage,
+            fingerprint=self.worker.health["weight_run"],
+            prompt_ids=job.prompts[0].tolist() if job.is_chat and job.return_token_ids else None,
+        )
 
     async def _pieces(self, job: Job, reply: Reply) -> AsyncGenerator[Json, None]:
         ticket, unfinished = next(self._tickets), job.choices
@@ -133,50 +169,3 @@ class Routes:
 
     async def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.wrap_future(self.worker.send(method, *arguments))
-
-    async def _answer_whole(
-        self, request: web.Request, response: web.StreamResponse, reply: Reply, pieces: AsyncGenerator[Json, None]
-    ) -> None:
-        # As text, a choice takes a fraction of the memory, and encoding one at a time holds up no other client.
-        choices = {piece["index"]: json.dumps(piece).encode() async for piece in pieces}
-        envelope = json.dumps(reply.envelope | {"usage": reply.usage()}).encode().removesuffix(b"}")
-        body = b'%b, "choices": [%b]}' % (envelope, b", ".join(choices.pop(index) for index in sorted(choices)))
-        response.content_type, response.content_length = "application/json", len(body)
-        await response.prepare(request)
-        await self._transport.send(request, response, body)
-
-    async def _stream(
-        self, request: web.Request, response: web.StreamResponse, reply: Reply, pieces: AsyncGenerator[Json, None]
-    ) -> None:
-        async def send(event: Json) -> None:
-            await self._transport.send(request, response, f"data: {json.dumps(reply.envelope | event)}\n\n".encode())
-
-        response.headers.update({"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-        await response.prepare(request)
-        job = reply.job
-        opening = {"prompt_token_ids": job.prompts[0].tolist()} if job.is_chat and job.return_token_ids else {}
-        async for piece in pieces:
-            await send({"choices": [piece], **opening})
-            opening = {}
-        if job.stream_usage:
-            await send({"choices": [], "usage": reply.usage()})
-        await self._transport.send(request, response, b"data: [DONE]\n\n")
-
-
-@web.middleware
-async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except UsageError as error:
-        return _error_response(400, "invalid_request_error", str(error))
-    except web.HTTPTooManyRequests as error:
-        response = _error_response(error.status, "rate_limit_error", str(error.text))
-        response.headers["Retry-After"] = error.headers["Retry-After"]
-        return response
-    except web.HTTPClientError as error:
-        return _error_response(error.status, "invalid_request_error", str(error.text))
-
-
-def _error_response(status: int, kind: str, message: str) -> web.Response:
-    details = {"message": printable(message, MAX_ERROR_CHARACTERS), "type": kind, "param": None, "code": None}
-    return web.json_response({"error": details}, status=status)

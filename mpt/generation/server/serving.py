@@ -1,27 +1,18 @@
 """Starts and stops the server: the engine on the main thread of every rank, HTTP on a thread of the first."""
 
-import asyncio
 import contextlib
-import logging
 import os
 import signal
-import socket
-import threading
 from collections.abc import Iterator
-
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from mpt.config.generation import TOKEN_VARIABLE
 from mpt.config.inference import ServerConfig
 from mpt.data.prompt_encoder import PromptEncoder
 from mpt.errors import UsageError
-from mpt.generation.connections import allow_many_connections
 from mpt.generation.engine import Engine
+from mpt.generation.server.listener import Listener
 from mpt.generation.server.routes import Routes
 from mpt.generation.server.worker import Worker
-
-BACKLOG = 2048
 
 
 def serve(engine: Engine, encoder: PromptEncoder, name: str, config: ServerConfig) -> None:
@@ -42,36 +33,12 @@ def serve(engine: Engine, encoder: PromptEncoder, name: str, config: ServerConfi
 @contextlib.contextmanager
 def listening(routes: Routes, config: ServerConfig) -> Iterator[str]:
     """Yields the server's URL."""
-    family, host = (socket.AF_INET6, f"[{config.host}]") if ":" in config.host else (socket.AF_INET, config.host)
     try:
-        listener = socket.create_server((config.host, config.port), family=family, backlog=BACKLOG)
+        listener = Listener(routes.application(), config.host, config.port, config.timeout)
     except OSError as error:
         raise UsageError(f"Cannot listen on server.host={config.host}, server.port={config.port}: {error}") from None
-    allow_many_connections()
-    logging.getLogger("aiohttp.server").addFilter(_is_own_fault)
-    loop = asyncio.new_event_loop()
-    routes.worker.report = lambda news: loop.call_soon_threadsafe(routes.deliver, news)
-    # Cancelling the handler of a client that has gone is what frees its cache.
-    runner = web.AppRunner(
-        routes.application(),
-        handler_cancellation=True,
-        keepalive_timeout=config.timeout,
-        shutdown_timeout=0.1,
-        access_log=None,
-    )
-    loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.SockSite(runner, listener, backlog=BACKLOG).start())
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
-    thread.start()
+    routes.worker.report = lambda news: listener.loop.call_soon_threadsafe(routes.deliver, news)
     try:
-        yield f"http://{host}:{listener.getsockname()[1]}"
+        yield listener.url
     finally:
-        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-
-
-def _is_own_fault(record: logging.LogRecord) -> bool:
-    """A client that sends broken HTTP gets a 400. It should not also get to write tracebacks into the log."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+        listener.close()

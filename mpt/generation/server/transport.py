@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 from aiohttp import web
 
 from mpt.errors import UsageError
 from mpt.generation.server.admission import Budget
+from mpt.generation.server.protocol.choices import ReplyWriter, Usage
+from mpt.generation.server.protocol.fields import Json
 
 MAX_BODY_BYTES = 8 << 20
 # A body of this size costs about as much as its connection. It is never refused, however many large ones are stalled.
@@ -35,7 +37,26 @@ class Transport:
                 raise UsageError(f"The body cannot be read: {error}") from None
             yield body
 
-    async def send(self, request: web.Request, response: web.StreamResponse, data: bytes) -> None:
+    async def reply(
+        self, request: web.Request, writer: ReplyWriter, pieces: AsyncGenerator[Json, None], usage: Callable[[], Usage]
+    ) -> web.StreamResponse:
+        """`usage` is asked after the last piece. `pieces` is closed however the reply ends."""
+        response = web.StreamResponse()
+        with contextlib.suppress(ConnectionError):
+            async with contextlib.aclosing(pieces):
+                if writer.streams:
+                    response.headers.update({"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+                    await response.prepare(request)
+                async for piece in pieces:
+                    await self._send(request, response, writer.add(piece))
+            rest = writer.finish(usage())
+            if not writer.streams:
+                response.content_type, response.content_length = "application/json", len(rest)
+                await response.prepare(request)
+            await self._send(request, response, rest)
+        return response
+
+    async def _send(self, request: web.Request, response: web.StreamResponse, data: bytes) -> None:
         """Raises ConnectionError if the client has gone or has stopped reading."""
         for start in range(0, len(data), WRITE_BYTES):
             try:

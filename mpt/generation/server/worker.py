@@ -70,7 +70,8 @@ class Worker:
     def add(self, ticket: int, job: Job) -> None:
         assert job.sampling
         options = job.sampling, job.seed, job.sample_index, job.generated
-        self._jobs[ticket] = [each for prompt in job.prompts for each in self.engine.add(prompt, *options)]
+        groups = [self.engine.add(prompt, *options, cache_salt=job.cache_salt) for prompt in job.prompts]
+        self._jobs[ticket] = [generation for group in groups for generation in group]
         self._owners |= {each: (ticket, choice, job.is_incremental) for choice, each in enumerate(self._jobs[ticket])}
 
     def drop(self, ticket: int) -> None:
