@@ -1,15 +1,19 @@
 """Loads a user's function or class from `file.py:name` or `module:name`."""
 
+import contextlib
 import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
 import os
+import site
 import sys
+import sysconfig
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
 
 from mpt.errors import UsageError, suggestion
 
@@ -17,6 +21,13 @@ _files: dict[Path, ModuleType] = {}
 """Each file is run once, so that an edit never changes a run that is under way."""
 _digests: dict[Path, str] = {}
 """Of each source file, as it was when it was loaded or first seen loaded."""
+_pinned: dict[str, "Source"] = {}
+"""In a worker process, the user's modules by name, as the run found them."""
+
+
+class Source(NamedTuple):
+    path: str
+    text: bytes
 
 
 def load_callable(spec: str) -> Callable[..., Any]:
@@ -57,6 +68,37 @@ def forget_edited_files() -> None:
                 del sys.modules[neighbours[neighbour]], _digests[neighbour]
 
 
+def user_sources() -> dict[str, Source]:
+    """The loaded modules, by name, that are no part of Python, of an installed package or of mpt."""
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), Path(__file__).parent]
+    installed = tuple(f"{folder}{os.sep}" for folder in folders)
+    sources = {}
+    for name, file in _module_files().items():
+        if file.endswith(".py") and not file.startswith(installed) and name not in ("__main__", "__mp_main__"):
+            with contextlib.suppress(OSError):
+                sources[name] = Source(file, Path(file).read_bytes())
+    return sources
+
+
+def pin_sources(sources: Mapping[str, Source]) -> None:
+    """Makes this process import these texts, so that a worker which starts late does not run an edited file."""
+    _pinned.update(sources)
+    sys.meta_path.insert(0, _PinnedFinder())
+
+
+class _PinnedFinder:
+    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        if name not in _pinned:
+            return None
+        file = _pinned[name].path
+        return importlib.util.spec_from_file_location(name, file, loader=_PinnedLoader(name, file))
+
+
+class _PinnedLoader(importlib.machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(_pinned[self.name].text, self.path, "exec", dont_inherit=True)
+
+
 def _load(location: str) -> ModuleType:
     if not location.endswith(".py"):
         return _import_module(location)
@@ -69,13 +111,18 @@ def _load(location: str) -> ModuleType:
 def _loaded_neighbours(folder: Path) -> dict[Path, str]:
     """The names of the modules that were imported from `folder`, by their files."""
     found, prefix = {}, f"{folder}{os.sep}"
-    for name, module in list(sys.modules.items()):
-        # Not getattr, which makes a lazy module import things.
-        file = vars(module).get("__file__") if type(module) is ModuleType else None
+    for name, file in _module_files().items():
         stem = prefix + name.replace(".", os.sep)
         if file in (f"{stem}.py", f"{stem}{os.sep}__init__.py") and name.partition(".")[0] != __package__:
             found[Path(file)] = name
     return found
+
+
+def _module_files() -> dict[str, str]:
+    """The file of each loaded module that has one, by the module's name."""
+    # Not getattr, which makes a lazy module import things.
+    files = {name: vars(each).get("__file__") for name, each in list(sys.modules.items()) if type(each) is ModuleType}
+    return {name: file for name, file in files.items() if isinstance(file, str)}
 
 
 def _digest(source: bytes) -> str:
@@ -92,14 +139,15 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
+    name = f"{path.stem}_{zlib.crc32(bytes(path)):08x}"
+    if name not in _pinned and not path.is_file():
         raise UsageError(f"{path} does not exist.")
     # As for a script, the file's neighbours can be imported.
     sys.path.append(str(path.parent))
-    spec = importlib.util.spec_from_file_location(f"{path.stem}_{zlib.crc32(bytes(path)):08x}", path)
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    source = path.read_bytes()
+    source = _pinned[name].text if name in _pinned else path.read_bytes()
     # Not through Python's cache of bytecode, which misses an edit of the same length within a second.
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     _digests[path] = _digest(source)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mpt.errors import UsageError, require_default
+from mpt.errors import UsageError, require_at_least, require_default
 
 
 @dataclass
@@ -19,7 +19,13 @@ class RewardConfig:
     model_label: str | None = None
     """For a reward model with several labels, the name or index of the one whose probability is the score."""
     timeout: float = 600.0
-    """Seconds that one call of a reward function may take before the run stops."""
+    """Seconds that one call of a reward function may take before it counts as failed."""
+    retries: int = 0
+    """Further attempts after a reward function raises, times out where it can be stopped, or loses its worker."""
+    workers: int = 0
+    """Processes per node that run plain reward functions while generation goes on; 0 keeps them on the main thread."""
+    per_sample: bool = False
+    """Promises that each reward function scores every sample alone, so that a group's samples can run in parallel."""
 
     def __post_init__(self) -> None:
         self.weighted_functions()
@@ -29,6 +35,7 @@ class RewardConfig:
             require_default("reward", self, "model_weight", when="without reward.model")
         if not self.timeout > 0:
             raise UsageError(f"reward.timeout must be above 0 seconds, not {self.timeout}.")
+        require_at_least(0, "reward", self, "retries", "workers")
 
     def weighted_functions(self) -> list[tuple[str, float]]:
         """Each function that `reward.function` names, with its weight."""

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from mpt.config.generation import EngineConfig
-from mpt.data.hub_files import loading
 from mpt.generation.engine import Engine
 from mpt.models.gpt import GPTModel
 from mpt.models.peft_format import PeftAdapter
-from mpt.models.pretrained import Pretrained, is_supported
+from mpt.models.pretrained import Pretrained
 from mpt.parallel.layout import Layout
 from mpt.planning.job import Job
 from mpt.training.learner import Learner
@@ -80,21 +79,9 @@ class Holdings:
 def build_holdings(job: Job, layout: Layout, is_apart: bool = False) -> Holdings:
     """`is_apart` gives those of `critic.ranks`."""
     loader, held = _ShapeLoader(job, replace(layout, placement=int(is_apart))), Holdings()
-    for role in Roles(role_specs(job.config, loader), loader).all:
+    for role in Roles(role_specs(job.config, loader), loader).loaded:
         held.add(role.name, role.model, role.learner)
-    if job.is_rl and job.config.reward.model and not is_apart:
-        held.add("reward model", _reward_model(job, layout))
     return held
-
-
-def _reward_model(job: Job, layout: Layout) -> nn.Module:
-    if is_supported(path := job.config.reward.model):
-        origin = job.origin(path)
-        return GPTModel(origin.config, layout, dtype=job.dtype, scores=origin.hf_config.num_labels)
-    from transformers import AutoConfig, AutoModelForSequenceClassification
-
-    with loading("a reward model", path), layout.device:
-        return AutoModelForSequenceClassification.from_config(AutoConfig.from_pretrained(path, trust_remote_code=False))
 
 
 def cache_bytes(job: Job, actor: GPTModel, budget: float) -> tuple[int, float]:

@@ -8,10 +8,11 @@ from mpt.generation.cache import GPU_BUDGET_SHARE, RESIDENT_SHARE
 from mpt.planning.activations import forward_bytes, update_bytes
 from mpt.planning.holdings import Holdings, build_holdings, cache_bytes
 from mpt.planning.job import Cluster, Grid, Job, Pass
+from mpt.training.roles import FrozenRewardRole, ReferenceRole
 
 # The rest is left for CUDA's context, NCCL's buffers, fragmentation and the estimate's error.
 USABLE_SHARE = 0.9
-FROZEN_PHASES = {"reference": "forward", "reward model": "reward"}
+FROZEN_PHASES = {ReferenceRole.name: "forward", FrozenRewardRole.name: "reward"}
 
 
 class Choice(NamedTuple):
@@ -114,8 +115,8 @@ class Planner:
             rows = min(config.rollout.prefill_tokens, job.tokens * config.rollout.prompts_per_step)
             prefill = Pass(1, 1, rows, min(len(job.samples), config.rollout.max_batch))
             passing["generate"] = forward_bytes(held.models["actor"], prefill, sequence_parallel=False)
-        if ("reward model", "weights") in held.sizes:
-            model = held.models.get("reward model")
+        if (FrozenRewardRole.name, "weights") in held.sizes:
+            model = held.models.get(FrozenRewardRole.name)
             passing["reward"] = forward_bytes(model, forward) if model else 0
         if job.is_rl or "reference" in held.models:
             passing["forward"] = max(forward_bytes(model, forward) for model in held.models.values())

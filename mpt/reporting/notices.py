@@ -1,13 +1,18 @@
-"""Says on the console when a step's samples can teach the policy little or nothing."""
+"""Says on the console when a step's samples can teach the policy little or nothing, and when rewards slow a run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from mpt.algorithms.rounding import are_equal
+from mpt.config.reward import RewardConfig
 from mpt.config.rl import RLConfig
 from mpt.reporting.console import Console
 from mpt.reporting.metrics import Metrics
+from mpt.rewards.function import Place
 
 _STEPS_BETWEEN_REPEATS = 50
+SLOW_SECONDS = 1.0
+SLOW_SHARE = 0.5
+"""Reward functions are slow if a step waits for them `SLOW_SECONDS`, and this share of its generation time."""
 
 
 class SignalNotices:
@@ -34,3 +39,34 @@ class SignalNotices:
         if topic not in self._last_said or step - self._last_said[topic] >= _STEPS_BETWEEN_REPEATS:
             self._last_said[topic] = step
             self.console.say(f"Warning: in step {step}, {text}")
+
+
+class SlowRewardNotice:
+    """Speaks once in a run, and only if a key would help."""
+
+    def __init__(self, config: RewardConfig, console: Console) -> None:
+        self.config, self.console = config, console
+        self._has_spoken = False
+
+    def observe(self, step: int, generation_seconds: float, waits: Mapping[Place, float]) -> None:
+        """`waits` has the seconds that the step spent on reward functions after generation, by where they run."""
+        seconds = sum(waits.values())
+        if self._has_spoken or seconds < max(SLOW_SECONDS, SLOW_SHARE * generation_seconds):
+            return
+        if advice := self._advice(max(waits, key=waits.__getitem__)):
+            self._has_spoken = True
+            times = f"{seconds:.1f} s for reward functions after {generation_seconds:.1f} s of generation"
+            self.console.say(f"Warning: step {step} waited {times}. {advice}")
+
+    def _advice(self, slowest: Place) -> str:
+        workers = self.config.workers
+        if slowest is Place.MAIN_THREAD and not workers:
+            return "Set reward.workers to run them in parallel processes while generation goes on."
+        if slowest is Place.MAIN_THREAD:
+            return "A function that takes environments cannot use reward.workers. Make it async."
+        sentences = []
+        if slowest is Place.WORKER:
+            sentences.append(f"Raise reward.workers above {workers}.")
+        if not self.config.per_sample:
+            sentences.append("If each function scores every sample alone, reward.per_sample=true splits the groups.")
+        return " ".join(sentences)

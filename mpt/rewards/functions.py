@@ -1,11 +1,7 @@
-"""Scores completions with the user's reward functions and adds up their weighted terms."""
+"""The reward functions of a run, and the calls that give them a list of completions."""
 
-import asyncio
-import functools
-import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mpt.config.reward import RewardConfig
@@ -13,8 +9,10 @@ from mpt.data.prompts import Prompt
 from mpt.data.tokenizer import Chat
 from mpt.errors import UsageError
 from mpt.plugins import load_callable
-from mpt.rewards.call import Columns, RewardCall
-from mpt.rewards.time_limit import call_with_time_limit
+from mpt.rewards.call import Columns, Form, LiveObjects, RewardCall
+from mpt.rewards.function import Binding, Place, RewardFunction, name_of
+
+WeightedFunction = tuple[Callable[..., Any], float]
 
 
 @dataclass
@@ -36,38 +34,35 @@ class Completion:
     def messages(self) -> Chat:
         return self.turns or [{"role": "assistant", "content": self.text}]
 
-
-@dataclass
-class Scores:
-    total: list[float | None]
-    """The weighted sum of each sample's terms, or None where it has none."""
-    terms: dict[str, list[float | None]]
-    """Each function's scores before weighting."""
-    metrics: dict[str, list[float]]
-    """What was passed to `log_metric`."""
-    extras: dict[str, list[Any]]
-    """What was passed to `log_extra`: a value for each sample."""
+    @property
+    def content(self) -> str | Chat:
+        """In the prompt's form: text after text, and messages after a chat."""
+        return self.text if isinstance(self.prompt.content, str) else self.messages
 
 
 class RewardFunctions:
     """The functions of `reward.function`, then the callables in `extra`, each with its weight."""
 
-    def __init__(self, config: RewardConfig, extra: Sequence[tuple[Callable[..., Any], float]] = ()) -> None:
-        weighted = [*((load_callable(spec), weight) for spec, weight in config.weighted_functions()), *extra]
-        self._functions = [function for function, _ in weighted]
-        self._weights = [weight for _, weight in weighted]
-        self._timeout = config.timeout
-        self.names: list[str] = []
+    def __init__(self, config: RewardConfig, extra: Sequence[WeightedFunction] = ()) -> None:
+        self.config = config
+        self.all: list[RewardFunction] = []
         self.episodes_add_columns = False
         self.has_environments = False
+        """Whether functions are offered the keyword `environments`."""
         self._partial_columns: set[str] = set()
         """Columns that some sets have. They are None in the others."""
-        for function in self._functions:
-            self.names.append(_unused(_name_of(function), self.names))
+        for spec, weight in config.weighted_functions():
+            self._add(load_callable(spec), weight, spec)
+        for target, weight in extra:
+            self._add(target, weight)
+
+    @property
+    def names(self) -> list[str]:
+        return [function.name for function in self.all]
 
     def check(self, prompt: Prompt) -> None:
-        """Raises now what `score` would raise about the columns of this prompt's set. Runs no function."""
-        self._bind([Completion(prompt, [], "", "stop")], {}, self._partial_columns)
+        """Raises now what scoring would raise about the columns of this prompt's set. Runs no function."""
+        self._bind(self.all, [Completion(prompt, [], "", "stop")], {}, self._partial_columns)
 
     def check_sets(self, train: Prompt | None, evaluation: Mapping[str, Prompt]) -> list[str]:
         """Like `check`, with a prompt of each set, by its key. Returns a sentence for each set that lacks columns.
@@ -90,108 +85,62 @@ class RewardFunctions:
         absent = {key: sorted(self._partial_columns - names) for key, names in found.items()}
         return [f"{key} lacks {', '.join(names)}: functions get None there" for key, names in absent.items() if names]
 
-    def score(self, completions: list[Completion], *, global_step: int, max_steps: int) -> Scores:
-        scores = Scores([], {name: [] for name in self.names}, {}, {})
-        if not completions:
-            return scores
+    def check_episodes(self, completions: Sequence[Completion]) -> None:
+        """Raises if a function needs a column that neither the data nor any of these episodes has supplied."""
         # Episodes that the budget ended returned nothing, so their columns' names are unknown here.
-        all_cut = self.episodes_add_columns and all(c.finish_reason == "length" for c in completions)
-        state = {"global_step": global_step, "max_steps": max_steps}
-        calls = self._bind(completions, state, None if all_cut else self._partial_columns)
-        for call in calls:
-            self._limited(call.start, [call])
-        if waiting := [call for call in calls if call.unfinished]:
-            self._finish_together(waiting)
-        for call in calls:
-            scores.terms[call.name] = call.scores()
-            for name, values in call.metrics.items():
-                scores.metrics.setdefault(name, []).extend(values)
-            for name, column in call.extras.items():
-                scores.extras[_unused(name, scores.extras)] = column
-        for sample in range(len(completions)):
-            terms = zip(self._weights, (term[sample] for term in scores.terms.values()), strict=True)
-            weighted = [weight * term for weight, term in terms if term is not None]
-            scores.total.append(sum(weighted) if weighted else None)
-        return scores
+        if not self.episodes_add_columns or all(each.finish_reason == "length" for each in completions):
+            return
+        columns: dict[str, Any] = {}
+        for each in completions:
+            columns |= {name: value for name, value in each.prompt.columns.items() if columns.get(name) is None}
+        self.check(replace(completions[0].prompt, columns=columns))
+
+    def calls(
+        self, function: RewardFunction, place: Place, completions: Sequence[Completion], state: Mapping[str, int]
+    ) -> list[RewardCall]:
+        """One call on all the completions or, where that is safe and can gain something, one on each."""
+        # These may be a single group, whose episodes need not have returned what those of other groups did.
+        may_be_absent = None if self.episodes_add_columns else self._partial_columns
+        (binding,) = self._bind([function], completions, state, may_be_absent, place is not Place.WORKER)
+        is_split = function.form is Form.VERL_SAMPLE or (self.config.per_sample and place is not Place.MAIN_THREAD)
+        return binding.call.split() if is_split else [binding.call]
+
+    def _add(self, target: Callable[..., Any], weight: float, spec: str | None = None) -> None:
+        self.all.append(RewardFunction(unused_name(name_of(target), self.names), target, weight, spec))
 
     def _used_columns(self, prompt: Prompt) -> set[str]:
-        calls = self._bind([Completion(prompt, [], "", "stop")], {}, None)
-        return {name for call in calls for name in call.used_columns}
+        bindings = self._bind(self.all, [Completion(prompt, [], "", "stop")], {}, None)
+        return {name for binding in bindings for name in binding.used_columns}
 
     def _bind(
-        self, completions: list[Completion], state: dict[str, int], may_be_absent: Container[str] | None
-    ) -> list[RewardCall]:
+        self,
+        functions: Sequence[RewardFunction],
+        completions: Sequence[Completion],
+        state: Mapping[str, int],
+        may_be_absent: Container[str] | None,
+        is_in_process: bool = True,
+    ) -> list[Binding]:
         samples: Columns = {
-            "prompts": [c.prompt.content for c in completions],
-            "completions": [c.text if isinstance(c.prompt.content, str) else c.messages for c in completions],
-            "turns": [c.messages for c in completions],
-            "completion_ids": [list(map(int, c.ids)) for c in completions],
-            "finish_reason": [c.finish_reason for c in completions],
+            "prompts": [each.prompt.content for each in completions],
+            "completions": [each.content for each in completions],
+            "turns": [each.messages for each in completions],
+            "completion_ids": [_python_ints(each.ids) for each in completions],
+            "finish_reason": [each.finish_reason for each in completions],
         }
-        names = dict.fromkeys(name for c in completions for name in c.prompt.columns)
-        columns = {name: [c.prompt.columns.get(name) for c in completions] for name in names}
-        functions = zip(self.names, self._functions, strict=True)
-        return [RewardCall(name, function, samples, columns, state, may_be_absent) for name, function in functions]
-
-    def _limited(self, work: Callable[[], object], calls: list[RewardCall]) -> None:
-        def subject() -> str:
-            names = ", ".join(call.name for call in [call for call in calls if call.unfinished] or calls)
-            return f"The reward function {names}"
-
-        def overdue() -> str:
-            return f"{subject()} ran for longer than reward.timeout={self._timeout:g} seconds."
-
-        try:
-            call_with_time_limit(work, self._timeout, overdue)
-        except SystemExit as ending:
-            if ending.code:
-                raise
-            # Code that a model wrote often calls exit(), and status 0 would look like the end of a finished run.
-            raise UsageError(f"{subject()} ended with a SystemExit.") from ending
-
-    def _finish_together(self, calls: list[RewardCall]) -> None:
-        async def finish_all() -> None:
-            await asyncio.gather(*(call.finish() for call in calls))
-
-        def run() -> None:
-            try:
-                self._loop.run_until_complete(finish_all())
-            except BaseException:
-                # Left as they are, the other tasks would print warnings that bury the cause.
-                tasks = asyncio.all_tasks(self._loop)
-                if cancelled := [task for task in tasks if task.cancel()]:
-                    self._loop.run_until_complete(asyncio.wait(cancelled, timeout=1))
-                raise
-
-        if _loop_is_running():  # In a notebook, this thread cannot run a second loop.
-            self._limited(lambda: ThreadPoolExecutor(1).submit(run).result(), calls)
-        else:
-            self._limited(run, calls)
-
-    @functools.cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """One loop for the whole run, because HTTP clients and semaphores stay tied to the first that uses them."""
-        loop = asyncio.new_event_loop()
-        weakref.finalize(self, loop.close)
-        return loop
+        if self.has_environments and is_in_process:
+            samples["environments"] = LiveObjects(each.environment for each in completions)
+        names = dict.fromkeys(name for each in completions for name in each.prompt.columns)
+        columns = {name: [each.prompt.columns.get(name) for each in completions] for name in names}
+        return [function.bind(samples, columns, state, may_be_absent) for function in functions]
 
 
-def _loop_is_running() -> bool:
-    try:
-        return asyncio.get_running_loop().is_running()
-    except RuntimeError:
-        return False
-
-
-def _name_of(function: Callable[..., Any]) -> str:
-    if isinstance(function, functools.partial) and not hasattr(function, "__name__"):
-        return _name_of(function.func)
-    return getattr(function, "__name__", type(function).__name__).strip("<>")
-
-
-def _unused(name: str, taken: Container[str]) -> str:
+def unused_name(name: str, taken: Container[str]) -> str:
     candidate, number = name, 1
     while candidate in taken:
         number += 1
         candidate = f"{name}_{number}"
     return candidate
+
+
+def _python_ints(ids: Sequence[int]) -> list[int]:
+    return ids if isinstance(ids, list) else list(map(int, ids))

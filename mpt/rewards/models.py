@@ -126,7 +126,6 @@ class ClassifierReward:
     """Any transformers sequence classifier as a reward function. The whole model lies on one device."""
 
     def __init__(self, path: str, label: str | int | None, device: torch.device | str) -> None:
-        self.__name__ = "model"
         self.text = RewardText(path)
         self.device = torch.device(device)
         self.model = _load_classifier(path, self.device)

@@ -1,113 +1,195 @@
-"""Scores a replica's samples: each once, in whole groups, with the work spread over the replica's ranks."""
+"""Scores a replica's samples, each exactly once.
+
+Async functions and workers get a group as soon as it has finished. They belong to the replica's first rank, which is
+the only one that always hears of that. Functions on the main thread run after generation, spread over all its ranks.
+"""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
-import torch
-
-from mpt.config.reward import RewardConfig
-from mpt.data.sample import Sample
-from mpt.errors import require
-from mpt.models.files import TensorFiles
-from mpt.models.fingerprint import take_fingerprint
-from mpt.models.pretrained import WEIGHT_FILES, Pretrained, is_supported
-from mpt.models.roles import RewardModel
-from mpt.models.scoring import forward_scores, make_microbatches
-from mpt.models.vocabulary import grow_hf_embedding
+from mpt import heartbeat
+from mpt.errors import UsageError
+from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
-from mpt.parallel.offload import Offload
-from mpt.rewards.functions import Completion, RewardFunctions, Scores
-from mpt.rewards.models import ClassifierReward, RewardText, label_index, scores_from_logits
+from mpt.rewards.background import BackgroundCalls
+from mpt.rewards.call import CallResult, RewardCall
+from mpt.rewards.function import Place, RewardFunction
+from mpt.rewards.functions import Completion, RewardFunctions, unused_name
+from mpt.rewards.main_thread import run_on_main_thread
+from mpt.rewards.pending import Pending
+from mpt.rewards.scores import ModelScores, Part, Scores, combine
 
-WeightedFunction = tuple[Callable[..., Any], float]
+
+class _StartedCall(NamedTuple):
+    call: RewardCall
+    place: Place
+    pending: Pending
 
 
-class ShardedReward:
-    """A reward model of a supported family. All ranks `prepare` the scores; a call then hands out this rank's."""
+@dataclass
+class StartedGroup:
+    completions: list[Completion]
+    step: int
+    """What its functions see as `trainer_state.global_step`."""
+    calls: list[_StartedCall] = field(default_factory=list)
 
-    def __init__(self, config: RewardConfig, layout: Layout, microbatch_tokens: int, **options: Any) -> None:
-        assert config.model
-        self.__name__ = "model"
-        self.text = RewardText(config.model)
-        origin = Pretrained(config.model).fitted_to(self.text.tokenizer)
-        self.model = RewardModel.from_pretrained(origin, layout, **options).model
-        self.index = label_index(origin.hf_config, config.model_label)
-        self.microbatch_tokens = microbatch_tokens
-        self._scores: list[float] = []
-
-    def prepare(self, completions: list[Completion], own: slice) -> None:
-        prompts = [each.prompt.content for each in completions]
-        answers = [each.text if isinstance(each.prompt.content, str) else each.messages for each in completions]
-        encoded = self.text.encode(prompts, answers)
-        samples = [Sample.for_last_token(np.array(ids), group) for group, ids in enumerate(encoded)]
-        logits = forward_scores(self.model, make_microbatches(samples, self.microbatch_tokens, self.model.layout))
-        self._scores = scores_from_logits(torch.from_numpy(logits[own]), self.index)
-
-    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
-        return self._scores
+    def cancel(self) -> None:
+        for started in self.calls:
+            started.pending.cancel()
 
 
 class Scorer:
     def __init__(
         self,
-        config: RewardConfig,
-        functions: Sequence[WeightedFunction],
+        functions: RewardFunctions,
+        background: BackgroundCalls,
         layout: Layout,
-        microbatch_tokens: int = 1,
-        **model_options: Any,
+        max_steps: int,
+        counts_episode_rewards: bool = True,
     ) -> None:
-        self.layout, self._offload = layout, Offload()
-        self.model: ShardedReward | ClassifierReward | None = None
-        require(config.model or config.model_label is None, "reward.model_label is set, but reward.model is not.")
-        if config.model and is_supported(config.model):
-            self.model = ShardedReward(config, layout, microbatch_tokens, **model_options)
-        elif config.model:
-            self.model = ClassifierReward(config.model, config.model_label, layout.device)
-            grow_hf_embedding(self.model.model, self.model.text.tokenizer)
-        self.fingerprint: str | None = None
-        if config.model:
-            # Taken now, from the files that were loaded.
-            files = TensorFiles(os.path.expanduser(config.model), WEIGHT_FILES, str)
-            self.fingerprint = take_fingerprint(files, layout.world)
-        self.functions = RewardFunctions(
-            config, [*functions, *([(self.model, config.model_weight)] if self.model else [])]
-        )
+        self.functions = functions
+        self._background = background
+        self._replica = layout.replica
+        self._max_steps = max_steps
+        self._counts_episode_rewards = counts_episode_rewards
+        self._on_main_thread = [each for each in functions.all if background.place(each) is Place.MAIN_THREAD]
+        self._in_background = [each for each in functions.all if each not in self._on_main_thread]
+        self._weights = {each.name: each.weight for each in functions.all}
+        self._model_term = unused_name("model", self._weights)
+        if functions.config.model:
+            self._weights[self._model_term] = functions.config.model_weight
 
-    def offload_model(self) -> None:
-        """From now on the reward model waits in host memory between calls."""
-        if self.model:
-            # A copy, because transformers may leave weights mapped from their file, which cannot be resized.
-            weights = list(self.model.model.parameters())
-            for weight in weights:
-                weight.data = weight.data.clone()
-            self._offload = Offload(weights)
-            self._offload.park()
+    @property
+    def names(self) -> list[str]:
+        """The terms, but for those that episodes give."""
+        return list(self._weights)
 
-    def score(self, completions: list[Completion], group_size: int, step: int, max_steps: int) -> Scores:
-        """The same result on all ranks of the replica."""
-        groups = self.layout.replica.share(len(completions) // group_size)
-        own = slice(groups.start * group_size, groups.stop * group_size)
-        cut_before = self.model.text.cut if self.model else 0
-        with self._offload.fetched():
-            if isinstance(self.model, ShardedReward):
-                self.model.prepare(completions, own)
-            scores = self.functions.score(completions[own], global_step=step, max_steps=max_steps)
-        if self.model:
-            # A sharded model's ranks each read all of the replica's texts.
-            read = len(completions) if isinstance(self.model, ShardedReward) else len(scores.total)
-            scores.metrics["model_cut_share"] = [(self.model.text.cut - cut_before) / max(1, read)] * len(scores.total)
-        shares = self.layout.replica.gather_objects(scores)
-        return Scores(
-            total=[score for share in shares for score in share.total],
-            terms={name: [term for share in shares for term in share.terms[name]] for name in self.functions.names},
-            metrics={
-                name: [value for share in shares for value in share.metrics.get(name, ())]
-                for name in dict.fromkeys(name for share in shares for name in share.metrics)
-            },
-            extras={
-                name: [value for share in shares for value in share.extras.get(name, [None] * len(share.total))]
-                for name in dict.fromkeys(name for share in shares for name in share.extras)
-            },
-        )
+    @property
+    def starts_early(self) -> bool:
+        """Whether `start` sets anything going on this rank."""
+        return self._replica.is_first and bool(self._in_background)
+
+    def wait_for_workers(self) -> None:
+        """Raises on every rank of the replica if a worker cannot load the functions."""
+        problem = self._replica.broadcast_object(self._background.wait_for_workers())
+        if problem:
+            raise UsageError(problem)
+
+    def start(self, completions: list[Completion], step: int) -> StartedGroup:
+        """Takes one group. It does not wait, and makes no collective."""
+        group = StartedGroup(completions, step)
+        usable = [each for each in completions if not each.has_failed]
+        if self.starts_early and usable:
+            for function in self._in_background:
+                place = self._background.place(function)
+                for call in self.functions.calls(function, place, usable, self._state(step)):
+                    group.calls.append(_StartedCall(call, place, self._background.submit(function, call)))
+        return group
+
+    def finish(self, groups: Sequence[StartedGroup], model: ModelScores | None = None) -> Scores:
+        """Every rank of the replica calls this with the same groups, and gets the same result.
+
+        `model` has the reward model's scores of the completions that did not fail.
+        """
+        completions = [each for group in groups for each in group.completions]
+        places = _places_of_usable(groups)
+        usable = [place for own in places for place in own]
+        self.functions.check_episodes([completions[place] for place in usable])
+
+        waits: dict[Place, float] = defaultdict(float)
+        start = time.perf_counter()
+        parts = self._run_own_share(groups, places, completions)
+        if self._on_main_thread:
+            parts = self._gathered(parts)
+            waits[Place.MAIN_THREAD] = time.perf_counter() - start
+        if self._in_background:
+            parts += self._gathered(_wait_for_background(groups, places, waits))
+        if model and usable:
+            cut_shares = [model.cut / len(usable)] * len(usable)
+            parts.append(Part(self._model_term, usable, CallResult([*model.scores], {"model_cut_share": cut_shares})))
+
+        counted = self._counts_episode_rewards
+        episode_rewards = [each.episode_rewards if counted and not each.has_failed else {} for each in completions]
+        scores = combine(self._weights, parts, episode_rewards)
+        scores.waits = dict(waits)
+        return scores
+
+    def _run_own_share(
+        self, groups: Sequence[StartedGroup], places: list[list[int]], completions: list[Completion]
+    ) -> list[Part]:
+        """A function on the main thread gets all of this rank's groups of one step at once, so that it can batch."""
+        places_by_step: dict[int, list[int]] = defaultdict(list)
+        for index in self._own_groups(len(groups)):
+            if places[index]:
+                places_by_step[groups[index].step] += places[index]
+        parts = []
+        for step, own in sorted(places_by_step.items()):
+            batch = [completions[place] for place in own]
+            for function in self._on_main_thread:
+                parts += [_part(call, own, result) for call, result in self._run_here(function, batch, step)]
+        return parts
+
+    def _run_here(
+        self, function: RewardFunction, completions: list[Completion], step: int
+    ) -> list[tuple[RewardCall, CallResult]]:
+        calls = self.functions.calls(function, Place.MAIN_THREAD, completions, self._state(step))
+        results = run_on_main_thread(function.target, calls, self.functions.config, self._background.loop)
+        return list(zip(calls, results, strict=True))
+
+    def _own_groups(self, count: int) -> range:
+        if self.functions.has_environments:
+            return range(count if self._replica.is_first else 0)
+        return self._replica.share(count)
+
+    def _gathered(self, parts: list[Part]) -> list[Part]:
+        return [part for share in self._replica.gather_objects(parts) for part in share]
+
+    def _state(self, step: int) -> dict[str, int]:
+        return {"global_step": step, "max_steps": self._max_steps}
+
+
+def own_workers(per_node: int, layout: Layout) -> int:
+    """This rank's share of its node's workers. Every rank calls this.
+
+    They go to the node's ranks that are the first of a replica. Each of those needs at least one.
+    """
+    if not per_node:
+        return 0
+    node = os.environ.get("GROUP_RANK") or socket.gethostname()
+    ranks = layout.world.gather_objects((node, layout.replica.is_first))
+    if not layout.replica.is_first:
+        return 0
+    sharers = [rank for rank, entry in enumerate(ranks) if entry == (node, True)]
+    return max(1, len(Axis(len(sharers), sharers.index(layout.world.rank)).share(per_node)))
+
+
+def _places_of_usable(groups: Sequence[StartedGroup]) -> list[list[int]]:
+    """For each group, the places in the batch of the completions that did not fail."""
+    places, start = [], 0
+    for group in groups:
+        places.append([place for place, each in enumerate(group.completions, start) if not each.has_failed])
+        start += len(group.completions)
+    return places
+
+
+def _wait_for_background(
+    groups: Sequence[StartedGroup], places: list[list[int]], waits: dict[Place, float]
+) -> list[Part]:
+    """Waits in the order of the groups, so that timing does not decide which of several errors is raised."""
+    parts = []
+    for group, own in zip(groups, places, strict=True):
+        for call, place, pending in group.calls:
+            start = time.perf_counter()
+            parts.append(_part(call, own, pending.result()))
+            waits[place] += time.perf_counter() - start
+            heartbeat.beat()
+    return parts
+
+
+def _part(call: RewardCall, places: list[int], result: CallResult) -> Part:
+    return Part(call.name, places[call.samples.start : call.samples.stop], result)

@@ -6,11 +6,12 @@ The trainers and the planner both get their roles from `role_specs` and `Roles`.
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from mpt.algorithms.losses import LOSSES
+from mpt.checkpoint.continuity import definition_of
 from mpt.config.rl import PPOConfig, RLConfig
 from mpt.config.run import RunConfig
 from mpt.config.supervised import DPOConfig, RewardModelConfig
@@ -20,6 +21,7 @@ from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, Critic, RewardModel
 from mpt.models.scoring import Microbatch, forward_scores, per_sample
 from mpt.parallel.offload import Offload
+from mpt.rewards.replica_model import ReplicaRewardModel, weights_fingerprint, without_weights
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
 
@@ -29,6 +31,8 @@ class Role:
     model: GPTModel
     learner: Learner | None = None
     """None for a frozen model."""
+    reads_tokens = True
+    """False for a model that reads text through its own tokenizer, and so takes no part in passes over samples."""
 
     def __init__(self, loader: ModelLoader, origin: Pretrained, earlier: Sequence["Role"]) -> None:
         """A subclass loads its model. `earlier` are this rank's roles so far, with which it may share weights."""
@@ -105,7 +109,7 @@ class CriticRole(Role):
 
 
 class RewardRole(Role):
-    """The model that `mpt reward` trains. In RL, the scorer holds the reward model."""
+    """The model that `mpt reward` trains."""
 
     name = "reward"
 
@@ -113,6 +117,35 @@ class RewardRole(Role):
         super().__init__(loader, origin, earlier)
         self.module, self.learner = loader.trained(self.name, RewardModel, origin, None)
         self.model = self.module.model
+
+
+class FrozenRewardRole(Role):
+    """`reward.model` in RL. It may be of any architecture, so it opens its own files and does not read `origin`."""
+
+    name = "reward model"
+    reads_tokens = False
+    model: Any
+    """A GPTModel, or a classifier of transformers if mpt does not have the family."""
+
+    def __init__(self, loader: ModelLoader, origin: Pretrained, earlier: Sequence[Role]) -> None:
+        super().__init__(loader, origin, earlier)
+        config, layout = loader.config, loader.layout
+        assert isinstance(config, RLConfig) and config.reward.model
+        path = config.reward.model
+        if layout.device.type == "meta":
+            # A plan opens no tokenizer and no weights.
+            self.model = without_weights(path, layout, **loader.options)
+            return
+        self.module = ReplicaRewardModel(config.reward, layout, config.train.least_microbatch_tokens, **loader.options)
+        self.model = self.module.model
+        self.fingerprint = weights_fingerprint(path, layout)
+        loader.definitions["reward.model"] = definition_of(path, self.module.text.tokenizer)
+
+    def start_offloading(self, trained_weights: Sequence[Tensor]) -> None:
+        # transformers may leave weights mapped from their file, and such storage cannot be resized.
+        for weight in self.model.parameters():
+            weight.data = weight.data.clone()
+        super().start_offloading(trained_weights)
 
 
 @dataclass(frozen=True)
@@ -128,6 +161,9 @@ def role_specs(config: RunConfig, loader: ModelLoader) -> list[RoleSpec]:
     if isinstance(config, RewardModelConfig):
         return [RoleSpec(RewardRole, loader.origin)]
     specs = [RoleSpec(ActorRole, loader.origin)]
+    if isinstance(config, RLConfig) and config.reward.model:
+        # It goes first, so that a wrong head or label shows before the policy's weights load.
+        specs.insert(0, RoleSpec(FrozenRewardRole, loader.origin))
 
     def add(kind: type[Role], key: str, path: str | None, placement: int = 0) -> None:
         origin = loader.companion(key, path, is_loaded=placement == loader.layout.placement)
@@ -149,20 +185,22 @@ class Roles:
     """The roles that this rank holds, loaded."""
 
     def __init__(self, specs: Sequence[RoleSpec], loader: ModelLoader, offload: bool = False) -> None:
-        self.all: list[Role] = []
+        self.loaded: list[Role] = []
         for spec in specs:
             if spec.placement == loader.layout.placement:
-                self.all.append(spec.kind(loader, spec.origin, self.all))
-        self.trained = [role for role in self.all if role.learner]
-        self.learners = [role.learner for role in self.all if role.learner]
+                self.loaded.append(spec.kind(loader, spec.origin, self.loaded))
+        self.all = [role for role in self.loaded if role.reads_tokens]
+        """All that can annotate samples."""
+        self.trained = [role for role in self.loaded if role.learner]
+        self.learners = [role.learner for role in self.loaded if role.learner]
         if offload:
             trained_weights = [weight for role in self.trained for weight in role.model.parameters()]
-            for role in self.all:
+            for role in self.loaded:
                 role.start_offloading(trained_weights)
 
     def find(self, kind: type[AnyRole]) -> AnyRole | None:
         """None if the job has no such role, or if other ranks hold it."""
-        return next((role for role in self.all if isinstance(role, kind)), None)
+        return next((role for role in self.loaded if isinstance(role, kind)), None)
 
     @contextlib.contextmanager
     def optimizers_parked(self) -> Iterator[None]:

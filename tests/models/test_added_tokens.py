@@ -15,7 +15,8 @@ from mpt.config.reward import RewardConfig
 from mpt.config.supervised import SFTConfig
 from mpt.data.tokenizer import Tokenizer
 from mpt.models.pretrained import Pretrained
-from mpt.rewards.scorer import Scorer
+from mpt.rewards.replica_model import ReplicaRewardModel
+from mpt.training.roles import FrozenRewardRole
 from tests.models.oracle import IDS, Job, hf_gradients
 from tests.models.test_tuning import CLOSE, export, load_hf
 from tests.ranks import rank_device, run_ranks
@@ -130,7 +131,7 @@ def test_ppo_in_bf16_with_a_reference_a_critic_and_a_reward_model_of_their_own(t
     config = ppo_config(settings, reward__model=settings["critic.path"], train__steps=1, train__precision="bf16")
     trainer = PPOTrainer(config, prompts=["a<29>", "<0>b<28>"])
     (row,) = trainer.train()
-    models = (trainer.actor.model, trainer.critic.model, trainer.reference, trainer.source.task.scorer.model.model)
+    models = (trainer.actor.model, trainer.critic.model, trainer.reference, trainer.roles.find(FrozenRewardRole).model)
     assert {model.config.vocab_size for model in models} == {ROWS} and math.isfinite(row["actor/loss"])
     assert json.loads((tmp_path / "output/hf/config.json").read_text())["vocab_size"] == ROWS
 
@@ -145,5 +146,5 @@ def test_reward_models_read_new_tokens_as_the_mean_row(tmp_path):
     config = transformers.BertConfig(vocab_size=len(VOCAB), num_labels=1, **sizes)
     transformers.BertForSequenceClassification(config).save_pretrained(tmp_path / "bert")
     make_tokenizer().save_pretrained(tmp_path / "bert")
-    scorer = Scorer(RewardConfig(model=str(add_tokens(tmp_path / "bert"))), [], Layout())
-    torch.testing.assert_close(scorer.model.model.state_dict(), grown_by_hand(load(tmp_path / "bert")).state_dict())
+    reward = ReplicaRewardModel(RewardConfig(model=str(add_tokens(tmp_path / "bert"))), Layout(), 1)
+    torch.testing.assert_close(reward.model.state_dict(), grown_by_hand(load(tmp_path / "bert")).state_dict())

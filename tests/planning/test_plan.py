@@ -10,6 +10,7 @@ from mpt.cli.main import build_app
 from mpt.config.parallel import ParallelConfig
 from mpt.planning.job import Cluster, Job
 from mpt.planning.plan import Planner
+from mpt.training.roles import FrozenRewardRole
 from tests.planning.shapes import SHAPES, config_folder
 from tests.ranks import run_ranks
 from tests.tiny import ppo_config, ppo_settings, save_model
@@ -27,7 +28,7 @@ def measure(config):
     layout = Layout.create(config.parallel, Layout().device, apart)
     prompts = [letter * 20 for letter in "abcdefgh"]
     trainer = PPOTrainer(config, prompts=prompts, layout=layout)
-    reward = trainer.source and trainer.source.task.scorer.model
+    reward = trainer.roles.find(FrozenRewardRole)
     models = [*(each.model for each in trainer.learners), *filter(None, [trainer.reference, reward and reward.model])]
     buckets = [bucket for each in trainer.learners for bucket in each.optimizer.buckets]
 

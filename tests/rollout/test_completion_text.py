@@ -10,17 +10,16 @@ from transformers import PreTrainedTokenizerFast
 from mpt import GRPOConfig, GRPOTrainer, load_config
 from mpt.config.data import DataConfig
 from mpt.config.generation import SamplingConfig
-from mpt.config.reward import RewardConfig
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.prompts import make_prompts
 from mpt.data.tokenizer import Tokenizer
-from mpt.rewards.functions import RewardFunctions
 from mpt.rewards.models import RewardText
 from mpt.rollout.completion_text import completions_of
 from mpt.rollout.episode import Episode
 from mpt.rollout.turn import Piece, Progress
 from tests.data.templates import hf_tokenizer, source_of, tokenizer_of
 from tests.data.tiny import assistant, user
+from tests.rollout.test_rewards import score
 from tests.tiny import make_model, read_rows
 
 
@@ -105,8 +104,7 @@ def test_a_tools_answer_earns_the_policy_nothing(as_message, written, reward):
     tokenizer = tokenizer_of("qwen2_5")
     turns = map(tokenizer.text_to_ids, [written, "No idea.<|im_end|>"])
     completion = play(tokenizer, {"prompt": [user("4+6?")], "solution": "10"}, turns, run)
-    functions = RewardFunctions(RewardConfig(), [(accuracy_reward, 1.0)])
-    assert functions.score([completion], global_step=0, max_steps=1).total == [reward]
+    assert score(accuracy_reward, completions=[completion]).total == [reward]
 
 
 @pytest.mark.parametrize("is_closed", [False, True])

@@ -10,7 +10,7 @@ import pytest
 
 from mpt.errors import UsageError
 from tests.data.tiny import assistant, user
-from tests.rollout.test_rewards import group, rewards, score
+from tests.rollout.test_rewards import group, rewards, score, score_with
 
 TURNS = [assistant("call"), {"role": "tool", "content": "\\boxed{10}"}, assistant("done")]
 
@@ -154,7 +154,7 @@ def test_a_column_that_only_some_sets_have_is_none_in_the_others():
     functions = rewards(math, code)
     notes = functions.check_sets(sums, {"data.eval.math": sums, "data.eval.code": programs})
     assert notes[-1] == "data.eval.code lacks answer: functions get None there"
-    scores = functions.score(group(tests=[1, 2]), global_step=0, max_steps=1)
+    scores = score_with(functions, group(tests=[1, 2]))
     assert scores.terms == {"math": [None, None], "code": [2, 2]}
     with pytest.raises(UsageError, match=r"data\.train: .* needs the argument 'tests'"):
         rewards(math, code).check_sets(sums, {"data.eval": sums})

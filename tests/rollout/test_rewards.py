@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +18,10 @@ from mpt.config.data import DataConfig
 from mpt.config.reward import RewardConfig
 from mpt.data.prompts import Prompt, load_prompts
 from mpt.errors import UsageError
+from mpt.parallel.layout import Layout
+from mpt.rewards.background import BackgroundCalls
 from mpt.rewards.functions import Completion, RewardFunctions
+from mpt.rewards.scorer import Scorer
 from tests.data.tiny import assistant, tiny_tokenizer, user
 
 
@@ -32,8 +34,25 @@ def rewards(*functions, **config):
     return RewardFunctions(RewardConfig(**config), [(function, 1.0) for function in functions])
 
 
+@contextlib.contextmanager
+def scoring(functions):
+    """Yields a function that scores groups of completions, as a step does."""
+    background = BackgroundCalls(functions.config, functions.all, functions.config.workers)
+    try:
+        scorer = Scorer(functions, background, Layout(), max_steps=9)
+        scorer.wait_for_workers()
+        yield lambda *groups: scorer.finish([scorer.start(each, step=3) for each in groups])
+    finally:
+        background.close()
+
+
+def score_with(functions, *groups):
+    with scoring(functions) as score_groups:
+        return score_groups(*groups)
+
+
 def score(*functions, completions=None, **config):
-    return rewards(*functions, **config).score(completions or group(), global_step=3, max_steps=9)
+    return score_with(rewards(*functions, **config), completions or group())
 
 
 def test_a_function_gets_trls_arguments():
@@ -101,7 +120,7 @@ def test_changing_an_argument_harms_nobody():
 
 
 def test_no_completions_call_nothing():
-    scores = rewards(lambda: 1 / 0).score([], global_step=0, max_steps=1)
+    scores = score_with(rewards(lambda: 1 / 0))
     assert (scores.total, scores.terms) == ([], {"lambda": []})
 
 
@@ -151,15 +170,17 @@ def test_an_exception_keeps_its_traceback():
 
 
 def test_async_functions_run_together_on_one_loop():
-    barrier = asyncio.Barrier(2)
+    barrier, loops = asyncio.Barrier(4), set()
 
     async def meet():
         await barrier.wait()
-        return [threading.current_thread() is threading.main_thread(), 0]
+        loops.add(asyncio.get_running_loop())
+        return [1, 0]
 
-    functions = rewards(meet, meet, timeout=5)
-    for step in range(2):
-        assert functions.score(group(), global_step=step, max_steps=2).total == [2, 0]
+    with scoring(rewards(meet, meet, timeout=5)) as score_groups:
+        for _ in range(2):
+            assert score_groups(group(), group()).total == [2, 0, 2, 0]
+    assert len(loops) == 1
 
 
 def test_scoring_works_inside_an_event_loop_and_on_another_thread():
@@ -245,7 +266,9 @@ async def blocks_the_loop():
 
 
 @pytest.mark.parametrize("function", [sleeps, retries, swallows, holds_the_gil, waits, blocks_the_loop])
-def test_the_time_limit_stops_a_function(function):
+def test_the_time_limit_stops_a_function(function, monkeypatch):
+    monkeypatch.setattr("mpt.rewards.event_loop.GRACE_SECONDS", 0.5)
+
     async def quick():
         return [0, 0]
 
@@ -273,7 +296,8 @@ def test_a_function_cannot_end_the_run_as_a_success(function):
 def test_a_function_that_cannot_be_interrupted_ends_the_process():
     code = """
 import time
-from mpt.rewards import functions as rewards, time_limit
+from mpt.config.reward import RewardConfig
+from mpt.rewards import call, main_thread, time_limit
 def stubborn():
     while True:
         try:
@@ -281,8 +305,8 @@ def stubborn():
         except BaseException:
             pass
 time_limit.GRACE_SECONDS = 0.2
-functions = rewards.RewardFunctions(rewards.RewardConfig(timeout=0.1), [(stubborn, 1)])
-functions.score([rewards.Completion(rewards.Prompt("q", [], {}), [], "", "stop")], global_step=0, max_steps=1)
+arguments = call.RewardCall("stubborn", call.Form.TRL, {}, {}, frozenset(), {}, range(1))
+main_thread.run_on_main_thread(stubborn, [arguments], RewardConfig(timeout=0.1), None)
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=25)
     assert result.returncode == 1

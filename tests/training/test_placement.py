@@ -5,6 +5,7 @@ import torch
 
 from mpt import Layout, PPOTrainer, UsageError
 from mpt.parallel import ParallelConfig
+from mpt.training.roles import FrozenRewardRole
 from tests.ranks import run_ranks
 from tests.tiny import WIDE_VOCAB, ppo_config, ppo_settings, save_model, vowel_share
 from tests.training.recording import assert_same_run, record_run, results_only
@@ -46,7 +47,9 @@ def test_offloading_frees_the_memory_and_changes_no_bit(settings, tmp_path, chan
     trainer = PPOTrainer(ppo_config(settings, train__offload=True), reward_fn=watch)
     assert results_only(trainer.train()) == results_only(expected)
     assert set(sizes) == {0}
-    assert {weight.untyped_storage().nbytes() for weight in trainer.source.task.scorer.model.model.parameters()} == {0}
+    assert {
+        weight.untyped_storage().nbytes() for weight in trainer.roles.find(FrozenRewardRole).model.parameters()
+    } == {0}
 
 
 def test_a_tp_group_may_not_span_nodes(monkeypatch):

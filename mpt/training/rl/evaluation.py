@@ -9,11 +9,11 @@ from mpt.data.prompts import PromptSet
 from mpt.data.tokenizer import Tokenizer
 from mpt.reporting.console import Console
 from mpt.reporting.metrics import Metrics, means
-from mpt.rewards.functions import Completion
 from mpt.rewards.scorer import Scorer
-from mpt.rollout.completion_text import completions_of
 from mpt.rollout.stream import RolloutStream
 from mpt.seeds import derive_seed
+from mpt.training.rl.scoring import GroupScoring, ScoredBatch
+from mpt.training.roles import FrozenRewardRole
 
 
 def pass_at(k: int, passed: Sequence[bool]) -> float:
@@ -33,7 +33,7 @@ class Evaluator:
         self.reported = reported
         self._check_metric()
 
-    def run(self, stream: RolloutStream, step: int, console: Console) -> Metrics:
+    def run(self, stream: RolloutStream, reward_model: FrozenRewardRole | None, step: int, console: Console) -> Metrics:
         dp = stream.layout.dp
         sampling = self.config.eval.sampling(self.config.rollout)
         metrics = Metrics()
@@ -42,40 +42,46 @@ class Evaluator:
             seed = derive_seed(self.config.train.seed, "eval", name)
             stream.sync_weights(step)
             own_prompts = {row: prompts[row] for row in dp.share(len(prompts))}
-            completions = completions_of(self.tokenizer, own_prompts, stream.sample(own_prompts, sampling, seed))
-            for key, mean in means(self._measure(completions, step), dp).items():
-                metrics[_prefix(name) + key] = mean
-            if completions:
-                console.sample(completions[0].prompt.content, completions[0].text)
+            scoring = GroupScoring(self.tokenizer, own_prompts.__getitem__, self.scorer, reward_model, self.reported)
+            with scoring.cancelled_on_error():
+                samples = stream.sample(own_prompts, sampling, seed, scoring.listener(step))
+                batch = scoring.finish(samples, step)
+            found = means(self._measure(batch), dp)
+            # A lone term says no more than the reward. Only now are the terms of all replicas known.
+            terms = [key for key in found if key.startswith("reward/")]
+            if len(terms) == 1:
+                del found[terms[0]]
+            metrics |= {_prefix(name) + key: mean for key, mean in found.items()}
+            if batch.completions:
+                console.sample(batch.completions[0].prompt.content, batch.completions[0].text)
         return metrics
 
-    def _measure(self, completions: list[Completion], step: int) -> dict[str, Sequence[float | None]]:
+    def _measure(self, batch: ScoredBatch) -> dict[str, Sequence[float | None]]:
         """This replica's values for each metric."""
-        config = self.config
+        config, scores, reported = self.config, batch.scores, batch.reported
+        assert reported
         size = config.eval.samples_per_prompt
-        scores = self.scorer.score(completions, size, step, config.train.steps)
-        reported = self.reported.score(completions, size, step, config.train.steps)
         passed = [score is not None and score >= config.eval.pass_reward for score in scores.total]
         groups = [passed[start : start + size] for start in range(0, len(passed), size)]
         values: dict[str, Sequence[float | None]] = {"reward": scores.total}
         for k in _reported_ks(size):
             values[f"pass@{k}"] = [pass_at(k, group) for group in groups]
-        values["length"] = [len(completion.ids) for completion in completions]
-        if len(scores.terms) > 1:
-            values |= {f"reward/{function}": terms for function, terms in scores.terms.items()}
+        values["length"] = [len(completion.ids) for completion in batch.completions]
+        values |= {f"reward/{function}": terms for function, terms in scores.terms.items()}
         for key, logged in (reported.terms | reported.metrics | scores.metrics).items():
             values[f"metric/{key}"] = logged
         return values
 
     def _check_metric(self) -> None:
-        metric, terms = self.config.eval.metric, self.scorer.functions.names
+        metric, terms = self.config.eval.metric, self.scorer.names
         keys = ["reward", *(f"pass@{k}" for k in _reported_ks(self.config.eval.samples_per_prompt)), "length"]
         if len(terms) > 1:
             keys += [f"reward/{term}" for term in terms]
-        keys += [f"metric/{name}" for name in self.reported.functions.names]
-        # What functions pass to log_metric is known only once they have run.
-        may_be_logged = metric and metric.startswith(tuple(f"{_prefix(name)}metric/" for name in self.sets))
-        if not may_be_logged:
+        keys += [f"metric/{name}" for name in self.reported.names]
+        # What functions pass to log_metric, and the terms that episodes give, are known only once they have run.
+        open_kinds = ("metric", "reward") if self.scorer.functions.episodes_add_columns else ("metric",)
+        open_prefixes = tuple(f"{_prefix(name)}{kind}/" for name in self.sets for kind in open_kinds)
+        if not (metric and metric.startswith(open_prefixes)):
             require_known_metric(metric, [_prefix(name) + key for name in self.sets for key in keys])
 
 

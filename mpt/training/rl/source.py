@@ -1,57 +1,26 @@
 """Where an RL step's scored samples come from. It lives on the actor's ranks."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from mpt.algorithms.rounding import are_equal
+from mpt.checkpoint.continuity import require_same_data
 from mpt.checkpoint.output import Output
 from mpt.data.sample import Sample
 from mpt.reporting.console import is_milestone
 from mpt.reporting.logs import json_line
 from mpt.reporting.metrics import Metrics, means
-from mpt.reporting.notices import SignalNotices
+from mpt.reporting.notices import SignalNotices, SlowRewardNotice
 from mpt.reporting.stopwatch import Stopwatch
-from mpt.rewards.functions import Completion, Scores
-from mpt.rollout.completion_text import completions_of
+from mpt.rewards.function import Place
 from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.stream import RolloutStream, SavedGroup
+from mpt.training.rl.scoring import GroupScoring, ScoredBatch
 from mpt.training.rl.task import Task
-
-
-@dataclass
-class ScoredBatch:
-    """One replica's samples, with those of a prompt adjacent, and what the reward functions saw and said."""
-
-    samples: list[Sample]
-    completions: list[Completion]
-    scores: Scores
-
-    def records(self) -> Iterator[dict[str, Any]]:
-        """The rows of the rollout log."""
-        scores = self.scores
-        for index, (sample, completion) in enumerate(zip(self.samples, self.completions, strict=True)):
-            logprobs = sample.sampler_logprobs
-            record = {
-                "prompt": completion.prompt.content,
-                "completion": completion.text,
-                "prompt_ids": sample.prompt_ids.tolist(),
-                "completion_ids": sample.completion_ids.tolist(),
-                "logprobs": None if logprobs is None else logprobs.tolist(),
-                "reward": scores.total[index],
-                "finish_reason": sample.finish_reason,
-                "group": sample.group,
-                "rewards": {name: terms[index] for name, terms in scores.terms.items()},
-            }
-            if not sample.loss_mask.all():
-                record["loss_mask"] = sample.loss_mask.astype(int).tolist()
-                record["turns"] = completion.turns
-            if scores.extras:
-                record["extras"] = {name: values[index] for name, values in scores.extras.items()}
-            yield record
-
+from mpt.training.roles import FrozenRewardRole, Roles
 
 Batches = list[ScoredBatch]
 
@@ -59,7 +28,7 @@ Batches = list[ScoredBatch]
 class RolloutSource:
     """Samples the task's prompts on an engine, and scores them with the task's rewards."""
 
-    def __init__(self, task: Task, engine: RolloutEngine, stopwatch: Stopwatch) -> None:
+    def __init__(self, task: Task, engine: RolloutEngine, roles: Roles, stopwatch: Stopwatch) -> None:
         config = task.config
         self.task = task
         self.config = config
@@ -69,6 +38,18 @@ class RolloutSource:
         )
         self._stopwatch = stopwatch
         self._notices = SignalNotices(config, task.console)
+        self._slow_rewards = SlowRewardNotice(config.reward, task.console)
+        self._generation_seconds = 0.0
+        self._reward_model = roles.find(FrozenRewardRole)
+        self._scoring = GroupScoring(
+            task.tokenizer,
+            task.prompt_at,
+            task.scorer,
+            self._reward_model,
+            spans_steps=config.rollout.max_staleness > 0,
+        )
+        self._share_date()
+        task.scorer.wait_for_workers()
 
     @property
     def is_on_policy(self) -> bool:
@@ -81,13 +62,16 @@ class RolloutSource:
         wanted = self.config.rollout.prompts_per_step
         batches = Batches()
         own_groups: dict[int, list[Sample]] = {}
+        self._generation_seconds = 0.0
         with stopwatch("sync"):
             self.stream.sync_weights(step)
         # Dynamic sampling draws further batches, until enough groups have rewards that differ.
         for _ in range(1 + self.config.algorithm.dynamic_sampling):
-            with stopwatch("generate"):
-                generated = self.stream.take(step)
-            with stopwatch("reward"):
+            with stopwatch("generate"), self._scoring.cancelled_on_error():
+                start = time.perf_counter()
+                generated = self.stream.take(step, self._scoring.listener(step))
+                self._generation_seconds += time.perf_counter() - start
+            with stopwatch("reward"), self._scoring.cancelled_on_error():
                 batches.append(self._score(generated, step))
                 own_groups |= self._usable_groups(batches[-1])
             with stopwatch("wait"):
@@ -101,12 +85,13 @@ class RolloutSource:
         return samples, batches
 
     def evaluate(self, step: int) -> Metrics:
-        return self.task.evaluator.run(self.stream, step, self.task.console)
+        return self.task.evaluator.run(self.stream, self._reward_model, step, self.task.console)
 
     def describe(self, batches: Batches, step: int) -> Metrics:
         """The metrics of these batches over all replicas."""
         values: dict[str, list[Any]] = defaultdict(list)
-        tokens = excluded = 0
+        tokens = excluded = retries = 0
+        waits: Counter[Place] = Counter()
         for batch in batches:
             samples, scores = batch.samples, batch.scores
             values["reward/mean"] += scores.total
@@ -119,15 +104,20 @@ class RolloutSource:
             values["rollout/cut_share"] += [sample.finish_reason == "length" for sample in samples]
             tokens += sum(len(sample.prompt_ids) + len(sample.completion_ids) for sample in samples)
             excluded += scores.total.count(None)
+            retries += scores.retries
+            waits.update(scores.waits)
             if self.config.rollout.max_staleness:
                 values["rollout/staleness"] += [_staleness(sample, step) for sample in samples]
         rewards = [reward for reward in values["reward/mean"] if reward is not None]
         extremes = [min(rewards), max(rewards)] if rewards else []
-        shares = self.layout.dp.gather_objects((tokens, excluded, extremes))
-        all_tokens, all_excluded, all_extremes = zip(*shares, strict=True)
+        shares = self.layout.dp.gather_objects((tokens, excluded, extremes, retries, waits))
+        all_tokens, all_excluded, all_extremes, all_retries, all_waits = zip(*shares, strict=True)
         totals = {"reward/excluded": sum(all_excluded), "rollout/batches": len(batches), "perf/tokens": sum(all_tokens)}
+        if self.config.reward.retries:
+            totals["reward/retries"] = sum(all_retries)
         metrics = means(values, self.layout.dp) | totals
         self._notices.observe(step + 1, metrics, [reward for pair in all_extremes for reward in pair])
+        self._slow_rewards.observe(step + 1, self._generation_seconds, max(all_waits, key=Counter.total))
         return metrics
 
     def save(self, batches: Batches, output: Output, step: int) -> None:
@@ -144,13 +134,21 @@ class RolloutSource:
             self.stream.engine.engine.free_memory()
 
     def close(self) -> None:
+        self._scoring.cancel()
+        self.task.background.close()
         self.stream.engine.shutdown()
 
     def state(self) -> dict[str, Any]:
-        return self.task.state() | {"data_position": self.stream.position}
+        return self.task.data.state() | {"reward_model": self._fingerprint, "data_position": self.stream.position}
 
     def restore(self, state: dict[str, Any], is_resume: bool) -> None:
-        self.task.restore(state, is_resume)
+        # Checkpoints of 0.1.0 list the reward model among the data.
+        data = dict(state["data"])
+        saved_fingerprint = data.pop("reward.model", state.get("reward_model"))
+        self.task.restore(state | {"data": data}, is_resume)
+        require_same_data({"reward.model": saved_fingerprint}, {"reward.model": self._fingerprint}, is_resume)
+        self._share_date()
+        self._scoring.cancel()
         self.stream.restore(state["data_position"], [])
 
     def rank_state(self) -> list[SavedGroup] | None:
@@ -159,16 +157,20 @@ class RolloutSource:
     def restore_ranks(self, saved: list[Callable[[], list[SavedGroup]]]) -> None:
         self.stream.restore(self.stream.position, saved)
 
+    @property
+    def _fingerprint(self) -> str | None:
+        return self._reward_model.fingerprint if self._reward_model else None
+
+    def _share_date(self) -> None:
+        """Some chat templates write the date, which is fixed for a run."""
+        if self._reward_model:
+            self._reward_model.module.text.renderer.date = self.task.data.renderer.date
+
     def _score(self, samples: list[Sample], step: int) -> ScoredBatch:
-        groups = dict.fromkeys(sample.group for sample in samples)
-        prompts = {group: self.task.prompt_at(group) for group in groups}
-        completions = completions_of(self.task.tokenizer, prompts, samples)
-        for sample, completion in zip(samples, completions, strict=True):
+        batch = self._scoring.finish(samples, step)
+        for sample, completion in zip(samples, batch.completions, strict=True):
             sample.columns = completion.prompt.columns
-        size = self.config.rollout.samples_per_prompt
-        return ScoredBatch(
-            samples, completions, self.task.scorer.score(completions, size, step, self.config.train.steps)
-        )
+        return batch
 
     def _usable_groups(self, batch: ScoredBatch) -> dict[int, list[Sample]]:
         """Gives each sample its score. Leaves out those with no reward, and in dynamic sampling groups of equals."""

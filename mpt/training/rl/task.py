@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mpt.checkpoint.continuity import definition_of, require_same_data
 from mpt.config.data import keyed_sets
 from mpt.config.reward import RewardConfig
 from mpt.config.rl import RLConfig
@@ -16,7 +15,9 @@ from mpt.data.table import Table
 from mpt.errors import printable, require
 from mpt.reporting.console import Console
 from mpt.reporting.preview import CLOSE, OPEN, epochs_line, size_line
-from mpt.rewards.scorer import Scorer, WeightedFunction
+from mpt.rewards.background import BackgroundCalls
+from mpt.rewards.functions import RewardFunctions, WeightedFunction
+from mpt.rewards.scorer import Scorer, own_workers
 from mpt.training.data_sets import DataSets
 from mpt.training.loader import ModelLoader
 from mpt.training.rl.evaluation import Evaluator
@@ -38,8 +39,12 @@ class Task:
     def __init__(self, config: RLConfig, given: Given, loader: ModelLoader, positions: int, console: Console) -> None:
         """`positions` is the longest sample that all of the run's models can read."""
         require(given.prompts is not None or config.data.train, "Set data.train to a file of prompts.")
-        has_reward = given.reward_fn or config.reward.function or config.reward.model
+        reward = config.reward
+        has_episodes = bool(config.rollout.function)
+        # An episode can give its own rewards.
+        has_reward = given.reward_fn or reward.function or reward.model or has_episodes
         require(has_reward, "Set reward.function or reward.model.")
+        require(reward.model or reward.model_label is None, "reward.model_label is set, but reward.model is not.")
         self.config = config
         self.layout = loader.layout
         self.tokenizer = loader.tokenizer
@@ -55,15 +60,20 @@ class Task:
         wants_evaluation = config.eval.metric or config.eval.function or given.metric_fn
         require(self._evaluation_sets or not wants_evaluation, "Evaluation needs data.eval.")
 
-        tokens = config.train.least_microbatch_tokens
-        self.scorer = Scorer(config.reward, _weighted(given.reward_fn), self.layout, tokens, **loader.options)
-        reported_config = RewardConfig(config.eval.function, timeout=config.reward.timeout)
-        reported = Scorer(reported_config, _weighted(given.metric_fn), self.layout)
-        self.evaluator = Evaluator(config, self._evaluation_sets, self.tokenizer, self.scorer, reported)
-        self._share_date()
-        if config.reward.model and self.scorer.model:
-            loader.definitions["reward.model"] = definition_of(config.reward.model, self.scorer.model.text.tokenizer)
-        self._check_reward_arguments()
+        rewards = RewardFunctions(reward, _weighted(given.reward_fn))
+        reported_config = RewardConfig(config.eval.function, timeout=reward.timeout, retries=reward.retries)
+        reported = RewardFunctions(reported_config, _weighted(given.metric_fn))
+        for functions in (rewards, reported):
+            # An episode can supply columns that the data lacks.
+            functions.episodes_add_columns = has_episodes
+        self._check_reward_arguments(rewards, reported)
+
+        # The workers start now, and import the user's code while the models load.
+        workers = own_workers(reward.workers, self.layout)
+        self.background = BackgroundCalls(reward, [*rewards.all, *reported.all], workers)
+        self.scorer = Scorer(rewards, self.background, self.layout, config.train.steps)
+        reporter = Scorer(reported, self.background, self.layout, config.train.steps, counts_episode_rewards=False)
+        self.evaluator = Evaluator(config, self._evaluation_sets, self.tokenizer, self.scorer, reporter)
 
     @property
     def prompts(self) -> PromptSet:
@@ -84,17 +94,9 @@ class Task:
             printable(self.tokenizer.ids_to_text(self.prompt_at(0).ids.tolist())) + placeholder,
         ]
 
-    def state(self) -> dict[str, Any]:
-        return self.data.state() | {"reward_model": self.scorer.fingerprint}
-
     def restore(self, state: dict[str, Any], is_resume: bool) -> None:
-        # Checkpoints of 0.1.0 list the reward model among the data.
-        data = dict(state["data"])
-        reward_model = data.pop("reward.model", state.get("reward_model"))
-        self.data.restore(state | {"data": data}, is_resume)
-        require_same_data({"reward.model": reward_model}, {"reward.model": self.scorer.fingerprint}, is_resume)
+        self.data.restore(state, is_resume)
         self.evaluator.sets = self._evaluation_sets
-        self._share_date()
 
     @property
     def _evaluation_sets(self) -> dict[str, PromptSet]:
@@ -118,18 +120,10 @@ class Task:
         if names := self.prompts.other_columns:
             self.console.say(f"data.train: columns for reward functions, unused by the prompt: {names!s:.300}")
 
-    def _check_reward_arguments(self) -> None:
-        rewards, reported = self.scorer.functions, self.evaluator.reported.functions
-        for functions in (rewards, reported):
-            # An episode can supply columns that the data lacks.
-            functions.episodes_add_columns = bool(self.config.rollout.function)
+    def _check_reward_arguments(self, rewards: RewardFunctions, reported: RewardFunctions) -> None:
         first_rows = {key: prompts[0] for key, prompts in self.data.sets.items() if key != "data.train"}
         for note in rewards.check_sets(self.prompts[0], first_rows) + reported.check_sets(None, first_rows):
             self.console.say(note)
-
-    def _share_date(self) -> None:
-        if self.scorer.model:
-            self.scorer.model.text.renderer.date = self.data.renderer.date
 
 
 def _table_readers(config: RLConfig, given: Given) -> dict[str, Callable[[], list[Table]]]:

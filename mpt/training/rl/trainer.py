@@ -78,9 +78,7 @@ class RLTrainer(Trainer[RLConfig]):
         self.source: RolloutSource | None = None
         if task:
             engine = engine or build_rollout(config.rollout, self.actor, loader.tokenizer)
-            self.source = RolloutSource(task, engine, self.stopwatch)
-            if config.train.offload:
-                task.scorer.offload_model()
+            self.source = RolloutSource(task, engine, self.roles, self.stopwatch)
         self._finish_loading(type(self).__name__.removesuffix("Trainer"))
 
     def train_step(self) -> Metrics:
