@@ -1,12 +1,14 @@
 """What the trainer and a worker send each other."""
 
 import io
+import linecache
+import marshal
 import pickle
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -80,8 +82,14 @@ class _FunctionPickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.from_main: dict[str, Any] = {}
+        self.lines: dict[str, list[str]] = {}
+        """The source of that code by file name, for tracebacks. A notebook's cells are in no file."""
 
     def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, CodeType):
+            self.lines[item.co_filename] = linecache.getlines(item.co_filename)
+            # cloudpickle would drop the file name. A worker runs the same Python, so it can read this form.
+            return marshal.loads, (marshal.dumps(item),)
         name = item.__qualname__ if isinstance(item, FunctionType | type) else None
         if name and vars(sys.modules["__main__"]).get(name) is item:
             self.from_main[name] = item
@@ -93,7 +101,7 @@ def _pickled(function: RewardFunction) -> bytes:
     pickler = _FunctionPickler(file)
     try:
         pickler.dump(function.target)
-        pickler.dump(dict(pickler.from_main))
+        pickler.dump((dict(pickler.from_main), dict(pickler.lines)))
     except Exception as error:
         raise function_error(
             function.name,
@@ -106,8 +114,11 @@ def _pickled(function: RewardFunction) -> bytes:
 def _unpickled(pickled: bytes) -> Callable[..., Any]:
     unpickler = pickle.Unpickler(io.BytesIO(pickled))
     function = unpickler.load()
+    from_main, lines_by_file = unpickler.load()
     # If the function gives one of these to a pool of its own, pickle looks for it there.
-    vars(sys.modules["__main__"]).update(unpickler.load())
+    vars(sys.modules["__main__"]).update(from_main)
+    for file, lines in lines_by_file.items():
+        linecache.cache[file] = (0, None, lines, file)
     return function
 
 
