@@ -104,7 +104,9 @@ def compare(path: str, options: argparse.Namespace) -> None:
     del engine
     torch.cuda.empty_cache()
     if options.server:
-        with serving(path, f"train.precision={precision}", threads=torch.get_num_threads()) as server:
+        # The runs repeat their prompts, which transformers has to read every time.
+        keys = f"train.precision={precision}", "rollout.prefix_cache=false"
+        with serving(path, *keys, threads=torch.get_num_threads()) as server:
             ours["mpt serve"] = rates("mpt serve", functools.partial(run_server, server.url, temperature))
     model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=DTYPES[precision]).to(layout.device)
     model.generation_config = transformers.GenerationConfig(pad_token_id=0)
