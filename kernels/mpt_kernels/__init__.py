@@ -8,11 +8,12 @@ from mpt_kernels.decode import PageTables, decode_attention, group_tiles, rows_p
 from mpt_kernels.head import cross_entropy, head_logits, linear_logprobs, linear_token_loss
 from mpt_kernels.norm import add_norm
 from mpt_kernels.rotary import rotary_qkv
-from mpt_kernels.sampling import sample
+from mpt_kernels.sampling import Penalties, sample
 
 __all__ = [
     "AttentionPlan",
     "PageTables",
+    "Penalties",
     "add_norm",
     "bias_gelu",
     "cross_entropy",

@@ -1,5 +1,6 @@
 """One decode step of one pipeline stage, on buffers that never move, so that a CUDA graph can replay it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from mpt.models.batch import TokenBatch
 from mpt.models.gpt import GPTModel
 from mpt_kernels.decode import PageTables, group_tiles
 from mpt_kernels.head import head_logits
-from mpt_kernels.sampling import sample
+from mpt_kernels.sampling import Penalties, sample
 
 MAX_BURST = 16
 
@@ -22,6 +23,8 @@ class StepShape(NamedTuple):
     own_pages: int
     uses_top_k: bool
     uses_top_p: bool
+    uses_min_p: bool
+    uses_penalties: bool
 
 
 class DecodeStep:
@@ -47,12 +50,22 @@ class DecodeStep:
         self.top_k = buffer(torch.int32)
         self.temperature = buffer(torch.float32)
         self.top_p = buffer(torch.float32)
+        self.min_p = buffer(torch.float32)
         self.prompt_pages = buffer(torch.int32, shape.rows, shape.prompt_pages)
         self.own_pages = buffer(torch.int32, shape.rows, shape.own_pages)
         self.hidden = buffer(model.dtype, shape.rows, model.config.hidden_size)
         self.steps_done = buffer(torch.int64, 1)
         self.history = buffer(torch.float64, MAX_BURST, 2, shape.rows)
         """Each step's tokens and log-probs, on the last stage."""
+        self.penalties: Penalties | None = None
+        if shape.uses_penalties and model.layout.pp.is_last:
+            self.penalties = Penalties(
+                tokens=buffer(torch.int32, shape.rows, (shape.prompt_pages + shape.own_pages) * PAGE_SIZE),
+                output_starts=buffer(torch.int32),
+                presence=buffer(torch.float32),
+                frequency=buffer(torch.float32),
+                repetition=buffer(torch.float32),
+            )
 
     def load(self, rows: list[Generation]) -> None:
         filler = self.shape.rows - len(rows)
@@ -70,12 +83,16 @@ class DecodeStep:
             (self.top_k, [min(max(row.sampling.top_k, 0), vocab_size) for row in rows], 0),
             (self.top_p, [row.sampling.top_p for row in rows], 1),
         ):
-            _write(buffer, np.array([*values, *[blank] * filler]))
+            _write_rows(buffer, values, blank)
         _write(self.tile_rows, group_tiles(tiles, self.cache.rows_per_tile))
         prompt_pages = [row.tree_pages[: row.tile_pages] for row in rows]
         own_pages = [row.tree_pages[row.tile_pages :] + row.pages for row in rows]
         _write(self.prompt_pages, page_table(prompt_pages, self.prompt_pages.shape))
         _write(self.own_pages, page_table(own_pages, self.own_pages.shape))
+        if self.shape.uses_min_p:
+            _write_rows(self.min_p, [row.sampling.min_p for row in rows], 0)
+        if self.penalties:
+            _load_penalties(self.penalties, rows)
         self.steps_done.zero_()
 
     def run(self, virtual_stage: int = 0) -> None:
@@ -98,6 +115,9 @@ class DecodeStep:
         if not model.layout.ends_model(virtual_stage):
             self.hidden.copy_(hidden)
             return
+        if self.penalties:
+            # The text grows on the device, so the tokens of this burst count too.
+            self.penalties.tokens.scatter_(1, positions.long()[:, None], self.tokens.int()[:, None])
         tokens, logprobs = sample(
             head_logits(hidden, model.head_weight),
             self.seeds,
@@ -105,6 +125,8 @@ class DecodeStep:
             self.temperature,
             self.top_k if self.shape.uses_top_k else None,
             self.top_p if self.shape.uses_top_p else None,
+            min_p=self.min_p if self.shape.uses_min_p else None,
+            penalties=self.penalties,
             vocab_size=model.config.vocab_size,
             group=model.layout.tp.group,
             backend=model.kernels,
@@ -112,6 +134,23 @@ class DecodeStep:
         self.tokens.copy_(tokens)
         self.history.index_copy_(0, self.steps_done, torch.stack((tokens.double(), logprobs.double()))[None])
         self.steps_done.add_(1)
+
+
+def _load_penalties(penalties: Penalties, rows: list[Generation]) -> None:
+    tokens = np.zeros(penalties.tokens.shape, np.int32)
+    for index, row in enumerate(rows):
+        if row.sampling.has_penalties:
+            tokens[index, : row.length] = row.all_ids
+    _write(penalties.tokens, tokens)
+    _write_rows(penalties.output_starts, [len(row.prompt_ids) - row.generated for row in rows], 0)
+    _write_rows(penalties.presence, [row.sampling.presence_penalty for row in rows], 0)
+    _write_rows(penalties.frequency, [row.sampling.frequency_penalty for row in rows], 0)
+    _write_rows(penalties.repetition, [row.sampling.repetition_penalty for row in rows], 1)
+
+
+def _write_rows(buffer: torch.Tensor, values: Sequence[float], blank: float) -> None:
+    """The rows that only fill the batch get `blank`."""
+    _write(buffer, np.array([*values, *[blank] * (len(buffer) - len(values))]))
 
 
 def _write(buffer: torch.Tensor, values: np.ndarray) -> None:

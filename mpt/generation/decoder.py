@@ -131,7 +131,13 @@ class Decoder:
             self._replays[step, virtual_stage] = self._capture(functools.partial(step.run, virtual_stage))
 
     def _load(self, lane: int, rows: list[Generation]) -> DecodeStep:
-        filters = any(row.sampling.top_k > 0 for row in rows), any(row.sampling.top_p < 1 for row in rows)
+        samplings = [row.sampling for row in rows]
+        filters = (
+            any(each.top_k > 0 for each in samplings),
+            any(each.top_p < 1 for each in samplings),
+            any(each.min_p > 0 for each in samplings),
+            any(each.has_penalties for each in samplings),
+        )
         if self._capture:
             key = lane, StepShape(bucket_rows(len(rows)), *self._widths, *filters)
             if key not in self.steps:

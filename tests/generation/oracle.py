@@ -1,6 +1,7 @@
 """What the tests of generation compare with."""
 
 import torch
+import transformers
 
 from mpt import Actor, Tokenizer
 from mpt.generation import Engine, EngineConfig
@@ -30,3 +31,15 @@ def next_logprobs(hf_model, ids, temperature=1.0):
 def token_logprobs(hf_model, prompt, tokens, temperature=1.0):
     rows = next_logprobs(hf_model, [*prompt, *tokens], temperature)[len(prompt) - 1 : -1]
     return rows[range(len(tokens)), tokens].tolist()
+
+
+def processed(logits, text, output_start, sampling):
+    """One row's scores after transformers' processors, in vLLM's order. It has none for OpenAI's two penalties."""
+    ids, scores = torch.tensor([list(text)]), logits.double()[None]
+    scores = transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(ids, scores)
+    counts = ids[0, output_start:].bincount(minlength=len(logits))
+    scores = scores - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+    scores = transformers.MinPLogitsWarper(sampling.min_p)(ids, scores / (sampling.temperature or 1))
+    if sampling.top_k > 0:
+        scores = transformers.TopKLogitsWarper(sampling.top_k)(ids, scores)
+    return transformers.TopPLogitsWarper(sampling.top_p)(ids, scores)[0]

@@ -13,7 +13,8 @@ from mpt.models.config import GPTConfig
 from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import Pretrained
 from mpt.parallel.weights import fill_weights
-from tests.generation.oracle import drain, make_engine, next_logprobs, token_logprobs
+from mpt_kernels import sample
+from tests.generation.oracle import drain, make_engine, next_logprobs, processed, token_logprobs
 from tests.ranks import rank_device, run_ranks
 from tests.tiny import EOS, VOCAB, make_model, make_tokenizer, save_model
 
@@ -95,13 +96,57 @@ def test_a_sample_is_the_same_however_it_is_scheduled(tiny, alone, options):
     assert len({tuple(tokens) for tokens, _, _ in alone}) > 10
 
 
+PENALIZED = [
+    SamplingConfig(30, 0, repetition_penalty=1.8),
+    SamplingConfig(7, 0.3),
+    SamplingConfig(33, 0.3, presence_penalty=1.5),
+    SamplingConfig(20, 0.5, min_p=0.4),
+    SamplingConfig(40, 0.4, top_p=0.9, min_p=0.1, frequency_penalty=-0.2, repetition_penalty=1.3),
+]
+
+
+def run_penalized(engine):
+    """Each prompt's last 3 tokens count as earlier output."""
+    prompts = zip(PROMPTS[2:], PENALIZED, strict=False)
+    rows = [engine.add(prompt, replace(each, ignore_eos=True), 0, generated=3)[0] for prompt, each in prompts]
+    drain(engine)
+    return rows
+
+
+@pytest.mark.parametrize("options", [{}, {"burst": 16}, {"burst": 3, "pages": 9}], ids=str)
+def test_min_p_and_penalties_follow_transformers_and_leave_the_logprobs(tiny, options):
+    hf_model = make_model()
+    for row in run_penalized(make_engine(tiny, **options)):
+        ids, start = row.all_ids.tolist(), len(row.prompt_ids)
+        logits, positions = hf_model(torch.tensor([ids])).logits[0].detach(), torch.arange(start - 1, len(ids) - 1)
+        scores = torch.stack([processed(logits[each], ids[: each + 1], start - 3, row.sampling) for each in positions])
+        temperature = torch.full(positions.shape, float(row.sampling.temperature > 0))
+        assert (
+            row.tokens
+            == sample(scores.float(), torch.full_like(positions, row.seed), positions, temperature)[0].tolist()
+        )
+        expected = token_logprobs(hf_model, row.prompt_ids, row.tokens, row.sampling.temperature)
+        assert row.logprobs == pytest.approx(expected, abs=5e-5)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"min_p": 1.1}, {"presence_penalty": -3}, {"frequency_penalty": float("nan")}, {"repetition_penalty": 0}],
+    ids=str,
+)
+def test_a_setting_out_of_range_is_named(setting):
+    with pytest.raises(UsageError, match=next(iter(setting))):
+        SamplingConfig(1, **setting)
+
+
 def crowd_on_ranks(path, low_path, tp, pp):
     layout = Layout.create(ParallelConfig(tp, pp), rank_device())
     crowds = [run_crowd(make_engine(path, layout, **options)) for options in ({}, {"pages": 9, "prefill_tokens": 7})]
+    penalized = [row.tokens for row in run_penalized(make_engine(path, layout))]
     engine = make_engine(low_path, layout)
     low = engine.generate([[1, 2]], SamplingConfig(4, n_samples_per_prompt=30, ignore_eos=True), [0])
     scores = score_tokens(engine.model, low[0].all_ids, 2, 3, 1.0)
-    return crowds, [(each.tokens, each.logprobs) for each in low], scores
+    return crowds, [(each.tokens, each.logprobs) for each in low], scores, penalized
 
 
 @pytest.mark.parametrize(("tp", "pp"), [(2, 2), (1, 3)])
@@ -117,7 +162,8 @@ def test_layouts_give_the_same_samples_and_never_a_padding_token(tiny, alone, tm
     make_tokenizer().save_pretrained(tmp_path)
     first, *others = run_ranks(tp * pp, crowd_on_ranks, tiny, str(tmp_path), tp, pp)
     assert all(other == first for other in others)
-    crowds, low, scores = first
+    crowds, low, scores, penalized = first
+    assert penalized == [row.tokens for row in run_penalized(make_engine(tiny))]
     for crowd in crowds:
         assert_same(crowd, alone)
     for tokens, logprobs in low:

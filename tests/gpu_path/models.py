@@ -20,6 +20,7 @@ FAMILIES = {
         "rotary_frequencies": tuple(0.5**pair for pair in range(16)),
     },
 }
+PENALTIES = {"min_p": 0.02, "presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.5}
 
 
 def build(family, device="cpu", dtype=torch.float32, layers=2, **options):

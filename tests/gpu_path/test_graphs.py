@@ -12,7 +12,7 @@ from mpt.config.parallel import OptimConfig
 from mpt.generation.decoder import CudaGraphs, Decoder
 from mpt.generation.engine import Engine
 from mpt.parallel.optimizer import ShardedAdam
-from tests.gpu_path.models import FAMILIES, build
+from tests.gpu_path.models import FAMILIES, PENALTIES, build
 from tests.gpu_path.replays import CheckedGraph
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -46,7 +46,9 @@ def assert_same_as_eager(engine, sampling=SHORT, prompts=PROMPTS):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("family", "filters"), [("gpt2", {}), ("llama", {"top_k": 40, "top_p": 0.95})])
+@pytest.mark.parametrize(
+    ("family", "filters"), [("gpt2", {}), ("llama", {"top_k": 40, "top_p": 0.95}), ("gpt2", PENALTIES)]
+)
 def test_buckets_give_the_same_tokens(family, filters, device):
     # Rows wait for a place, cross a page and end early, so that buckets are part empty and get reloaded.
     engine, graphs = graphed_engine(build(family, device), max_batch=7)
@@ -67,12 +69,13 @@ def test_later_turns_from_the_prefix_cache_give_the_same_tokens(family, device):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
-def test_replays_repeat_every_launch_and_address():
+@pytest.mark.parametrize("options", [{}, PENALTIES], ids=["plain", "penalized"])
+def test_replays_repeat_every_launch_and_address(options):
     model = build("llama", layers=1, kernels="triton")
     engine, graphs = graphed_engine(model)
     engine.burst = 2
     for prompts in (PROMPTS[2:], [PROMPTS[2][:20]]):
-        engine.generate(prompts, SamplingConfig(3, n_samples_per_prompt=2), [len(prompts[0])])
+        engine.generate(prompts, SamplingConfig(3, n_samples_per_prompt=2, **options), [len(prompts[0])])
     (graph,), (step,) = graphs, engine.decoder.steps.values()
     assert graph.replays == 5
     calls = {str(call[0]) for call in graph.first.calls}
@@ -81,7 +84,9 @@ def test_replays_repeat_every_launch_and_address():
 
     watched = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), model.rotary)}
     watched |= {keys.untyped_storage().data_ptr() for keys, _ in engine.cache.layers}
-    buffers = {each.data_ptr() for each in vars(step).values() if isinstance(each, torch.Tensor)}
+    buffers = {
+        each.data_ptr() for each in (*vars(step).values(), *(step.penalties or ())) if isinstance(each, torch.Tensor)
+    }
     assert graph.first.addresses - buffers == watched, "the step reads memory whose moving would go unnoticed"
 
 

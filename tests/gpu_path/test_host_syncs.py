@@ -16,7 +16,7 @@ from mpt.training.minibatches import Minibatch
 from mpt.training.objectives import PolicyObjective, ValueObjective
 from mpt_kernels import swiglu
 from tests.gpu_path.host_syncs import DeviceFault, no_syncs
-from tests.gpu_path.models import FAMILIES, build
+from tests.gpu_path.models import FAMILIES, PENALTIES, build
 
 DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]
 PER_TOKEN_FIELDS = ("old_logprobs", "sampler_logprobs", "ref_logprobs", "advantages", "values", "returns")
@@ -59,7 +59,7 @@ def test_training(family, objective, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("filters", [{}, {"top_k": 5, "top_p": 0.9}], ids=["plain", "filtered"])
+@pytest.mark.parametrize("filters", [{}, {"top_k": 5, "top_p": 0.9}, PENALTIES], ids=["plain", "filtered", "penalized"])
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_generation(family, filters, device):

@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mpt_kernels.sampling import filter_kernel, noise, sample
+from mpt.generation import SamplingConfig
+from mpt_kernels.sampling import Penalties, filter_kernel, noise, sample
 from mpt_kernels.sampling.filters import filtered
+from tests.generation.oracle import processed
 from tests.kernels.backends import BACKENDS, rank_backends
 from tests.ranks import rank_device, run_ranks
 
@@ -34,6 +36,26 @@ def warped(logits, temperature, top_k, top_p):
 
     scores = logits.double() / temperature
     return TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k if top_k > 0 else logits.shape[1])(None, scores))
+
+
+def with_penalties(logits, seeds, positions, temperature, top_k, top_p, vocab):
+    """The same rows with short texts of their likeliest tokens, and the options that penalize them."""
+    device = logits.device
+    picks = torch.randint(6, (6, 12), generator=torch.manual_seed(0)).to(device)
+    tokens = logits[:, :vocab].topk(6).indices.gather(1, picks)
+    positions, min_p, *per_row = (
+        torch.tensor(values, device=device)
+        for values in (
+            [0, 11, 7, 9, 11, 5],
+            [0.1, 0.5, 0.0, 0.3, 1.0, 0.05],
+            [1, 4, 0, 3, 6, 2],
+            [2.0, 1.0, 0.0, -0.5, 0.0, 0.3],
+            [2.0, 0.5, 0.0, 0.7, 1.0, -0.4],
+            [1.2, 1.0, 1.0, 0.9, 1.5, 1.03],
+        )
+    )
+    options = {"min_p": min_p, "penalties": Penalties(tokens, *per_row)}
+    return [logits, seeds, positions, temperature, top_k, top_p], options
 
 
 def assert_same(actual, expected):
@@ -148,6 +170,35 @@ def test_the_host_never_waits(arguments):
     assert (tokens.dtype, logprobs.dtype) == (torch.int64, torch.float32)
 
 
+@each_backend
+@with_and_without_filters
+def test_min_p_and_penalties_draw_from_transformers_scores_and_leave_the_logprob(device, backend, arguments):
+    inputs, options = with_penalties(*batch(device, 300, 384), vocab=300)
+    inputs[0][::2, :300] += 48  # The repetition penalty treats positive and negative logits differently.
+    logits, seeds, positions, temperature, top_k, top_p = (each.cpu() for each in inputs)
+    texts, starts, *strengths = (each.tolist() for each in options["penalties"])
+    scores = []
+    for row, (presence, frequency, repetition) in enumerate(zip(*strengths, strict=True)):
+        filters = {"top_k": int(top_k[row]), "top_p": float(top_p[row])} if arguments == 6 else {}
+        sampling = SamplingConfig(
+            1,
+            float(temperature[row]),
+            min_p=float(options["min_p"][row]),
+            presence_penalty=presence,
+            frequency_penalty=frequency,
+            repetition_penalty=repetition,
+            **filters,
+        )
+        scores.append(processed(logits[row, :300], texts[row][: positions[row] + 1], starts[row], sampling))
+    plain = (logits[:, :300] / temperature.where(temperature > 0, 1)[:, None]).log_softmax(1)
+    for shift in range(20 if backend == "torch" else 2):
+        expected, _ = sample(torch.stack(scores).float(), seeds ^ shift, positions, temperature.sign())
+        shifted = [inputs[0], inputs[1] ^ shift, *inputs[2:arguments]]
+        tokens, logprobs = sample(*shifted, **options, vocab_size=300, backend=backend)
+        assert tokens.tolist() == expected.tolist()
+        torch.testing.assert_close(logprobs.cpu(), plain[range(6), expected], rtol=0, atol=2e-5)
+
+
 @pytest.mark.gpu
 @with_and_without_filters
 def test_a_cuda_graph_replays_with_new_positions(device, arguments):
@@ -189,6 +240,9 @@ def _check_shards():
             assert expected[0][1] == 7
             for backend in rank_backends():
                 assert_same(sample(mine, *per_row, vocab_size=vocab, group=group, backend=backend), expected)
+        (_, *per_row), options = with_penalties(logits, *rest, vocab)
+        expected = sample(logits[:, :vocab], *per_row, **options)
+        assert_same(sample(mine, *per_row, **options, vocab_size=vocab, group=group), expected)
     logits[0, 300] = math.nan
     tokens, logprobs = sample(mine, *rest[:3], vocab_size=vocab, group=group)
     assert logprobs[0].isnan() and 0 <= tokens[0] < vocab

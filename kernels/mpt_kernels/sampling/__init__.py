@@ -13,9 +13,10 @@ from torch.distributed import ProcessGroup
 
 from mpt_kernels.backend import resolve_backend
 from mpt_kernels.sampling import filters, reference
+from mpt_kernels.sampling.penalties import Penalties, penalized
 from mpt_kernels.vocabulary import VocabShard
 
-__all__ = ["sample"]
+__all__ = ["Penalties", "sample"]
 
 _INTEGERS = (torch.int32, torch.int64)
 
@@ -29,30 +30,39 @@ def sample(
     top_k: Tensor | None = None,
     top_p: Tensor | None = None,
     *,
+    min_p: Tensor | None = None,
+    penalties: Penalties | None = None,
     vocab_size: int | None = None,
     group: ProcessGroup | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """An int64 token and its fp32 log-prob for each row of fp32 `logits [B, V_local]`, the same on all ranks.
 
-    The other tensors are `[B]`. Temperature 0 is greedy, and its log-prob is taken at temperature 1. `top_k <= 0` and
-    `top_p >= 1` turn a row's filters off. Pass None when no row filters, since filtering gathers and searches whole
-    rows.
+    The other tensors are `[B]`. Temperature 0 is greedy, and its log-prob is taken at temperature 1. A row's logits
+    pass through its penalties, the temperature, min-p, top-k and top-p, in that order. `min_p = 0`, `top_k <= 0` and
+    `top_p >= 1` turn a row's filters off. Pass None for what no row uses, since each of them gathers whole rows.
 
-    The log-prob is that of the unfiltered distribution. It is NaN if a logit is NaN. Ids from `vocab_size` on are
-    padding. A CUDA graph can capture this call.
+    The log-prob is that of the distribution without penalties and filters. It is NaN if a logit is NaN. Ids from
+    `vocab_size` on are padding. A CUDA graph can capture this call.
     """
-    _check(logits, seeds, positions, temperature, top_k, top_p)
+    _check(logits, seeds, positions, temperature, top_k, top_p, min_p, penalties)
     shard = VocabShard.of(logits.shape[1], vocab_size, group)
     if shard.group is not None and shard.width % reference.BLOCK:
         raise ValueError(f"A shard of the vocabulary must be a multiple of {reference.BLOCK} wide, not {shard.width}.")
     draw, filtered = _passes(backend, logits.device)
 
-    if top_k is not None or top_p is not None:
+    if any(each is not None for each in (top_k, top_p, min_p, penalties)):
         logits = shard.gather(logits).transpose(0, 1).flatten(1)[:, : shard.vocab_size]
         whole = VocabShard.of(shard.vocab_size, None, None)
-        kept = filtered(logits, reference.inverse_temperature(temperature), top_k, top_p)
+        scale = reference.inverse_temperature(temperature)
+        kept = logits if penalties is None else penalized(logits, positions, penalties)
+        if min_p is not None:
+            kept = filters.above_min_p(kept, scale, min_p)
+        if top_k is not None or top_p is not None:
+            kept = filtered(kept, scale, top_k, top_p)
         _, token, log_weight, _ = draw(kept, seeds, positions, temperature, whole)
+        if penalties is not None:
+            log_weight = logits.gather(1, token.long()[:, None])[:, 0].double() * scale
         # This second draw only provides the normaliser of the unfiltered distribution.
         log_mass = draw(logits, seeds, positions, temperature, whole)[3]
     elif shard.group is None:
@@ -75,17 +85,33 @@ def _passes(backend: str, device: torch.device) -> tuple[Callable[..., Tensor], 
 
 
 def _check(
-    logits: Tensor, seeds: Tensor, positions: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None
+    logits: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    temperature: Tensor,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
+    min_p: Tensor | None,
+    penalties: Penalties | None,
 ) -> None:
     if logits.ndim != 2 or logits.dtype != torch.float32:
         raise ValueError(f"logits must be float32 [B, V], not {logits.dtype} {list(logits.shape)}.")
-    for name, tensor, dtypes in (
+    per_row: list[tuple[str, Tensor | None, tuple[torch.dtype, ...]]] = [
         ("seeds", seeds, (torch.int64,)),
         ("positions", positions, _INTEGERS),
         ("temperature", temperature, (torch.float32,)),
         ("top_k", top_k, _INTEGERS),
         ("top_p", top_p, (torch.float32,)),
-    ):
+        ("min_p", min_p, (torch.float32,)),
+    ]
+    if penalties is not None:
+        tokens = penalties.tokens
+        if tokens.ndim != 2 or len(tokens) != len(logits) or tokens.dtype not in _INTEGERS:
+            raise ValueError(f"The penalties' tokens must be integers of shape [{len(logits)}, any width].")
+        per_row.append(("output_starts", penalties.output_starts, _INTEGERS))
+        for name in ("presence", "frequency", "repetition"):
+            per_row.append((name, getattr(penalties, name), (torch.float32,)))
+    for name, tensor, dtypes in per_row:
         if tensor is not None and not (
             isinstance(tensor, Tensor)
             and tensor.shape == logits.shape[:1]

@@ -1,4 +1,4 @@
-"""The reference implementation of top-k and top-p over whole rows of logits."""
+"""The reference implementation of top-k and top-p over whole rows of logits, and min-p for every backend."""
 
 import math
 
@@ -9,6 +9,12 @@ from mpt_kernels.vocabulary import LOG2_E, row_pieces
 
 # Weights are summed as integers, in units of 2^-40 of the largest, so that the order of addition cannot matter.
 WEIGHT_BITS = 40
+
+
+def above_min_p(logits: Tensor, scale: Tensor, min_p: Tensor) -> Tensor:
+    """Sets to -inf the logits whose probability is below `min_p` times the row's highest."""
+    floors = logits.amax(1) + min_p.log() / scale
+    return logits.masked_fill(logits < floors[:, None], -math.inf)
 
 
 def filtered(logits: Tensor, scale: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:

@@ -1,13 +1,18 @@
-"""Sampling from padded logits, with and without filters."""
+"""Sampling from padded logits, with and without filters and penalties."""
+
+from typing import Any
 
 import torch
 
-from mpt_kernels.sampling import sample
+from mpt_kernels.sampling import Penalties, sample
 from tools.compile_check.cases import ModelShape
 
 
 def run(model: ModelShape) -> None:
     logits = model.empty(64, -(-model.vocab // 128) * 128, dtype=torch.float32)
     integers, floats = model.empty(64, dtype=torch.int64), model.empty(64, dtype=torch.float32)
+    penalties = Penalties(model.empty(64, 512, dtype=torch.int32), integers, floats, floats, floats)
+    options: dict[str, Any]
     for filters in ((), (integers, floats)):
-        sample(logits, integers, integers, floats, *filters, vocab_size=model.vocab, backend="triton")
+        for options in ({}, {"min_p": floats, "penalties": penalties}):
+            sample(logits, integers, integers, floats, *filters, **options, vocab_size=model.vocab, backend="triton")
