@@ -5,19 +5,26 @@ from mpt_kernels.attention import AttentionPlan
 from mpt_kernels.attention import attention as packed_attention  # `attention` already names the subpackage.
 from mpt_kernels.backend import resolve_backend
 from mpt_kernels.decode import PageTables, decode_attention, group_tiles, rows_per_tile
+from mpt_kernels.experts import ClampedGLU, ExpertLinear, expert_mlp
 from mpt_kernels.head import cross_entropy, head_logits, linear_logprobs, linear_token_loss
 from mpt_kernels.norm import add_norm
 from mpt_kernels.rotary import rotary_qkv
+from mpt_kernels.routing import RoutingRule, choose_experts, route, weigh_experts
 from mpt_kernels.sampling import Penalties, sample
 
 __all__ = [
     "AttentionPlan",
+    "ClampedGLU",
+    "ExpertLinear",
     "PageTables",
     "Penalties",
+    "RoutingRule",
     "add_norm",
     "bias_gelu",
+    "choose_experts",
     "cross_entropy",
     "decode_attention",
+    "expert_mlp",
     "group_tiles",
     "head_logits",
     "linear_logprobs",
@@ -25,7 +32,9 @@ __all__ = [
     "packed_attention",
     "resolve_backend",
     "rotary_qkv",
+    "route",
     "rows_per_tile",
     "sample",
     "swiglu",
+    "weigh_experts",
 ]

@@ -33,11 +33,15 @@ class Outcome:
 class _Trial:
     """One run of an op. Every trial draws the same inputs, rounded to `rounding` and held in `dtype`."""
 
-    def __init__(self, backend: str, device: torch.device, dtype: torch.dtype, rounding: torch.dtype) -> None:
+    def __init__(
+        self, backend: str, device: torch.device, dtype: torch.dtype, rounding: torch.dtype, thorough: bool
+    ) -> None:
         self.backend = backend
         self.device = device
         self.dtype = dtype
         self.rounding = rounding
+        self.thorough = thorough
+        """Whether the kernel under test runs on a GPU, which has time for larger sizes."""
         self.generator = torch.Generator().manual_seed(0)
         self.leaves: list[Tensor] = []
 
@@ -134,6 +138,30 @@ def _cache_write(trial: _Trial) -> Sequence[Tensor]:
     return keys, values
 
 
+def _route(trial: _Trial) -> Sequence[Tensor]:
+    logits, bias = trial.leaf(4, 12).float(), trial.constant(12, scale=0.1).float()
+    grouped = ops.RoutingRule(3, "sigmoid", scale=2.5, groups=3, top_groups=2)
+    # A wrong choice shows in the weights.
+    _, sigmoid_weights = ops.route(logits, grouped, bias=bias, backend=trial.backend)
+    _, softmax_weights = ops.route(logits, ops.RoutingRule(2), backend=trial.backend)
+    return sigmoid_weights, softmax_weights
+
+
+def _expert_mlp(trial: _Trial) -> Sequence[Tensor]:
+    """Two of three experts are local. Decoding and training use different tiles, and a GPU checks both."""
+
+    def linear(outputs: int, inputs: int) -> ops.ExpertLinear:
+        return ops.ExpertLinear(trial.leaf(2 * outputs, inputs, scale=inputs**-0.5))
+
+    def layer(tokens: int, hidden: int, intermediate: int) -> Tensor:
+        indices = torch.stack([trial.integers(3, 2) for _ in range(tokens)])
+        operands = trial.leaf(tokens, hidden), indices, trial.leaf(tokens, 2).float()
+        layers = linear(2 * intermediate, hidden), linear(hidden, intermediate)
+        return ops.expert_mlp(*operands, *layers, first_expert=1, backend=trial.backend)
+
+    return [layer(ROWS, 320, 192), layer(400, 320, 192)] if trial.thorough else [layer(4, 32, 16)]
+
+
 def _swiglu(trial: _Trial) -> Sequence[Tensor]:
     return [ops.swiglu(trial.leaf(ROWS, 2 * WIDTH), backend=trial.backend)]
 
@@ -152,6 +180,8 @@ CHECKS = (
     _add_norm,
     _rotary_qkv,
     _cache_write,
+    _route,
+    _expert_mlp,
     _swiglu,
     _bias_gelu,
 )
@@ -162,12 +192,13 @@ def check_kernels(device: torch.device, dtype: torch.dtype) -> Iterator[Outcome]
 
     The reference implementations run on the CPU, so that the device's own matmuls are checked too.
     """
+    cpu, thorough = torch.device("cpu"), device.type == "cuda"
     for op in CHECKS:
         name = op.__name__.lstrip("_")
         try:
             with np.errstate(all="ignore"):  # The interpreter would warn about lanes that are masked out.
-                values, gradients = _Trial("triton", device, dtype, dtype).run(op)
-            expected_values, expected_gradients = _Trial("torch", torch.device("cpu"), torch.float32, dtype).run(op)
+                values, gradients = _Trial("triton", device, dtype, dtype, thorough).run(op)
+            expected_values, expected_gradients = _Trial("torch", cpu, torch.float32, dtype, thorough).run(op)
             gradient_error = _error(gradients, expected_gradients) if gradients else None
             yield Outcome(name, dtype, _error(values, expected_values), gradient_error)
         except Exception as error:

@@ -76,7 +76,7 @@ def collect(archs: list[int], only: str) -> list[tuple[str, Specialisation]]:
     for case in pkgutil.iter_modules(cases.__path__):
         module = importlib.import_module(f"{cases.__name__}.{case.name}")
         for arch in archs:
-            for model in cases.MODELS:
+            for model in getattr(module, "MODELS", cases.MODELS):
                 with record_launches(arch) as launches:
                     module.run(model)
                 for launch in launches:

@@ -1,7 +1,8 @@
 """The calls whose Triton launches `python -m tools.compile_check` compiles.
 
 Every module here defines `run(model: ModelShape) -> None`, which calls public entry points with `backend="triton"` on
-meta tensors, backward passes included. It is called once for each model and GPU.
+meta tensors, backward passes included. It is called once for each model and GPU. A module may list its own
+`MODELS`.
 """
 
 from dataclasses import dataclass
