@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import SimpleNamespace
 from typing import Any
@@ -54,7 +54,8 @@ class RewardCall:
         for index in range(len(self.samples)):
             own = slice(index, index + 1)
             columns = {name: values[own] for name, values in self.columns.items()}
-            calls.append(replace(self, columns=columns, samples=self.samples[own]))
+            samples = self.samples[own]
+            calls.append(RewardCall(self.name, self.form, columns, self.hooks, self.parameters, self.state, samples))
         return calls
 
     def error(self, problem: str) -> UsageError:

@@ -13,7 +13,7 @@ _IMMUTABLE = (str, int, float, bytes, type(None))
 
 def private_list(items: Iterable[Any]) -> list[Any]:
     """Samples of a group share their row, so each item is copied on its own."""
-    return [copy.deepcopy(item) for item in items]
+    return [item if type(item) in _IMMUTABLE else copy.deepcopy(item) for item in items]
 
 
 def lazy_list(items: list[Any]) -> list[Any]:
