@@ -118,6 +118,9 @@ class KVCache:
     def take(self, count: int) -> list[int]:
         return [self.free.pop() for _ in range(count)]
 
+    def free_all(self) -> None:
+        self.free = list(range(self.capacity, SCRATCH_PAGE, -1))
+
     def copy_pages(self, sources: dict[int, int]) -> None:
         """Fills each page from its source. All sources are read before any page is written."""
         if not sources:

@@ -171,10 +171,10 @@ class Engine:
         if self._has_newcomers:
             self.decoder.find_weights()
             self._has_newcomers = False
-        unread = self.scheduler.schedule(self.burst)
-        if not (rows := self.scheduler.batch()):
-            return []
         try:
+            unread = self.scheduler.schedule(self.burst)
+            if not (rows := self.scheduler.batch()):
+                return []
             history = self._compute(unread, rows)
         except BaseException:
             # The prefix tree already lists the tokens that this step should have written.

@@ -16,8 +16,9 @@ from mpt_kernels.decode import PageTables, group_tiles
 from mpt_kernels.operands import ceil_div
 
 # A packed pass can see only one cached context. Up to this many tokens after one are not worth a pass of their own,
-# so they join those of other contexts as rows of decode attention.
+# so they join those of other contexts as rows of decode attention. A pass costs a GPU far more tokens than a CPU.
 MOST_PAGED_TOKENS = 512
+MOST_PAGED_TOKENS_ON_CPU = 64
 # Decode attention's scratch space grows with the rows of a pass, and its tables with the rows times their context.
 MOST_PAGED_ROWS = 2048
 MOST_PAGED_PAIRS = 1 << 24
@@ -86,12 +87,13 @@ def _passes(cache: KVCache, reads: list[Read], size: int) -> Iterator[TokenBatch
     trees: dict[int, list[Read]] = {}
     for read in reads:
         trees.setdefault(read.pages[read.computed // PAGE_SIZE], []).append(read)
+    most_paged = MOST_PAGED_TOKENS_ON_CPU if cache.model.layout.device.type == "cpu" else MOST_PAGED_TOKENS
     without_context = []
     short: list[Read] = []
     for tree in trees.values():
         if not tree[0].computed:
             without_context.append(tree)
-        elif sum(len(read.ids) - read.start for read in tree) <= MOST_PAGED_TOKENS:
+        elif sum(len(read.ids) - read.start for read in tree) <= most_paged:
             short += tree
         else:
             yield from _packed_passes(cache, [tree], size)

@@ -183,6 +183,19 @@ class PrefixTree:
         self.unused_pages -= most_pages
         return evicted
 
+    def clear(self) -> None:
+        """Forgets every node, pinned or not."""
+        nodes = list(self._roots.values())
+        while nodes:
+            # Without their links to children, nodes are freed at once and not by the cycle collector.
+            children = nodes.pop().children
+            nodes += children
+            children.clear()
+        self._roots.clear()
+        self._unused.clear()
+        self.tokens = 0
+        self.unused_pages = 0
+
     def _descend(self, node: Node, text: bytes) -> Node:
         """Follows the whole pages of `text` from `node`. The caller must pin the result, which may be a new node."""
         while len(key := _page_text(text, node.depth)) == PAGE_BYTES:

@@ -94,6 +94,12 @@ class Generation:
         needed = pages_for(self.length - 1 + min(steps, self.tokens_left))
         return max(0, needed - len(self.tree_pages) - len(self.pages))
 
+    def forget_pages(self) -> None:
+        self.node = None
+        self.lent_leaf = None
+        self.tree_pages = []
+        self.pages = []
+
 
 class Scheduler:
     """First come, first served. A sequence that stops running leaves its tokens in the prefix tree.
@@ -157,10 +163,13 @@ class Scheduler:
 
     def empty_cache(self) -> None:
         """Running sequences go back to the queue, and will be read again."""
-        self.retire_finished()
-        while self.running:
-            self._preempt_newest()
-        self._evict_down_to(0, 0)
+        for generation in reversed(self.running):
+            generation.forget_pages()
+            if not generation.finish_reason:
+                self.waiting.appendleft(generation)
+        self.running = []
+        self.tree.clear()
+        self.cache.free_all()
         self._reserved_pages = 0
 
     def _preempt_newest(self) -> None:
@@ -239,9 +248,7 @@ class Scheduler:
         if self._keeps_tokens:
             node, spare = self._store(node, generation)
         self.cache.free += spare
-        generation.node = generation.lent_leaf = None
-        generation.tree_pages = []
-        generation.pages = []
+        generation.forget_pages()
         self._unpin(node)
 
     def _store(self, node: Node, generation: Generation) -> tuple[Node, list[int]]:

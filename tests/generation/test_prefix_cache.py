@@ -14,14 +14,17 @@ import mpt.generation.scheduler
 from mpt import Actor, Layout, ParallelConfig, Tokenizer
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.prompts import Prompt
-from mpt.generation import SamplingConfig
+from mpt.generation import Engine, SamplingConfig
 from mpt.generation.cache import PAGE_SIZE
 from mpt.generation.prefix_tree import TOKEN_BYTES
+from mpt.models.config import Adapter
 from mpt.models.pretrained import Pretrained
-from mpt.parallel.weights import fill_weights
+from mpt.models.tuning import add_adapter
+from mpt.parallel.weights import RandomWeights, fill_weights
 from mpt.rollout import RolloutConfig, build_rollout
 from mpt.rollout.stream import RolloutStream
 from tests.generation.oracle import drain, make_engine, next_logprobs, token_logprobs
+from tests.gpu_path.models import build
 from tests.ranks import rank_device, run_ranks
 from tests.tiny import VOCAB, make_model, save_model
 
@@ -86,7 +89,7 @@ def random_traffic(paths, seed, layout=None, actions=120):
         made.extend((each, salt) for each in engine.add(prompt, sampling, len(made), cache_salt=salt))
 
     with pytest.MonkeyPatch.context() as patch, engine.tracked_weights(grow_to_keep=rng.random() < 0.7):
-        patch.setattr(mpt.generation.prefill, "MOST_PAGED_TOKENS", rng.choice([0, 12, 512]))
+        patch.setattr(mpt.generation.prefill, "MOST_PAGED_TOKENS_ON_CPU", rng.choice([0, 12, 512]))
         for _ in range(actions):
             action = rng.random()
             if action < 0.15:
@@ -171,6 +174,27 @@ def test_fifty_turns_prefill_only_what_was_appended_and_in_one_pass_per_turn(lon
     assert passes == [1] * 50
     expected = token_logprobs(make_model(max_position_embeddings=20000), rows[0].prompt_ids, rows[0].tokens)
     assert rows[0].logprobs == pytest.approx(expected, abs=5e-5 if dtype == torch.float32 else 0.15)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+@pytest.mark.parametrize("kernels", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
+def test_later_turns_with_lora_a_window_and_alibi_equal_the_full_pass(kernels):
+    model = build("alibi", "cuda" if torch.cuda.is_available() else "cpu", kernels=kernels)
+    add_adapter(model, Adapter(4, 8.0, (("attention.key",), ("attention.value",)), (0, 1)), RandomWeights())
+    generator = torch.Generator().manual_seed(0)
+    factors = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    assert factors
+    for factor in factors:
+        factor.data.copy_(0.2 * torch.randn(factor.shape, generator=generator))
+    engine, one = Engine(model), SamplingConfig(1)
+    with engine.tracked_weights():
+        first = engine.generate([text(14, 0), text(31, 1)], one, [0, 1])
+        rows = engine.generate([[*each.all_ids, *text(5, 2)] for each in first], one, [0, 1])
+    assert [each.prefill_tokens for each in rows] == [5, 5]
+    for each in rows:
+        ids = torch.tensor(each.all_ids[None], device=model.layout.device)
+        with torch.no_grad():
+            assert each.logprobs == pytest.approx([-model(ids[:, :-1], labels=ids[:, 1:])[0, -1].item()], abs=2e-5)
 
 
 def test_a_match_ends_at_any_token_and_never_crosses_salts(tiny):
