@@ -25,7 +25,7 @@ from mpt.reporting.logs import drop_rows_after, is_log, read_log, write_durably
 
 HEADER = "# The resolved settings of an mpt run.\n"
 _CHECKPOINT = r"checkpoint_\d+|best_checkpoint"
-_OWN_NAME = rf"{_CHECKPOINT}|hf|config\.yaml|wandb_id|(metrics|eval|code_changes|step_\d+)\.jsonl"
+_OWN_NAME = rf"{_CHECKPOINT}|hf|config\.yaml|wandb_id|(metrics|eval|code_changes|failures|step_\d+)\.jsonl"
 _UNFINISHED = re.compile(rf"\.+({_OWN_NAME})(\.\d+|\.partial|\.replaced|\.removed)*\.partial")
 _OUTGOING = re.compile(rf"\.({_CHECKPOINT}|hf)\.(replaced|removed)")
 
@@ -37,7 +37,8 @@ class Output:
         self.evaluations, self.rollouts = self.folder / "eval.jsonl", self.folder / "rollouts"
         self.checkpoints, self.export = self.folder / "checkpoints", self.folder / "hf"
         self.best, self.code_changes = self.checkpoints / "best_checkpoint", self.folder / "code_changes.jsonl"
-        self.logs, self.ledger = (self.metrics, self.evaluations, self.code_changes), Ledger(self.folder)
+        self.failures = self.folder / "failures.jsonl"
+        self.logs, self.ledger = (self.metrics, self.evaluations, self.code_changes, self.failures), Ledger(self.folder)
         self.written = (self.settings, *self.logs, self.rollouts, self.checkpoints, self.export)
 
     def check(self) -> None:

@@ -25,6 +25,7 @@ PATH_KEYS = (
 )
 CODE_KEYS = (
     *("reward.function", "eval.function", "rollout.function", "rollout.engine"),
+    *("rollout.tools", "rollout.environment"),
     *("algorithm.loss", "algorithm.advantage"),
 )
 
@@ -91,7 +92,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _source_of(function: Any) -> str:
-    defined = function if inspect.isroutine(function) else type(function)
+    defined = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
     try:
         return inspect.getsource(defined)
     except (OSError, TypeError):

@@ -1,5 +1,6 @@
 """Keys for rollouts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -16,7 +17,7 @@ class RolloutConfig(SamplingKeys):
     samples_per_prompt: int = 1
     """Completions of each prompt."""
     max_new_tokens: int = 64
-    """The longest completion."""
+    """The longest completion. In an episode, all that follows the first prompt counts."""
     temperature: float = SamplingConfig.temperature
     """Of sampling, and of every log-prob in training."""
     stop_ids: list[int] = field(default_factory=list)
@@ -24,7 +25,15 @@ class RolloutConfig(SamplingKeys):
     save: bool = True
     """Writes every step's samples under rollouts/."""
     function: str | None = None
-    """file.py:name of an async function that runs a multi-turn episode."""
+    """file.py:name of a function, plain or async, that runs one episode: your own agent."""
+    tools: list[str] = field(default_factory=list)
+    """file.py:name of each function that the model may call. mpt runs the calls and appends their results."""
+    environment: Any = None
+    """file.py:name of a class with reset, tool methods and perhaps get_reward; or a mapping of names to those."""
+    max_turns: int | None = None
+    """The most assistant turns of an episode with rollout.tools or rollout.environment."""
+    max_failure_share: float = 0.25
+    """Episodes that raise, exit or time out are excluded. Above this share of a step, the run saves and stops."""
     max_staleness: int = 0
     """Above 0, generation runs ahead of training, and a sample may come from weights this many steps old."""
     new_tokens_per_chunk: int = 256
@@ -39,9 +48,16 @@ class RolloutConfig(SamplingKeys):
     """How often a failed request is tried again, on another server if there is one."""
 
     def __post_init__(self) -> None:
-        require_at_least(1, "rollout", self, "prompts_per_step", "new_tokens_per_chunk")
+        require_at_least(1, "rollout", self, "prompts_per_step", "new_tokens_per_chunk", "max_turns")
         require_at_least(0, "rollout", self, "max_staleness", "retries")
         require_at_least(0, "rollout", self, "temperature", "timeout", inclusive=False)
+        share = self.max_failure_share
+        require(0 <= share <= 1, f"rollout.max_failure_share must be from 0 to 1, not {share}.")
+        environments = self.environment.values() if isinstance(self.environment, Mapping) else [self.environment]
+        for key, specs in (("tools", self.tools), ("environment", environments if self.environment else [])):
+            for spec in specs:
+                is_spec = isinstance(spec, str) and ":" in spec
+                require(is_spec, f"rollout.{key} must name code as file.py:name or module:name, not {spec!r:.60}.")
         require(
             bool(self.servers) == (self.engine == "remote"), "rollout.engine=remote and rollout.servers go together."
         )

@@ -8,12 +8,12 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from mpt.config.data import DataConfig
-from mpt.data.chat.messages import with_roles
+from mpt.data.chat.messages import is_blank, normalized_chat, with_roles
 from mpt.data.chat.renderer import TEMPLATE_COLUMNS, ChatRenderer
 from mpt.data.long_text import BATCH_CHARACTERS, token_count
 from mpt.data.order import rows_at
@@ -24,7 +24,10 @@ from mpt.data.table import Renames, Table
 from mpt.data.tokenizer import Chat, Tokenizer
 from mpt.errors import UsageError, require
 
+ENVIRONMENT_COLUMN = "environment"
 _BATCH_ROWS = 1024
+# An environment completes an empty prompt only when an episode starts. Until then, this is rendered in its place.
+_FROM_ENVIRONMENT = "(what the environment's reset returns)"
 
 
 @dataclass
@@ -37,6 +40,15 @@ class Prompt:
     """The tools and arguments with which a chat was rendered."""
 
 
+class ToolUser(Protocol):
+    """What the prompts must know about a run's tools and environments."""
+
+    @property
+    def has_environments(self) -> bool: ...
+
+    def schemas_for(self, environment: Any) -> list[dict[str, Any]]: ...
+
+
 class PromptSet:
     def __init__(
         self,
@@ -45,11 +57,16 @@ class PromptSet:
         config: DataConfig,
         max_tokens: int,
         renderer: ChatRenderer | None = None,
+        agent: ToolUser | None = None,
     ) -> None:
-        """The tables have had `data.columns` applied."""
+        """The tables have had `data.columns` applied. With an `agent`, each prompt is a chat that shows its tools."""
         if max_tokens < 1:
             raise UsageError("The model's context leaves no room for a prompt. Lower rollout.max_new_tokens.")
-        self._as_chat = config.as_chat
+        is_cut = config.overlong.startswith("cut")
+        require(not (agent and is_cut), "Tools need whole messages, so set data.overlong to error or drop.")
+        self._agent = agent
+        self._has_environments = bool(agent and agent.has_environments)
+        self._as_chat = config.as_chat or agent is not None
         self.dropped = 0
         self.cut = 0
         self.unused: Counter[str] = Counter()
@@ -122,7 +139,15 @@ class PromptSet:
         columns = dict(table.columns)
         name = next((name for name in ("prompt", "text") if name in columns), None)
         # The columns of a whole chat stay, so that a reward function can see the answer that is left out.
-        contents, sources = (columns.pop(name), set()) if name else _questions_of_chats(table)
+        sources: set[str] = set()
+        if name:
+            contents = columns.pop(name)
+        elif self._has_environments and "messages" not in columns and not has_layout(columns):
+            contents = [""] * len(table)
+        else:
+            contents, sources = _questions_of_chats(table)
+        if self._has_environments:
+            contents = ["" if each is None else each for each in contents]
         self._prompt_columns |= sources
         if self._as_chat:
             contents = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in contents]
@@ -142,13 +167,24 @@ class PromptSet:
         for row, content in enumerate(self._split_off_prompts(table)[0]):
             with naming_row(table, row):
                 require(not isinstance(content, str) or content.strip(), "the prompt is empty.")
-                prompt = batch[row] = encoder.render(content, _template_row(table, row), self._limit)
+                if self._has_environments and is_blank(chat := normalized_chat(content)):
+                    content = [*chat[:-1], {"role": "user", "content": _FROM_ENVIRONMENT}]
+                prompt = batch[row] = encoder.render(content, self._row_with_tools(table, row), self._limit)
             if prompt.conversation:
                 self.unused.update(prompt.conversation.unused)
             characters += len(prompt.text)
             if len(batch) == _BATCH_ROWS or characters > BATCH_CHARACTERS or row == len(table) - 1:
                 yield batch
                 batch, characters = {}, 0
+
+    def _row_with_tools(self, table: Table, row: int) -> dict[str, Any]:
+        template_row = _template_row(table, row)
+        if self._agent is None:
+            return template_row
+        if template_row.get("tools"):
+            self.unused["the column 'tools', since the model is shown the tools that it can run"] += 1
+        environment = table.columns[ENVIRONMENT_COLUMN][row] if ENVIRONMENT_COLUMN in table.columns else None
+        return template_row | {"tools": self._agent.schemas_for(environment)}
 
     def _fit(self, ids: list[int], prompt: RenderedPrompt, encoder: PromptEncoder) -> list[int] | None:
         opening = [] if prompt.conversation else encoder.tokenizer.frame[0]

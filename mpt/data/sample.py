@@ -1,6 +1,5 @@
 """The one record that passes between rollouts, rewards and training."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +7,32 @@ import numpy as np
 
 Appended = tuple[int, int, list[dict[str, Any]]]
 """The start and stop in a completion of messages that an episode added, and those messages."""
+
+
+@dataclass
+class EpisodeRecord:
+    """What an episode leaves beside its tokens. JSON can hold all of it but the lease."""
+
+    turns: int = 0
+    tool_calls: int = 0
+    tool_errors: int = 0
+    """Calls that were malformed or raised. Both counts cover only the tools that mpt runs itself."""
+    appended: list[Appended] = field(default_factory=list)
+    opening: list[dict[str, Any]] = field(default_factory=list)
+    """The messages of the first request, if the episode sent whole chats."""
+    messages: list[dict[str, Any]] | None = None
+    """All later messages of such an episode, each once, in the order of their arrival."""
+    prompt: list[dict[str, Any]] | None = None
+    """The row's prompt as an environment has completed it."""
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    """The reward terms that the episode itself gave, by name."""
+    failure: str | None = None
+    """The traceback of an episode that raised, exited or hung. Its sample has no tokens, and is not scored."""
+    lease: Any = None
+    """Holds the episode's environment for the reward functions. It never leaves the process."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"lease": None}
 
 
 @dataclass(eq=False)
@@ -37,13 +62,8 @@ class Sample:
     """Stays in the micro-batch of the sample before it, as the second of a preference pair must."""
     is_rejected: bool = False
     """Belongs to the worse answer of a preference pair."""
-    appended: Sequence[Appended] = ()
-    messages: list[dict[str, Any]] | None = None
-    """The messages after the prompt, if the episode was a chat of whole messages."""
-    episode_rewards: dict[str, float | None] = field(default_factory=dict)
-    """The reward terms that the episode itself gave, by name."""
-    failure: str | None = None
-    """The traceback of an episode that raised, exited or hung. Such a sample has no tokens, and is not scored."""
+    episode: EpisodeRecord | None = None
+    """None for a single turn."""
     parents: np.ndarray | None = None
     """Makes the sample a tree: the token before each one in its own context, or -1 if it opens a context.
 

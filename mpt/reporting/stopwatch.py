@@ -43,6 +43,11 @@ class Stopwatch:
                 return
             yield produced[0]
 
+    def move(self, seconds: float, source: str, target: str) -> None:
+        """Makes a part of one phase a phase of its own."""
+        self._seconds[source] -= seconds
+        self._seconds[target] += seconds
+
     def wait_for(self, ranks: Axis) -> None:
         """Keeps the time that slower ranks take out of the phase that follows."""
         with self("wait"):

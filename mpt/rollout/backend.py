@@ -1,5 +1,6 @@
 """What mpt's own engines have in common: they sample turns through channels, with no padding."""
 
+import sys
 from abc import abstractmethod
 
 import numpy as np
@@ -9,6 +10,7 @@ from mpt.config.rollout import RolloutConfig
 from mpt.data.prompts import Prompt
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError
+from mpt.models.gpt import GPTModel
 from mpt.parallel.layout import Layout
 from mpt.rollout.background import BackgroundLoop
 from mpt.rollout.interface import RolloutBatch, RolloutEngine, RolloutRequest
@@ -18,9 +20,10 @@ from mpt.seeds import derive_seed
 
 
 class Backend(RolloutEngine):
-    def __init__(self, config: RolloutConfig, layout: Layout, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, config: RolloutConfig, model: GPTModel | None, tokenizer: Tokenizer | None) -> None:
         self.config = config
-        self.layout = layout
+        self.layout = model.layout if model else Layout()
+        self.max_positions = model.config.max_positions if model else sys.maxsize
         self.tokenizer = tokenizer
         self._padded_calls = 0
 
@@ -38,7 +41,7 @@ class Backend(RolloutEngine):
         rows = range(len(prompts))
         seeds = request.seeds or [derive_seed(self.layout.dp.rank, self._padded_calls, row) for row in rows]
         requests = [GroupRequest(row, prompts[row], sampling, seed) for row, seed in zip(rows, seeds, strict=True)]
-        runner = EpisodeRunner(self.channel(self.config.new_tokens_per_chunk, is_replicated=True), self.background)
+        runner = EpisodeRunner(self.channel(self.config.new_tokens_per_chunk, is_replicated=True))
         return RolloutBatch.of(request, runner.run(requests), self.tokenizer.pad_id if self.tokenizer else 0)
 
 

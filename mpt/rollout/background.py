@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from mpt.rollout.threads import stack_of_thread
+
 T = TypeVar("T")
 # A function that blocks the loop, or that ignores its cancellation, must not keep the process from ending.
 CLOSE_SECONDS = 5
@@ -32,17 +34,17 @@ class BackgroundLoop:
         future.add_done_callback(self._unfinished.discard)
         return future
 
-    def call(self, function: Callable[[], T], timeout: float) -> T:
-        """Runs `function` on the loop, after each coroutine that was spawned or woken earlier has run to an await.
+    def ping(self) -> Future[None]:
+        """Is done after each coroutine that was spawned or woken earlier has run to an await.
 
         That holds because asyncio runs callbacks in the order in which they were scheduled, and this call queues
         its task behind theirs.
         """
+        return self.spawn(asyncio.sleep(0))
 
-        async def run() -> T:
-            return function()
-
-        return self.spawn(run()).result(timeout)
+    def stack(self) -> str:
+        """The lines that the loop is running now."""
+        return stack_of_thread(self._thread)
 
     def close(self) -> None:
         """Cancels all tasks and waits for them to end."""

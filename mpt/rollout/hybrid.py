@@ -16,7 +16,7 @@ class HybridEngine(Backend):
     name = "hybrid_engine"
 
     def __init__(self, config: RolloutConfig, model: Actor, tokenizer: Tokenizer) -> None:
-        super().__init__(config, model.model.layout, tokenizer)
+        super().__init__(config, model.model, tokenizer)
         self.engine = Engine(model.model, tokenizer, config)
         self._running: dict[Generation, Order] = {}
         self._background: BackgroundLoop | None = None

@@ -75,7 +75,9 @@ class LocalChannel(Channel):
         # In this order a group's samples are adjacent, and a resumed run fills its batches as the first run did.
         self._starting = sorted(wanted, key=lambda order: order.turn.key)
         self.chunk_requests += len(wanted)
+        read_before = self._engine.prefill_tokens
         grown = self._loop.step([order.turn.next_chunk(self.chunk_size) for order in self._starting])
+        self.prefill_tokens += self._engine.prefill_tokens - read_before
         for generation in grown or ():
             if order := self._running.get(generation):
                 self._deliver_whole_chunks(generation, order)

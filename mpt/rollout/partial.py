@@ -14,8 +14,9 @@ from mpt.data.sample import Sample
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.rollout.backend import require_backend
+from mpt.rollout.episode import SharedByEpisodes
 from mpt.rollout.interface import RolloutEngine
-from mpt.rollout.multi_turn import EpisodeFunction
+from mpt.rollout.player import EpisodeFunction, Player
 from mpt.rollout.runner import EpisodeRunner, GroupRequest
 from mpt.seeds import derive_seed
 
@@ -24,7 +25,7 @@ class PartialRolloutManager:
     """Put requests on `request_queue`, and call `run_step` until their replies are on `reply_queue`.
 
     A request is `(id, prompt_ids, sampling)`, with a seed as an optional fourth item. A reply is `(id, samples)`.
-    With `function`, each sample is an episode that this async function runs.
+    With `function`, each sample is an episode that it runs, and `run_step` raises the error of one that fails.
     """
 
     def __init__(
@@ -43,8 +44,9 @@ class PartialRolloutManager:
         self.request_queue = SimpleQueue() if request_queue is None else request_queue
         self.reply_queue = SimpleQueue() if reply_queue is None else reply_queue
         channel = backend.channel(new_tokens_per_chunk)
-        renderer = ChatRenderer(tokenizer) if tokenizer else None
-        self._runner = EpisodeRunner(channel, backend.background, function, renderer, timeout)
+        shared = SharedByEpisodes(ChatRenderer(tokenizer) if tokenizer else None, backend.max_positions)
+        player = Player(function, shared, channel, backend.background, timeout) if function else None
+        self._runner = EpisodeRunner(channel, player)
         self._serials = itertools.count()
         self.drive = channel.drive
 

@@ -16,7 +16,6 @@ from mpt.errors import require
 from mpt.generation.connections import allow_many_connections
 from mpt.generation.snapshot import SnapshotWriter
 from mpt.models.roles import Actor
-from mpt.parallel.layout import Layout
 from mpt.rollout.backend import Backend
 from mpt.rollout.background import BackgroundLoop
 from mpt.rollout.servers import ServerPool, Weights
@@ -35,7 +34,7 @@ class RemoteEngine(Backend):
         if model:
             require(config.weights_dir, "Set rollout.weights_dir to the servers' server.weights_dir.")
             require(os.environ.get(TOKEN_VARIABLE), f"Set {TOKEN_VARIABLE} to the value that the servers have.")
-        super().__init__(config, model.model.layout if model else Layout(), tokenizer)
+        super().__init__(config, model.model if model else None, tokenizer)
         self.model = model
         self.pool = ServerPool(config, self.layout.dp)
         self._background = BackgroundLoop(clean_up=self.pool.close)
@@ -98,4 +97,6 @@ class _RemoteChannel(Channel):
         turn.sampling = self._engine.with_end_ids(turn.sampling)
         while not turn.output.finish_reason:
             self.chunk_requests += 1
-            turn.extend(await self._engine.pool.generate(turn.next_chunk(self.chunk_size), self._number))
+            piece = await self._engine.pool.generate(turn.next_chunk(self.chunk_size), self._number)
+            self.prefill_tokens += piece.prefill_tokens
+            turn.extend(piece)

@@ -2,23 +2,21 @@
 
 import functools
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from mpt.config.generation import SamplingConfig
-from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.prompts import Prompt
 from mpt.data.sample import Sample
-from mpt.errors import UsageError, require
-from mpt.rollout.background import BackgroundLoop
-from mpt.rollout.multi_turn import EpisodeFunction, MultiTurn
+from mpt.errors import require
+from mpt.rollout.player import Player
 from mpt.rollout.turn import Channel, Progress, Turn
 from mpt.seeds import derive_seed
 
-T = TypeVar("T")
 GroupListener = Callable[[list[Sample]], None]
 """Gets a group's samples as soon as it has finished, between two steps of the engine.
 
@@ -48,28 +46,23 @@ class _Group:
     prompt: Prompt
     completions: list[Progress]
     unfinished: int = 0
-    futures: list[Future[None]] = field(default_factory=list)
+    cancellers: list[Callable[[], object]] = field(default_factory=list)
+    """For each episode, a function that abandons it."""
 
 
 class EpisodeRunner:
-    """Without a function, an episode is a single turn, which goes straight to the channel.
+    """Without a player, an episode is a single turn, which goes straight to the channel.
 
     Episodes report their own end, so the work of `advance` does not grow with the number that are waiting.
     """
 
-    def __init__(
-        self,
-        channel: Channel,
-        background: Callable[[], BackgroundLoop],
-        function: EpisodeFunction | None = None,
-        renderer: ChatRenderer | None = None,
-        timeout: float = 600,
-    ) -> None:
-        """`background` gives the engine's loop. Synchronous single turns never ask for it."""
+    def __init__(self, channel: Channel, player: Player | None = None, keeps_failures: bool = False) -> None:
+        """With `keeps_failures`, an episode that fails gives a sample that says so, and raises nothing."""
         self.channel = channel
-        self._background = background
-        self._multi_turn = MultiTurn(function, channel, renderer) if function else None
-        self._timeout = timeout
+        self.tool_seconds = 0.0
+        """How long the engine has been idle because all episodes were in their own code."""
+        self._player = player
+        self._keeps_failures = keeps_failures
         self._groups: dict[Hashable, _Group] = {}
         self._serials = itertools.count()
         # Any thread adds an entry when an episode ends, with the error if it failed.
@@ -101,13 +94,20 @@ class EpisodeRunner:
     def start(self, requests: Sequence[GroupRequest]) -> None:
         for request in requests:
             self._start_group(request)
-        if requests:
-            self._let_functions_run()
+        if requests and self._player:
+            self._player.let_functions_run()
 
     def advance(self) -> None:
         """Lets the engine work, and then the functions whose turns have ended."""
+        if self._player is None:
+            self.channel.advance()
+            return
+        start = time.perf_counter()
+        was_idle = self._player.waits_for_functions
         self.channel.advance()
-        self._let_functions_run()
+        self._player.let_functions_run()
+        if was_idle:
+            self.tool_seconds += time.perf_counter() - start
 
     def finished_groups(self) -> Iterator[GroupReply]:
         """Yields each group once, when its last episode has ended. Raises the error of an episode that failed."""
@@ -121,22 +121,20 @@ class EpisodeRunner:
             group.unfinished -= 1
             if not group.unfinished:
                 del self._groups[group.id]
-                # The futures refer back to the group. Without that cycle, its tokens are freed at once.
-                group.futures.clear()
+                # These refer back to the group. Without that cycle, its tokens are freed at once.
+                group.cancellers.clear()
                 number = group.id if isinstance(group.id, int) else derive_seed(repr(group.id))
                 yield GroupReply(group.id, [each.sample(group.prompt.ids, number) for each in group.completions])
 
-    def progress(self) -> dict[Hashable, list[Progress]]:
-        """What the unfinished groups have so far."""
+    def progress(self) -> dict[Hashable, list[dict[str, Any]]]:
+        """What the unfinished groups have so far, as JSON."""
+        return {group.id: list(map(self.saved_form, group.completions)) for group in self._groups.values()}
 
-        def saved(completion: Progress) -> Progress:
-            # A function cannot be saved half way, so its episode starts again.
-            return Progress() if self._multi_turn and not completion.finish_reason else completion.snapshot()
-
-        def snapshot() -> dict[Hashable, list[Progress]]:
-            return {group.id: list(map(saved, group.completions)) for group in self._groups.values()}
-
-        return self._call_on_loop(snapshot)
+    def saved_form(self, completion: Progress) -> dict[str, Any]:
+        """Neither a running function nor a live environment can be saved, so such an episode starts again."""
+        if self._player and (not completion.finish_reason or (completion.episode and completion.episode.lease)):
+            return Progress().as_json()
+        return completion.as_json()
 
     def cancel(self) -> None:
         """Forgets the unfinished groups."""
@@ -159,44 +157,22 @@ class EpisodeRunner:
             turn.output.finish_reason = "length"
         if turn.output.finish_reason:
             self._ended.append((group, None))
-        elif self._multi_turn:
-            group.futures.append(self._background().spawn(self._run_function(self._multi_turn, group, turn)))
+        elif self._player:
+            on_end = functools.partial(self._note_end_of_episode, group)
+            group.cancellers.append(self._player.start(group.prompt, turn, on_end))
         else:
             future = self.channel.start(turn)
-            future.add_done_callback(functools.partial(self._note_end, group))
-            group.futures.append(future)
+            future.add_done_callback(functools.partial(self._note_end_of_turn, group))
+            group.cancellers.append(future.cancel)
 
-    def _note_end(self, group: _Group, future: Future[None]) -> None:
+    def _note_end_of_turn(self, group: _Group, future: Future[None]) -> None:
         if not future.cancelled():
             self._ended.append((group, future.exception()))
 
-    async def _run_function(self, multi_turn: MultiTurn, group: _Group, turn: Turn) -> None:
-        failure: Exception | None = None
-        try:
-            await multi_turn.run(group.prompt, turn)
-        except Exception as error:
-            failure = error
-        except BaseException as error:
-            # Raised as it is, a tool's sys.exit(0) would look like the end of a finished run.
-            failure = UsageError(f"rollout.function ended with a {type(error).__name__}.")
-            failure.__cause__ = error
-        self._ended.append((group, failure))
+    def _note_end_of_episode(self, group: _Group, error: Exception | None) -> None:
+        self._ended.append((group, None if self._keeps_failures else error))
 
     def _forget(self, group: _Group) -> None:
         del self._groups[group.id]
-        for future in group.futures:
-            future.cancel()
-
-    def _let_functions_run(self) -> None:
-        """Waits until each function that can go on has reached an await, so that their turns share a batch."""
-        if self._multi_turn and self._call_on_loop(self._multi_turn.longest_work) > self._timeout:
-            raise self._overdue()
-
-    def _call_on_loop(self, function: Callable[[], T]) -> T:
-        try:
-            return self._background().call(function, self._timeout)
-        except TimeoutError:
-            raise self._overdue() from None
-
-    def _overdue(self) -> UsageError:
-        return UsageError(f"rollout.function went over rollout.timeout={self._timeout:g} seconds without generating.")
+        for cancel in group.cancellers:
+            cancel()

@@ -1,6 +1,7 @@
 """The endless supply of training samples. A group's id is its prompt's position in the data order."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, cast
 
 from mpt.config.generation import SamplingConfig
@@ -13,13 +14,22 @@ from mpt.plugins import load_callable
 from mpt.rollout.backend import Backend, require_backend
 from mpt.rollout.backlog import Backlog
 from mpt.rollout.custom import sample_padded
+from mpt.rollout.episode import SharedByEpisodes
 from mpt.rollout.interface import RolloutEngine
+from mpt.rollout.player import EpisodeFunction, Player
 from mpt.rollout.runner import EpisodeRunner, GroupListener, GroupRequest
 from mpt.rollout.turn import Progress
 from mpt.seeds import derive_seed
 
 SavedGroup = dict[str, Any]
 """An unfinished group in a checkpoint: its `group`, its `deadline`, and its `samples` as the fields of `Progress`."""
+
+
+@dataclass
+class RolloutCosts:
+    prefill_tokens: int = 0
+    tool_seconds: float = 0.0
+    """How long the engine was idle because all episodes were in their own code."""
 
 
 class RolloutStream:
@@ -38,8 +48,10 @@ class RolloutStream:
         prompt_at: Callable[[int], Prompt],
         seed: int,
         max_positions: int,
+        agent: EpisodeFunction | None = None,
+        say: Callable[[str], None] | None = None,
     ) -> None:
-        """`prompt_at` gives the prompt at a position of the data order."""
+        """`prompt_at` gives the prompt at a position of the data order. `agent` stands for `rollout.function`."""
         self.config = config
         self.engine = engine
         self.layout = layout
@@ -48,12 +60,19 @@ class RolloutStream:
         self._prompt_at = prompt_at
         self._seed = derive_seed(seed, "rollout")
         self._max_positions = max_positions
+        self._function = load_callable(config.function) if config.function else agent
+        self._shared = SharedByEpisodes(renderer, max_positions, say)
+        self._costs = RolloutCosts()
         self._weight_version: int | None = None
         self._runner_ahead = self._new_runner(is_replicated=False) if config.max_staleness else None
         self._batches_ahead = 0
         # Only the first rank of a replica fills these two.
         self._backlog = Backlog()
         self._restored: dict[int, list[Progress]] = {}
+
+    @property
+    def has_episodes(self) -> bool:
+        return self._function is not None
 
     def sync_weights(self, step: int) -> None:
         if self._weight_version != step:
@@ -70,7 +89,9 @@ class RolloutStream:
         for _ in range(self.config.max_staleness + 1 - self._batches_ahead):
             new_groups += self._next_groups()
         self._batches_ahead = self.config.max_staleness
-        return runner.channel.drive(lambda: self._wait_for_batch(runner, new_groups, step, on_group))
+        samples = runner.channel.drive(lambda: self._wait_for_batch(runner, new_groups, step, on_group))
+        self._add_costs_of(runner)
+        return samples
 
     def sample(
         self, prompts: Mapping[int, Prompt], sampling: SamplingConfig, seed: int, on_group: GroupListener | None = None
@@ -79,26 +100,37 @@ class RolloutStream:
         requests = [GroupRequest(group, each, sampling, derive_seed(seed, group)) for group, each in prompts.items()]
         if not requests:
             return []
-        if isinstance(self.engine, Backend) or self.config.function:
+        if isinstance(self.engine, Backend) or self.has_episodes:
             # A function runs on one rank only, because it may have side effects.
-            return self._new_runner(is_replicated=not self.config.function).run(requests, on_group)
+            runner = self._new_runner(is_replicated=not self.has_episodes)
+            samples = runner.run(requests, on_group)
+            self._add_costs_of(runner)
+            return samples
         samples = sample_padded(self.engine, requests, self._renderer.tokenizer, self._max_positions)
         # An engine with its own random numbers would leave a replica's ranks with different samples.
         return self.layout.replica.broadcast_object(samples)
 
+    def take_costs(self) -> RolloutCosts:
+        """What sampling has cost since the last call. Only the first rank of a replica is sure to know."""
+        costs, self._costs = self._costs, RolloutCosts()
+        return costs
+
+    def close(self) -> None:
+        self.engine.shutdown()
+        self._shared.close()
+
     def unfinished(self) -> list[SavedGroup] | None:
         """Returns the groups that this rank has under way, as JSON."""
-        if not (self._runner_ahead and self.layout.replica.is_first):
+        runner = self._runner_ahead
+        if not (runner and self.layout.replica.is_first):
             return None
-        progress = self._runner_ahead.progress()
+        progress = runner.progress()
         for group, completions in self._restored.items():
-            progress[group] = [each.snapshot() for each in completions]
+            progress[group] = [each.as_json() for each in completions]
         for group, samples in self._backlog.finished.items():
-            progress[group] = [Progress.of(sample).snapshot() for sample in samples]
-        return [
-            {"group": group, "deadline": deadline, "samples": [vars(each) for each in progress[group]]}
-            for group, deadline in self._backlog.deadlines.items()
-        ]
+            progress[group] = [runner.saved_form(Progress.of(sample)) for sample in samples]
+        deadlines = self._backlog.deadlines
+        return [{"group": group, "deadline": deadlines[group], "samples": progress[group]} for group in deadlines]
 
     def restore(self, position: int, saved: list[Callable[[], list[SavedGroup]]]) -> None:
         """`saved` reads what `unfinished` gave on each replica, however many there were."""
@@ -113,7 +145,7 @@ class RolloutStream:
             return
         for entry in self._own_entries(saved):
             self._backlog.add(entry["group"], entry["deadline"])
-            self._restored[entry["group"]] = [Progress(**fields) for fields in entry["samples"]]
+            self._restored[entry["group"]] = list(map(Progress.from_json, entry["samples"]))
 
     def _own_entries(self, saved: list[Callable[[], list[SavedGroup]]]) -> Iterable[SavedGroup]:
         dp = self.layout.dp
@@ -128,9 +160,17 @@ class RolloutStream:
     def _new_runner(self, is_replicated: bool) -> EpisodeRunner:
         config = self.config
         backend = require_backend(self.engine)
-        function = load_callable(config.function) if config.function else None
         channel = backend.channel(config.new_tokens_per_chunk, is_replicated)
-        return EpisodeRunner(channel, backend.background, function, self._renderer, config.timeout)
+        if self._function is None:
+            return EpisodeRunner(channel)
+        player = Player(self._function, self._shared, channel, backend.background, config.timeout)
+        return EpisodeRunner(channel, player, keeps_failures=True)
+
+    def _add_costs_of(self, runner: EpisodeRunner) -> None:
+        self._costs.prefill_tokens += runner.channel.prefill_tokens
+        self._costs.tool_seconds += runner.tool_seconds
+        runner.channel.prefill_tokens = 0
+        runner.tool_seconds = 0.0
 
     def _next_groups(self) -> list[int]:
         start = self.position

@@ -1,6 +1,5 @@
 """A turn is one run of sampled tokens. A channel samples it on an engine, one chunk at a time."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mpt.config.generation import SamplingConfig
-from mpt.data.sample import Appended, Sample
+from mpt.data.sample import EpisodeRecord, Sample
 
 T = TypeVar("T")
 Key = tuple[int, int, int]
@@ -43,6 +42,12 @@ class Piece:
     logprobs: list[float]
     versions: list[int]
     has_stopped: bool
+    prefill_tokens: int = 0
+    """How many tokens a server had to read for it."""
+
+    @staticmethod
+    def unsampled(tokens: list[int]) -> "Piece":
+        return Piece(tokens, [0.0] * len(tokens), [-1] * len(tokens), has_stopped=False)
 
 
 @dataclass
@@ -55,24 +60,50 @@ class Progress:
     sampled: list[bool] = field(default_factory=list)
     finish_reason: str | None = None
     columns: dict[str, Any] = field(default_factory=dict)
-    appended: list[Appended] = field(default_factory=list)
+    prompt_ids: np.ndarray | None = None
+    """Of an episode's first request, which takes the place of the row's prompt."""
+    branches: list[tuple[int, int]] = field(default_factory=list)
+    """Each token that does not follow the one before it, with its parent as in `Sample.parents`."""
+    turn_rewards: list[tuple[int, float]] = field(default_factory=list)
+    """The last token of each turn that got a reward, with that reward."""
+    episode: EpisodeRecord | None = None
 
     @staticmethod
     def of(sample: Sample) -> "Progress":
         assert sample.versions is not None and sample.sampler_logprobs is not None
-        return Progress(
+        progress = Progress(
             tokens=sample.completion_ids.tolist(),
             logprobs=sample.sampler_logprobs.tolist(),
             versions=sample.versions.tolist(),
             sampled=sample.loss_mask.tolist(),
             finish_reason=sample.finish_reason,
             columns=sample.columns,
-            appended=list(sample.appended),
+            prompt_ids=sample.prompt_ids if sample.episode else None,
+            episode=sample.episode,
         )
+        if sample.parents is not None:
+            tokens = np.flatnonzero(sample.parents != _parents_in_chain(sample))
+            progress.branches = list(zip(tokens.tolist(), sample.parents[tokens].tolist(), strict=True))
+        if sample.turn_rewards is not None:
+            tokens = np.flatnonzero(sample.turn_rewards)
+            progress.turn_rewards = list(zip(tokens.tolist(), sample.turn_rewards[tokens].tolist(), strict=True))
+        return progress
 
-    def snapshot(self) -> "Progress":
-        """Returns a copy that later tokens do not change."""
-        return Progress(**{name: copy.copy(value) for name, value in vars(self).items()})
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Progress":
+        progress = Progress(**fields)
+        if prompt_ids := fields.get("prompt_ids"):
+            progress.prompt_ids = np.array(prompt_ids, np.int32)
+        if episode := fields.get("episode"):
+            progress.episode = EpisodeRecord(**episode)
+        return progress
+
+    def as_json(self) -> dict[str, Any]:
+        """Later tokens do not change the result."""
+        fields = {name: list(value) if isinstance(value, list) else value for name, value in vars(self).items()}
+        fields["prompt_ids"] = None if self.prompt_ids is None else self.prompt_ids.tolist()
+        fields["episode"] = self.episode and self.episode.__getstate__()
+        return fields
 
     def extend(self, piece: Piece, sampled: bool) -> None:
         self.tokens += piece.tokens
@@ -80,9 +111,16 @@ class Progress:
         self.versions += piece.versions
         self.sampled += [sampled] * len(piece.tokens)
 
+    def fail(self, report: str) -> None:
+        """Drops the tokens of an episode that has failed, and keeps its messages for the log."""
+        assert self.episode
+        # The function may still be running, and holds the old record.
+        record = replace(self.episode, failure=report, rewards={}, appended=[], lease=None)
+        vars(self).update(vars(Progress(finish_reason="error", episode=record)))
+
     def sample(self, prompt_ids: np.ndarray, group: int) -> Sample:
-        return Sample(
-            prompt_ids=prompt_ids,
+        sample = Sample(
+            prompt_ids=prompt_ids if self.prompt_ids is None else self.prompt_ids,
             completion_ids=np.array(self.tokens, np.int32),
             loss_mask=np.array(self.sampled, bool),
             group=group,
@@ -90,8 +128,21 @@ class Progress:
             versions=np.array(self.versions, np.int32),
             sampler_logprobs=np.array(self.logprobs, np.float32),
             columns=self.columns,
-            appended=self.appended,
+            episode=self.episode,
         )
+        if self.branches:
+            sample.parents = _parents_in_chain(sample)
+            for token, parent in self.branches:
+                sample.parents[token] = parent
+        if self.turn_rewards:
+            sample.turn_rewards = np.zeros(len(self.tokens), np.float32)
+            for token, reward in self.turn_rewards:
+                sample.turn_rewards[token] += reward
+        return sample
+
+
+def _parents_in_chain(sample: Sample) -> np.ndarray:
+    return np.arange(len(sample.completion_ids), dtype=np.int32) + (len(sample.prompt_ids) - 1)
 
 
 @dataclass(eq=False)
@@ -131,6 +182,8 @@ class Channel(ABC):
     def __init__(self, chunk_size: int) -> None:
         self.chunk_size = chunk_size
         self.chunk_requests = 0
+        self.prefill_tokens = 0
+        """How many tokens the engine has had to read for this channel's turns."""
 
     @abstractmethod
     def start(self, turn: Turn) -> Future[None]:

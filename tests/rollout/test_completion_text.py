@@ -15,7 +15,7 @@ from mpt.data.prompts import make_prompts
 from mpt.data.tokenizer import Tokenizer
 from mpt.rewards.models import RewardText
 from mpt.rollout.completion_text import completions_of
-from mpt.rollout.episode import Episode
+from mpt.rollout.episode import Episode, SharedByEpisodes
 from mpt.rollout.turn import Piece, Progress
 from tests.data.templates import hf_tokenizer, source_of, tokenizer_of
 from tests.data.tiny import assistant, user
@@ -45,7 +45,7 @@ def play(tokenizer, row, turns, function, **keys):
         ids = next(scripted)
         return Piece(ids, [0.0] * len(ids), [0] * len(ids), True)
 
-    episode = Episode(prompt, SamplingConfig(999), renderer, sample, Progress())
+    episode = Episode(prompt, SamplingConfig(999), SharedByEpisodes(renderer, 9999), sample, Progress())
     asyncio.run(function(episode))
     return completions_of(tokenizer, {0: prompt}, [episode.progress.sample(prompt.ids, 0)])[0]
 

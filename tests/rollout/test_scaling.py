@@ -101,7 +101,8 @@ async def wait():
 
 loop = BackgroundLoop()
 loop.spawn(wait())
-loop.call(gc.collect, 10)
+loop.ping().result(10)
+gc.collect()
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert (result.stdout, result.stderr) == ("cancelled\n", "")

@@ -78,7 +78,9 @@ def assert_same_run(actual, expected, may_be_zero=False):
 
 
 def results_only(rows):
-    return [{key: value for key, value in row.items() if not key.startswith(("time/", "perf/"))} for row in rows]
+    """What prefill reads depends on which prompts share a replica."""
+    costs = ("time/", "perf/", "rollout/prefill_tokens")
+    return [{key: value for key, value in row.items() if not key.startswith(costs)} for row in rows]
 
 
 if __name__ == "__main__":

@@ -87,6 +87,23 @@ class ChatRenderer:
         """The ids of a conversation's texts. `continues` says that other tokens come before them."""
         return encode_escaped(self.tokenizer, texts, continues=continues)
 
+    def encode_after(self, added_token: str, text: str) -> list[int]:
+        """The ids of text that follows other tokens, of which `added_token` is the last if it is not empty."""
+        if not added_token:
+            return self.encode([text], continues=True)[0]
+        # Some added tokens swallow the whitespace after them.
+        lead, joined = self.encode([added_token, added_token + text])
+        return joined[len(lead) :]
+
+    def added_token(self, token: int) -> str:
+        """The token's text if it is one of the tokenizer's added ones, such as an end token. Otherwise nothing."""
+        text = self.tokenizer.ids_to_text([token])
+        return text if text in self.tokenizer.added_tokens else ""
+
+    def template_arguments(self, row: Row) -> dict[str, Any]:
+        """The row's own variables for the template."""
+        return self._checked_arguments(_structured(row, "chat_template_kwargs", dict), "chat_template_kwargs")
+
     def encode_transcripts(self, transcripts: Sequence[Transcript], limit: int) -> list[list[Tokens]]:
         frame_tokens = {token for template in self._escapers for token in template.frame_tokens}
         return TranscriptEncoder(self.tokenizer, frame_tokens, limit).encode(transcripts)
@@ -106,8 +123,7 @@ class ChatRenderer:
         return table.without_padding(*columns, *TEMPLATE_COLUMNS)
 
     def _arguments_for(self, row: Row) -> dict[str, Any]:
-        own = self._checked_arguments(_structured(row, "chat_template_kwargs", dict), "chat_template_kwargs")
-        arguments = self.arguments | own
+        arguments = self.arguments | self.template_arguments(row)
         if tools := _structured(row, "tools", list):
             arguments["tools"] = [parsed_json(tool, "a tool") for tool in tools]
         return arguments

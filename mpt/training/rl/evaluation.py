@@ -12,6 +12,7 @@ from mpt.reporting.metrics import Metrics, means
 from mpt.rewards.scorer import Scorer
 from mpt.rollout.stream import RolloutStream
 from mpt.seeds import derive_seed
+from mpt.training.rl.failures import FailurePolicy
 from mpt.training.rl.scoring import GroupScoring, ScoredBatch
 from mpt.training.roles import FrozenRewardRole
 
@@ -23,7 +24,13 @@ def pass_at(k: int, passed: Sequence[bool]) -> float:
 
 class Evaluator:
     def __init__(
-        self, config: RLConfig, sets: Mapping[str, PromptSet], tokenizer: Tokenizer, scorer: Scorer, reported: Scorer
+        self,
+        config: RLConfig,
+        sets: Mapping[str, PromptSet],
+        tokenizer: Tokenizer,
+        scorer: Scorer,
+        reported: Scorer,
+        failures: FailurePolicy,
     ) -> None:
         """A lone set has the name "". The scores of `reported` are shown, but are no part of the reward."""
         self.config = config
@@ -31,6 +38,7 @@ class Evaluator:
         self.tokenizer = tokenizer
         self.scorer = scorer
         self.reported = reported
+        self._failures = failures
         self._check_metric()
 
     def run(self, stream: RolloutStream, reward_model: FrozenRewardRole | None, step: int, console: Console) -> Metrics:
@@ -45,6 +53,9 @@ class Evaluator:
             scoring = GroupScoring(self.tokenizer, own_prompts.__getitem__, self.scorer, reward_model, self.reported)
             with scoring.cancelled_on_error():
                 samples = stream.sample(own_prompts, sampling, seed, scoring.listener(step))
+                if stream.has_episodes:
+                    key = f"data.eval.{name}".removesuffix(".")
+                    metrics[_prefix(name) + "failed"] = self._failures.apply(samples, key, prompts, int, step)
                 batch = scoring.finish(samples, step)
             found = means(self._measure(batch), dp)
             # A lone term says no more than the reward. Only now are the terms of all replicas known.
@@ -54,6 +65,8 @@ class Evaluator:
             metrics |= {_prefix(name) + key: mean for key, mean in found.items()}
             if batch.completions:
                 console.sample(batch.completions[0].prompt.content, batch.completions[0].text)
+        # What evaluation has cost is no part of the next step.
+        stream.take_costs()
         return metrics
 
     def _measure(self, batch: ScoredBatch) -> dict[str, Sequence[float | None]]:
@@ -66,7 +79,7 @@ class Evaluator:
         values: dict[str, Sequence[float | None]] = {"reward": scores.total}
         for k in _reported_ks(size):
             values[f"pass@{k}"] = [pass_at(k, group) for group in groups]
-        values["length"] = [len(completion.ids) for completion in batch.completions]
+        values["length"] = [len(completion.ids) for completion in batch.completions if not completion.has_failed]
         values |= {f"reward/{function}": terms for function, terms in scores.terms.items()}
         for key, logged in (reported.terms | reported.metrics | scores.metrics).items():
             values[f"metric/{key}"] = logged
@@ -79,7 +92,10 @@ class Evaluator:
             keys += [f"reward/{term}" for term in terms]
         keys += [f"metric/{name}" for name in self.reported.names]
         # What functions pass to log_metric, and the terms that episodes give, are known only once they have run.
-        open_kinds = ("metric", "reward") if self.scorer.functions.episodes_add_columns else ("metric",)
+        functions = self.scorer.functions
+        open_kinds = (
+            ("metric", "reward") if functions.episodes_add_columns or functions.has_environments else ("metric",)
+        )
         open_prefixes = tuple(f"{_prefix(name)}{kind}/" for name in self.sets for kind in open_kinds)
         if not (metric and metric.startswith(open_prefixes)):
             require_known_metric(metric, [_prefix(name) + key for name in self.sets for key in keys])

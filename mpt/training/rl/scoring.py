@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mpt.data.prompts import Prompt
-from mpt.data.sample import Sample
-from mpt.data.tokenizer import Tokenizer
+from mpt.data.sample import EpisodeRecord, Sample
+from mpt.data.tokenizer import Chat, Tokenizer
 from mpt.rewards.functions import Completion
 from mpt.rewards.scorer import Scorer, StartedGroup
 from mpt.rewards.scores import ModelScores, Scores
@@ -47,6 +47,10 @@ class ScoredBatch:
             if not sample.loss_mask.all():
                 record["loss_mask"] = sample.loss_mask.astype(int).tolist()
                 record["turns"] = completion.turns
+            if sample.episode:
+                record["messages"] = _whole_chat(sample.episode, completion)
+            if sample.parents is not None:
+                record["parents"] = sample.parents.tolist()
             if scores.extras:
                 record["extras"] = {name: values[index] for name, values in scores.extras.items()}
             yield record
@@ -98,6 +102,9 @@ class GroupScoring:
             batch.reported = self._reporter.finish([group.reported for group in groups if group.reported])
         for number in numbers:
             del self._started[number]
+        for sample in samples:
+            if sample.episode and sample.episode.lease:
+                sample.episode.lease.release()
         return batch
 
     def cancel(self) -> None:
@@ -128,6 +135,13 @@ class GroupScoring:
             return None
         with self._reward_model.active():
             return self._reward_model.module.score([each for each in completions if not each.has_failed])
+
+
+def _whole_chat(record: EpisodeRecord, completion: Completion) -> Chat:
+    prompt = record.opening or completion.prompt.content
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    return [*prompt, *completion.messages]
 
 
 def _last_step(samples: list[Sample], step: int) -> int:

@@ -15,6 +15,7 @@ from mpt.reporting.metrics import Metrics, means
 from mpt.reporting.notices import SignalNotices, SlowRewardNotice
 from mpt.reporting.stopwatch import Stopwatch
 from mpt.rewards.function import Place
+from mpt.rollout.backend import Backend
 from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.stream import RolloutStream, SavedGroup
@@ -34,12 +35,21 @@ class RolloutSource:
         self.config = config
         self.layout = task.layout
         self.stream = RolloutStream(
-            config.rollout, engine, task.layout, task.data.renderer, task.prompt_at, config.train.seed, task.positions
+            config.rollout,
+            engine,
+            task.layout,
+            task.data.renderer,
+            task.prompt_at,
+            config.train.seed,
+            task.positions,
+            task.agent,
+            task.console.say,
         )
         self._stopwatch = stopwatch
         self._notices = SignalNotices(config, task.console)
         self._slow_rewards = SlowRewardNotice(config.reward, task.console)
         self._generation_seconds = 0.0
+        self._prefill_tokens = 0
         self._reward_model = roles.find(FrozenRewardRole)
         self._scoring = GroupScoring(
             task.tokenizer,
@@ -71,6 +81,8 @@ class RolloutSource:
                 start = time.perf_counter()
                 generated = self.stream.take(step, self._scoring.listener(step))
                 self._generation_seconds += time.perf_counter() - start
+            if self.stream.has_episodes:
+                self._apply_failure_policy(generated, step)
             with stopwatch("reward"), self._scoring.cancelled_on_error():
                 batches.append(self._score(generated, step))
                 own_groups |= self._usable_groups(batches[-1])
@@ -82,6 +94,10 @@ class RolloutSource:
                 samples = [sample for group in chosen for sample in own_groups.get(group, ())]
             if len(chosen) == wanted:
                 break
+        costs = self.stream.take_costs()
+        self._prefill_tokens = costs.prefill_tokens
+        if self.stream.has_episodes:
+            stopwatch.move(costs.tool_seconds, "generate", "tools")
         return samples, batches
 
     def evaluate(self, step: int) -> Metrics:
@@ -100,6 +116,7 @@ class RolloutSource:
             for name, logged in scores.metrics.items():
                 values[f"reward/logged/{name}"] += logged
             values["reward/zero_signal_share"] += self._lacks_signal(scores.total)
+            samples = [sample for sample in samples if not (sample.episode and sample.episode.failure)]
             values["rollout/length"] += [len(sample.completion_ids) for sample in samples]
             values["rollout/cut_share"] += [sample.finish_reason == "length" for sample in samples]
             tokens += sum(len(sample.prompt_ids) + len(sample.completion_ids) for sample in samples)
@@ -115,7 +132,7 @@ class RolloutSource:
         totals = {"reward/excluded": sum(all_excluded), "rollout/batches": len(batches), "perf/tokens": sum(all_tokens)}
         if self.config.reward.retries:
             totals["reward/retries"] = sum(all_retries)
-        metrics = means(values, self.layout.dp) | totals
+        metrics = means(values, self.layout.dp) | totals | self._rollout_counts(batches)
         self._notices.observe(step + 1, metrics, [reward for pair in all_extremes for reward in pair])
         self._slow_rewards.observe(step + 1, self._generation_seconds, max(all_waits, key=Counter.total))
         return metrics
@@ -136,7 +153,7 @@ class RolloutSource:
     def close(self) -> None:
         self._scoring.cancel()
         self.task.background.close()
-        self.stream.engine.shutdown()
+        self.stream.close()
 
     def state(self) -> dict[str, Any]:
         return self.task.data.state() | {"reward_model": self._fingerprint, "data_position": self.stream.position}
@@ -165,6 +182,29 @@ class RolloutSource:
         """Some chat templates write the date, which is fixed for a run."""
         if self._reward_model:
             self._reward_model.module.text.renderer.date = self.task.data.renderer.date
+
+    def _apply_failure_policy(self, samples: list[Sample], step: int) -> None:
+        task = self.task
+        with self._stopwatch("wait"), self._scoring.cancelled_on_error():
+            # Another replica may still be in a user's function, and a signal must find all ranks in such a phase.
+            self._stopwatch.phase = "generate"
+            task.failures.apply(samples, "data.train", task.prompts, task.row_at, step + 1)
+
+    def _rollout_counts(self, batches: Batches) -> Metrics:
+        """Totals over all replicas."""
+        counts: Counter[str] = Counter()
+        if isinstance(self.stream.engine, Backend):
+            counts["rollout/prefill_tokens"] = self._prefill_tokens
+        records = [sample.episode for batch in batches for sample in batch.samples if sample.episode]
+        if self.stream.has_episodes:
+            counts["rollout/turns"] = sum(record.turns for record in records)
+            counts["rollout/failed"] = sum(record.failure is not None for record in records)
+        if self.task.agent:
+            counts["rollout/tool_calls"] = sum(record.tool_calls for record in records)
+            counts["rollout/tool_errors"] = sum(record.tool_errors for record in records)
+        # Only the first rank of a replica is sure to know what prefill has read.
+        shares = self.layout.world.gather_objects(counts if self.layout.replica.is_first else Counter[str]())
+        return {name: sum(share[name] for share in shares) for name in counts}
 
     def _score(self, samples: list[Sample], step: int) -> ScoredBatch:
         batch = self._scoring.finish(samples, step)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mpt.config.data import keyed_sets
@@ -18,9 +18,12 @@ from mpt.reporting.preview import CLOSE, OPEN, epochs_line, size_line
 from mpt.rewards.background import BackgroundCalls
 from mpt.rewards.functions import RewardFunctions, WeightedFunction
 from mpt.rewards.scorer import Scorer, own_workers
+from mpt.rollout.tool_agent import Environments, ToolAgent
+from mpt.rollout.tools import Tool
 from mpt.training.data_sets import DataSets
 from mpt.training.loader import ModelLoader
 from mpt.training.rl.evaluation import Evaluator
+from mpt.training.rl.failures import FailurePolicy
 
 Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
 
@@ -33,16 +36,22 @@ class Given:
     eval_prompts: Any
     reward_fn: Functions
     metric_fn: Functions
+    tools: Sequence[Tool] = ()
+    environment_factory: Environments | None = None
 
 
 class Task:
     def __init__(self, config: RLConfig, given: Given, loader: ModelLoader, positions: int, console: Console) -> None:
         """`positions` is the longest sample that all of the run's models can read."""
+        agent = self.agent = ToolAgent.of(config.rollout, given.tools, given.environment_factory)
+        has_environments = bool(agent and agent.has_environments)
+        if has_environments and given.prompts is None and not config.data.train:
+            # The environment's reset supplies each prompt.
+            given = replace(given, prompts=[{"prompt": None}])
         require(given.prompts is not None or config.data.train, "Set data.train to a file of prompts.")
         reward = config.reward
-        has_episodes = bool(config.rollout.function)
-        # An episode can give its own rewards.
-        has_reward = given.reward_fn or reward.function or reward.model or has_episodes
+        has_episode_rewards = config.rollout.function or (agent and agent.reward_names)
+        has_reward = given.reward_fn or reward.function or reward.model or has_episode_rewards
         require(has_reward, "Set reward.function or reward.model.")
         require(reward.model or reward.model_label is None, "reward.model_label is set, but reward.model is not.")
         self.config = config
@@ -65,7 +74,10 @@ class Task:
         reported = RewardFunctions(reported_config, _weighted(given.metric_fn))
         for functions in (rewards, reported):
             # An episode can supply columns that the data lacks.
-            functions.episodes_add_columns = has_episodes
+            functions.episodes_add_columns = bool(config.rollout.function)
+            functions.has_environments = has_environments
+        if agent:
+            agent.keeps_environments = bool(rewards.all or reported.all)
         self._check_reward_arguments(rewards, reported)
 
         # The workers start now, and import the user's code while the models load.
@@ -73,7 +85,8 @@ class Task:
         self.background = BackgroundCalls(reward, [*rewards.all, *reported.all], workers)
         self.scorer = Scorer(rewards, self.background, self.layout, config.train.steps)
         reporter = Scorer(reported, self.background, self.layout, config.train.steps, counts_episode_rewards=False)
-        self.evaluator = Evaluator(config, self._evaluation_sets, self.tokenizer, self.scorer, reporter)
+        self.failures = FailurePolicy(config.rollout.max_failure_share, self.layout.dp, console)
+        self.evaluator = Evaluator(config, self._evaluation_sets, self.tokenizer, self.scorer, reporter, self.failures)
 
     @property
     def prompts(self) -> PromptSet:
@@ -81,8 +94,11 @@ class Task:
 
     def prompt_at(self, position: int) -> Prompt:
         """The prompt at this position of the endless data order."""
+        return self.prompts[self.row_at(position)]
+
+    def row_at(self, position: int) -> int:
         (row,) = self.prompts.indices(position, 1, self.config.train.seed, self.config.data.shuffle)
-        return self.prompts[row]
+        return row
 
     def preview(self) -> list[str]:
         config = self.config
@@ -106,12 +122,15 @@ class Task:
 
     def _read_sets(self, renderer: ChatRenderer) -> dict[str, PromptSet]:
         config = self.config
+        if self.agent:
+            self.agent.fit_to(renderer)
         evaluation_tokens = config.eval.sampling(config.rollout).max_new_tokens
         tables = {key: read() for key, read in self._readers.items()}
         sets = {}
         for key, own_tables in renamed_tables(tables, config.data.columns).items():
             new_tokens = config.rollout.max_new_tokens if key == "data.train" else evaluation_tokens
-            sets[key] = PromptSet(own_tables, self.tokenizer, config.data, self.positions - new_tokens, renderer)
+            room = self.positions - new_tokens
+            sets[key] = PromptSet(own_tables, self.tokenizer, config.data, room, renderer, self.agent)
         return sets
 
     def _say_what_is_unused(self) -> None:

@@ -1,7 +1,7 @@
 """PPO and GRPO: collect experience with the current policy, then learn from it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from mpt.parallel.layout import Layout
 from mpt.reporting.metrics import Metrics, means
 from mpt.rollout.build import build_rollout
 from mpt.rollout.interface import RolloutEngine
+from mpt.rollout.tool_agent import Environments
+from mpt.rollout.tools import Tool
 from mpt.seeds import derive_seed
 from mpt.training.learner import Objective
 from mpt.training.minibatches import Minibatch, schedule_minibatches, schedule_pass
@@ -46,6 +48,7 @@ class RLTrainer(Trainer[RLConfig]):
     """`prompts` and `eval_prompts` take the place of `data.train` and `data.eval`: strings, chats or dict rows.
 
     `reward_fn` adds to `reward.function`, and `metric_fn` to `eval.function`. `engine` replaces `rollout.engine`.
+    `tools` adds to `rollout.tools`, and `environment_factory` takes the place of `rollout.environment`.
     """
 
     schema: type[RLConfig]
@@ -58,6 +61,8 @@ class RLTrainer(Trainer[RLConfig]):
         eval_prompts: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         reward_fn: Functions = (),
         metric_fn: Functions = (),
+        tools: Sequence[Tool] | None = None,
+        environment_factory: Environments | None = None,
         engine: RolloutEngine | None = None,
         layout: Layout | None = None,
     ) -> None:
@@ -72,7 +77,10 @@ class RLTrainer(Trainer[RLConfig]):
         task = None
         if self.layout.placement == 0:
             positions = min(spec.origin.config.max_positions for spec in self.role_specs)
-            task = Task(config, Given(prompts, eval_prompts, reward_fn, metric_fn), loader, positions, self.console)
+            given = Given(prompts, eval_prompts, reward_fn, metric_fn, tools or (), environment_factory)
+            task = Task(config, given, loader, positions, self.console)
+            if task.agent:
+                self.given_functions["tools and environment_factory"] = task.agent.code
 
         self.roles = Roles(self.role_specs, loader, config.train.offload)
         self.source: RolloutSource | None = None
@@ -87,6 +95,7 @@ class RLTrainer(Trainer[RLConfig]):
     def collect(self) -> Experience:
         """Generates and scores the next prompts, and estimates advantages."""
         source, kl_coef = self.source, self.estimator.kl_coef
+        self._direct_failure_log()
         with self.roles.optimizers_parked():
             samples, batches = source.take(self.step) if source else ([], Batches())
             if self.config.algorithm.mask_cut_samples:
@@ -116,6 +125,7 @@ class RLTrainer(Trainer[RLConfig]):
         return self._step_metrics(experience, updates)
 
     def evaluate(self) -> Metrics:
+        self._direct_failure_log()
         with self.roles.optimizers_parked():
             return merge_metrics(self.source.evaluate(self.step) if self.source else {}, self.layout)
 
@@ -154,6 +164,11 @@ class RLTrainer(Trainer[RLConfig]):
         return Layout.create(
             parallel, apart=(critic.ranks, ParallelConfig(critic.tp, critic.pp)) if critic.ranks else None
         )
+
+    def _direct_failure_log(self) -> None:
+        """Only `train` has an output folder."""
+        if self.source:
+            self.source.task.failures.log = self.output.failures if self.output and self.layout.job.is_first else None
 
     def _annotate(self, samples: list[Sample]) -> bool:
         """Gives the samples their values and log-probs. Returns whether the actor has the reference's weights."""
