@@ -5,6 +5,7 @@ import inspect
 import openai
 import pytest
 
+from mpt.generation import SamplingConfig
 from tests.generation.oracle import make_engine
 from tests.generation.serving import serving_here
 
@@ -126,3 +127,28 @@ def test_top_logprobs_need_no_max_tokens(client):
     (choice,) = reply.choices
     assert (reply.usage.total_tokens, choice.finish_reason) == (32, "length")
     assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [2] * reply.usage.completion_tokens
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"min_p": 0.6}, {"presence_penalty": -2}, {"frequency_penalty": 2}, {"repetition_penalty": 0.3}],
+    ids=str,
+)
+def test_each_sampling_setting_reaches_the_engine(client, tiny, setting):
+    def sampled(**fields):
+        fields |= {"ignore_eos": True, "return_token_ids": True}
+        reply = client.completions.create(model="tiny", prompt=[3, 4], max_tokens=40, seed=5, extra_body=fields)
+        return reply.choices[0].token_ids
+
+    (expected,) = make_engine(tiny).generate([[3, 4]], SamplingConfig(40, ignore_eos=True, **setting), [5])
+    assert sampled(**setting) == expected.tokens != sampled()
+
+
+def test_usage_says_what_was_cached_and_a_salt_shares_nothing(client):
+    def ask(salt):
+        fields = {"cache_salt": salt, "return_token_ids": True}
+        reply = client.completions.create(model="tiny", prompt=[7] * 49, max_tokens=1, n=2, extra_body=fields)
+        return reply.usage.prompt_tokens_details.cached_tokens, sum(each.prefill_tokens for each in reply.choices)
+
+    assert ask("a") == ask("b") == (0, 48)
+    assert ask("a") == (48, 0)

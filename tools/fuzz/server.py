@@ -40,6 +40,8 @@ ROLES = ["user", "assistant", "system", "developer", "tool", ""]
 KEYS = ["role", "content", "type", "text", "name", "tool_calls", "function", "arguments", "reasoning_content", "tools"]
 KEYS += ["include_usage", "chat_template", "enable_thinking", "add_generation_prompt", "continue_final_message"]
 KEYS += ["tokenize", "conversation", "messages", "return_dict", "documents", "eos_token", "self"]
+KEYS += ["parameters", "properties", "description", "call_id", "output", "summary", "format", "effort"]
+FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
 # Values that are right for each field, so that many requests get as far as the engine.
 FIELDS: dict[str, list[Any]] = {
     "max_tokens": [0, 1, 3, 17],
@@ -60,9 +62,27 @@ FIELDS: dict[str, list[Any]] = {
     "chat_template_kwargs": [{}, {"enable_thinking": False}],
     "model": ["tiny"],
     "best_of": [1],
-    "tools": [[]],
+    "tools": [[], [{"type": "function", "function": FUNCTION}]],
+    "tool_choice": ["auto", "none"],
+    "min_p": [0, 0.5, 1],
+    "presence_penalty": [-2, 0.5],
+    "frequency_penalty": [-2, 2],
+    "repetition_penalty": [1e-3, 1.2, 1e3],
+    "cache_salt": ["a", "b", ""],
+    "parallel_tool_calls": [True, False],
     "user": ["u"],
     **{name: [True, False] for name in ("echo", "stream", "ignore_eos", "return_token_ids", "add_generation_prompt")},
+}
+RESPONSES_FIELDS: dict[str, list[Any]] = {
+    **{name: FIELDS[name] for name in ("temperature", "stream", "stop", "tool_choice", "model", "n", "cache_salt")},
+    "instructions": TEXTS,
+    "max_output_tokens": [1, 3, 17],
+    "tools": [[], [{"type": "function", **FUNCTION}]],
+    "text": [{"format": {"type": "text"}}],
+    "reasoning": [{}],
+    "include": [[]],
+    "store": [True, False],
+    "previous_response_id": [None],
 }
 
 
@@ -104,15 +124,35 @@ class Tape:
             message[self.pick(KEYS)] = self.anything()
         return self.mostly(message)
 
+    def item(self) -> Any:
+        """One of the Responses API's input items."""
+        text = self.pick(TEXTS)
+        parts = [{"type": self.mostly("input_text"), "text": text}]
+        kinds = [
+            {"role": self.pick(ROLES), "content": self.pick([text, parts])},
+            {"type": "function_call", "call_id": "c", "name": "f", "arguments": text},
+            {"type": "function_call_output", "call_id": "c", "output": self.pick([text, parts])},
+            {"type": "reasoning", "summary": parts},
+        ]
+        return self.mostly({name: self.mostly(value) for name, value in self.pick(kinds).items()})
+
     def request(self) -> tuple[str, bytes]:
-        fields: dict[str, Any] = {"max_tokens": 2}
-        if self.below(2):
-            path, fields["messages"] = "/v1/chat/completions", [self.message() for _ in range(1 + self.below(4))]
+        path = self.pick(["/v1/completions", "/v1/chat/completions", "/v1/responses"])
+        options = FIELDS
+        fields: dict[str, Any]
+        if path == "/v1/completions":
+            fields = {"max_tokens": 2, "prompt": self.prompt()}
+        elif path == "/v1/chat/completions":
+            fields = {"max_tokens": 2, "messages": [self.message() for _ in range(1 + self.below(4))]}
         else:
-            path, fields["prompt"] = "/v1/completions", self.prompt()
+            options = RESPONSES_FIELDS
+            fields = {"max_output_tokens": 2, "input": [self.item() for _ in range(1 + self.below(3))]}
         for _ in range(self.below(7)):
-            name = self.pick([*FIELDS, "prompt", "messages"])
-            fields[name] = self.mostly(self.pick(FIELDS[name])) if name in FIELDS else self.anything()
+            name = self.pick([*options, "prompt", "messages", "input"])
+            fields[name] = self.mostly(self.pick(options[name])) if name in options else self.anything()
+        if self.below(16) == 15:
+            function = FUNCTION | {"parameters": {"properties": self.anything()}, self.pick(KEYS): self.anything()}
+            fields["tools"] = [{"type": "function", "function": function, **function}]
         if self.below(8) == 7:
             fields["chat_template_kwargs"] = {self.pick(KEYS): self.anything()}
         body = bytearray(json.dumps(fields).encode())
@@ -132,13 +172,13 @@ class Fuzzer:
         try:
             self.connection.request("POST", path, body)
             response = self.connection.getresponse()
-            _check_answer(response.status, response.getheader("Content-Type", ""), response.read())
+            _check_answer(path, response.status, response.getheader("Content-Type", ""), response.read())
         except Exception as error:
             raise AssertionError(f"POST {path} {body!r}") from error
         self.statuses[response.status] += 1
 
 
-def _check_answer(status: int, content_type: str, answer: bytes) -> None:
+def _check_answer(path: str, status: int, content_type: str, answer: bytes) -> None:
     def refuse_constant(name: str) -> None:
         raise AssertionError(f"{name} is not JSON")
 
@@ -148,12 +188,16 @@ def _check_answer(status: int, content_type: str, answer: bytes) -> None:
         assert 0 < len(message) < 1000, message
         assert "".join(message.split()).isprintable(), message
         return
-    events = [answer]
-    if content_type == "text/event-stream":
-        *events, last = (line.removeprefix(b"data: ") for line in answer.splitlines() if line)
-        assert last == b"[DONE]"
-    choices = [choice for event in events for choice in json.loads(event, parse_constant=refuse_constant)["choices"]]
-    finished = sorted(choice["index"] for choice in choices if choice["finish_reason"] in ("stop", "length"))
+    is_stream = content_type == "text/event-stream"
+    lines = [line.removeprefix(b"data: ") for line in answer.splitlines() if line and not line.startswith(b"event: ")]
+    if is_stream and path != "/v1/responses":
+        assert lines.pop() == b"[DONE]"
+    events = [json.loads(line, parse_constant=refuse_constant) for line in lines]
+    if path == "/v1/responses":
+        assert (events[-1]["response"] if is_stream else events[0])["status"] in ("completed", "incomplete")
+        return
+    choices = [choice for event in events for choice in event["choices"]]
+    finished = sorted(each["index"] for each in choices if each["finish_reason"] in ("stop", "length", "tool_calls"))
     assert finished == list(range(1 + max(choice["index"] for choice in choices)))
 
 
@@ -166,10 +210,10 @@ def fuzzing(chat_template: str | None = None) -> Iterator[Fuzzer]:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = make_tokenizer()
         tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
-        model = save_model(folder, vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=256)
+        model = save_model(folder, vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=1024)
         tokenizer.save_pretrained(folder)
-        # The cache is small, so that sequences are preempted and sessions are dropped.
-        with serving_here(make_engine(model, pages=40, prefill_tokens=200), chat_template) as server:
+        # The cache is small, so that sequences are preempted and cached prefixes are dropped.
+        with serving_here(make_engine(model, pages=64, prefill_tokens=200), chat_template) as server:
             fuzzer = Fuzzer(server.url)
             with contextlib.closing(fuzzer.connection):
                 yield fuzzer
