@@ -5,7 +5,7 @@ import math
 import os
 import random
 import time
-import uuid
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from mpt import heartbeat
 from mpt.config.generation import TOKEN_HEADER, TOKEN_VARIABLE
 from mpt.config.rollout import RolloutConfig
 from mpt.errors import UsageError
+from mpt.generation.server.protocol.requests import sampling_fields
 from mpt.parallel.axis import Axis
 from mpt.rollout.turn import Chunk, Piece
 
@@ -25,6 +26,8 @@ LONGEST_BUSY_PAUSE_SECONDS = 4
 # A server that failed gets no new work for this long, while there is another.
 REST_SECONDS = 10
 SHOWN_ERROR_BYTES = 500
+# Nothing says when an episode has ended, so the samples that have been silent longest are forgotten.
+REMEMBERED_SAMPLES = 1 << 17
 
 
 class ServerFailure(Exception):
@@ -68,31 +71,33 @@ class ServerPool:
         self.servers = [Server(urls[index]) for index in preference_order(len(urls), dp)]
         self.weights: Weights | None = None
         """What the servers must have."""
-        self._homes: dict[Any, Server] = {}
-        self._name = uuid.uuid4().hex
+        self._group_homes: dict[tuple[int, int], Server] = {}
+        self._sample_homes: OrderedDict[tuple[int, int, int], Server] = OrderedDict()
         self._session: aiohttp.ClientSession | None = None
         # Not the global generator, whose state belongs to the user's code.
         self._jitter = random.Random()
 
     async def generate(self, chunk: Chunk, channel: int) -> Piece:
-        """A sample stays with the server that holds its cache, and starts on the one that holds its group's prompt."""
-        sample, group = (channel, *chunk.key), (channel, chunk.key[0])
+        """A sample starts on the server that has its group's prompt, and its chunks and turns stay with its cache."""
+        group_number, index, turn = chunk.key
+        group, sample = (channel, group_number), (channel, group_number, index)
+        is_continued = turn > 0 or chunk.generated > 0
         for attempt in range(self.config.retries + 1):
-            server = self._choose(self._homes.pop(sample, None) or self._homes.get(group))
-            self._homes[group] = server
+            home = self._sample_homes.get(sample) if is_continued else None
+            server = self._choose(home or self._group_homes.get(group))
+            self._group_homes[group] = server
             server.load += 1
             try:
-                piece = await self._complete_when_free(server, chunk, f"{self._name}-{sample}")
+                piece = await self._complete_when_free(server, chunk)
             except ServerFailure as error:
                 failure, server.resting_until = error, time.monotonic() + REST_SECONDS
             else:
                 heartbeat.beat()
-                if not piece.has_stopped and len(piece.tokens) < chunk.sampling.max_new_tokens:
-                    self._homes[sample] = server
+                self._remember(sample, server)
                 return piece
             finally:
                 server.load -= 1
-                self._homes.pop(group, None)
+                self._group_homes.pop(group, None)
             if attempt < self.config.retries:
                 await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2**attempt)
         raise UsageError(f"No generation server answered in {self.config.retries + 1} tries. The last: {failure}")
@@ -112,18 +117,24 @@ class ServerPool:
         if self._session:
             await self._session.close()
 
+    def _remember(self, sample: tuple[int, int, int], server: Server) -> None:
+        self._sample_homes[sample] = server
+        self._sample_homes.move_to_end(sample)
+        if len(self._sample_homes) > REMEMBERED_SAMPLES:
+            self._sample_homes.popitem(last=False)
+
     def _choose(self, home: Server | None) -> Server:
         now = time.monotonic()
         if home and home.resting_until <= now:
             return home
         return min(self.servers, key=lambda server: (max(server.resting_until, now), server.load))
 
-    async def _complete_when_free(self, server: Server, chunk: Chunk, session: str) -> Piece:
+    async def _complete_when_free(self, server: Server, chunk: Chunk) -> Piece:
         """Waiting for room in a server's queue counts toward `rollout.timeout`, and uses up no retry."""
         deadline, pause = time.monotonic() + self.config.timeout, FIRST_BACKOFF_SECONDS
         while True:
             try:
-                return await self._complete(server, chunk, session)
+                return await self._complete(server, chunk)
             except ServerBusy:
                 if time.monotonic() > deadline:
                     raise
@@ -131,18 +142,15 @@ class ServerPool:
             await asyncio.sleep(self._jitter.uniform(pause / 2, pause))
             pause = min(2 * pause, LONGEST_BUSY_PAUSE_SECONDS)
 
-    async def _complete(self, server: Server, chunk: Chunk, session: str) -> Piece:
-        sampling, wanted = chunk.sampling, self.weights
+    async def _complete(self, server: Server, chunk: Chunk) -> Piece:
+        wanted = self.weights
         request = {
             "prompt": chunk.ids.tolist(),
             "max_tokens": chunk.size,
-            **{name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "ignore_eos")},
-            "stop": list(sampling.stop),
-            "stop_token_ids": list(sampling.stop_ids),
+            **sampling_fields(chunk.sampling),
             "seed": chunk.seed,
             "sample_index": chunk.index,
             "generated": chunk.generated,
-            "session": session,
             "logprobs": 0,
             "return_token_ids": True,
         }

@@ -169,6 +169,12 @@ def test_a_call_that_cannot_be_read_stays_text(name, written, cause):
     assert parsed.message == {"role": "assistant", "content": written}
 
 
+def test_a_turn_that_ends_as_calls_do_is_not_dropped_when_it_has_none():
+    parsed = model_of("gptoss").parse("<|channel|>analysis<|message|>Hm.<|end|><|channel|>forecast Paris<|call|>")
+    assert parsed.problem
+    assert parsed.message["content"].endswith("forecast Paris")
+
+
 def test_a_spelled_control_token_is_only_text():
     model = model_of("qwen3")
     pieces = ["<tool_call>", '{"name": "forecast"}', "</tool_call>", "<|im_end|>", "!"]
@@ -178,6 +184,10 @@ def test_a_spelled_control_token_is_only_text():
 
 def test_text_that_only_resembles_a_call_is_content():
     assert model_of("lfm2_2_5").parse("First, print(x) runs.<|im_end|>").message["content"] == "First, print(x) runs."
+    both = model_of("lfm2_2_5").parse(
+        "So, f(x) fails.<|tool_call_start|>[forecast(city='Paris', days=3)]<|tool_call_end|>"
+    )
+    assert both.message == {"role": "assistant", "content": "So, f(x) fails.", "tool_calls": [call()]}
     written = '<tool_call>{"name": "forecast"}</tool_call>'
     assert Model(tokenizer_of("qwen3"), tools=None).parse(written).message == {"role": "assistant", "content": written}
 

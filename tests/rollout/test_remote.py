@@ -84,9 +84,9 @@ def test_two_servers_share_the_samples_and_killing_one_loses_and_repeats_none(sh
         engine.sync_weights(0)
         complete, calls = engine.pool._complete, []
 
-        def note_and_complete(server, chunk, session):
-            calls.append((session, server.url))
-            return complete(server, chunk, session)
+        def note_and_complete(server, chunk):
+            calls.append((chunk.key, server.url))
+            return complete(server, chunk)
 
         engine.pool._complete = note_and_complete
         manager = PartialRolloutManager(engine, new_tokens_per_chunk=8)
@@ -99,7 +99,7 @@ def test_two_servers_share_the_samples_and_killing_one_loses_and_repeats_none(sh
         engine.shutdown()
     homes = dict(before_the_kill)
     assert len(homes) < len(before_the_kill)
-    assert all(url == homes[session] for session, url in before_the_kill)
+    assert all(url == homes[key] for key, url in before_the_kill)
     assert set(homes.values()) == {victim.url, survivor.url}
     replies = sorted(manager.reply_queue.get() for _ in range(8))
     assert manager.reply_queue.empty()

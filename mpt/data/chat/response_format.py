@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers.utils.chat_parsing.response_templates import load_response_template
@@ -22,6 +22,8 @@ class ResponseFormat:
     template: ResponseTemplate
     call_marker: str | None = None
     """The tag that opens a call. Text that has it was meant as one."""
+    call_end_token: str | None = None
+    """The token that ends a turn with calls, if the format has one for only that."""
 
     @property
     def has_calls(self) -> bool:
@@ -33,7 +35,8 @@ class ResponseFormat:
 
     def without(self, *names: str) -> "ResponseFormat":
         fields = {name: field for name, field in self.template["fields"].items() if name not in names}
-        return ResponseFormat({**self.template, "fields": fields}, None if CALLS in names else self.call_marker)
+        template = {**self.template, "fields": fields}
+        return ResponseFormat(template) if CALLS in names else replace(self, template=template)
 
     @functools.cached_property
     def without_calls(self) -> "ResponseFormat":

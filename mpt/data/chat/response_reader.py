@@ -110,7 +110,8 @@ class ResponseReader:
             except _UnreadableCall as error:
                 problem = f"The tool call could not be read: {error}."
                 self._content.add(self._shown(self._call_text))
-            if not (calls or self._call_text or self._outside_calls or self._reasoning.text):
+            has_answer = calls or self._call_text or self._outside_calls
+            if not has_answer and (problem or not self._reasoning.text):
                 self._keep_unframed_text()
         self._content.finish()
         self._reasoning.finish()
@@ -145,14 +146,14 @@ class ResponseReader:
 
     def _read_calls(self) -> list[dict[str, Any]]:
         assert self._form
-        marker = self._form.call_marker
-        if marker and marker in "".join(self._outside_calls):
-            raise _UnreadableCall(_MALFORMED)
+        marker, end_token = self._form.call_marker, self._form.call_end_token
+        if marker:
+            self._start_calls_at(marker)
+            if marker in "".join(self._outside_calls):
+                raise _UnreadableCall(_MALFORMED)
         if not self._call_text:
-            return []
-        if marker and marker not in self._call_text:
-            # The formats that write calls as Python does also match some ordinary text.
-            self._content.add(self._shown(self._call_text))
+            if end_token and self._written and self._written[-1].endswith(end_token):
+                raise _UnreadableCall(_MALFORMED)
             return []
         events = self._call_events()
         values = [event["value"] for event in events if event["type"] == "region_close" and event["field"] == CALLS]
@@ -162,6 +163,14 @@ class ResponseReader:
             raise _UnreadableCall(_MALFORMED)
         self._route(others)
         return calls
+
+    def _start_calls_at(self, marker: str) -> None:
+        """The formats that write calls as Python does also take some ordinary text for the opening of one."""
+        before, found, rest = self._call_text.partition(marker)
+        if before.strip():
+            self._outside_calls.append(before)
+            self._content.add(self._shown(before))
+            self._call_text = found + rest
 
     def _call_events(self) -> list[Event]:
         assert self._form

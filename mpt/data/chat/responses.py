@@ -161,7 +161,9 @@ class _TemplateResponses:
         """Reasoning for which the chat template has no place stays in the content, where later turns can see it."""
         form = ResponseFormat(template)
         if form.has_calls:
-            form = replace(form, call_marker=self._call_marker)
+            writer = turn_writer(self.template)
+            own_end = None if writer.call_end_token == writer.end_token else writer.call_end_token
+            form = replace(form, call_marker=self._call_marker, call_end_token=own_end)
         return form if self._has_reasoning else form.without(*REASONING_FIELDS)
 
     def _round_trips(self, form: ResponseFormat, message: Message) -> bool:

@@ -49,6 +49,7 @@ class ResponsesWriter:
         self._open_kind: _TextKind | None = None
         self._open_id = ""
         self._open_texts: list[str] = []
+        self._has_message = False
         self._is_cut = False
         self._events: list[bytes] = []
         self._event_count = 0
@@ -62,9 +63,10 @@ class ResponsesWriter:
             self._add_text(_REASONING, message["reasoning_content"])
         calls = message.get("tool_calls", [])
         # An answer that is empty is still an answer. One that was cut in its reasoning has none.
-        is_empty_answer = piece["finish_reason"] == "stop" and self._open_kind is not _MESSAGE
+        is_empty_answer = piece["finish_reason"] == "stop" and not self._has_message
         if message["content"] or is_empty_answer:
             self._add_text(_MESSAGE, message["content"] or "")
+            self._has_message = True
         for call in calls:
             self._add_call(call)
         self._is_cut = piece["finish_reason"] == "length"
