@@ -1,8 +1,12 @@
+import atexit
+import gc
 import os
 
 import pytest
 import torch
 
+# At Python's default of 700, imports and Triton's interpreter spend much of their time collecting garbage.
+gc.set_threshold(50_000)
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -18,3 +22,10 @@ def device():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_collection_finish():
+    # The modules that the tests import live to the end, so no later collection needs to visit them.
+    gc.freeze()
+    # Triton's extension reports objects that are not collected at exit as leaks.
+    atexit.register(gc.unfreeze)

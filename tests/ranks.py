@@ -17,7 +17,11 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 # Forked ranks skip the imports, which otherwise take most of a test's time.
-multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.pipelining", "transformers"])
+PRELOADED = ["torch", "torch._dynamo", "torch.distributed.pipelining", "transformers"]
+# The other imports may start CUDA, which a forked process then cannot use.
+if not torch.cuda.device_count():
+    PRELOADED.append("tests.preload")
+multiprocessing.set_forkserver_preload(PRELOADED)
 # NCCL refuses two ranks on one GPU, unless it takes them for two hosts. They then talk over loopback.
 ON_FIRST_GPU = 'LOCAL_RANK=0 NCCL_HOSTID="rank$RANK" NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1'
 

@@ -11,13 +11,12 @@ from pathlib import Path
 
 import torch.distributed.run
 
+from tests.ranks import PRELOADED
 from tools import ROOT
 
 WORKER = Path(__file__).with_name("worker.py")
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 LOOPBACK = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-PRELOADED = ["torch._dynamo", "torch.distributed.run", "mpt.cli.main", "mpt.training.rl.trainer", "tests.tiny"]
-PRELOADED += ["transformers.models.auto.tokenization_auto", "transformers.models.llama.configuration_llama"]
 
 
 class Torchrun:
