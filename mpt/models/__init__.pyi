@@ -1,9 +1,9 @@
 from .config import GPTConfig as GPTConfig
 from .gpt import GPTModel as GPTModel
-from .lora import LoraLinear as LoraLinear
-from .lora import convert_to_lora_module as convert_to_lora_module
 from .masks import get_ltor_masks_and_position_ids as get_ltor_masks_and_position_ids
 from .roles import Actor as Actor
 from .roles import Critic as Critic
 from .roles import RewardModel as RewardModel
 from .roles import get_base_model as get_base_model
+from .tuning import LoraLinear as LoraLinear
+from .tuning import convert_to_lora_module as convert_to_lora_module

@@ -44,7 +44,9 @@ class GPTConfig(_Fields):
     """Takes either `layers` and `final_norm` as specs, or the flat keywords of `expand_shorthand` in their place."""
 
     def __init__(self, *sizes: int, **fields: Any) -> None:
-        fields = dict(**dict(zip(_POSITIONAL[: len(sizes)], sizes, strict=True)), **fields)
+        positional = dict(zip(_POSITIONAL[: len(sizes)], sizes, strict=True))
+        # Unlike `|`, this refuses a size that is given both by position and by name.
+        fields = dict(**positional, **fields)
         if "layers" not in fields:
             fields = expand_shorthand(**fields)
         super().__init__(**fields)
@@ -162,7 +164,8 @@ class Adapter:
         match = re.fullmatch(r"(layers\.(\d+)\.)(.+)\.weight", name)
         if not match or int(match[2]) not in self.layers:
             return None
-        prefix, projection = match[1], match[3]
+        prefix = match[1]
+        projection = match[3]
         for group in self.groups:
             if projection in group:
                 return f"{prefix}{group[0]}.lora_A", f"{prefix}{projection}.lora_B"

@@ -74,17 +74,11 @@ def export_model(
         added_rows = shapes[name][0] - len(tensor)
         return F.pad(tensor, (0, 0, 0, added_rows)) if added_rows else tensor
 
-    files: list[list[Stored]] = [[]]
-    total = used = 0
-    for tensor in origin.family.stored_tensors(shapes, origin.config):
-        size = math.prod(tensor.shape(shapes)) * dtype.itemsize
-        if used and used + size > FILE_BYTES:
-            files.append([])
-            used = 0
-        files[-1].append(tensor)
-        total += size
-        used += size
-
+    sizes = {
+        tensor: math.prod(tensor.shape(shapes)) * dtype.itemsize
+        for tensor in origin.family.stored_tensors(shapes, origin.config)
+    }
+    files = _split_into_files(sizes)
     weight_map: dict[str, str] = {}
     for number, tensors in enumerate(files, 1):
         filename = WEIGHTS_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
@@ -93,5 +87,19 @@ def export_model(
         weight_map |= dict.fromkeys(content, filename)
         del content
     if len(files) > 1:
-        (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        (folder / INDEX_FILE).write_text(json.dumps(index))
     origin.save_configs(folder, config, end_ids)
+
+
+def _split_into_files(sizes: dict[Stored, int]) -> list[list[Stored]]:
+    """Keeps the tensors in order. A file exceeds `FILE_BYTES` only if one tensor does."""
+    files: list[list[Stored]] = [[]]
+    used = 0
+    for tensor, size in sizes.items():
+        if used and used + size > FILE_BYTES:
+            files.append([])
+            used = 0
+        files[-1].append(tensor)
+        used += size
+    return files

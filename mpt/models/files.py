@@ -4,7 +4,7 @@ import math
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,52 +20,69 @@ BLOCK_ELEMENTS = 1 << 24
 
 
 class TensorFiles:
-    """The tensors of the first of `filenames` that exists, alone or as an index of several files."""
+    """The tensors of the first of `filenames` that exists, as one file or as an index of several.
+
+    `rename` turns a tensor's key in a file into its name here.
+    """
 
     def __init__(self, path: str, filenames: tuple[str, ...], rename: Callable[[str], str]) -> None:
         self.path = path
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, tuple[Path, str] | Tensor] = {}
         self.non_floats: set[str] = set()
         """The tensors that cannot be weights, such as quantized ones."""
+        self._sources: dict[str, tuple[Path, str] | Tensor] = {}
+        """Each tensor's safetensors file and key. A pickled file is loaded at once, so there it is the tensor."""
         for file in _find_files(path, filenames):
             if file.suffix == ".safetensors":
-                opened = open_safetensors(file)
-                for key in opened.keys():  # noqa: SIM118
-                    lazy = opened.get_slice(key)
-                    name = rename(key)
-                    self._places[name], self.shapes[name] = (file, key), tuple(lazy.get_shape())
-                    if lazy.get_dtype() not in FLOAT_TYPES:
-                        self.non_floats.add(name)
+                self._add_safetensors(file, rename)
             else:
-                for key, tensor in _load_pickled(file).items():
-                    name = rename(key)
-                    self._places[name], self.shapes[name] = tensor, tuple(tensor.shape)
-                    if tensor.dtype not in FLOAT_TYPES.values():
-                        self.non_floats.add(name)
+                self._add_pickled(file, rename)
+
+    def _add_safetensors(self, file: Path, rename: Callable[[str], str]) -> None:
+        opened = open_safetensors(file)
+        for key in opened.keys():  # noqa: SIM118
+            name = rename(key)
+            lazy = opened.get_slice(key)
+            self._sources[name] = (file, key)
+            self.shapes[name] = tuple(lazy.get_shape())
+            if lazy.get_dtype() not in FLOAT_TYPES:
+                self.non_floats.add(name)
+
+    def _add_pickled(self, file: Path, rename: Callable[[str], str]) -> None:
+        for key, tensor in _load_pickled(file).items():
+            name = rename(key)
+            self._sources[name] = tensor
+            self.shapes[name] = tuple(tensor.shape)
+            if tensor.dtype not in FLOAT_TYPES.values():
+                self.non_floats.add(name)
 
     def open(self, name: str) -> Any:
-        """A lazy slice. A safetensors file is mapped for one read, so that its pages do not stay in this process."""
-        place = self._places[name]
-        return place if isinstance(place, Tensor) else open_safetensors(place[0]).get_slice(place[1])
+        """Returns an object that reads a part of the tensor when it is sliced."""
+        source = self._sources[name]
+        if isinstance(source, Tensor):
+            return source
+        file, key = source
+        # The file is mapped anew for each read, so that its pages do not stay in this process.
+        return open_safetensors(file).get_slice(key)
 
     def require_floats(self, ignored: tuple[str, ...] = ()) -> None:
-        """Checks each tensor whose name has no `ignored` ending."""
+        """Refuses tensors that cannot be weights, unless their names have an `ignored` ending."""
         for name in sorted(self.non_floats):
             require(name.endswith(ignored), f"{self.path}: {name} is not stored as floats of 16 bits or more.")
 
     def rows(self, name: str) -> int:
-        """The number of rows of a matrix; 0 if it is not there."""
+        """The number of rows of a matrix, or 0 if it is not there."""
         shape = self.shapes.get(name, (0, 1))
         require(len(shape) == 2 and shape[1], f"{self.path}: {name} has shape {list(shape)}, but must be a matrix.")
         return shape[0]
 
     def blocks(self, name: str) -> Iterator[Tensor]:
-        """A tensor's rows, a few at a time."""
-        rows, *others = self.shapes[name]
-        step = max(1, BLOCK_ELEMENTS // max(1, math.prod(others)))
-        for start in range(0, rows, step):
-            yield self.open(name)[start : start + step]
+        """Reads a tensor in runs of rows, so that little of it is in memory at a time."""
+        rows, *row_shape = self.shapes[name]
+        row_elements = max(1, math.prod(row_shape))
+        block_rows = max(1, BLOCK_ELEMENTS // row_elements)
+        for start in range(0, rows, block_rows):
+            yield self.open(name)[start : start + block_rows]
 
     def are_equal(self, first: str, second: str) -> bool:
         if self.shapes[first] != self.shapes[second] or self.non_floats & {first, second}:
@@ -74,15 +91,18 @@ class TensorFiles:
 
 
 class StoredReader:
-    """Fills shards from `stored`, whose names and shapes it checks. A tensor that is not among them is zero."""
+    """A weight source that reads mpt's whole tensors out of the `stored` ones. It fills any others with zeros."""
 
     def __init__(self, files: TensorFiles, stored: Iterable[Stored], shapes: Shapes, ignored: tuple[str, ...]) -> None:
         """Tensors in the files that are not `stored` are refused, unless their names have an `ignored` ending."""
-        self.files, self.shapes = files, shapes
+        self.files = files
+        self.shapes = shapes
         self.owners: Mapping[str, Stored] = {member: tensor for tensor in stored for member in tensor.members}
+        """For each whole tensor, the stored tensor that holds it."""
         for tensor in self.owners.values():
             require(tensor.name in files.shapes, f"{files.path} lacks the tensor {tensor.name}.")
-            wanted, found = list(tensor.shape(shapes)), list(files.shapes[tensor.name])
+            wanted = list(tensor.shape(shapes))
+            found = list(files.shapes[tensor.name])
             require(found == wanted, f"{files.path}: {tensor.name} has shape {found}, but the config needs {wanted}.")
         unread = files.shapes.keys() - {tensor.name for tensor in self.owners.values()}
         unknown = sorted(name for name in unread if not name.endswith(ignored))
@@ -97,18 +117,23 @@ class StoredReader:
 
 def _find_files(path: str, filenames: tuple[str, ...]) -> list[Path]:
     for filename in filenames:
-        if single := fetch(path, filename, required=False):
-            return [single]
+        if single_file := fetch(path, filename, required=False):
+            return [single_file]
         if index := read_json(path, f"{filename}.index.json", required=False):
-            places = index.get("weight_map")
-            is_local = isinstance(places, dict) and places and all(map(_is_file_name, places.values()))
+            weight_map: Any = index.get("weight_map")
+            is_local = isinstance(weight_map, dict) and weight_map and all(map(_is_file_name, weight_map.values()))
             require(is_local, f"The weight_map of {path}/{filename}.index.json must name files beside it.")
-            return [fetch(path, name) or Path() for name in sorted(set(index["weight_map"].values()))]
+            return [cast(Path, fetch(path, name)) for name in sorted(set(weight_map.values()))]
     raise UsageError(f"{path} has no {' and no '.join(filenames)}.")
 
 
 def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and Path(name).name == name
+
+
+def _is_named_tensor(key: object, value: object) -> bool:
+    """Sparse tensors and those on the meta device do not count."""
+    return isinstance(key, str) and isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta
 
 
 def _load_pickled(file: Path) -> dict[str, Tensor]:
@@ -117,9 +142,6 @@ def _load_pickled(file: Path) -> dict[str, Tensor]:
         content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception:  # A damaged pickle can raise any type.
         content = None
-    is_plain = isinstance(content, dict) and all(
-        isinstance(key, str) and isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta
-        for key, tensor in content.items()
-    )
+    is_plain = isinstance(content, dict) and all(_is_named_tensor(key, value) for key, value in content.items())
     require(is_plain, f"{file} is damaged, or holds more than named tensors. mpt runs no pickled code.")
     return {key: tensor.detach() for key, tensor in content.items()}

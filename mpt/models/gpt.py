@@ -81,7 +81,8 @@ class GPTModel(nn.Module):
         """For each pipeline stage, the depths of the blocks in each of its model chunks."""
         self.chunks = self.stage_chunks[layout.pp.rank]
 
-        first, last = layout.pp.is_first, layout.pp.is_last
+        first = layout.pp.is_first
+        last = layout.pp.is_last
         hidden = config.hidden_size
         width = config.embedding_size or hidden
         position_rows = config.max_positions + config.position_offset
@@ -158,7 +159,11 @@ class GPTModel(nn.Module):
     def run_stage(self, batch: TokenBatch, incoming: Tensor | None = None, virtual_stage: int = 0) -> Tensor:
         """This rank's layers of one virtual stage. The model's last chunk ends with the final norm."""
         heartbeat.beat()
-        x, residual = self._embed(batch) if incoming is None else (incoming, None)
+        if incoming is None:
+            x, residual = self._embed(batch)
+        else:
+            x = incoming
+            residual = None
         is_end = self.layout.ends_model(virtual_stage)
         start = sum(map(len, self.chunks[:virtual_stage]))
         stop = start + len(self.chunks[virtual_stage])
@@ -204,7 +209,8 @@ class GPTModel(nn.Module):
     @property
     def head_options(self) -> dict[str, Any]:
         """The keywords with which the fused heads of `mpt_kernels` read `head_input` and `head_weight`."""
-        group, vocab_size = self.layout.tp.group, self.config.vocab_size
+        group = self.layout.tp.group
+        vocab_size = self.config.vocab_size
         return {"vocab_size": vocab_size, "group": group, "reduce_hidden_grad": False, "backend": self.kernels}
 
     def token_logprobs(self, rows: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
@@ -229,7 +235,8 @@ class GPTModel(nn.Module):
         """
         require(labels is None or labels.shape == tokens.shape, "Labels must have the shape of the token ids.")
         padded = PaddedBatch.pack(tokens, position_ids, attention_mask, self.config, self.layout)
-        tp, vocab_size = self.layout.tp, self.config.vocab_size
+        tp = self.layout.tp
+        vocab_size = self.config.vocab_size
 
         def logits(hidden: Tensor) -> Tensor:
             own = F.linear(self.head_input(hidden), self.head_weight)
@@ -239,7 +246,8 @@ class GPTModel(nn.Module):
 
         def losses(hidden: Tensor) -> Tensor:
             assert labels is not None
-            rows, targets = self.head_input(hidden)[: padded.count], labels.to(hidden.device)[padded.kept]
+            rows = self.head_input(hidden)[: padded.count]
+            targets = labels.to(hidden.device)[padded.kept]
             return -self.token_logprobs(rows, targets)
 
         return self.run_padded(padded, logits if labels is None else losses)
@@ -247,7 +255,8 @@ class GPTModel(nn.Module):
     def run_padded(self, padded: PaddedBatch, head: Callable[[Tensor], Tensor]) -> Tensor:
         """`head` of the final hidden rows, as `[B, S, ...]` on every rank."""
         self.check_in_place()
-        pp, batch = self.layout.pp, padded.batch
+        pp = self.layout.pp
+        batch = padded.batch
         if pp.size == 1:
             return padded.unpack(head(self.run_stage(batch)))
         require(

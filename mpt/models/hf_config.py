@@ -45,7 +45,9 @@ def write_configs(folder: Path, config: Any, generation: dict[str, Any]) -> None
 
 def read_token_ids(path: str, field: object) -> tuple[int, ...]:
     """The value of an `eos_token_id` field, which is null, one id or a list of them."""
-    ids: list[Any] = [] if field is None else field if isinstance(field, list) else [field]
+    if field is None:
+        return ()
+    ids: list[Any] = field if isinstance(field, list) else [field]
     are_ids = all(type(each) is int and abs(each) < 1 << 31 for each in ids)
     require(are_ids, f"{path} has eos_token_id={field}, which is neither a token id nor a list of them.")
     return tuple(ids)

@@ -25,7 +25,9 @@ def get_ltor_masks_and_position_ids(
     blocked = (steps > steps[:, None])[None, None]
     if reset_attention_mask:
         blocked = blocked | (steps < document_starts[:, None, :, None])
-    return blocked, (~(is_eod & eod_mask_loss)).float(), steps - document_starts * reset_position_ids
+    loss_mask = (~is_eod if eod_mask_loss else torch.ones_like(is_eod)).float()
+    positions = steps - document_starts if reset_position_ids else steps.repeat(len(tokens), 1)
+    return blocked, loss_mask, positions
 
 
 @dataclass(frozen=True)
@@ -44,22 +46,26 @@ class PaddedBatch:
         require(tokens.ndim == 2, f"Token ids must be 2-D, not {tuple(tokens.shape)}.")
         kept = np.ones(tokens.shape, bool)
         if mask is not None and mask.ndim == 4:
-            end = (_ends_of_dense_mask(mask, *tokens.shape) + np.arange(len(tokens))[:, None] * tokens.shape[1]).ravel()
+            sequence_starts = np.arange(len(tokens))[:, None] * tokens.shape[1]
+            end = (sequence_starts + _ends_of_dense_mask(mask, *tokens.shape)).ravel()
         else:
             if mask is not None:
                 require(mask.shape == tokens.shape, "The attention mask's shape does not match that of the token ids.")
                 require(((mask == 0) | (mask == 1)).all(), "The attention mask may hold only 0 and 1.")
                 kept = mask.bool().cpu().numpy()
-            end = np.repeat(kept.sum(1).cumsum(), kept.sum(1))
+            lengths = kept.sum(1)
+            end = np.repeat(lengths.cumsum(), lengths)
         ids = tokens.cpu().numpy()[kept]
-        places = (kept.cumsum(1) - 1 if positions is None else positions.expand_as(tokens).cpu().numpy())[kept]
+        padded_positions = kept.cumsum(1) - 1 if positions is None else positions.expand_as(tokens).cpu().numpy()
+        kept_positions = padded_positions[kept]
         require(((ids >= 0) & (ids < config.vocab_size)).all(), f"Token ids must be in [0, {config.vocab_size}).")
         limit = config.max_positions
-        require(((places >= 0) & (places < limit)).all(), f"This model has only {limit} positions.")
+        require(((kept_positions >= 0) & (kept_positions < limit)).all(), f"This model has only {limit} positions.")
 
+        # Sequence parallelism needs a multiple of TP rows. Each added row attends only to itself.
         filler = -len(ids) % layout.tp.size
         end = np.concatenate((end, len(ids) + 1 + np.arange(filler)))
-        batch = TokenBatch.packed(np.pad(ids, (0, filler)), np.pad(places, (0, filler)), end, layout.device)
+        batch = TokenBatch.packed(np.pad(ids, (0, filler)), np.pad(kept_positions, (0, filler)), end, layout.device)
         return PaddedBatch(batch, upload(kept, layout.device), len(ids))
 
     def unpack(self, rows: Tensor) -> Tensor:
@@ -72,7 +78,8 @@ def _ends_of_dense_mask(blocked: Tensor, batch_size: int, length: int) -> np.nda
         blocked.dtype == torch.bool and blocked.shape in ((1, 1, length, length), (batch_size, 1, length, length)),
         f"A dense attention mask must be bool [1 or {batch_size}, 1, {length}, {length}], where True blocks.",
     )
-    visible, steps = ~blocked[:, 0], torch.arange(length, device=blocked.device)
+    visible = ~blocked[:, 0]
+    steps = torch.arange(length, device=blocked.device)
     end = steps + visible.sum(dim=1)
     require(
         (end > steps).all() and torch.equal(visible, (steps <= steps[:, None]) & (steps[:, None] < end[:, None])),

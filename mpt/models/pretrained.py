@@ -38,7 +38,7 @@ def is_supported(path: str) -> bool:
 
 
 class Pretrained:
-    """A hub id or folder. Making one reads only its configs."""
+    """A model in a hub repository or a folder. The constructor reads only its configs."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = os.path.expanduser(path)
@@ -61,8 +61,10 @@ class Pretrained:
         if config == self.config:
             return self
         resized = copy.copy(self)
-        resized.config, resized.hf_config = config, copy.deepcopy(self.hf_config)
-        resized.hf_config.vocab_size, resized.hf_config.tie_word_embeddings = vocab_size, is_tied
+        resized.config = config
+        resized.hf_config = copy.deepcopy(self.hf_config)
+        resized.hf_config.vocab_size = vocab_size
+        resized.hf_config.tie_word_embeddings = is_tied
         return resized
 
     def fitted_to(self, tokenizer: Tokenizer) -> "Pretrained":
@@ -91,7 +93,7 @@ class Pretrained:
 
     @functools.cached_property
     def files(self) -> TensorFiles:
-        """Its tensors, named with the family's prefix in place."""
+        """The stored tensors. Their names get the family's prefix, which some checkpoints leave out."""
         prefix = self.family.trunk_prefix
 
         def rename(key: str) -> str:
@@ -115,7 +117,7 @@ class Pretrained:
 
     @property
     def scores(self) -> int:
-        """The outputs of its classification head; 0 if it has none."""
+        """The number of outputs of the classification head, or 0 if there is none."""
         return self.files.rows("score.weight")
 
     def weights(self, scores: int = 0, new_score: bool = False) -> WeightSource:
@@ -124,12 +126,14 @@ class Pretrained:
         shapes = whole_shapes(stored, scores)
         if new_score:
             del shapes["score.weight"]
-        # The other role's head is of no use.
+        # A language model ignores a stored score head, and a classifier ignores a stored vocabulary head.
         ignored = ("lm_head.weight", "score.weight", *self.family.derived)
         reader = StoredReader(self.files, self.family.stored_tensors(shapes, stored), shapes, ignored)
         if stored.tied_embeddings and not scores and "lm_head.weight" in self.files.shapes:
             self._check_tie(reader.owners["embedding.weight"].name)
-        return reader if self.config == stored else ResizedVocabulary(reader, stored.vocab_size, stored.tied_embeddings)
+        if self.config == stored:
+            return reader
+        return ResizedVocabulary(reader, stored.vocab_size, stored.tied_embeddings)
 
     def _check_tie(self, embedding: str) -> None:
         require(

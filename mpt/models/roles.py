@@ -28,7 +28,9 @@ class RoleModel(nn.Module):
     def __init__(self, model: GPTModel, origin: Pretrained | None = None, end_ids: Set[int] = frozenset()) -> None:
         """`end_ids` are the tokens that end what the model writes, besides its EOS."""
         super().__init__()
-        self.model, self.origin, self.end_ids = model, origin, end_ids
+        self.model = model
+        self.origin = origin
+        self.end_ids = end_ids
 
     @classmethod
     def from_pretrained(cls, path: str | Path | Pretrained, layout: Layout | None = None, **options: Any) -> Self:
@@ -47,8 +49,9 @@ class RoleModel(nn.Module):
         """Writes a Hugging Face folder, without the tokenizer. Every rank calls this, and all must see the folder."""
         require(self.origin, "Only a model that came from from_pretrained has a Hugging Face config to save.")
         assert self.origin
-        layout, folder = self.model.layout, Path(folder)
-        # Saving over what this method wrote before is how a loop of one's own keeps its model.
+        layout = self.model.layout
+        folder = Path(folder)
+        # A custom training loop may save over a folder that this method wrote, even if it loaded the model from there.
         if Receipt.read(folder).source != _SAVED_MARK and Path(self.origin.path).resolve() == folder.resolve():
             raise UsageError(f"{folder} is where the model came from. Choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
@@ -108,7 +111,9 @@ class RewardModel(RoleModel):
         """The fp32 score `[B]` at each row's last unmasked token; `[B, labels]` for a classifier with several."""
         scores, kept = self._token_scores(input_ids, attention_mask)
         require(kept.any(dim=1).all(), "A row of the attention mask is all zeros, so it has no last token.")
-        return scores[torch.arange(len(kept), device=kept.device), kept.cumsum(1).argmax(1)].squeeze(1)
+        sequences = torch.arange(len(kept), device=kept.device)
+        last_tokens = kept.cumsum(1).argmax(1)
+        return scores[sequences, last_tokens].squeeze(1)
 
 
 def get_base_model(role: RoleModel) -> GPTModel:

@@ -13,7 +13,8 @@ from mpt.models.gpt import GPTModel
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import StoredShards, WeightSource
 
-EMBEDDING, HEAD = "embedding.weight", "head.weight"
+EMBEDDING = "embedding.weight"
+HEAD = "head.weight"
 VOCABULARY_TABLES = (EMBEDDING, HEAD)
 _MEAN_BLOCK_ROWS = 1024
 
@@ -26,14 +27,16 @@ def rows_needed(tokenizer: Tokenizer) -> int:
 
 
 class ResizedVocabulary:
-    """`source`, whose tables have `rows` rows, for a model with any number of them.
+    """Adapts `source`, whose embedding and head have `rows` rows, to a model with any vocabulary size.
 
     A new row is the mean of its table. Its logit is then the mean logit, so the model's output barely changes.
     With `is_tied`, the source has no head, and the embedding serves as one.
     """
 
     def __init__(self, source: WeightSource, rows: int, is_tied: bool = False) -> None:
-        self.source, self.rows, self.is_tied = source, rows, is_tied
+        self.source = source
+        self.rows = rows
+        self.is_tied = is_tied
         self._means: dict[str, Tensor] = {}
 
     def fill(self, shard: Shard) -> None:
@@ -47,7 +50,7 @@ class ResizedVocabulary:
             new_rows.copy_(self._mean(shard.name, shard.shape[1])[shard.index[1]])
 
     def _mean(self, name: str, width: int) -> Tensor:
-        """Taken on the CPU in fp64, so that every layout and device gets the same row."""
+        """The mean is taken on the CPU in fp64, so that every layout and device gets the same row."""
         if name not in self._means:
             total = torch.zeros(width, dtype=torch.float64)
             for start in range(0, self.rows, _MEAN_BLOCK_ROWS):
@@ -62,11 +65,13 @@ class SavedWithoutAddedTokens:
     """A checkpoint's tensors for `model`. Version 0.1 saved no rows for added tokens, which keep their values."""
 
     def __init__(self, saved: StoredShards, model: GPTModel) -> None:
-        self.saved, self.model = saved, model
+        self.saved = saved
+        self.model = model
 
     def fill(self, shard: Shard) -> None:
         if self.model.added_tokens and shard.name in VOCABULARY_TABLES:
-            shape, rows = self.saved.shapes.get(shard.name), shard.shape[0] - self.model.added_tokens
+            shape = self.saved.shapes.get(shard.name)
+            rows = shard.shape[0] - self.model.added_tokens
             # That version also kept the tables of a partly frozen model frozen.
             if shape is None and self.model.frozen_layers is not None:
                 return
@@ -79,7 +84,8 @@ class SavedWithoutAddedTokens:
 @torch.no_grad()
 def grow_hf_embedding(model: Any, tokenizer: Tokenizer) -> None:
     """Gives a transformers classifier the same new rows as `ResizedVocabulary` would."""
-    stored, needed = len(model.get_input_embeddings().weight), rows_needed(tokenizer)
+    stored = len(model.get_input_embeddings().weight)
+    needed = rows_needed(tokenizer)
     if needed > stored:
         weight = model.resize_token_embeddings(needed, mean_resizing=False).weight
         weight[stored:] = weight[:stored].mean(0, dtype=torch.float64)

@@ -13,8 +13,8 @@ from mpt.config.parallel import OptimConfig, ParallelConfig
 from mpt.errors import UsageError
 from mpt.models.config import GPTConfig
 from mpt.models.gpt import GPTModel
-from mpt.models.lora import convert_to_lora_module
 from mpt.models.masks import PaddedBatch
+from mpt.models.tuning import convert_to_lora_module
 from mpt.parallel import buckets, optimizer
 from mpt.parallel.layout import Layout
 from mpt.parallel.optimizer import STORED_KINDS, ShardedAdam

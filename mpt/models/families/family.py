@@ -50,7 +50,8 @@ class Stored:
         place = self.members.index(member)
         if self.run:
             # Read the whole runs that cover the rows, with the other members' runs between them.
-            first_run, end_run = rows.start // self.run, -(-rows.stop // self.run)
+            first_run = rows.start // self.run
+            end_run = -(-rows.stop // self.run)
             stride = self.run * len(self.members)
             covering = lazy[first_run * stride : end_run * stride, *columns]
             own = covering.unflatten(0, (end_run - first_run, -1, self.run))[:, place].flatten(0, 1)
