@@ -56,7 +56,8 @@ def main(model: str = "distilbert/distilgpt2") -> None:
     flags = [[is_greedy for _, is_greedy in answers] for answers in (served, direct)]
     print(f"{len(served)} log-likelihoods, largest difference {gap:.1e}")
     print(f"accuracy {served_accuracy:.3f} and {accuracy:.3f}; greedy endings {sum(flags[0])} and {sum(flags[1])}")
-    sys.exit(gap > TOLERANCE or flags[0] != flags[1])
+    if gap > TOLERANCE or flags[0] != flags[1]:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ def page() -> str:
     sections: dict[str, dict[tuple[str, str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
     for command, schema in schemas().items():
         for name, key in schema_keys(schema).items():
-            sections[name.partition(".")[0] if "." in name else ""][name, key.default_text, key.meaning].append(command)
+            section = name.partition(".")[0] if "." in name else ""
+            sections[section][name, key.default_text, key.meaning].append(command)
     lines = []
     for section, rows in sorted(sections.items()):
         lines += ["", f"## {section or 'Top level'}", "", "| Key | Default | Meaning | Commands |", "|---|---|---|---|"]

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import functools
 import io
 import itertools
 import json
@@ -43,19 +42,20 @@ from tests.tiny import save_model
 from tools.benchmarks.model_shapes import even_share, write_tokenizer
 from tools.benchmarks.step.workloads import DISTIL, WORDS
 
-Rows = Iterator[str]
+Lines = Iterator[str]
+"""What a part of the benchmark prints."""
+DECODE_BURSTS = 62
 
 
-def timed(work: Callable[[], object]) -> float:
+def quietly(work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return work(*args, **kwargs)
+
+
+def timed(work: Callable[..., object], *args: Any, **kwargs: Any) -> float:
     start = time.perf_counter()
-    with contextlib.redirect_stdout(io.StringIO()):
-        work()
+    quietly(work, *args, **kwargs)
     return time.perf_counter() - start
-
-
-def quietly(work: Callable[[], Any]) -> Any:
-    with contextlib.redirect_stdout(io.StringIO()):
-        return work()
 
 
 def sentences(count: int, words: int) -> Iterator[str]:
@@ -63,17 +63,28 @@ def sentences(count: int, words: int) -> Iterator[str]:
     return (" ".join(rng.choices(WORDS, k=rng.randint(words // 2, words * 3 // 2))) for _ in range(count))
 
 
-def host(folder: Path) -> Rows:
-    """Python's time a decode step, with the device's work left out as a CUDA graph would; and packing."""
+def _decode(engine: Engine) -> None:
+    for _ in range(DECODE_BURSTS):
+        engine.step()
+
+
+def _schedule_and_pack(samples: list[Sample], model: GPTModel) -> None:
+    for minibatch in schedule_minibatches(samples, 4, 0, model, 16384):
+        minibatch.microbatches(model.layout)
+
+
+def host(folder: Path) -> Lines:
+    """Python's time per decode step, with the device's work left out as a CUDA graph would; and packing."""
     model = GPTModel(GPTConfig(256, 1, 16, 16, 1, 4096))
     for batch in (1, 32, 256, 512):
         engine = Engine(model)
-        engine.burst, engine.decoder.run_burst = MAX_BURST, lambda *_: None
+        engine.burst = MAX_BURST
+        engine.decoder.run_burst = lambda *_: None
         for seed in range(max(1, batch // 8)):
             engine.add(np.full(256, seed), SamplingConfig(1024, n_samples_per_prompt=min(8, batch)), seed)
         engine.step()
-        seconds = timed(lambda engine=engine: [engine.step() for _ in range(62)])
-        yield f"decode, batch {batch}: {seconds / 62 / MAX_BURST * 1e6:.0f} us per step"
+        seconds_per_step = timed(_decode, engine) / (DECODE_BURSTS * MAX_BURST)
+        yield f"decode, batch {batch}: {seconds_per_step * 1e6:.0f} us per step"
     for count in (8192, 81920):
         rng = np.random.default_rng(0)
         prompts = [np.zeros(size, np.int32) for size in rng.integers(32, 512, count // 8)]
@@ -81,21 +92,21 @@ def host(folder: Path) -> Rows:
         samples = [
             Sample(prompts[i // 8], np.zeros(n, np.int32), np.ones(n, bool), i // 8) for i, n in enumerate(lengths)
         ]
-        epoch = (each.microbatches(model.layout) for each in schedule_minibatches(samples, 4, 0, model, 16384))
-        seconds = timed(lambda epoch=epoch: [len(each) for each in epoch])
+        seconds = timed(_schedule_and_pack, samples, model)
         yield f"scheduling and packing {count:,} samples: {seconds:.2f} s"
 
 
-def data(folder: Path) -> Rows:
+def data(folder: Path) -> Lines:
     """A prompt file, and preprocessing."""
     tokenizer = mpt.Tokenizer.load(DISTIL)
     for count in (100_000, 1_000_000):
         path = folder / f"{count}.jsonl"
         path.write_text("".join(json.dumps({"text": text, "answer": 7}) + "\n" for text in sentences(count, 16)))
         seconds = timed(lambda path=path: load_prompts(path, tokenizer, DataConfig(), 512).fingerprint)
-        yield f"{count:,} prompts: {seconds:.1f} s, peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB"
+        peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        yield f"{count:,} prompts: {seconds:.1f} s, peak {peak_mib} MiB"
         command = ["-m", "mpt", "preprocess", f"data.train={path}", f"tokenizer.path={DISTIL}", f"output={path}.out"]
-        seconds = timed(lambda c=command: subprocess.run([sys.executable, *c], check=True, capture_output=True))
+        seconds = timed(subprocess.run, [sys.executable, *command], check=True, capture_output=True)
         yield f"mpt preprocess, {count:,} documents: {seconds:.1f} s"
 
 
@@ -104,34 +115,34 @@ def _write_plainly(content: bytes, path: Path) -> None:
     sync(path)
 
 
-def files(folder: Path) -> Rows:
+def files(folder: Path) -> Lines:
     """Loading, saving, resuming and exporting."""
     for layers in (2, 20):
         sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": layers, "num_attention_heads": 12}
-        path, saved = save_model(folder / f"model{layers}", **sizes), folder / f"checkpoint{layers}"
-        config, made = mpt.load_config(None, {"model.path": path}, mpt.SFTConfig), []
+        path = save_model(folder / f"model{layers}", **sizes)
+        saved = folder / f"checkpoint{layers}"
+        config = mpt.load_config(None, {"model.path": path}, mpt.SFTConfig)
+        start = time.perf_counter()
+        trainer = quietly(mpt.SFTTrainer, config, examples=["a b"])
         seconds = {
-            "load": timed(lambda: made.append(mpt.SFTTrainer(config, examples=["a b"]))),  # noqa: B023
-            "save": timed(lambda: made[0].save_checkpoint(saved)),  # noqa: B023
-            "resume": timed(lambda: made[0].load_checkpoint(saved)),  # noqa: B023
-            "export": timed(lambda: export_checkpoint(saved, folder / "hf")),  # noqa: B023
+            "load": time.perf_counter() - start,
+            "save": timed(trainer.save_checkpoint, saved),
+            "resume": timed(trainer.load_checkpoint, saved),
+            "export": timed(export_checkpoint, saved, folder / "hf"),
         }
         content = b"".join(file.read_bytes() for file in saved.glob("*.safetensors"))
-        seconds["a plain write of those bytes"] = timed(
-            functools.partial(_write_plainly, content, folder / f"plain{layers}")
-        )
-        weights = made[0].learners[0].model.num_weights / 1e6
+        seconds["a plain write of those bytes"] = timed(_write_plainly, content, folder / f"plain{layers}")
+        weights = trainer.learners[0].model.num_weights / 1e6
         yield f"{weights:.0f}M weights: " + ", ".join(f"{name} {value:.2f} s" for name, value in seconds.items())
 
 
 def grpo(path: str, prompts: list[str], **keys: Any) -> Any:
     keys = {"model.path": path} | {name.replace("__", "."): value for name, value in keys.items()}
-    return quietly(
-        lambda: mpt.GRPOTrainer(mpt.load_config(None, keys, mpt.GRPOConfig), prompts=prompts, reward_fn=even_share)
-    )
+    config = mpt.load_config(None, keys, mpt.GRPOConfig)
+    return quietly(mpt.GRPOTrainer, config, prompts=prompts, reward_fn=even_share)
 
 
-def partial(folder: Path) -> Rows:
+def partial(folder: Path) -> Lines:
     """Answers that end at their first line break, so that a few are many times as long as most."""
     prompts = (Path(mpt.__file__).parent / "recipes" / "sentiment_train.txt").read_text().splitlines()
     rollout = {"prompts_per_step": 8, "samples_per_prompt": 2, "max_new_tokens": 256, "stop": ["\n"]}
@@ -155,7 +166,7 @@ def _numbered_prompt(position: int) -> Prompt:
     return Prompt("", np.array([1 + position % 90, 1 + position // 90, 5], np.int32), {})
 
 
-def rollouts(folder: Path) -> Rows:
+def rollouts(folder: Path) -> Lines:
     """One step's rollouts on a tiny model, where the scheduling is much of the work."""
     path = save_model(folder)
     tokenizer = mpt.Tokenizer.load(path)
@@ -170,7 +181,7 @@ def rollouts(folder: Path) -> Rows:
         )
         engine = build_rollout(config, mpt.Actor.from_pretrained(path), tokenizer)
         stream = RolloutStream(config, engine, mpt.Layout(), ChatRenderer(tokenizer), _numbered_prompt, 0, 64)
-        seconds = timed(functools.partial(stream.take, 0))
+        seconds = timed(stream.take, 0)
         engine.shutdown()
         yield f"{name}, {count:,} samples: {seconds:.1f} s"
 
@@ -181,18 +192,23 @@ def _ranked_step(keys: dict[str, Any]) -> tuple[float, Counter[str], Counter[str
     seconds = min(timed(trainer.train_step) for _ in range(3))
     with recording() if dist.is_initialized() else contextlib.nullcontext([]) as operations:
         trainer.train_step()
-    calls, sizes = Counter[str](), Counter[str]()
-    for each in (
-        part for operation in operations for part in ([operation] if isinstance(operation, Collective) else operation)
-    ):
-        name = each.op.strip("_") if isinstance(each, Collective) else "send or receive"
-        tensors = [entry for entry in each.signature if isinstance(entry, tuple)]
-        calls[name] += 1
-        sizes[name] += max((math.prod(shape) * dtype.itemsize for shape, dtype, _ in tensors), default=0)
+    calls = Counter[str]()
+    sizes = Counter[str]()
+    for operation in operations:
+        if isinstance(operation, Collective):
+            name = operation.op.strip("_")
+            messages = [operation]
+        else:
+            name = "send or receive"
+            messages = operation
+        for message in messages:
+            tensors = [entry for entry in message.signature if isinstance(entry, tuple)]
+            calls[name] += 1
+            sizes[name] += max((math.prod(shape) * dtype.itemsize for shape, dtype, _ in tensors), default=0)
     return seconds, calls, sizes
 
 
-def layouts(folder: Path) -> Rows:
+def layouts(folder: Path) -> Lines:
     """Two ranks of one thread against one process of two, with the first rank's collectives in a step."""
     yield f"one process: {_ranked_step({})[0]:.2f} s"
     for name, keys in {"TP 2": {"parallel__tp": 2}, "PP 2": {"parallel__pp": 2}, "DP 2": {}}.items():
@@ -200,16 +216,15 @@ def layouts(folder: Path) -> Rows:
         yield f"{name}: {seconds:.2f} s; " + ", ".join(f"{calls[op]} {op} {sizes[op] / 2**20:.1f} MiB" for op in calls)
 
 
-def families(folder: Path) -> Rows:
+def families(folder: Path) -> Lines:
     """A GRPO step of each family at one size: 6 layers of width 512, with random weights."""
     import transformers
 
     for name in FAMILIES:
         sizes = {"hidden_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 8}
         sizes |= {"intermediate_size": 1360, "ffn_dim": 2048, "word_embed_proj_dim": 512, "head_dim": 64}
-        transformers.AutoConfig.for_model(
-            name, vocab_size=256, bos_token_id=0, eos_token_id=0, **sizes
-        ).save_pretrained(folder)
+        config = transformers.AutoConfig.for_model(name, vocab_size=256, bos_token_id=0, eos_token_id=0, **sizes)
+        config.save_pretrained(folder)
         write_tokenizer(folder, "toy")
         rollout = {"prompts_per_step": 4, "max_new_tokens": 32, "ignore_eos": True}
         with mock.patch.object(

@@ -14,7 +14,10 @@ from mpt.data.schedule import Flops, Lengths, Limits, Schedule
 from mpt.models.scoring import ROW_MULTIPLE
 
 LLAMA_8B = Flops(per_row=13_958_643_712, per_scored_row=1_050_673_152, per_pair=524_288)
-PROMPT, MEDIAN_ANSWER, LONGEST_ANSWER, GROUP_SIZE = 512, 4096, 32768, 8
+PROMPT = 512
+MEDIAN_ANSWER = 4096
+LONGEST_ANSWER = 32768
+GROUP_SIZE = 8
 
 
 class Balance(NamedTuple):

@@ -28,7 +28,8 @@ H100_PEAK_FLOPS = 989e12
 
 
 def mpt_update(folder: Path, config: GPTConfig, sequences: int, length: int) -> Callable[[], Any]:
-    rng, words = random.Random(0), range(1, config.vocab_size)
+    rng = random.Random(0)
+    words = range(1, config.vocab_size)
     examples = [" ".join(map(str, rng.choices(words, k=length - 1))) for _ in range(sequences)]
     keys = [f"model.path={folder}", "model.random_init=true", f"train.batch_size={sequences}", "train.precision=bf16"]
     return mpt.SFTTrainer(mpt.load_config(None, keys, mpt.SFTConfig), examples=examples).train_step
@@ -110,17 +111,21 @@ def main() -> None:
     options = parser.parse_args()
     if not (options.toy or torch.cuda.is_available()):
         parser.error("torch sees no GPU.")
-    shape, *size = ("toy", 2, 32) if options.toy else ("Qwen3-1.7B", 8, 4096)
+    shape, sequences, length = ("toy", 2, 32) if options.toy else ("Qwen3-1.7B", 8, 4096)
+    sides = ["mpt"] if options.toy else options.sides.split(",")
     with tempfile.TemporaryDirectory() as scratch:
-        write_tokenizer(folder := write_config(Path(scratch), shape), shape)
+        folder = write_config(Path(scratch), shape)
+        write_tokenizer(folder, shape)
         config = Pretrained(folder).config
-        for side in ["mpt"] if options.toy else options.sides.split(","):
-            update = {"mpt": mpt_update, "megatron": megatron_update}[side](folder, config, *size)
-            seconds = statistics.median([seconds_of(update) for _ in range(4)][1:])
-            rate = needed_flops(config, *size) / seconds
-            share = f"{rate / H100_PEAK_FLOPS:.1%} of an H100's peak"
+        for side in sides:
+            make_update = {"mpt": mpt_update, "megatron": megatron_update}[side]
+            update = make_update(folder, config, sequences, length)
+            seconds_of(update)  # The first update warms up.
+            seconds = statistics.median(seconds_of(update) for _ in range(3))
+            rate = needed_flops(config, sequences, length) / seconds
             print(
-                f"{side:9}{shape}, {size[0]} x {size[1]}: {seconds:.3f} s per step, {rate / 1e12:.0f} TFLOP/s, {share}"
+                f"{side:9}{shape}, {sequences} x {length}: {seconds:.3f} s per step, {rate / 1e12:.0f} TFLOP/s, "
+                f"{rate / H100_PEAK_FLOPS:.1%} of an H100's peak"
             )
             del update
             gc.collect()

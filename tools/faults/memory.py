@@ -39,7 +39,8 @@ def main():
     steps = parser.parse_args().steps
     if steps < 5:
         parser.error("memory is read five times, so it takes at least 5 steps")
-    readings, every = {}, steps // 5
+    readings = {}
+    every = steps // 5
 
     class Measured(PPOTrainer):
         def train_step(self):
@@ -56,7 +57,8 @@ def main():
     first, *_, last = readings.values()
     grown = [name for name in ("resident MiB", "CUDA MiB") if last[name] > first[name] + ALLOWED_GROWTH_MIB]
     grown += [name for name in ("tensors", "open files") if last[name] > first[name]]
-    sys.exit(f"These grew: {', '.join(grown)}" if grown else 0)
+    if grown:
+        sys.exit(f"These grew: {', '.join(grown)}")
 
 
 if __name__ == "__main__":

@@ -28,17 +28,22 @@ class Scenarios:
     """Each method raises AssertionError, or returns what a user would have been told."""
 
     def __init__(self, folder, forked):
-        self.folder, self.forked, self.config = folder, forked, folder / "run.yaml"
+        self.folder = folder
+        self.forked = forked
+        self.config = folder / "run.yaml"
         settings = small_settings(folder) | {"data.eval": str(folder / "prompts.jsonl"), "checkpoint.every": 1}
         self.config.write_text(to_yaml(ppo_config(settings, eval__every=3, checkpoint__keep=1)))
 
     def kills(self, count, seed):
-        draw, steps = random.Random(seed), 3 * count + 3
+        draw = random.Random(seed)
+        steps = 3 * count + 3
+        # A row has the rank, the phase, and the steps and polls after which `worker.py` kills it.
         plan = [(draw.randrange(2), PHASES[n % 3], draw.randrange(3), draw.randint(1, 8)) for n in range(count)]
         self._run("calm", steps)
         printed = self._run("killed", steps, restarts=count, environment={"FAULT_KILLS": json.dumps(plan)})
         assert re.findall(r"SIGKILL to rank (\d) in (\w+)", printed) == [(str(r), phase) for r, phase, *_ in plan]
-        calm, killed = self.folder / "calm", self.folder / "killed"
+        calm = self.folder / "calm"
+        killed = self.folder / "killed"
         assert_same_output(killed, calm, steps)
         assert checkpoint_names(killed) == checkpoint_names(calm)
         assert read_rows(killed / "eval.jsonl") == read_rows(calm / "eval.jsonl")
@@ -66,7 +71,7 @@ class Scenarios:
         return _only_line(printed, "has 999 bytes instead of .* falling back to checkpoint_1")
 
     def cut_link(self):
-        """None without the privilege to make network namespaces."""
+        """Returns None if this process may not make network namespaces."""
         output = self.folder / "link"
         arguments = [self.config, f"output={output}", "train.steps=100000", "parallel.timeout=5", "data.eval=null"]
         with linked_namespaces() as namespaces:

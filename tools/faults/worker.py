@@ -19,13 +19,14 @@ def is_in(phase, trainer):
 
 
 def kill_when_due(trainer, phase, steps, polls):
-    """After `steps` steps of this life, once the phase has been seen `polls` times."""
+    """Kills this process once it has run `steps` steps, and has then been seen in the phase `polls` times."""
     while trainer.stopwatch.phase != "generate":
         time.sleep(0.001)
     due = trainer.step + steps
     while polls:
         time.sleep(0.001)
-        polls -= trainer.step >= due and is_in(phase, trainer)
+        if trainer.step >= due and is_in(phase, trainer):
+            polls -= 1
     os.write(1, f"SIGKILL to rank {os.environ['RANK']} in {phase} after step {trainer.step}\n".encode())
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -45,8 +46,10 @@ if __name__ == "__main__":
     # A forked worker has its launcher's handler and thread count.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)
-    for row in json.loads(os.environ.get("FAULT_KILLS", "[]"))[int(os.environ["TORCHELASTIC_RESTART_COUNT"]) :][:1]:
-        arm(*row)
+    plan = json.loads(os.environ.get("FAULT_KILLS", "[]"))
+    restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    if restarts < len(plan):
+        arm(*plan[restarts])
     try:
         main()
     except SystemExit as ending:

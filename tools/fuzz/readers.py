@@ -110,7 +110,8 @@ def read(folder: Path, suffix: str, content: bytes) -> bool:
 
 
 def mutations(seed: int) -> Iterator[tuple[str, bytes]]:
-    rng, inputs = random.Random(seed), valid_inputs()
+    rng = random.Random(seed)
+    inputs = valid_inputs()
     while True:
         suffix, original = rng.choice(inputs)
         content = bytearray(original)
@@ -138,19 +139,29 @@ def fuzz(folder: Path, seed: int, count: int | None = None, seconds: float = flo
     return counts
 
 
+def _loaded_functions() -> Iterator[object]:
+    """The functions and methods that mpt's imported modules define."""
+    for name, module in list(sys.modules.items()):
+        if not name.startswith("mpt."):
+            continue
+        classes = [member for member in vars(module).values() if isinstance(member, type)]
+        for owner in (module, *classes):
+            for member in vars(owner).values():
+                if getattr(member, "__module__", None) == name and hasattr(member, "__code__"):
+                    yield member
+
+
 def fuzz_guided(folder: Path, seed: int, seconds: float) -> None:
     """An input's first byte chooses its format."""
     import atheris
 
-    inputs, corpus = valid_inputs(), folder / "corpus"
+    inputs = valid_inputs()
+    corpus = folder / "corpus"
     corpus.mkdir()
     for index, (_, content) in enumerate(inputs):
         (corpus / str(index)).write_bytes(bytes([index]) + content)
-    for name, module in list(sys.modules.items()):
-        for owner in [module, *vars(module).values()] if name.startswith("mpt.") else ():
-            for member in vars(owner).values() if owner is module or isinstance(owner, type) else ():
-                if getattr(member, "__module__", None) == name and hasattr(member, "__code__"):
-                    atheris.instrument_func(member)
+    for function in _loaded_functions():
+        atheris.instrument_func(function)
 
     def run(data: bytes) -> None:
         if data:

@@ -31,11 +31,14 @@ PEER_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "1717986918
 def run_here(task: dict[str, Any]) -> dict[str, Any]:
     import torch
 
-    work, steps = Workload(**task["work"]), task["steps"]
+    work = Workload(**task["work"])
+    steps = task["steps"]
     with tempfile.TemporaryDirectory() as scratch:
-        path, words = work.model, WORDS
+        path = work.model
+        words = WORDS
         if work.model in model_shapes.SHAPES:
-            path, words = str(model_shapes.write_config(Path(scratch), work.model)), list(map(str, range(1, 200)))
+            path = str(model_shapes.write_config(Path(scratch), work.model))
+            words = list(map(str, range(1, 200)))
             model_shapes.write_tokenizer(Path(scratch), work.model)
         rows = work.rows(steps, words)
         if work.is_sentiment:
@@ -66,6 +69,10 @@ def measure(side: str, work: Workload, options: argparse.Namespace, settings: li
     return result | {"start_seconds": marks[0] - start, "seconds": seconds, "step": statistics.median(seconds[1:])}
 
 
+def has_both_sides(results: dict[str, dict[str, Any]]) -> bool:
+    return all("step" in results.get(side, ()) for side in ("mpt", "trl"))
+
+
 def report(name: str, work: Workload, results: dict[str, dict[str, Any]]) -> None:
     print(f"{name}:")
     for side, result in results.items():
@@ -84,10 +91,9 @@ def report(name: str, work: Workload, results: dict[str, dict[str, Any]]) -> Non
         print(f"  {side:9}", ", ".join(facts))
         if phases := result.get("phases", [])[1:]:
             medians = {phase: statistics.median(step[phase] for step in phases) for phase in phases[0]}
-            print(
-                " " * 11, ", ".join(f"{phase} {s:.2f}" for phase, s in medians.items() if phase != "step" and s > 0.005)
-            )
-    if all("step" in results.get(side, ()) for side in ("mpt", "trl")):
+            shown = [f"{phase} {median:.2f}" for phase, median in medians.items() if phase != "step" and median > 0.005]
+            print(" " * 11, ", ".join(shown))
+    if has_both_sides(results):
         ratio = results["trl"]["step"] / results["mpt"]["step"]
         print(
             f"  {ratio:.2f}x TRL {results['trl']['version']}; the target of {work.target}x is",
@@ -99,8 +105,9 @@ def report(name: str, work: Workload, results: dict[str, dict[str, Any]]) -> Non
 def plot(everything: dict[str, dict[str, dict[str, Any]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    names = [name for name, sides in everything.items() if all("step" in sides.get(s, ()) for s in ("mpt", "trl"))]
-    ours, theirs = ([everything[name][side]["step"] for name in names] for side in ("mpt", "trl"))
+    names = [name for name, results in everything.items() if has_both_sides(results)]
+    ours = [everything[name]["mpt"]["step"] for name in names]
+    theirs = [everything[name]["trl"]["step"] for name in names]
     figure = Figure(figsize=(7, 1.2 + 0.45 * len(names)), layout="constrained")
     axes = figure.subplots()
     axes.barh([row + 0.2 for row in range(len(names))], theirs, 0.4, label="TRL", color="#9aa0a6")
@@ -132,18 +139,22 @@ def main() -> int:
         return 0
     sides = {"mpt": ("mpt", options.set), "trl": ("trl", []), "autocast": ("trl", ["autocast"])}
     everything = {}
-    for name in (each for word in options.names or ["cpu"] for each in {"cpu": CPU, "gpu": GPU}.get(word, [word])):
+    suites = {"cpu": CPU, "gpu": GPU}
+    names = [name for word in options.names or ["cpu"] for name in suites.get(word, [word])]
+    for name in names:
         work = dataclasses.replace(WORKLOADS[name], **options.change)
-        everything[name] = {
-            side: measure(sides[side][0], work, options, sides[side][1]) for side in options.sides.split(",")
-        }
+        everything[name] = {}
+        for side in options.sides.split(","):
+            library, settings = sides[side]
+            everything[name][side] = measure(library, work, options, settings)
         report(name, work, everything[name])
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
         (options.out / "steps.json").write_text(json.dumps(everything, indent=1))
         if {"mpt", "trl"} <= set(options.sides.split(",")):
             plot(everything, options.out / "steps.png")
-    return any("error" in result for results in everything.values() for result in results.values())
+    has_failed = any("error" in result for results in everything.values() for result in results.values())
+    return 1 if has_failed else 0
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ def run(
     work: Workload, path: str, rows: list[dict[str, Any]], steps: int, seed: int, settings: list[str]
 ) -> dict[str, Any]:
     trainer = _trainer(work, path, rows, seed, settings)
-    marks, metrics = [time.time()], []
+    marks = [time.time()]
+    metrics = []
     for _ in range(steps):
         metrics.append(trainer.train_step())
         marks.append(time.time())
@@ -24,9 +25,13 @@ def run(
     return {
         "marks": marks,
         "rewards": [row.get("reward/mean") for row in metrics],
-        "phases": [{name[5:]: value for name, value in row.items() if name.startswith("time/")} for row in metrics],
+        "phases": [_phases(row) for row in metrics],
         "floor_seconds": needed_flops(work, config, metrics[-1]) / matmul_rate(trainer.layout.device),
     }
+
+
+def _phases(metrics: dict[str, Any]) -> dict[str, float]:
+    return {name.removeprefix("time/"): seconds for name, seconds in metrics.items() if name.startswith("time/")}
 
 
 def _trainer(work: Workload, path: str, rows: list[dict[str, Any]], seed: int, settings: list[str]) -> Any:
@@ -52,18 +57,23 @@ def needed_flops(work: Workload, config: Any, metrics: dict[str, Any]) -> float:
     """The weights' matmuls of an RL step, with each prompt computed once per pass. Attention is left out."""
     if "rollout/length" not in metrics:
         return 0
-    trunk = config.flops_per_token / 2
-    answers = metrics["rollout/length"] * work.prompts * work.samples
-    rows = (metrics["perf/tokens"] - answers) / work.samples + answers
+    answer_tokens = metrics["rollout/length"] * work.prompts * work.samples
+    prompt_tokens = (metrics["perf/tokens"] - answer_tokens) / work.samples
+    trunk_flops = (prompt_tokens + answer_tokens) * config.flops_per_token
+    head_flops = answer_tokens * 2 * config.hidden_size * config.vocab_size
     # Sampling and the reference take a forward pass each; an epoch takes three, or two with frozen weights.
-    training = work.epochs * (2 if work.lora_rank else 3)
-    policy = (2 + training) * (rows * trunk + answers * config.hidden_size * config.vocab_size)
-    return 2 * (policy + (work.job == "ppo") * (1 + training) * rows * trunk)
+    training_passes = work.epochs * (2 if work.lora_rank else 3)
+    flops = (2 + training_passes) * (trunk_flops + head_flops)
+    if work.job == "ppo":
+        # The critic has no vocabulary head, and takes one forward pass for its values.
+        flops += (1 + training_passes) * trunk_flops
+    return flops
 
 
 def matmul_rate(device: torch.device) -> float:
     size = 8192 if device.type == "cuda" else 2048
-    matrix, best = torch.randn(size, size, device=device, dtype=torch.bfloat16), float("inf")
+    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16)
+    best = float("inf")
     for _ in range(8):
         start = time.perf_counter()
         (matrix @ matrix.T)[0, 0].item()

@@ -17,7 +17,10 @@ from tools.benchmarks.step.workloads import SENTIMENT_MODEL, Workload
 
 class Clock(transformers.TrainerCallback):
     def __init__(self, work: Workload, steps: int) -> None:
-        self.work, self.steps, self.marks, self.rewards = work, steps, list[float](), list[float]()
+        self.work = work
+        self.steps = steps
+        self.marks = list[float]()
+        self.rewards = list[float]()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.marks.append(time.time())
@@ -27,7 +30,7 @@ class Clock(transformers.TrainerCallback):
             torch.cuda.synchronize()
         self.marks.append(time.time())
         if len(self.marks) > self.steps or self.work.has_reached_goal(self.rewards):
-            raise StopIteration  # Before it saves.
+            raise StopIteration  # This ends training before TRL saves the model.
 
 
 def run(
@@ -36,23 +39,24 @@ def run(
     """`settings` can hold `autocast`, for fp32 weights under bf16 autocast: mpt's numerics."""
     transformers.set_seed(seed)
     torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length, so for each decode step.
-    autocast, clock = "autocast" in settings, Clock(work, steps)
+    autocast = "autocast" in settings
+    clock = Clock(work, steps)
 
     def load(auto: Any, **fields: Any) -> Any:
-        dtype, config = (
-            torch.float32 if autocast else torch.bfloat16,
-            transformers.AutoConfig.from_pretrained(path, **fields),
-        )
+        dtype = torch.float32 if autocast else torch.bfloat16
+        config = transformers.AutoConfig.from_pretrained(path, **fields)
         config.pad_token_id = tokenizer.pad_token_id
         if path != work.model:
             with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
                 return auto.from_config(config, dtype=dtype)
         return auto.from_pretrained(path, config=config, dtype=dtype)
 
+    def load_classifier() -> Any:
+        return load(transformers.AutoModelForSequenceClassification, num_labels=1)
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    scorer = (transformers.AutoModelForSequenceClassification, {"num_labels": 1})
-    model = load(scorer[0], **scorer[1]) if work.job == "reward" else load(transformers.AutoModelForCausalLM)
+    model = load_classifier() if work.job == "reward" else load(transformers.AutoModelForCausalLM)
     with tempfile.TemporaryDirectory() as folder:
         common = {"output_dir": folder, "report_to": "none", "save_strategy": "no", "disable_tqdm": True, "seed": seed}
         common |= {"bf16": autocast, "use_cpu": not torch.cuda.is_available(), "gradient_checkpointing": False}
@@ -62,7 +66,7 @@ def run(
         common |= {"per_device_train_batch_size": microbatch, "gradient_accumulation_steps": batch // microbatch}
         shared = {"processing_class": tokenizer, "callbacks": [clock], "peft_config": _lora(work)}
         if work.job == "ppo":
-            trainer = _ppo(work, model, load(scorer[0], **scorer[1]), rows, clock.rewards, common, shared)
+            trainer = _ppo(work, model, load_classifier(), rows, clock.rewards, common, shared)
         else:
             trainer = _trainer(work, model, rows, common | {"max_steps": steps}, shared)
         try:
@@ -115,7 +119,9 @@ def _ppo(
 ) -> Any:
     from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
 
-    tokenizer, stand_in, score_with_model = shared["processing_class"], torch.nn.Identity(), ppo_trainer.get_reward
+    tokenizer = shared["processing_class"]
+    stand_in = torch.nn.Identity()
+    score_with_model = ppo_trainer.get_reward
     tokenizer.padding_side = "left"
     torch.nn.init.zeros_(critic.score.weight)
     if work.lora_rank:  # TRL would adapt only the policy, and train the whole critic.

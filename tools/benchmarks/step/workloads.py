@@ -4,7 +4,8 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any
 
-SMOL, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTIL = "distilbert/distilgpt2"
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 # Each of these is one token, with or without a space before it.
 WORDS = ["the", "of", "and", "to", "in", "is", "that", "it", "for", "on", "with", "as", "was", "at", "by", "from", "be"]
