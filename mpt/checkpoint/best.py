@@ -26,7 +26,7 @@ def lower_is_better(config: EvalConfig) -> bool:
 
 
 def deciding_value(config: EvalConfig, evaluation: Mapping[str, float | None]) -> float | None:
-    """Higher is better."""
+    """The value of the metric that decides the best checkpoint, with its sign turned so that higher is better."""
     require_known_metric(config.metric, evaluation)
     value = evaluation[config.metric or next(iter(evaluation))]
     if value is None or math.isnan(value):

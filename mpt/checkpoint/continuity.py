@@ -10,7 +10,7 @@ from mpt.errors import require
 
 
 def require_same_data(saved: Mapping[str, str | None], current: Mapping[str, str | None], is_resume: bool) -> None:
-    """The fingerprints of the data sets, by key. A fork may change them."""
+    """Compares the fingerprints of the data sets, by key. A run that starts from `train.init_from` may change them."""
     changed = [key for key in {**current, **saved} if current.get(key) != saved.get(key)]
     require(
         not (is_resume and changed),
@@ -20,7 +20,7 @@ def require_same_data(saved: Mapping[str, str | None], current: Mapping[str, str
 
 
 def require_same_reference(saved: str | None, current: str | None, is_resume: bool, path: str | None) -> None:
-    """The fingerprints of the reference. A fork may change it by naming another `path`."""
+    """Compares the reference model's fingerprints. A run that starts from `train.init_from` may name another `path`."""
     require(
         (path and not is_resume) or None in (saved, current) or saved == current,
         "The reference model's weights are not those that the checkpoint was trained against. "
@@ -39,7 +39,7 @@ def definition_of(path: str, tokenizer: Tokenizer | None = None) -> str:
 
 
 def require_same_definitions(saved: Mapping[str, str], current: Mapping[str, str]) -> None:
-    """By the key that names each model. Checkpoints of 0.1.0 have none."""
+    """Compares the results of `definition_of`, by the key that names each model. Checkpoints of 0.1.0 have none."""
     changed = [key for key in current if saved.get(key, current[key]) != current[key]]
     require(
         not changed,

@@ -25,7 +25,7 @@ NAMES_RECEIPT = "mpt_export.json"
 """mpt 0.1 marked its exports with this list of names. It has no checksums, so it cannot tell an edited file."""
 
 
-class Model(NamedTuple):
+class _SourceModel(NamedTuple):
     weights: WholeWeights
     origin: Pretrained
     dtype: torch.dtype
@@ -37,7 +37,8 @@ def convert(config: ExportConfig) -> Path:
     """Returns the output folder, which changes only once the new export is complete."""
     source, target = (Path(str(path)).expanduser() for path in (config.source, config.output))
     target = target.resolve()
-    is_checkpoint, is_megatron = (source / MANIFEST).is_file(), holds_megatron(source)
+    is_checkpoint = (source / MANIFEST).is_file()
+    is_megatron = holds_megatron(source)
     require(is_checkpoint or not (config.role or config.base), "role and base need an mpt checkpoint as source.")
     require(
         is_megatron or not (config.architecture or config.tokenizer),
@@ -54,8 +55,12 @@ def convert(config: ExportConfig) -> Path:
     if is_checkpoint and config.format == "hf":
         lines = export_checkpoint(source, target, config.role, config.base, config.dtype)
     else:
-        read = _read_checkpoint if is_checkpoint else _read_megatron if is_megatron else _read_pretrained
-        model = read(source, config)
+        if is_checkpoint:
+            model = _read_checkpoint(source, config)
+        elif is_megatron:
+            model = _read_megatron(source, config)
+        else:
+            model = _read_pretrained(source, config)
         lines = publish_export(target, lambda folder: _write(model, config, folder))
     for line in lines + _retire_names_receipt(target):
         print(line)
@@ -84,14 +89,14 @@ def _retire_names_receipt(target: Path) -> list[str]:
     return notes
 
 
-def _read_checkpoint(source: Path, config: ExportConfig) -> Model:
+def _read_checkpoint(source: Path, config: ExportConfig) -> _SourceModel:
     saved = SavedModel(source, config.role, config.base)
     require_apart([Path(str(config.output)).expanduser()], saved.inputs)
     chosen = choose_dtype(saved, config.dtype)
-    return Model(saved.weights, saved.origin, chosen.dtype, Tokenizer.load(source / "tokenizer"), chosen.report)
+    return _SourceModel(saved.weights, saved.origin, chosen.dtype, Tokenizer.load(source / "tokenizer"), chosen.report)
 
 
-def _read_pretrained(source: Path, config: ExportConfig) -> Model:
+def _read_pretrained(source: Path, config: ExportConfig) -> _SourceModel:
     origin = Pretrained(source)
     require(config.format != "hf", f"source={source} is in Hugging Face format already. Set format=megatron.")
     check_expressible(origin)
@@ -99,16 +104,17 @@ def _read_pretrained(source: Path, config: ExportConfig) -> Model:
     origin = origin.fitted_to(tokenizer)
     shapes = whole_shapes(origin.config, origin.scores)
     weights = MergedWeights(shapes, StoredShards(()), origin.weights(origin.scores), None)
-    return Model(weights, origin, DTYPES.get(config.dtype, origin.dtype), tokenizer)
+    return _SourceModel(weights, origin, DTYPES.get(config.dtype, origin.dtype), tokenizer)
 
 
-def _read_megatron(source: Path, config: ExportConfig) -> Model:
+def _read_megatron(source: Path, config: ExportConfig) -> _SourceModel:
     require(
         config.architecture or (source / "config.json").is_file(),
         f"source={source} holds Megatron weights. Set architecture to a folder with their Hugging Face config.json.",
     )
     origin = Pretrained(Path(config.architecture or source).expanduser())
-    tokenizer, rows = Tokenizer.load(config.tokenizer or origin.path), origin.config.vocab_size
+    tokenizer = Tokenizer.load(config.tokenizer or origin.path)
+    rows = origin.config.vocab_size
     # Rows past the config's vocabulary are taken for padding, and dropped.
     require(
         tokenizer.vocab_size <= rows,
@@ -121,10 +127,10 @@ def _read_megatron(source: Path, config: ExportConfig) -> Model:
             f"Warning: {source} records no training arguments. Check yourself that architecture has its rotary "
             "settings, heads, windows, activation and norm epsilon."
         )
-    return Model(weights, origin, DTYPES.get(config.dtype, weights.dtype), tokenizer, report)
+    return _SourceModel(weights, origin, DTYPES.get(config.dtype, weights.dtype), tokenizer, report)
 
 
-def _write(model: Model, config: ExportConfig, folder: Path) -> list[str]:
+def _write(model: _SourceModel, config: ExportConfig, folder: Path) -> list[str]:
     folder.mkdir()
     if config.format == "hf":
         export_model(model.weights, model.origin, model.dtype, folder)

@@ -31,7 +31,8 @@ def write_export(
 ) -> str:
     """Writes a new folder, and returns a sentence on its type. `role` and `base` are `SavedModel`'s."""
     saved = SavedModel(source, role, base)
-    origin, chosen = saved.origin, choose_dtype(saved, dtype)
+    origin = saved.origin
+    chosen = choose_dtype(saved, dtype)
     # Saved anew, since a checkpoint of mpt 0.1 holds files that transformers 4 cannot read.
     tokenizer = Tokenizer.load(source / "tokenizer")
     pad_id = _prepare_padding(tokenizer, origin.config.eos_ids) if saved.scores else None

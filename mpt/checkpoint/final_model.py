@@ -11,7 +11,8 @@ from mpt.files.ownership import RECEIPT, Receipt, publish_into
 
 
 def write_final_model(output: Output, step: int) -> None:
-    checkpoint, dtype = Manifest(output.checkpoint(step)), output.config.checkpoint.export_dtype
+    checkpoint = Manifest(output.checkpoint(step))
+    dtype = output.config.checkpoint.export_dtype
     staged = staging(output.export)
     try:
         report = write_export(checkpoint.folder, staged, dtype=dtype)
@@ -24,11 +25,14 @@ def write_final_model(output: Output, step: int) -> None:
 
 def existing_final_model(output: Output, checkpoint: Manifest) -> str | None:
     """A sentence on the model that a finished run has already, or None if it has to be exported."""
-    folder, dtype = output.export, output.config.checkpoint.export_dtype
+    folder = output.export
+    dtype = output.config.checkpoint.export_dtype
     if not (folder / RECEIPT).exists():
         is_there = is_from_first_release(checkpoint.state) and dtype == "auto" and any(folder.glob("*.safetensors"))
+        if not is_there:
+            return None
         advice = f"For a new export, run: mpt export source={checkpoint.folder} output=FOLDER"
-        return f"The model in {folder} is from an earlier mpt, and stays as it is. {advice}" if is_there else None
+        return f"The model in {folder} is from an earlier mpt, and stays as it is. {advice}"
     files, source = Receipt.read(folder)
     if source == EXPORT_MARK:
         return f"The model in {folder} is from mpt export, and stays as it is."

@@ -10,7 +10,8 @@ from mpt.checkpoint.manifest import MANIFEST, readable_manifest
 from mpt.files.atomic import sync
 from mpt.files.ownership import Facts, delete_unedited, free_name, is_plain_file, is_unchanged, set_aside
 
-REPLACED, REMOVED = "replaced", "removed"
+REPLACED = "replaced"
+REMOVED = "removed"
 SHARD_FILES = "*.*.[0-9][0-9][0-9][0-9][0-9].safetensors"
 
 
@@ -40,7 +41,8 @@ def remove_checkpoint(target: Path) -> None:
 
 def recover(target: Path) -> None:
     """Completes a replacement or a removal of `target`, or undoes a replacement whose new folder never came."""
-    replaced, removed = _outgoing(target, REPLACED), _outgoing(target, REMOVED)
+    replaced = _outgoing(target, REPLACED)
+    removed = _outgoing(target, REMOVED)
     if replaced.is_dir() and not os.path.lexists(target):
         replaced.rename(target)
     for folder in (replaced, removed):

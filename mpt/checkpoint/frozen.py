@@ -25,12 +25,16 @@ class FrozenBase:
 
     @staticmethod
     def from_json(fields: dict[str, Any] | None) -> "FrozenBase | None":
-        if fields and (saved := fields["adapter"]):
-            groups, layers = tuple(map(tuple, saved["groups"])), tuple(saved["layers"])
-            fields = fields | {"adapter": Adapter(saved["rank"], saved["alpha"], groups, layers)}
-        if fields and fields.get("unfrozen") is not None:
-            fields = fields | {"unfrozen": tuple(fields["unfrozen"])}
-        return FrozenBase(**fields) if fields else None
+        if not fields:
+            return None
+        # JSON has turned the tuples into lists.
+        fields = dict(fields)
+        if saved := fields["adapter"]:
+            groups = tuple(map(tuple, saved["groups"]))
+            fields["adapter"] = Adapter(saved["rank"], saved["alpha"], groups, tuple(saved["layers"]))
+        if fields.get("unfrozen") is not None:
+            fields["unfrozen"] = tuple(fields["unfrozen"])
+        return FrozenBase(**fields)
 
     def weights(self, config: GPTConfig, scores: int, path: str | None = None) -> WeightSource:
         """`path` is where the base is now, if it has moved."""
@@ -42,9 +46,8 @@ class FrozenBase:
 
 
 def require_same_base(role: str, saved: FrozenBase | None, current: FrozenBase | None) -> None:
-    trained = [base and (base.frozen_layers, base.adapter) for base in (saved, current)]
     require(
-        trained[0] == trained[1],
+        _what_trains(saved) == _what_trains(current),
         f"The checkpoint's {role} trained other tensors than this run would. Keep lora.* and "
         "model.num_layers_unfrozen as they were, or start from its export with model.path.",
     )
@@ -56,6 +59,10 @@ def require_same_base(role: str, saved: FrozenBase | None, current: FrozenBase |
             f"The checkpoint's {role} trained other embeddings or norms than this run would. "
             "Keep lora.path and the tokenizer as they were, or start from its export with model.path.",
         )
+
+
+def _what_trains(base: FrozenBase | None) -> tuple[int, Adapter | None] | None:
+    return (base.frozen_layers, base.adapter) if base else None
 
 
 def _changed(path: str) -> str:

@@ -25,7 +25,8 @@ class Manifest:
         self.folder = Path(folder)
         try:
             manifest = json.loads((self.folder / MANIFEST).read_bytes())
-            version, checksum = manifest["format"], manifest.pop("xxh3", None)
+            version = manifest["format"]
+            checksum = manifest.pop("xxh3", None)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{folder} is not a readable checkpoint: {error}") from None
         require(version == FORMAT, f"{folder} has checkpoint format {version}; this mpt reads {FORMAT}. Upgrade mpt.")

@@ -32,13 +32,21 @@ _OUTGOING = re.compile(rf"\.({_CHECKPOINT}|hf)\.(replaced|removed)")
 
 class Output:
     def __init__(self, config: RunConfig, say: Callable[[str], None] = print) -> None:
-        self.config, self.folder, self.say = config, Path(config.output).expanduser(), say
-        self.settings, self.metrics = self.folder / "config.yaml", self.folder / "metrics.jsonl"
-        self.evaluations, self.rollouts = self.folder / "eval.jsonl", self.folder / "rollouts"
-        self.checkpoints, self.export = self.folder / "checkpoints", self.folder / "hf"
-        self.best, self.code_changes = self.checkpoints / "best_checkpoint", self.folder / "code_changes.jsonl"
+        self.config = config
+        self.say = say
+        self.folder = Path(config.output).expanduser()
+        self.ledger = Ledger(self.folder)
+
+        self.settings = self.folder / "config.yaml"
+        self.metrics = self.folder / "metrics.jsonl"
+        self.evaluations = self.folder / "eval.jsonl"
+        self.code_changes = self.folder / "code_changes.jsonl"
         self.failures = self.folder / "failures.jsonl"
-        self.logs, self.ledger = (self.metrics, self.evaluations, self.code_changes, self.failures), Ledger(self.folder)
+        self.rollouts = self.folder / "rollouts"
+        self.checkpoints = self.folder / "checkpoints"
+        self.best = self.checkpoints / "best_checkpoint"
+        self.export = self.folder / "hf"
+        self.logs = (self.metrics, self.evaluations, self.code_changes, self.failures)
         self.written = (self.settings, *self.logs, self.rollouts, self.checkpoints, self.export)
 
     def check(self) -> None:
@@ -48,10 +56,13 @@ class Output:
         require_inputs_apart(self.config, self.written)
         newest = self._newest()
         is_run = newest or self._has_header() or self.ledger.has_written(self.settings)
-        foreign = [log for log in self.logs if not is_log(log)] if is_run else list(filter(_is_taken, self.written))
+        if is_run:
+            foreign = [log for log in self.logs if not is_log(log)]
+        else:
+            foreign = [path for path in self.written if _is_taken(path)]
         foreign += [path for path in (self.rollouts, self.checkpoints, self.export) if _is_no_folder(path)]
-        for path in foreign:
-            raise UsageError(f"{path} exists, but not from an mpt run. Choose another output.")
+        if foreign:
+            raise UsageError(f"{foreign[0]} exists, but not from an mpt run. Choose another output.")
         if newest:
             self._require_same_run(newest.state, f", with train.init_from={newest.folder} to carry on from this run")
         elif not (self.saved() or is_checkpoint(self.best) or any(self.checkpoints.glob(".*.replaced"))):
@@ -149,7 +160,8 @@ class Output:
             in_file = load_config(self.settings, (), type(self.config))
         except UsageError:
             return False
-        saved, written = comparable_settings(newest.state["settings"], in_file), stored_settings(in_file)
+        saved = comparable_settings(newest.state["settings"], in_file)
+        written = stored_settings(in_file)
         return all(written.get(key, value) == value for key, value in saved.items())
 
     def _check_unsaved_run(self) -> None:
@@ -163,11 +175,11 @@ class Output:
             require(before, f"{self.folder} holds another kind of run. Choose another output.")
             self._require_same_run({"settings": before}, "")
 
-    def _require_same_run(self, state: dict[str, Any], way_on: str) -> None:
+    def _require_same_run(self, state: dict[str, Any], advice: str) -> None:
         kind = type(self.config).__name__
         require(state.get("kind", kind) == kind, f"{self.folder} holds another kind of run. Choose another output.")
         changes = ", ".join(changed_settings(state, self.config))
-        require(not changes, f"{self.folder} holds a run with {changes}. Choose another output{way_on}.")
+        require(not changes, f"{self.folder} holds a run with {changes}. Choose another output{advice}.")
 
     def _settings_in_file(self) -> dict[str, Any] | None:
         with contextlib.suppress(UsageError):
@@ -191,8 +203,10 @@ class Output:
                 if outgoing := _OUTGOING.fullmatch(path.name):
                     recover(parent / outgoing[1])
                 elif _UNFINISHED.fullmatch(path.name) and not path.is_symlink():
-                    remove = shutil.rmtree if path.is_dir() else os.unlink
-                    remove(path)
+                    if path.is_dir():
+                        shutil.rmtree(path)
+                    else:
+                        path.unlink()
 
 
 def _is_taken(path: Path) -> bool:
@@ -205,7 +219,7 @@ def _is_no_folder(path: Path) -> bool:
 
 
 def _numbered(folder: Path, prefix: str, suffix: str) -> list[tuple[int, Path]]:
-    """Only names that mpt would write: checkpoint_007 is somebody's copy."""
+    """The numbers and paths, in order, of the names that mpt would write. checkpoint_007 is somebody's copy."""
     pattern = re.compile(f"{prefix}(0|[1-9][0-9]*){re.escape(suffix)}")
     matches = ((pattern.fullmatch(path.name), path) for path in folder.glob(f"{prefix}*"))
     return sorted((int(match[1]), path) for match, path in matches if match)

@@ -23,9 +23,12 @@ class Checkpoint(Manifest):
     def check_files(self, ranks: Axis | None = None) -> None:
         """Each file is read by one of `ranks`. If any is damaged, all raise."""
         ranks = ranks or Axis()
-        own = sorted(self.files, key=lambda name: -self.files[name]["bytes"])[ranks.rank :: ranks.size]
-        if damage := next(filter(None, ranks.gather_objects(next(filter(None, map(self._damage, own)), None))), None):
-            raise DamagedCheckpoint(damage)
+        largest_first = sorted(self.files, key=lambda name: -self.files[name]["bytes"])
+        own_files = largest_first[ranks.rank :: ranks.size]
+        own_damage = next(filter(None, map(self._damage, own_files)), None)
+        for damage in ranks.gather_objects(own_damage):
+            if damage:
+                raise DamagedCheckpoint(damage)
 
     def tensors(self, group: str) -> StoredShards:
         return StoredShards(self.folder / name for name in self.files if name.startswith(f"{group}."))
@@ -33,17 +36,23 @@ class Checkpoint(Manifest):
     def rank_states(self) -> list[Callable[[], Any]]:
         """A reader for what each rank that had a state of its own saved."""
         paths = [self.folder / name for name in sorted(self.files) if name.startswith(f"{RANK_STATE}.")]
-        return [functools.partial(lambda path: json.loads(path.read_bytes()), path) for path in paths]
+        return [functools.partial(_read_json, path) for path in paths]
 
     def copy_to(self, target: Path) -> None:
         shutil.copytree(self.folder, staging(target), copy_function=link_or_copy)
         publish_checkpoint(target, staging(target))
 
     def _damage(self, name: str) -> str | None:
-        path, expected = self.folder / name, self.files[name]
+        path = self.folder / name
+        expected = self.files[name]
         try:
-            if (size := path.stat().st_size) != expected["bytes"]:
+            size = path.stat().st_size
+            if size != expected["bytes"]:
                 return f"{path} has {size} bytes instead of {expected['bytes']}."
             return None if file_facts(path) == expected else f"{path} does not match its checksum."
         except OSError as error:
             return f"{path} cannot be read: {error.strerror}."
+
+
+def _read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())

@@ -13,9 +13,9 @@ from mpt.checkpoint.output import Output
 from mpt.checkpoint.saving import POLL_SECONDS, Contents, Saver
 
 READY_SECONDS = 10.0
-"""For all ranks to say that they can save. One that cannot answer is dead, or its device is stuck."""
+"""How long the ranks get to say that they can save. One that does not answer is dead, or its device is stuck."""
 CATCH_UP_SECONDS = 1.0
-"""For a rank to finish a step that the failed rank has finished already."""
+"""How long a rank gets to finish a step that the failed rank has finished already."""
 PARTING_SECONDS = 10.0
 """How long a rank of several waits for a save in flight that another rank may never complete."""
 
@@ -27,11 +27,13 @@ class _CalledOff(Exception):
 class Rescue:
     def __init__(self, saver: Saver, output: Output, holding: Callable[[], contextlib.AbstractContextManager]) -> None:
         """Inside `holding()`, the tensors of a checkpoint stay in memory."""
-        self.saver, self.output, self.holding = saver, output, holding
+        self.saver = saver
+        self.output = output
+        self.holding = holding
         self.finished: Contents | None = None
         """The last finished step, as it was before the next one moved the data position and the controllers."""
         self.is_agreed = False
-        """All ranks have said that they can save."""
+        """Whether all ranks have said that they can save."""
         self._meetings = 0
 
     def is_possible(self) -> bool:
@@ -43,7 +45,8 @@ class Rescue:
 
     def run(self, all_ranks_live: bool = True) -> None:
         """Every rank calls this once. It raises nothing, so that the failure's own cause is what the user sees."""
-        saver, step = self.saver, self.finished.step if self.finished else 0
+        saver = self.saver
+        step = self.finished.step if self.finished else 0
         try:
             is_saved = all_ranks_live and self._save()
         except Exception as error:
@@ -88,7 +91,9 @@ class Rescue:
     def _meet(self, claim: str = "ready", seconds: float = float("inf")) -> None:
         """A barrier that all ranks must enter with the same `claim`."""
         self._meetings += 1
-        store, name, deadline = self.saver.store, f"rescue/{self._meetings}", time.monotonic() + seconds
+        store = self.saver.store
+        name = f"rescue/{self._meetings}"
+        deadline = time.monotonic() + seconds
         if store.compare_set(f"{name}/claim", "", claim).decode() != claim:
             raise _CalledOff
         store.add(name, 1)

@@ -25,10 +25,11 @@ def newest_intact(output: Output, job: Axis, console: Console) -> Checkpoint | N
         except DamagedCheckpoint as damage:
             damaged[folder] = str(damage)
             continue
-        # Only now: with nothing intact, the next start must find the damage again, and not an empty folder.
-        for each, reason in damaged.items() if job.is_first else ():
-            aside = each.rename(free_name(each.with_name(f"damaged_{each.name}")))
-            console.say(f"Warning: {reason} That checkpoint is now {aside}; falling back to {folder.name}.")
+        # They are renamed only now. With nothing intact, the next start must find the damage, not an empty folder.
+        if job.is_first:
+            for each, reason in damaged.items():
+                aside = each.rename(free_name(each.with_name(f"damaged_{each.name}")))
+                console.say(f"Warning: {reason} That checkpoint is now {aside}; falling back to {folder.name}.")
         return checkpoint
     advice = "Restore one from a copy, or choose another output."
     require(not damaged, f"{output.folder} has no intact checkpoint. {' '.join(damaged.values())} {advice}")
@@ -43,7 +44,8 @@ def open_checked(folder: str | Path, job: Axis) -> Checkpoint:
             opened = Checkpoint(folder)
         except UsageError as error:
             opened = error
-    if isinstance(opened := job.broadcast_object(opened), UsageError):
+    opened = job.broadcast_object(opened)
+    if isinstance(opened, UsageError):
         raise opened
     assert opened
     opened.check_files(job)
@@ -51,8 +53,9 @@ def open_checked(folder: str | Path, job: Axis) -> Checkpoint:
 
 
 def resume_notices(checkpoint: Checkpoint, config: RunConfig) -> list[str]:
-    """What means something else now than under the release that wrote the checkpoint."""
-    saved, notices = checkpoint.state["settings"], []
+    """Warnings about keys that are new, or mean something else, since the release that wrote the checkpoint."""
+    saved = checkpoint.state["settings"]
+    notices = []
     if newer := newer_settings(saved, config):
         notices.append(f"Warning: the steps so far were trained without {', '.join(newer)}.")
     is_lower_better = lower_is_better(config.eval)

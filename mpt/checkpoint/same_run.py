@@ -26,7 +26,8 @@ def is_from_first_release(state: Mapping[str, Any]) -> bool:
 
 def changed_settings(state: Mapping[str, Any], config: RunConfig) -> list[str]:
     """Each key that differs and is not free to, as "key=then (now value)". `state` is a manifest's."""
-    saved, now = comparable_settings(state["settings"], config), stored_settings(config)
+    saved = comparable_settings(state["settings"], config)
+    now = stored_settings(config)
     changed = [key for key in now if key in saved and saved[key] != now[key] and not _is_free(key)]
     if _DIRECTION in changed and not _turns_direction(state, config):
         changed.remove(_DIRECTION)
@@ -35,7 +36,8 @@ def changed_settings(state: Mapping[str, Any], config: RunConfig) -> list[str]:
 
 def newer_settings(saved: Settings, config: RunConfig) -> list[str]:
     """The keys that the checkpoint's release did not have, and that this run sets."""
-    keys, now = schema_keys(type(config)), stored_settings(config)
+    keys = schema_keys(type(config))
+    now = stored_settings(config)
     added = [key for key in now if key in keys and key not in saved and not _is_free(key)]
     return [f"{key}={now[key]}" for key in added if now[key] != keys[key].default]
 
@@ -48,7 +50,8 @@ def saved_direction(saved: Settings, config: RunConfig) -> bool:
 
 def _turns_direction(state: Mapping[str, Any], config: RunConfig) -> bool:
     """Whether the user turns the direction round. It does not count if only the first release's default was wrong."""
-    before, now = saved_direction(state["settings"], config), lower_is_better(config.eval)
+    before = saved_direction(state["settings"], config)
+    now = lower_is_better(config.eval)
     by_name = dataclasses.replace(config.eval, lower_is_better=None)
     by_job = dataclasses.replace(by_name, metric=None)
     is_mended = is_from_first_release(state) and before == lower_is_better(by_job) and now == lower_is_better(by_name)

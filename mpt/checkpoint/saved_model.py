@@ -16,10 +16,11 @@ from mpt.parallel.weights import RandomWeights, WeightSource
 
 
 class SavedModel:
-    """By default the job's main model. `base` is for a frozen base that has moved."""
+    """`role` defaults to the job's main model. `base` is the new path of a frozen base model that has moved."""
 
     def __init__(self, source: Path, role: str | None = None, base: str | None = None) -> None:
-        self.checkpoint = checkpoint = Checkpoint(source)
+        checkpoint = Checkpoint(source)
+        self.checkpoint = checkpoint
         roles = checkpoint.state["optimizers"]
         self._settings: dict[str, Any] = checkpoint.state.get("settings", {})
         self.role = role or next(iter(roles))
@@ -29,7 +30,8 @@ class SavedModel:
         self.base_path = base or (self.base.path if self.base else None)
         self.dtype: torch.dtype = self.origin.hf_config.dtype
         """fp32, unless the start and the run were of one 16-bit type and no adapter trained."""
-        trained, config = checkpoint.tensors(f"{self.role}.weight"), self.origin.config
+        trained = checkpoint.tensors(f"{self.role}.weight")
+        config = self.origin.config
         if self.origin.hf_config.architectures == [self.origin.family.causal_lm_class]:
             trained.shapes.pop("score.weight", None)  # An actor's value head.
         self.scores = trained.shapes.get("score.weight", (0,))[0]
@@ -62,7 +64,8 @@ class SavedModel:
 
 def _local_folder(path: str) -> Path:
     """`path` itself, or the hub cache's copy of it. A measurement is not worth a download."""
-    if os.path.isdir(folder := os.path.expanduser(path)):
+    folder = os.path.expanduser(path)
+    if os.path.isdir(folder):
         return Path(folder)
     from huggingface_hub import try_to_load_from_cache
 

@@ -30,7 +30,7 @@ class Contents:
 
     step: int
     state: Mapping[str, Any]
-    """The first rank's goes into the manifest."""
+    """The run's state as JSON. Only the first rank's goes into the manifest."""
     optimizers: Mapping[str, Any]
     """The state of this rank's optimizers, by role."""
     rank_state: Any
@@ -45,7 +45,9 @@ class Saver:
     """Every rank makes the same calls. The writing threads meet through the store, never in a collective."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.job, self._reports = layout, layout.job, 0
+        self.layout = layout
+        self.job = layout.job
+        self._reports = 0
         self.store = fresh_store("saver") if layout.job.size > 1 else dist.HashStore()
         self.newest_step = 0
         """The last step that is saved or being saved."""
@@ -75,18 +77,18 @@ class Saver:
         self, target: Path, contents: Contents, meet: Callable[[], None], then: Callable[[], None] | None, copies: bool
     ) -> Callable[[], None]:
         """Returns the function that writes. `meet` is a barrier. With `copies`, the tensors may change meanwhile."""
-        # A name for each step, since other nodes may still have the last one's in their caches.
+        # Each step is staged under its own name, since other nodes may still have the last one's folder cached.
         folder = staging(target.with_name(f"{target.name}.{contents.step}"))
-        written, rank = self._describe(folder, contents, meet), self.job.rank
+        written = self._describe(folder, contents, meet)
+        rank = self.job.rank
         shards = {
-            folder / f"{group}.{rank:05}.safetensors": [
-                replace(shard, data=shard.data.to("cpu", copy=True)) if copies else shard for shard in own
-            ]
+            folder / f"{group}.{rank:05}.safetensors": list(map(_host_copy, own) if copies else own)
             for group, own in contents.tensors().items()
         }
         if contents.rank_state is not None:
-            written.append(folder / f"{RANK_STATE}.{rank:05}.json")
-            written[-1].write_text(json.dumps(contents.rank_state))
+            rank_state_file = folder / f"{RANK_STATE}.{rank:05}.json"
+            rank_state_file.write_text(json.dumps(contents.rank_state))
+            written.append(rank_state_file)
         self.newest_step = contents.step
 
         def write() -> None:
@@ -98,7 +100,10 @@ class Saver:
                 report = {"files": files, "optimizers": contents.optimizers if self.layout.world.is_first else {}}
             finally:
                 self._send(report)
-            if self.job.is_first and (reports := self._receive()):
+            if not self.job.is_first:
+                return
+            reports = self._receive()
+            if reports:
                 state = {**contents.state, "optimizers": _merged(reports, "optimizers")}
                 write_manifest(folder, contents.step, json.loads(json.dumps(state)), _merged(reports, "files"))
                 publish_checkpoint(target, folder)
@@ -113,7 +118,7 @@ class Saver:
             raise self._error
 
     def wait(self) -> None:
-        """Afterwards the last checkpoint is published."""
+        """Waits until the checkpoint that is being saved has been published."""
         if self._thread:
             self.join()
             self._thread = None
@@ -143,7 +148,8 @@ class Saver:
             write()
         except Exception as error:
             error.add_note("It was raised by a save in the background.")
-            self._error, self.has_failed = error, True
+            self._error = error
+            self.has_failed = True
 
     def _send(self, report: dict[str, Any] | None) -> None:
         """None says that this rank failed, so that the first does not wait for it."""
@@ -159,6 +165,10 @@ class Saver:
         return reports if all(reports) else None
 
 
+def _host_copy(shard: Shard) -> Shard:
+    return replace(shard, data=shard.data.to("cpu", copy=True))
+
+
 def _merged(reports: list[dict[str, Any]], part: str) -> dict[str, Any]:
     return {name: value for report in reports for name, value in report[part].items()}
 
@@ -166,7 +176,8 @@ def _merged(reports: list[dict[str, Any]], part: str) -> dict[str, Any]:
 def _write_files(folder: Path, shards: dict[Path, list[Shard]], written: list[Path]) -> dict[str, Any]:
     """Empties `shards` as it goes, to give the snapshot's memory back. Each file is hashed while it is still cached."""
     files = {}
-    for path in [*written, *filter(shards.get, shards)]:
+    nonempty = [path for path, own in shards.items() if own]
+    for path in written + nonempty:
         if path in shards:
             save_shards(shards.pop(path), path)
         files[str(path.relative_to(folder))] = file_facts(path)

@@ -23,27 +23,35 @@ def ending_the_job_on_failure() -> Iterator[None]:
         if ending.code == 128 + signal.SIGINT:
             # Python would wait for the threads of a reward function or a tool, which Ctrl-C does not reach.
             _exit_now(128 + signal.SIGINT)
-        if not ending.code and (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+        dist = sys.modules.get("torch.distributed")
+        if not ending.code and dist and dist.is_initialized():
             dist.destroy_process_group()
         raise
     except Exception as error:
-        rank = os.environ.get("RANK")
         # torch's pipeline stages wrap what is raised inside them.
         mistake = next((each for each in (error, error.__cause__) if isinstance(each, UsageError)), None)
-        # A training job's watchdog has chosen one rank of each node.
+        # A training job's watchdog has chosen one rank of each node to print the error.
         speaks = getattr(error, "speaks_for_node", None)
-        if speaks is False or (speaks is None and mistake and os.environ.get("LOCAL_RANK", "0") != "0"):
+        if speaks is False:
             time.sleep(HEAD_START)
-        if speaks is not False:
-            if not mistake:
-                print(printable(traceback.format_exc(), MAX_TRACEBACK_CHARACTERS), end="", file=sys.stderr)
-            cause = printable(str(mistake or repr(error)))
-            print(f"mpt{f' rank {rank}' if rank else ''}: error: {cause}", file=sys.stderr)
+        else:
+            # Without a watchdog, a user's mistake is likely the same on all ranks, so the node's first one goes first.
+            if speaks is None and mistake and os.environ.get("LOCAL_RANK", "0") != "0":
+                time.sleep(HEAD_START)
+            _print_error(error, mistake)
         _exit_now(2 if mistake else 1)
 
 
+def _print_error(error: Exception, mistake: UsageError | None) -> None:
+    if not mistake:
+        print(printable(traceback.format_exc(), MAX_TRACEBACK_CHARACTERS), end="", file=sys.stderr)
+    rank = os.environ.get("RANK")
+    program = f"mpt rank {rank}" if rank else "mpt"
+    print(f"{program}: error: {printable(str(mistake or repr(error)))}", file=sys.stderr)
+
+
 def _exit_now(code: int) -> None:
-    """Not sys.exit: tearing down process groups can wait forever for ranks that are inside a collective."""
+    """`sys.exit` would tear down the process groups, which can wait forever for ranks that are in a collective."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()

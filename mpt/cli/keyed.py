@@ -38,7 +38,9 @@ def read_settings(words: list[str] | None, schema: type[Config]) -> Config:
         advice = "Keys take no dashes, as in key=value; --help lists the keys and the options."
         require(not word.startswith("--"), f"{word.partition('=')[0]} is not an option. {advice}")
     has_source = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))
-    return load_config(words[0] if has_source else None, words[has_source:], schema)
+    if has_source:
+        return load_config(words[0], words[1:], schema)
+    return load_config(None, words, schema)
 
 
 def add_keyed_command(app: typer.Typer, name: str, schema: type[Config], run: Callable[[Config], None]) -> None:

@@ -77,7 +77,8 @@ def expression(text: str, passwords: dict[str, str]) -> str:
     references: dict[str, str] = {}
 
     def place(reference: str) -> str:
-        references[holder := next(free)] = f"${{oc.env:{reference}}}"
+        holder = next(free)
+        references[holder] = f"${{oc.env:{reference}}}"
         return holder
 
     def place_password(password: str) -> str:
@@ -95,7 +96,7 @@ def expression(text: str, passwords: dict[str, str]) -> str:
 
 
 def shown(text: str) -> str:
-    """With the names of variables for their values, and without the passwords of URLs."""
+    """The text as messages show it: with the names of variables for their values, and without URLs' passwords."""
     pieces = pieces_of(text)
     if len(pieces) == 1 and not pieces[0].variable:
         return hide_in_urls(text)
@@ -142,9 +143,10 @@ def comparable(saved: Any, current: Any, name: str) -> Any:
         return recorded(saved, name)
     if isinstance(current, str) and _is_same_text(saved, current, name):
         return recorded(current, name)
-    is_resolved = "${oc.env:" not in saved
+    if "${oc.env:" in saved:
+        return saved
     may_be_secret = isinstance(current, EnvironmentText) or names_a_credential(name)
-    return HIDDEN if is_resolved and may_be_secret else hide_in_urls(saved) if is_resolved else saved
+    return HIDDEN if may_be_secret else hide_in_urls(saved)
 
 
 def _is_credential(piece: Piece, name: str) -> bool:

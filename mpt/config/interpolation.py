@@ -6,7 +6,7 @@ environment.
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from mpt.config.environment_text import EnvironmentText, Piece, joined, pieces_of
@@ -22,7 +22,9 @@ _BRACE = re.compile(r"[{}]")
 class Interpolation:
     def __init__(self, tree: dict[str, Any], here: str | None, convert: Callable[[str, Any], Any]) -> None:
         """`convert(key, value)` gives an expanded value the type of its key."""
-        self._tree, self._here, self._convert = tree, here, convert
+        self._tree = tree
+        self._here = here
+        self._convert = convert
         self._done: dict[Place, tuple[Any, int, int]] = {}
         """Each expanded value, with the values and the characters that it adds at every further use."""
         self._open: list[Place] = []
@@ -39,7 +41,8 @@ class Interpolation:
             return value
         if place in self._open:
             raise self._error(f"refers in a circle to {_key(place)}.")
-        values_before, characters_before = self._values, self._characters
+        values_before = self._values
+        characters_before = self._characters
         self._enter(place)
         self._count(1, 0)
         if isinstance(written, dict):
@@ -64,7 +67,8 @@ class Interpolation:
         if isinstance(text, EnvironmentText):  # It has been expanded before.
             self._count(0, len(text))
             return text
-        pieces, position = [], 0
+        pieces = []
+        position = 0
         while opening := _OPENING.search(text, position):
             backslashes = len(opening[1])
             self._count(1, opening.end() - position)
@@ -141,14 +145,16 @@ class Interpolation:
         is_expanded = False
         for name in [*start, *re.findall(r"[^.\[\]]+", key)]:
             if isinstance(value, str) and not is_expanded:
-                value, is_expanded = self._value_at(place, value), True
+                value = self._value_at(place, value)
+                is_expanded = True
             if isinstance(value, list) and re.fullmatch(r"[0-9]{1,9}", str(name)):
                 name = int(name)
-            names = range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
+            names = _names_in(value)
             if name not in names:
                 hint = suggestion(str(name), [each for each in names if isinstance(each, str)])
                 raise self._error(f"refers to ${{{key}}}, which is no key.{hint} Write \\${{ for the text itself.")
-            place, value = (*place, name), value[name]
+            place = (*place, name)
+            value = value[name]
         return value if is_expanded else self._value_at(place, value)
 
     def _enter(self, place: Place) -> None:
@@ -164,6 +170,13 @@ class Interpolation:
 
     def _error(self, problem: str) -> UsageError:
         return UsageError(f"{_key(self._open[-1])} {problem}")
+
+
+def _names_in(value: Any) -> Collection[Any]:
+    """The indices of a list, or the keys of a mapping."""
+    if isinstance(value, list):
+        return range(len(value))
+    return value if isinstance(value, dict) else ()
 
 
 def _key(place: Place) -> str:

@@ -54,7 +54,8 @@ class RLConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        algorithm, rollout = self.algorithm, self.rollout
+        algorithm = self.algorithm
+        rollout = self.rollout
         self.eval.sampling(rollout)
         samples = rollout.prompts_per_step * rollout.samples_per_prompt
         require(

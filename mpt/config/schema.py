@@ -8,6 +8,7 @@ import inspect
 import itertools
 import json
 import numbers
+import sys
 import types
 import typing
 from collections.abc import Iterator, Sequence
@@ -63,35 +64,54 @@ class Key:
 
 
 def _converted(name: str, value: Any, kind: Any) -> Any:
-    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    """Converts `value` to the type `kind`. `name` is the key, for messages.
+
+    pydantic's conversions do not serve here. They take true for a number, and they copy an `EnvironmentText` into a
+    plain string, which would put the values of environment variables into checkpoints.
+    """
+    origin = typing.get_origin(kind) or kind
+    arguments = typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        if value is None and type(None) in arguments:
-            return None
-        *others, last = (each for each in arguments if each is not type(None))
-        for each in others:
-            with contextlib.suppress(UsageError):
-                return _converted(name, value, each)
-        return _converted(name, value, last)
+        return _converted_to_first(name, value, arguments)
     if origin in (list, Sequence):
         require(not isinstance(value, str), f"{name} is a list: write [{value!r}].")
         if isinstance(value, list):
             return [_converted(name, item, arguments[0]) for item in value]
     elif origin is dict:
         if isinstance(value, dict):
-            name_kind, item_kind = arguments
-            return {_converted(name, key, name_kind): _converted(name, item, item_kind) for key, item in value.items()}
-    elif origin is Any:
-        if isinstance(value, list | dict):
-            return _converted(name, value, list[Any] if isinstance(value, list) else dict[Any, Any])
-        if value is None or isinstance(value, str | bool):
-            return value
-        if isinstance(value, numbers.Real):
-            return int(value) if isinstance(value, numbers.Integral) else float(value)
+            key_kind, item_kind = arguments
+            return {_converted(name, key, key_kind): _converted(name, item, item_kind) for key, item in value.items()}
+    elif origin is Any and isinstance(value, list):
+        return _converted(name, value, list[Any])
+    elif origin is Any and isinstance(value, dict):
+        return _converted(name, value, dict[Any, Any])
     else:
         with contextlib.suppress(ValueError, KeyError, OverflowError):
-            return _scalar(value, origin)
+            return _plain_scalar(value) if origin is Any else _scalar(value, origin)
     expected = _EXPECTED.get(origin, "text, a number, a list or a mapping")
     raise UsageError(f"{name} cannot be {value!r:.200}: {name} is {expected}.")
+
+
+def _converted_to_first(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
+    """Converts to the first type of a union that fits. If none does, the error is that of the last."""
+    if value is None and types.NoneType in kinds:
+        return None
+    *others, last = (kind for kind in kinds if kind is not types.NoneType)
+    for kind in others:
+        with contextlib.suppress(UsageError):
+            return _converted(name, value, kind)
+    return _converted(name, value, last)
+
+
+def _plain_scalar(value: Any) -> Any:
+    """A value that YAML and JSON can hold. NumPy's numbers become Python's."""
+    if value is None or isinstance(value, str | bool):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise ValueError
 
 
 def _scalar(value: Any, kind: type) -> Any:
@@ -126,11 +146,16 @@ def _walk(schema: type, prefix: str, defaults: Any = None) -> Iterator[tuple[str
 
 @functools.cache
 def _field_docstrings(section: type) -> dict[str, str]:
+    """Python keeps no docstrings of fields, so they are read from the source of the class and of its bases."""
     found = {}
     for base in reversed(section.__mro__[:-1]):
-        module = ast.parse(inspect.getsource(inspect.getmodule(base)))  # type: ignore[arg-type]
-        body = next(node.body for node in module.body if isinstance(node, ast.ClassDef) and node.name == base.__name__)
-        for statement, following in itertools.pairwise(body):
+        for statement, following in itertools.pairwise(_class_definitions(base.__module__)[base.__name__].body):
             if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
                 found[ast.unparse(statement.target)] = ast.literal_eval(following.value)
     return found
+
+
+@functools.cache
+def _class_definitions(module: str) -> dict[str, ast.ClassDef]:
+    tree = ast.parse(inspect.getsource(sys.modules[module]))
+    return {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}

@@ -48,8 +48,9 @@ def load_config(
         pairs += [(key, _literal(value, key)) for key, value in _flatten(overrides, keys)]
     else:
         pairs += [_parse(override, keys) for override in overrides]
+    defaults = [(name, _literal(key.default, name)) for name, key in keys.items()]
     tree: dict[str, Any] = {}
-    for key, value in [*((name, _literal(key.default, name)) for name, key in keys.items()), *pairs]:
+    for key, value in defaults + pairs:
         _assign(tree, key, value, keys)
 
     def convert(key: str, value: Any) -> Any:
@@ -189,7 +190,8 @@ def _parse_value(key: str, text: str, keys: Keys) -> Any:
 
 def _escape_unclear(text: str, keys: Keys) -> str:
     """Makes every `${` literal but those of `${oc.env:NAME}` and of a known `${section.key}`."""
-    parts, position = [], 0
+    parts = []
+    position = 0
     for match in _CLEAR_REFERENCE.finditer(text):
         if match["key"] is None or _owner(match["key"], keys):
             parts += [escape(text[position : match.start()]), match[0]]
@@ -200,11 +202,7 @@ def _escape_unclear(text: str, keys: Keys) -> str:
 def _assign(tree: dict[str, Any], key: str, value: Any, keys: Keys) -> None:
     owner = _owner(key, keys)
     if owner is None or (owner != key and not keys[owner].has_entries):
-        namesakes = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
-        sections = {known.partition(".")[0] for known in keys}
-        require(key not in sections, f"{key} is a section: set its keys, as in {key}.name=value.")
-        hint = suggestion(key, [*keys, *sections]) if len(namesakes) != 1 else f" Did you mean {namesakes[0]}?"
-        raise UsageError(f"Unknown key {key}.{hint or ' --help lists the keys.'}")
+        raise _unknown_key_error(key, keys)
     *parents, name = key.split(".")
     require(len(parents) < MAX_DEPTH, f"{key} is nested more than {MAX_DEPTH} deep.")
     for parent in parents:
@@ -212,3 +210,12 @@ def _assign(tree: dict[str, Any], key: str, value: Any, keys: Keys) -> None:
         tree[parent] = dict(tree[parent]) if isinstance(tree.get(parent), dict) else {}
         tree = tree[parent]
     tree[name] = value
+
+
+def _unknown_key_error(key: str, keys: Keys) -> UsageError:
+    sections = {known.partition(".")[0] for known in keys}
+    if key in sections:
+        return UsageError(f"{key} is a section: set its keys, as in {key}.name=value.")
+    namesakes = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = f" Did you mean {namesakes[0]}?" if len(namesakes) == 1 else suggestion(key, [*keys, *sections])
+    return UsageError(f"Unknown key {key}.{hint or ' --help lists the keys.'}")

@@ -37,7 +37,9 @@ class _Typed(yaml.SafeLoader):
         """The values and the characters in each finished node. An alias counts them again."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        mark, values_before, characters_before = self.peek_event().start_mark, self._values, self._characters
+        mark = self.peek_event().start_mark
+        values_before = self._values
+        characters_before = self._characters
         is_alias = self.check_event(yaml.AliasEvent)
         self._depth += 1
         _check(self._depth <= MAX_DEPTH, f"it is nested more than {MAX_DEPTH} deep", mark)
@@ -48,7 +50,8 @@ class _Typed(yaml.SafeLoader):
             values, characters = self._sizes[node]
         else:
             _check_node(node)
-            values, characters = 1, len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+            values = 1
+            characters = len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         self._values += values
         self._characters += characters
         self._sizes[node] = self._values - values_before, self._characters - characters_before

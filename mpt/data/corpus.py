@@ -5,6 +5,7 @@ steps, and reuse a cached order after the files have changed.
 """
 
 import hashlib
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,8 +24,9 @@ from mpt.errors import UsageError, require
 _BLEND_PERIOD = 100_000
 # How many documents, and how many tokens of each, are read before the first step.
 _PROBED = 2048
-# Every rank reads this much at each start, which for a whole corpus of terabytes would take hours.
-_HASHED_BYTES, _BLOCK_BYTES = 1 << 30, 1 << 18
+# Every rank hashes at most this much at each start, since a whole corpus of terabytes would take hours.
+_HASHED_BYTES = 1 << 30
+_BLOCK_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,15 @@ class _Documents:
     """A part of one dataset. Each epoch joins its documents in a new order, cuts that up, and shuffles the pieces."""
 
     def __init__(self, name: str, part: Sequence[float], form: SequenceFormat, seed: int | None) -> None:
-        self.name, self.form, self.seed = name, form, seed
+        self.name = name
+        self.form = form
+        self.seed = seed
         self.dataset = open_indexed(find_prefix(name))
         self.first, stop = (round(edge * len(self.dataset)) for edge in part)
         self.lengths = self.dataset.sequence_lengths[self.first : stop].copy()
         self.tokens = int(self.lengths.sum(dtype=np.int64))
         self.size = max(0, self.tokens - 1) // form.length
+        """The number of sequences in an epoch."""
         self._epoch = -1
 
     def sequence(self, position: int) -> np.ndarray:
@@ -74,8 +79,8 @@ class _Documents:
         return self._checked(parts)
 
     def probe(self) -> np.ndarray:
-        """Tokens from all over the part. Reading every one could take hours."""
-        documents = range(0, len(self.lengths), -(-len(self.lengths) // _PROBED))
+        """Checks and returns tokens from evenly spaced documents. Reading every document could take hours."""
+        documents = range(0, len(self.lengths), math.ceil(len(self.lengths) / _PROBED))
         return self._checked([self.dataset[self.first + document][:_PROBED] for document in documents])
 
     def _checked(self, parts: list[np.ndarray]) -> np.ndarray:
@@ -94,7 +99,7 @@ def _hash_tokens(prefix: str, budget: int) -> bytes:
     digest = xxhash.xxh3_128()
     with open(f"{prefix}.bin", "rb") as file:
         size = os.fstat(file.fileno()).st_size
-        stride = _BLOCK_BYTES * max(1, -(-size // max(budget, _BLOCK_BYTES)))
+        stride = _BLOCK_BYTES * max(1, math.ceil(size / max(budget, _BLOCK_BYTES)))
         for start in range(0, size, stride):
             file.seek(start)
             digest.update(file.read(_BLOCK_BYTES))
@@ -120,15 +125,21 @@ class Corpus:
         owners = np.repeat(np.arange(len(blend)), self._counts)
         turns = np.concatenate([np.arange(count) for count in self._counts])
         order = np.argsort((turns + 0.5) / self._counts[owners], kind="stable")
-        self._owners, self._turns = owners[order], turns[order]
+        self._owners = owners[order]
+        self._turns = turns[order]
+        self.fingerprint = self._take_fingerprint()
+
+    def _take_fingerprint(self) -> str:
         digest = hashlib.sha256(self._counts.data)
         for source in self._sources:
             digest.update(source.lengths)
             digest.update(source.probe().data)
+        budget = _HASHED_BYTES // len(self._sources)
+        contents = xxhash.xxh3_128()
+        for source in self._sources:
+            contents.update(_hash_tokens(find_prefix(source.name), budget))
         # Checkpoints of 0.1.0 have only the part before the colon.
-        budget = _HASHED_BYTES // len(blend)
-        contents = xxhash.xxh3_128(b"".join(_hash_tokens(find_prefix(name), budget) for name, _ in blend))
-        self.fingerprint = f"{digest.hexdigest()}:{contents.hexdigest()}"
+        return f"{digest.hexdigest()}:{contents.hexdigest()}"
 
     def __len__(self) -> int:
         return sum(source.size for source in self._sources)

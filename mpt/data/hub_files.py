@@ -1,4 +1,4 @@
-"""Finds and reads the small files of a model's folder or hub repository, which nobody has vouched for."""
+"""Finds and reads the small files of a model's folder or hub repository. Their content is not trusted."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ SIZE_LIMITS = {
 
 
 def fetch(path: str, filename: str, required: bool = True) -> Path | None:
-    """A file of a folder or of a hub repository."""
+    """Returns the local path of a file of a folder or hub repository, or None if it is neither there nor required."""
     from transformers.utils import cached_file
 
     path = os.path.expanduser(path)
@@ -75,7 +75,8 @@ def read_model_config(path: str, required: bool = True) -> dict[str, Any]:
     sections = (each for level in _levels(fields) for each in level if isinstance(each, dict))
     for section in sections:
         for name in section.keys() & SIZE_LIMITS.keys():
-            size, limit = section[name], SIZE_LIMITS[name]
+            size = section[name]
+            limit = SIZE_LIMITS[name]
             if isinstance(size, int | float):
                 require(size <= limit, f"{path}/config.json has {name}={size}, over the limit of {limit:,}.")
     return fields
@@ -83,13 +84,14 @@ def read_model_config(path: str, required: bool = True) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def loading(what: str, path: str | os.PathLike[str]) -> Iterator[None]:
-    """Reports a failure to load from `path` as the user's to mend.
+    """Turns any failure to load from `path` into a UsageError.
 
     It also keeps transformers quiet, whose warnings repeat the text of the files unescaped.
     """
     from transformers.utils import logging
 
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.CRITICAL)
     logging.disable_progress_bar()
     try:

@@ -14,7 +14,10 @@ import numpy as np
 
 from mpt.errors import UsageError, require
 
-PREFIX_NAME, TOKENIZER_FOLDER = "tokens", "tokenizer"
+PREFIX_NAME = "tokens"
+TOKENIZER_FOLDER = "tokenizer"
+_MAGIC = b"MMIDIDX\0\0"
+_VERSION = 1
 _TYPE_CODES: dict[Any, int] = {np.uint16: 8, np.int32: 4}
 
 
@@ -23,23 +26,29 @@ def write_indexed(prefix: Path, batches: Iterable[tuple[np.ndarray, list[int]]],
 
     megatron-core's own writer keeps three Python integers for each document, and needs torch.
     """
-    dtype, lengths = np.uint16 if vocab_size <= 1 << 16 else np.int32, array("i")
+    dtype = np.uint16 if vocab_size <= 1 << 16 else np.int32
+    lengths = array("i")
     with open(f"{prefix}.bin", "wb") as data, open(f"{prefix}.idx", "wb") as index:
         for tokens, sizes in batches:
             data.write(tokens.astype(dtype).data)
             lengths.extend(sizes)
-        count, edges = len(lengths), np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
-        index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _TYPE_CODES[dtype], count, count + 1))
-        for table in (lengths, edges[:-1] * dtype().itemsize, np.arange(count + 1, dtype=np.int64)):
-            index.write(table)  # type: ignore[arg-type]
+        count = len(lengths)
+        token_offsets = np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
+        byte_offsets = token_offsets[:-1] * dtype().itemsize
+        # Megatron's documents are runs of sequences. Here each is one sequence.
+        document_starts = np.arange(count + 1, dtype=np.int64)
+        index.write(_MAGIC + struct.pack("<QBQQ", _VERSION, _TYPE_CODES[dtype], count, len(document_starts)))
+        index.write(lengths)
+        index.write(byte_offsets.data)
+        index.write(document_starts.data)
         for file in (data, index):
             file.flush()
             os.fsync(file.fileno())
-    return count, int(edges[-1])
+    return count, int(token_offsets[-1])
 
 
 def find_prefix(name: str) -> str:
-    """From a prefix, either of its files, or a folder from `mpt preprocess`."""
+    """`name` may be the prefix itself, either of its two files, or a folder from `mpt preprocess`."""
     path = os.path.expanduser(name)
     prefix = path.removesuffix(".bin").removesuffix(".idx")
     # Megatron-LM keeps its index cache in a folder that has the prefix's name.

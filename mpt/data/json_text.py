@@ -25,7 +25,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
 def decode_json(text: str) -> Any:
-    """Raises nothing but ValueError."""
+    """Like `json.loads`, with this module's limits. It raises nothing but ValueError."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
@@ -44,16 +44,20 @@ def _check_depth(value: Any, text: str, start: int, end: int) -> None:
 
 
 def json_error(path: str, error: ValueError, line: int | None, columns_before: int = 0) -> UsageError:
-    is_syntax = isinstance(error, json.JSONDecodeError)
-    cause = f"{error.msg}, column {columns_before + error.colno}" if is_syntax else error  # type: ignore[attr-defined]
-    return UsageError(f"{path}{f', line {line}' if line else ''}: invalid JSON ({cause}).")
+    """`columns_before` is the length of the start of the line that the decoder was not given."""
+    cause = str(error)
+    if isinstance(error, json.JSONDecodeError):
+        cause = f"{error.msg}, column {columns_before + error.colno}"
+    where = f"{path}, line {line}" if line else path
+    return UsageError(f"{where}: invalid JSON ({cause}).")
 
 
 class JsonList:
     """The items of one JSON list that arrives in chunks, each with its length. Only one item is held at a time."""
 
     def __init__(self, path: str, chunks: Iterator[str]) -> None:
-        self._path, self._chunks = path, chunks
+        self._path = path
+        self._chunks = chunks
         self._text = ""
         self._position = 0
         self._lines_before = 0
@@ -91,7 +95,7 @@ class JsonList:
         return value, length
 
     def _peek(self) -> str:
-        """The next character that is no space, or nothing at the end."""
+        """Skips whitespace, and returns the next character, or an empty string at the end of the file."""
         while True:
             self._position = _SPACE.match(self._text, self._position).end()  # type: ignore[union-attr]
             if self._position < len(self._text) or not self._read_more():
@@ -109,18 +113,27 @@ class JsonList:
         """Doubles the unread text, so that a long item is decoded only a few times. False at the end of the file."""
         unread = len(self._text) - self._position
         self._require_fits(unread)
-        chunks, length = [], 0
+        chunks = []
+        length = 0
         for chunk in self._chunks:
             chunks.append(chunk)
             length += len(chunk)
             if length >= unread or unread + length > limits.MAX_ROW_CHARACTERS:
                 break
-        if chunks:
-            line_start = self._text.rfind("\n", 0, self._position) + 1
-            self._lines_before += self._text.count("\n", 0, self._position)
-            self._columns_before = self._position - line_start + (0 if line_start else self._columns_before)
-            self._text, self._position = "".join([self._text[self._position :], *chunks]), 0
-        return bool(chunks)
+        if not chunks:
+            return False
+        self._count_read_text()
+        self._text = "".join([self._text[self._position :], *chunks])
+        self._position = 0
+        return True
+
+    def _count_read_text(self) -> None:
+        """The text that has been read is about to be dropped, but errors must still name its lines and columns."""
+        self._lines_before += self._text.count("\n", 0, self._position)
+        line_start = self._text.rfind("\n", 0, self._position) + 1
+        if line_start:
+            self._columns_before = 0
+        self._columns_before += self._position - line_start
 
     def _line_at(self, position: int) -> int:
         return self._lines_before + self._text.count("\n", 0, position) + 1
@@ -131,4 +144,5 @@ class JsonList:
 
     def _error(self, error: ValueError) -> UsageError:
         line = self._line_at(getattr(error, "pos", self._position))
-        return json_error(self._path, error, line, self._columns_before if line == self._lines_before + 1 else 0)
+        is_first_line_in_memory = line == self._lines_before + 1
+        return json_error(self._path, error, line, self._columns_before if is_first_line_in_memory else 0)

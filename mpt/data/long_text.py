@@ -1,6 +1,8 @@
-"""Handles text far over a token limit without tokenising all of it, which takes 100 bytes of memory per character."""
+"""Handles long texts a piece at a time, since a tokenizer takes 100 bytes of memory per character that it is given."""
 
-from collections.abc import Callable
+import itertools
+import re
+from collections.abc import Callable, Iterator
 
 Encode = Callable[[list[str]], list[list[int]]]
 BATCH_CHARACTERS = 1 << 21
@@ -8,10 +10,13 @@ BATCH_CHARACTERS = 1 << 21
 _CHUNK_CHARACTERS = 1 << 15
 # Cutting a text changes the tokens near the cut, so this many per chunk are not counted.
 _UNSURE_TOKENS = 128
+PIECE_CHARACTERS = 1 << 18
+_CONTEXT_CHARACTERS = 1000
+_WORD_END = re.compile(r"(?<=\S)\s")
 
 
 def is_surely_over(text: str, limit: int, encode: Encode) -> bool:
-    """Whether a long text has more than `limit` tokens. False says nothing."""
+    """True only if the text has more than `limit` tokens. A text for which it is false may still have more."""
     return _characters_over(text, limit, encode) < len(text)
 
 
@@ -25,9 +30,20 @@ def clipped(text: str, limit: int, encode: Encode) -> str:
 
 
 def token_count(count: int, limit: int) -> str:
-    """For a message about a text that may have been clipped."""
+    """Words for the length of a text in a message. If it may have been clipped, the count is only a lower bound."""
     may_be_clipped = count > 2 * (limit + _UNSURE_TOKENS)
     return f"{'at least ' if may_be_clipped else ''}{count} tokens"
+
+
+def encode_long(text: str, encode: Encode) -> list[int]:
+    """The ids of the whole text, with no special token added."""
+    ids: list[int] = []
+    for start, stop in itertools.pairwise([0, *_stable_cuts(text, encode), len(text)]):
+        # What comes before is encoded too, so that the piece is not taken for the start of a text.
+        context = text[max(0, start - _CONTEXT_CHARACTERS) : start]
+        before, both = encode([context, context + text[start:stop]])
+        ids += both[len(before) :]
+    return ids
 
 
 def _characters_over(text: str, limit: int, encode: Encode, from_end: bool = False) -> int:
@@ -42,3 +58,17 @@ def _characters_over(text: str, limit: int, encode: Encode, from_end: bool = Fal
         if tokens > limit:
             return stop
     return len(text)
+
+
+def _stable_cuts(text: str, encode: Encode) -> Iterator[int]:
+    """Yields about one end of a word per piece, at which the text that follows changes none of the tokens before."""
+    position = PIECE_CHARACTERS
+    while match := _WORD_END.search(text, position):
+        cut = match.start()
+        context = text[max(0, cut - _CONTEXT_CHARACTERS) : cut]
+        before, both = encode([context, context + text[cut : cut + _CONTEXT_CHARACTERS]])
+        if both[: len(before)] == before:
+            yield cut
+            position = cut + PIECE_CHARACTERS
+        else:
+            position = cut + _CONTEXT_CHARACTERS

@@ -24,9 +24,8 @@ def read_parquet(path: str, max_rows: int, max_bytes: int) -> Iterator[Table]:
             _check_schema(path, file.schema_arrow)
             batches = _checked_batches(path, file, max_rows, max_bytes)
             if max_rows == sys.maxsize or not file.metadata.num_rows:
-                yield Table.from_arrow(
-                    path, pyarrow.Table.from_batches([each for _, each in batches], file.schema_arrow)
-                )
+                whole = pyarrow.Table.from_batches([batch for _, batch in batches], file.schema_arrow)
+                yield Table.from_arrow(path, whole)
             else:
                 yield from (Table.from_arrow(path, batch, first) for first, batch in batches)
     except UsageError:
@@ -47,7 +46,7 @@ def _check_schema(path: str, schema: pyarrow.Schema) -> None:
 
 
 def _checked_batches(path: str, file: Any, max_rows: int, max_bytes: int) -> Iterator[tuple[int, Any]]:
-    """Each batch with the number of its first row."""
+    """Yields the number of each batch's first row, and the batch."""
     allowed = max(limits.MAX_DOCUMENT_CHARACTERS, limits.MAX_EXPANSION * os.path.getsize(path))
     too_large = (
         f"{path} unpacks to more than {allowed >> 20:,} MiB, over {limits.MAX_EXPANSION:,} times its size. "
@@ -57,15 +56,19 @@ def _checked_batches(path: str, file: Any, max_rows: int, max_bytes: int) -> Ite
     groups = [file.metadata.row_group(index) for index in range(file.metadata.num_row_groups)]
     sizes = [max(1, group.total_byte_size, _BYTES_PER_CELL * group.num_rows * group.num_columns) for group in groups]
     require(sum(sizes) <= allowed, too_large)
-    first, batch_rows = 1, min(max_rows, _BATCH_ROWS)
+
+    first = 1
+    batch_rows = min(max_rows, _BATCH_ROWS)
     for group, size in zip(groups, sizes, strict=True):
         row_size = max(1, size // max(1, group.num_rows))
         require(row_size <= limits.MAX_ROW_CHARACTERS, f"{path}, from row {first} on: {limits.ROW_TOO_LARGE}.")
-        # Every row could repeat one value that fills its whole group.
-        batch_rows = max(1, min(batch_rows, max_bytes // row_size, allowed // max(1, group.total_byte_size)))
+        # At worst, every row repeats one value that fills its whole group.
+        safe_rows = allowed // max(1, group.total_byte_size)
+        batch_rows = max(1, min(batch_rows, max_bytes // row_size, safe_rows))
         first += group.num_rows
 
-    first, unpacked = 1, 0
+    first = 1
+    unpacked = 0
     for batch in file.iter_batches(batch_rows):
         unpacked += _checked_size(path, batch, first)
         require(unpacked <= allowed, too_large)
@@ -77,7 +80,7 @@ def _checked_batches(path: str, file: Any, max_rows: int, max_bytes: int) -> Ite
 
 
 def _checked_size(path: str, batch: Any, first: int) -> int:
-    """The batch's bytes. It is halved until each part is within the limit for one row."""
+    """Returns the batch's size in bytes. A large batch is halved again and again, to find any row over the limit."""
     size = sum(map(_bytes_in_python, batch.columns))
     if size > limits.MAX_ROW_CHARACTERS:
         require(len(batch) > 1, f"{path}, row {first}: {limits.ROW_TOO_LARGE}.")

@@ -13,7 +13,7 @@ import numpy as np
 
 from mpt.config.data import PreprocessConfig, TextConfig
 from mpt.data.indexed import PREFIX_NAME, TOKENIZER_FOLDER, write_indexed
-from mpt.data.long_documents import encode_long
+from mpt.data.long_text import encode_long
 from mpt.data.readers import is_unicode, stream_tables
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError, require
@@ -21,14 +21,16 @@ from mpt.errors import UsageError, require
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 1 << 20  # A tokenizer needs over 100 bytes per character of its batch.
 # sentencepiece skips longer texts, and keeps in memory all that it trains on.
-_PIECE_CHARACTERS, _TRAINING_PIECES = 1000, 1_000_000
+_PIECE_CHARACTERS = 1000
+_TRAINING_PIECES = 1_000_000
 
 Encoded = tuple[np.ndarray, list[int]]
 
 
 def preprocess(config: PreprocessConfig) -> tuple[int, int]:
     """Writes the folder `output`, and returns the counts of documents and of tokens."""
-    output, given = Path(config.output).expanduser().resolve(), config.tokenizer
+    output = Path(config.output).expanduser().resolve()
+    given = config.tokenizer
     require(config.data.train, "Set data.train to the files of text.")
     require(bool(given.path) != bool(given.vocab_size), "Set either tokenizer.path or tokenizer.vocab_size.")
     _require_free(output)
@@ -36,7 +38,7 @@ def preprocess(config: PreprocessConfig) -> tuple[int, int]:
     # A folder that exists stays itself: it may be a mount point or the working folder, or have its own permissions.
     parent = next(folder for folder in (output, *output.parents) if folder.exists())
     try:
-        staging = tempfile.TemporaryDirectory(".partial", f".{output.name}.", parent)
+        staging = tempfile.TemporaryDirectory(suffix=".partial", prefix=f".{output.name}.", dir=parent)
     except OSError as error:
         raise UsageError(f"Cannot write to output={output}: {error.strerror}.") from None
     with staging as scratch:
@@ -68,7 +70,9 @@ def _move(folder: Path, output: Path) -> None:
 
 def _documents(config: TextConfig) -> Iterator[list[str]]:
     """Batches of the documents that are not blank."""
-    for table in filter(len, stream_tables(config.train, _BATCH_ROWS)):
+    for table in stream_tables(config.train, _BATCH_ROWS):
+        if not len(table):
+            continue
         columns = table.renamed(config.columns).columns
         require(
             "text" in columns,
@@ -87,7 +91,8 @@ def _batches(texts: list[str]) -> Iterator[list[str]]:
     for text in texts:
         if batch and (len(batch) == _BATCH_ROWS or length + len(text) > _BATCH_CHARACTERS):
             yield batch
-            batch, length = [], 0
+            batch = []
+            length = 0
         batch.append(text)
         length += len(text)
     if batch:
@@ -95,9 +100,10 @@ def _batches(texts: list[str]) -> Iterator[list[str]]:
 
 
 def _encoded(config: PreprocessConfig, tokenizer: Path) -> Iterator[Encoded]:
-    """In the order of the input. `Executor.map` would read all of it first."""
+    """Encodes the batches in parallel, and yields them in order. `Executor.map` would read all the input first."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers, pending = config.workers or cores, deque[Future[Encoded]]()
+    workers = config.workers or cores
+    pending = deque[Future[Encoded]]()
     with ProcessPoolExecutor(workers) as pool:
         for texts in _documents(config.data):
             pending.append(pool.submit(_encode, tokenizer, texts))
@@ -115,13 +121,13 @@ def _worker_tokenizer(folder: Path) -> Tokenizer:
 def _encode(folder: Path, texts: list[str]) -> Encoded:
     tokenizer = _worker_tokenizer(folder)
     # A text that is longer than a batch is always alone in one.
-    encoded = [encode_long(tokenizer, texts[0])] if len(texts) == 1 else tokenizer.encode_batch(texts)
+    encoded = [encode_long(texts[0], tokenizer.encode_batch)] if len(texts) == 1 else tokenizer.encode_batch(texts)
     documents = [tokenizer.as_document(ids) for ids in encoded]
     return np.fromiter(itertools.chain.from_iterable(documents), np.int32), list(map(len, documents))
 
 
 def _train_sentencepiece(config: PreprocessConfig, folder: Path) -> Path:
-    """BPE that changes no text, and falls back to bytes."""
+    """Trains a BPE model that does not normalize text and falls back to bytes. Returns its file."""
     import sentencepiece
 
     mistakes = []

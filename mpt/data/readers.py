@@ -13,7 +13,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from mpt.config.data import source_names
 from mpt.data import limits
@@ -26,57 +26,67 @@ _CHUNK_CHARACTERS = 1 << 20
 _TABLE_CHARACTERS = 16 << 20
 """A streamed table ends early once its rows are this long together."""
 
-Row = tuple[int, Any, int]
-"""A row's number, its value, and its length in the file."""
+_RawRow = tuple[int, Any, int]
+"""A row's number, its value, and the characters that it takes in the file."""
+_UNLIMITED = sys.maxsize
 
 
 def read_tables(source: Any) -> list[Table]:
-    """A table for each file or hub dataset that a config value names, in order."""
-    return list(stream_tables(source, sys.maxsize))
+    """Returns a table for each file or hub dataset that a config value names, in order."""
+    return list(stream_tables(source, _UNLIMITED))
 
 
-def stream_tables(source: Any, size: int) -> Iterator[Table]:
-    """The same rows, at most `size` at a time. Only a `.json` file that is one object is held whole."""
+def stream_tables(source: Any, max_rows: int) -> Iterator[Table]:
+    """Yields the rows of `read_tables` in smaller tables. Only a `.json` file that is one object is held whole."""
     for name in source_names(source, "A data source"):
-        path = os.path.expanduser(name)
-        files = [path] if os.path.exists(path) else sorted(filter(os.path.isfile, glob.glob(path, recursive=True)))
+        files = _matching_files(name)
+        hub_id = _HUB_ID.fullmatch(name)
         if files:
             for file in files:
-                yield from _stream_file(file, size)
-        elif _suffix(name) not in _READERS and (match := _HUB_ID.fullmatch(name)):
-            yield from _read_hub(name, size, **match.groupdict())
+                yield from _stream_file(file, max_rows)
+        elif hub_id and _suffix(name) not in _READERS:
+            yield from _read_hub(name, max_rows, **hub_id.groupdict())
         else:
             raise UsageError(f"No file matches {name} (the working folder is {Path.cwd()}).")
 
 
-def _stream_file(path: str, size: int) -> Iterator[Table]:
+def _matching_files(name: str) -> list[str]:
+    """A path that exists is never taken for a glob."""
+    path = os.path.expanduser(name)
+    if os.path.exists(path):
+        return [path]
+    return sorted(filter(os.path.isfile, glob.glob(path, recursive=True)))
+
+
+def _stream_file(path: str, max_rows: int) -> Iterator[Table]:
     if os.path.isdir(path):
         raise UsageError(f"{path} is a folder. Name a file in it, or a glob such as {os.path.join(path, '*.jsonl')}.")
-    if _suffix(path) not in _READERS:
+    read = _READERS.get(_suffix(path))
+    if read is None:
         raise UsageError(f"{path}: unknown format. The name must end in one of {', '.join(_READERS)}.")
     try:
-        yield from _READERS[_suffix(path)](path, size)
+        yield from read(path, max_rows)
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {path}: {error}") from None
 
 
-def _table_length(size: int) -> int:
-    return sys.maxsize if size == sys.maxsize else _TABLE_CHARACTERS
+def _max_table_characters(max_rows: int) -> int:
+    return _UNLIMITED if max_rows == _UNLIMITED else _TABLE_CHARACTERS
 
 
-def _tables_of(path: str, rows: Iterator[Row], size: int, unit: str = "line") -> Iterator[Table]:
-    """At least one table, so that an empty file too has a name in messages."""
+def _tables_of(path: str, rows: Iterator[_RawRow], max_rows: int, unit: str = "line") -> Iterator[Table]:
+    """Yields at least one table, so that messages can name an empty file too."""
 
-    def next_rows() -> Iterator[tuple[int, Any]]:
-        room = _table_length(size)
-        for number, value, length in itertools.islice(rows, size):
+    def rows_of_next_table() -> Iterator[tuple[int, Any]]:
+        characters_left = _max_table_characters(max_rows)
+        for number, value, length in itertools.islice(rows, max_rows):
             yield number, value
-            room -= length
-            if room <= 0:
+            characters_left -= length
+            if characters_left <= 0:
                 return
 
-    yield Table.from_rows(path, next_rows(), unit)
-    while table := Table.from_rows(path, next_rows(), unit):
+    yield Table.from_rows(path, rows_of_next_table(), unit)
+    while table := Table.from_rows(path, rows_of_next_table(), unit):
         yield table
 
 
@@ -99,9 +109,12 @@ def _encoding_error(path: str, text: str, first_line: int) -> UsageError:
 
 
 def _lines(path: str) -> Iterator[str]:
-    limit, blank = limits.MAX_ROW_CHARACTERS, 0
+    limit = limits.MAX_ROW_CHARACTERS
+    blank = 0
     with _open_text(path) as file:
-        for number, line in enumerate(iter(functools.partial(file.readline, limit + 1), ""), 1):
+        # Iterating over the file would read a line of any length into memory.
+        read_line = functools.partial(file.readline, limit + 1)
+        for number, line in enumerate(iter(read_line, ""), 1):
             if "\0" in line or not is_unicode(line):
                 raise _encoding_error(path, line, number)
             if len(line) > limit:
@@ -124,44 +137,63 @@ def _chunks(path: str) -> Iterator[str]:
 
 
 def is_unicode(text: str) -> bool:
+    """False if the text has a lone surrogate, which UTF-8 cannot encode."""
     return text.isascii() or not re.search("[\ud800-\udfff]", text)
 
 
-def _filled_lines(path: str) -> Iterator[tuple[int, str]]:
+def _nonblank_lines(path: str) -> Iterator[tuple[int, str]]:
     return ((number, line.removesuffix("\n")) for number, line in enumerate(_lines(path), 1) if not line.isspace())
 
 
-def _read_text(path: str, size: int) -> Iterator[Table]:
-    return _tables_of(path, ((number, {"text": line}, len(line)) for number, line in _filled_lines(path)), size)
+def _read_text(path: str, max_rows: int) -> Iterator[Table]:
+    rows = ((number, {"text": line}, len(line)) for number, line in _nonblank_lines(path))
+    return _tables_of(path, rows, max_rows)
 
 
-def _read_json_lines(path: str, size: int) -> Iterator[Table]:
-    def rows() -> Iterator[Row]:
-        for number, line in _filled_lines(path):
+def _read_json_lines(path: str, max_rows: int) -> Iterator[Table]:
+    def rows() -> Iterator[_RawRow]:
+        for number, line in _nonblank_lines(path):
             try:
                 yield number, decode_json(line), len(line)
             except ValueError as error:
                 raise json_error(path, error, number) from None
 
-    return _tables_of(path, rows(), size)
+    return _tables_of(path, rows(), max_rows)
 
 
-def _read_json(path: str, size: int) -> Iterable[Table]:
-    # A line that is too long or badly encoded is left to the readers below, since a whole list may be one line.
+def _read_json(path: str, max_rows: int) -> Iterable[Table]:
+    # `datasets` and pandas save JSON Lines under this suffix.
+    if _is_json_lines(path):
+        return _read_json_lines(path, max_rows)
+    if _first_character(path) != "[":
+        return _read_json_object(path, max_rows)
+    items = JsonList(path, _chunks(path))
+    rows = ((number, value, length) for number, (value, length) in enumerate(items, 1))
+    return _tables_of(path, rows, max_rows, unit="row")
+
+
+def _is_json_lines(path: str) -> bool:
+    """Whether the first line is a whole JSON value, and another line follows it."""
+    # A line that is too long or badly encoded is no error yet, since a whole list may be on one line.
     with contextlib.suppress(ValueError):
-        opening = [line for _, line in itertools.islice(_filled_lines(path), 2)]
-        if len(opening) == 2:  # `datasets` and pandas save JSON Lines under this suffix.
+        opening = [line for _, line in itertools.islice(_nonblank_lines(path), 2)]
+        if len(opening) == 2:
             decode_json(opening[0])
-            return _read_json_lines(path, size)
-    first = next(filter(None, (chunk.lstrip()[:1] for chunk in _chunks(path))), "")
-    if first != "[":
-        return _read_json_object(path, size)
-    items = enumerate(JsonList(path, _chunks(path)), 1)
-    return _tables_of(path, ((number, value, length) for number, (value, length) in items), size, "row")
+            return True
+    return False
 
 
-def _read_json_object(path: str, size: int) -> Iterable[Table]:
-    chunks, length = [], 0
+def _first_character(path: str) -> str:
+    """The first character that is not whitespace, or an empty string."""
+    for chunk in _chunks(path):
+        if stripped := chunk.lstrip():
+            return stripped[0]
+    return ""
+
+
+def _whole_json_text(path: str) -> str:
+    chunks = []
+    length = 0
     for chunk in _chunks(path):
         chunks.append(chunk)
         length += len(chunk)
@@ -170,8 +202,12 @@ def _read_json_object(path: str, size: int) -> Iterable[Table]:
             f"{path} is larger than {limits.MAX_DOCUMENT_CHARACTERS >> 20} MiB, the limit for a file that is one JSON "
             "object. Save its rows as a list or as JSON Lines.",
         )
-    text = "".join(chunks)
-    chunks.clear()
+    return "".join(chunks)
+
+
+def _read_json_object(path: str, max_rows: int) -> Iterable[Table]:
+    """The object may hold a list of rows under a usual name, or hold columns, or be a single row on one line."""
+    text = _whole_json_text(path)
     try:
         document = decode_json(text)
     except ValueError as error:
@@ -184,23 +220,42 @@ def _read_json_object(path: str, size: int) -> Iterable[Table]:
             require(len(document) <= limits.MAX_COLUMNS, f"{path}: {limits.TOO_WIDE}.")
             return [Table.from_columns(path, document)]
     if isinstance(document, dict) and text.strip().count("\n") == 0:
-        return _read_json_lines(path, size)
+        return _read_json_lines(path, max_rows)
     raise UsageError(f"{path} must hold a list of rows, or columns as lists of one length.")
 
 
-def _csv_records(path: str) -> Iterator[Row]:
-    """The cells of each record that is not blank, with the line on which it starts."""
-    opening = list(itertools.islice(_filled_lines(path), 2)) or [(1, "")]
-    start, header = opening[0]
-    if hint := re.fullmatch(r'sep=([^"])', header):  # Excel's way to state the separator
-        separator, start, header = hint[1], start + 1, opening[-1][1]
+class _CsvDialect(NamedTuple):
+    header_line: int
+    separator: str
+    skips_spaces: bool
+    """Whether the spaces after a separator are dropped."""
+
+
+def _detect_csv_dialect(path: str) -> _CsvDialect:
+    opening = list(itertools.islice(_nonblank_lines(path), 2)) or [(1, "")]
+    header_line, header = opening[0]
+    # Excel can state the separator in a line before the header.
+    if stated := re.fullmatch(r'sep=([^"])', header):
+        separator = stated[1]
+        header_line += 1
+        _, header = opening[-1]
     else:
-        candidates = "\t,;|" if _suffix(path) == ".tsv" else ",;\t|"  # The first wins a tie.
-        separator = max(candidates, key=re.sub(r'"[^"]*"', "", header).count)
-    csv.field_size_limit(2**31 - 1)
+        # The most frequent candidate is taken, and the first wins a tie.
+        candidates = "\t,;|" if _suffix(path) == ".tsv" else ",;\t|"
+        unquoted = re.sub(r'"[^"]*"', "", header)
+        separator = max(candidates, key=unquoted.count)
     # A cell's leading space is part of its value, unless the header too was typed with one after every separator.
-    spaced = 0 < header.count(separator) == header.count(f"{separator} ")
-    number, length = start, 0
+    is_spaced = 0 < header.count(separator) == header.count(f"{separator} ")
+    return _CsvDialect(header_line, separator, skips_spaces=is_spaced and separator != " ")
+
+
+def _csv_records(path: str) -> Iterator[_RawRow]:
+    """Yields the cells of each record that is not blank, numbered by the line on which it starts."""
+    start, separator, skips_spaces = _detect_csv_dialect(path)
+    # The limit on a row's characters takes the place of the csv module's limit on a cell's.
+    csv.field_size_limit(2**31 - 1)
+    number = start
+    length = 0
 
     def lines() -> Iterator[str]:
         nonlocal length
@@ -210,17 +265,18 @@ def _csv_records(path: str) -> Iterator[Row]:
                 raise UsageError(f"{path}, line {number}: {limits.ROW_TOO_LARGE}, or close its open quote.")
             yield line
 
-    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=spaced and separator != " ", strict=True)
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=skips_spaces, strict=True)
     try:
         for cells in reader:
             if "".join(cells).strip():
                 yield number, cells, length
-            number, length = start + reader.line_num, 0
+            number = start + reader.line_num
+            length = 0
     except csv.Error as error:
         raise UsageError(f"{path}, line {number}: a cell's quotes are unbalanced ({error}).") from None
 
 
-def _read_csv(path: str, size: int) -> Iterator[Table]:
+def _read_csv(path: str, max_rows: int) -> Iterator[Table]:
     records = _csv_records(path)
     header_line, header, _ = next(records, (1, [], 0))
     require(len(header) <= limits.MAX_COLUMNS, f"{path}, line {header_line}: {limits.TOO_WIDE}.")
@@ -228,7 +284,7 @@ def _read_csv(path: str, size: int) -> Iterator[Table]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise UsageError(f"{path}, line {header_line}: the header names the column {repeated[0]!r} twice.")
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[_RawRow]:
         for number, cells, length in records:
             if len(cells) < len(names) or any(cells[len(names) :]):
                 raise UsageError(
@@ -237,20 +293,21 @@ def _read_csv(path: str, size: int) -> Iterator[Table]:
                 )
             yield number, dict(zip(names, cells, strict=False)), length
 
-    for table in _tables_of(path, rows(), size):
+    for table in _tables_of(path, rows(), max_rows):
         for name, cell in zip(names, header, strict=True):
-            if not cell.strip() and not any(table.columns.get(name, ())):  # a spreadsheet's empty margin
+            # Spreadsheets often save empty columns without a name.
+            if not cell.strip() and not any(table.columns.get(name, ())):
                 table.columns.pop(name, None)
         yield table
 
 
-def _read_parquet(path: str, size: int) -> Iterator[Table]:
+def _read_parquet(path: str, max_rows: int) -> Iterator[Table]:
     from mpt.data.parquet import read_parquet  # pyarrow is slow to import.
 
-    return read_parquet(path, size, _table_length(size))
+    return read_parquet(path, max_rows, _max_table_characters(max_rows))
 
 
-def _read_hub(name: str, size: int, repo: str, subset: str | None, split: str | None) -> Iterator[Table]:
+def _read_hub(name: str, max_rows: int, repo: str, subset: str | None, split: str | None) -> Iterator[Table]:
     import datasets
 
     try:
@@ -260,8 +317,8 @@ def _read_hub(name: str, size: int, repo: str, subset: str | None, split: str | 
             f"{name} is no file, and the hub did not give it: {error}\n"
             "A hub dataset is written owner/name, owner/name:split or owner/name:subset:split."
         ) from None
-    for start in range(0, max(1, len(dataset)), size):
-        yield Table.from_dataset(name, dataset, slice(start, min(start + size, len(dataset))))
+    for start in range(0, max(1, len(dataset)), max_rows):
+        yield Table.from_dataset(name, dataset, slice(start, min(start + max_rows, len(dataset))))
 
 
 _READERS: dict[str, Callable[[str, int], Iterable[Table]]] = {

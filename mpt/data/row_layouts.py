@@ -33,8 +33,9 @@ def has_layout(columns: Collection[str]) -> bool:
 
 def chat_in_layout(row: Row) -> tuple[Chat, set[str]] | None:
     """The row's chat and the columns that it came from, or None if the row has neither layout."""
-    if column := next((name for name in _SHAREGPT_COLUMNS if row.get(name) is not None), None):
-        chat, used = message_list(row[column], column), {column}
+    if column := _first_filled(row, _SHAREGPT_COLUMNS):
+        chat = message_list(row[column], column)
+        used = {column}
     elif row.get("instruction") is not None:
         chat, used = _alpaca_chat(row)
     else:
@@ -46,7 +47,7 @@ def chat_in_layout(row: Row) -> tuple[Chat, set[str]] | None:
 
 
 def message_list(value: Any, column: str) -> Chat:
-    """The value of a column that can only hold messages, so that text there must be their JSON."""
+    """Reads a column that can only hold messages. Text in such a column is taken for their JSON."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = parsed_json(value, f"the {column} column")
     if not isinstance(value, list):
@@ -63,12 +64,18 @@ def with_decoded_chats(table: Table) -> Table:
         if name == "completion":
             # After a plain prompt, such JSON is what the model is asked to write.
             rows = [row for row in rows if isinstance(columns.get("prompt", cells)[row], list)]
-        if rows:
-            cells = columns[name] = list(cells)
+        if not rows:
+            continue
+        decoded = list(cells)
         for row in rows:
             with naming_row(table, row):
-                cells[row] = parsed_json(cells[row], f"the {name} column looks like a chat, but")
+                decoded[row] = parsed_json(cells[row], f"the {name} column looks like a chat, but")
+        columns[name] = decoded
     return replace(table, columns=columns)
+
+
+def _first_filled(row: Row, columns: tuple[str, ...]) -> str | None:
+    return next((name for name in columns if row.get(name) is not None), None)
 
 
 def _alpaca_chat(row: Row) -> tuple[Chat, set[str]]:
@@ -87,7 +94,7 @@ def _alpaca_chat(row: Row) -> tuple[Chat, set[str]]:
     chat.append({"role": "user", "content": "\n\n".join(texts)})
 
     used = {"instruction", extra, "history"}
-    if column := next((name for name in _ANSWER_COLUMNS if row.get(name) is not None), None):
+    if column := _first_filled(row, _ANSWER_COLUMNS):
         chat.append({"role": "assistant", "content": row[column]})
         used.add(column)
     return chat, used

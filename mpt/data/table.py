@@ -18,7 +18,7 @@ _KNOWN_COLUMNS = ("prompt", "text", "messages", "completion", "chosen", "rejecte
 
 @dataclass
 class Table:
-    """Stored by column, because a dict for each row would take several times the memory."""
+    """Rows of a data set. They are stored by column, because a dict for each would take several times the memory."""
 
     name: str
     columns: dict[str, list[Any]]
@@ -50,7 +50,7 @@ class Table:
 
     @classmethod
     def from_python(cls, what: str, rows: Any, column: str) -> "Table":
-        """From dict rows or a `datasets.Dataset`. Bare strings and chats go into `column`."""
+        """Takes dicts or a `datasets.Dataset`. Bare strings and chats go into `column`."""
         if isinstance(rows, str | os.PathLike | Mapping) or not isinstance(rows, Iterable) or hasattr(rows, "iloc"):
             kind = type(rows).__name__
             raise UsageError(f"{what.title()} must be a list of strings, chats or dicts, or a Dataset, not {kind}.")
@@ -69,7 +69,7 @@ class Table:
 
     @classmethod
     def from_arrow(cls, name: str, batch: Any, first: int = 1) -> "Table":
-        """From an Arrow table or record batch. Values of Arrow's JSON type become Python objects."""
+        """Takes an Arrow table or record batch. Values of Arrow's JSON type become Python objects."""
         table = cls.from_columns(name, batch.to_pydict(maps_as_pydicts="strict"), first)
         table.arrow_types = {each.name: each.type for each in batch.schema}
         for column, kind in table.arrow_types.items():
@@ -84,7 +84,7 @@ class Table:
 
     @classmethod
     def from_dataset(cls, name: str, dataset: Any, rows: slice) -> "Table":
-        """From a slice of a `datasets.Dataset`."""
+        """Takes a slice of a `datasets.Dataset`."""
         types = {each.name: each.type for each in dataset.features.arrow_schema}
         # The JSON parser of `datasets` rounds floats wrongly, so those columns are read from the stored text.
         with_json = [column for column, kind in types.items() if json_decoder(kind, decode_json)]
@@ -96,7 +96,8 @@ class Table:
 
     @classmethod
     def from_columns(cls, name: str, columns: dict[str, list[Any]], first: int = 1) -> "Table":
-        return cls(name, columns, range(first, first + max(map(len, columns.values()), default=0)))
+        rows = max(map(len, columns.values()), default=0)
+        return cls(name, columns, range(first, first + rows))
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -158,7 +159,7 @@ class Renames:
         return table.renamed(present)
 
     def require_all_used(self) -> None:
-        """After the last table: refuses a name that no file had."""
+        """Refuses a column name that no file had. Call it after the last table."""
         if self._first is not None:
             self._first.renamed(self._unused)
 
@@ -170,4 +171,6 @@ def find_column(name: str, columns: Iterable[str]) -> str | None:
         return "_".join(str(text).casefold().split())
 
     similar = [column for column in columns if folded(column) == folded(name)]
-    return name if name in similar else similar[0] if len(similar) == 1 else None
+    if name in similar:
+        return name
+    return similar[0] if len(similar) == 1 else None

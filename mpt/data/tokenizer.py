@@ -23,12 +23,12 @@ class Tokenizer:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Tokenizer":
-        """From a hub id, a folder (vocab.json and merges.txt are enough) or a sentencepiece model file."""
+        """Takes a hub id, a folder (vocab.json and merges.txt are enough) or a sentencepiece model file."""
         return cls(load_tokenizer(path))
 
     @property
     def vocab_size(self) -> int:
-        """Added tokens count."""
+        """The number of tokens, including added ones."""
         return len(self.hf)
 
     @functools.cached_property
@@ -43,7 +43,8 @@ class Tokenizer:
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that belong before and after plain text, such as BOS and EOS."""
-        bare, framed = self.text_to_ids("a"), self.hf.encode("a")
+        bare = self.text_to_ids("a")
+        framed = self.hf.encode("a")
         start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
         return framed[:start], framed[start + len(bare) :]
 
@@ -68,16 +69,16 @@ class Tokenizer:
         return self._decode(ids, skip_special_tokens=False)
 
     def continuation_ids(self, text: str) -> list[int]:
-        """For text that follows other tokens. SentencePiece would put a space before it, as before a new text."""
+        """Encodes text that follows other tokens, without the space that SentencePiece puts before a new text."""
         return self._continuation(text, self.text_to_ids)
 
     def continued_text(self, ids: Sequence[int]) -> str:
-        """For tokens that follow others. It keeps special tokens, and the space that the first token opens with."""
+        """Decodes tokens that follow others. It keeps special tokens, and the space that the first token opens with."""
         lead, lead_text = self._lead
         return self.ids_to_text([*lead, *ids])[len(lead_text) :]
 
     def spell(self, token: str) -> list[int]:
-        """Ordinary tokens that read like this added token."""
+        """Encodes the text of an added token as ordinary tokens."""
         if token not in self._spellings:
             ids = self._continuation(token, self._ordinary_ids)
             # A Unigram model has its special tokens in its own vocabulary.
@@ -100,7 +101,7 @@ class Tokenizer:
             counts = [[bisect_right(each, cut) for cut in own] for each, own in zip(ends, cuts, strict=True)]
             return list(zip(found["input_ids"], counts, strict=True))
         return [
-            (ids, [cut and common_length(ids, self.text_to_ids(text[:cut])) for cut in own])
+            (ids, [self._tokens_before(cut, text, ids) for cut in own])
             for text, ids, own in zip(texts, self.encode_batch(texts), cuts, strict=True)
         ]
 
@@ -114,7 +115,7 @@ class Tokenizer:
         return ids if ids[: len(opening)] == opening else opening + ids
 
     def as_document(self, ids: list[int]) -> list[int]:
-        """Plain text that is complete: with BOS as the tokenizer intends, and with one EOS."""
+        """Makes plain text a whole document: it opens as the tokenizer intends, and ends with one EOS."""
         if self.eos_id is None:
             raise UsageError("the tokenizer has no EOS token to end a text with.")
         return self.with_bos(ids if ids[-1:] == [self.eos_id] else [*ids, self.eos_id])
@@ -126,15 +127,22 @@ class Tokenizer:
     def save(self, folder: str | os.PathLike[str]) -> None:
         save_tokenizer(self.hf, folder)
 
+    def _tokens_before(self, cut: int, text: str, ids: list[int]) -> int:
+        """Without offsets, the start of the text is encoded again, and compared with the `ids` of all of it."""
+        if not cut:
+            return 0
+        return common_length(ids, self.text_to_ids(text[:cut]))
+
     def _continuation(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         if self._adds_space:
-            lead, ids = encode("\n"), encode(f"\n{text}")
+            lead = encode("\n")
+            ids = encode(f"\n{text}")
             if self.ids_to_text(lead).endswith("\n") and ids[: len(lead)] == lead:
                 return ids[len(lead) :]
         return encode(text)
 
     def _ordinary_ids(self, text: str) -> list[int]:
-        """Matches no added token."""
+        """Encodes text without matching any added token in it."""
         if not self.hf.is_fast:
             return self.hf.encode(text, add_special_tokens=False, split_special_tokens=True)
         # In a fast tokenizer that option is a switch, which would also act on other threads' texts.
@@ -145,6 +153,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _lead(self) -> tuple[list[int], str]:
+        """The ids and the text of a word that stands in for whatever came before a continuation."""
         ids = self.text_to_ids("a")
         return ids, self.ids_to_text(ids)
 
@@ -158,8 +167,11 @@ class Tokenizer:
         if type(self.hf).__name__ != "SentencePieceBackend":
             return self.hf.decode(ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
         # That class's own decoder would print byte pieces as <0xE2>.
-        model, special, size = self.hf.sp_model, set(self.hf.all_special_ids), self.hf.vocab_size
-        text, start = "", 0
+        model = self.hf.sp_model
+        special = set(self.hf.all_special_ids)
+        size = self.hf.vocab_size
+        text = ""
+        start = 0
         for end, token in enumerate(ids):
             if token in special or token >= size:
                 shown = not skip_special_tokens and token < len(self.hf)

@@ -35,7 +35,8 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
 
 def save_tokenizer(hf: Any, folder: str | os.PathLike[str]) -> None:
     """Writes files from which transformers 4 and 5 get the same tokens as `hf` gives."""
-    hf, folder = _converted_from_sentencepiece(hf), Path(folder)
+    hf = _converted_from_sentencepiece(hf)
+    folder = Path(folder)
     hf.save_pretrained(folder)
     if hf.is_fast:
         fields = _portable_config(hf, json.loads((folder / CONFIG_FILE).read_bytes()))
@@ -49,7 +50,8 @@ def _portable_config(hf: Any, saved: dict[str, Any]) -> dict[str, Any]:
     fields["tokenizer_class"] = "PreTrainedTokenizerFast"
     fields |= {name: getattr(hf, name) for name in ("model_input_names", "padding_side", "truncation_side")}
     # transformers 4 sets the pre-tokenizer's option from this field.
-    if hasattr(pre_tokenizer := hf.backend_tokenizer.pre_tokenizer, "add_prefix_space"):
+    pre_tokenizer = hf.backend_tokenizer.pre_tokenizer
+    if hasattr(pre_tokenizer, "add_prefix_space"):
         fields["add_prefix_space"] = pre_tokenizer.add_prefix_space
     # transformers 5 renamed both of these, and still reads the old names.
     if unnamed := fields.pop("extra_special_tokens", None):
@@ -63,7 +65,8 @@ def _save_vocabulary(hf: Any, folder: Path) -> None:
     """Adds the files that slow tokenizers and converters read instead of tokenizer.json."""
     from tokenizers import decoders, models
 
-    backend, target = hf.backend_tokenizer, folder / SENTENCEPIECE_FILE
+    backend = hf.backend_tokenizer
+    target = folder / SENTENCEPIECE_FILE
     if isinstance(backend.model, models.BPE) and isinstance(backend.decoder, decoders.ByteLevel):
         backend.model.save(str(folder))
     elif hf.can_save_slow_tokenizer:
@@ -92,7 +95,9 @@ def _load_folder(path: str) -> Any:
     # mistral-common's backend has no chat template and no offsets, and takes no added tokens.
     options = {"trust_remote_code": False, "mistral_format": False}
     hf = transformers.AutoTokenizer.from_pretrained(path, **options)
-    if backend_file and (invented := _invented_tokens(hf, fields, backend_file)):
+    invented = _invented_tokens(hf, fields, backend_file) if backend_file else []
+    if invented:
+        # Setting these special tokens to None keeps the class from adding them.
         hf = transformers.AutoTokenizer.from_pretrained(path, **options, **dict.fromkeys(invented))
     return _converted_from_sentencepiece(hf)
 
@@ -135,7 +140,7 @@ def _load_sentencepiece(path: str) -> Any:
 
 
 def _converted_from_sentencepiece(hf: Any) -> Any:
-    """Any other tokenizer is returned as it is. transformers 4 has no class for a bare sentencepiece model."""
+    """Converts a bare sentencepiece model, for which transformers 4 has no class. Others are returned as they are."""
     import transformers
 
     if type(hf).__name__ != "SentencePieceBackend":

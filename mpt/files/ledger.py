@@ -13,10 +13,11 @@ LEDGER = ".mpt_ledger.jsonl"
 
 
 class Ledger:
-    """It only grows, so a step costs one line. A line that a crash loses makes a file the user's, which is safe."""
+    """An append-only file, so a step costs one line. If a crash loses a line, that file counts as the user's."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / LEDGER
+        self.folder = folder
+        self.path = folder / LEDGER
 
     def owned(self, paths: list[Path]) -> list[Path]:
         """Those of `paths` that mpt wrote and nobody has edited."""
@@ -25,7 +26,7 @@ class Ledger:
         return [path for path in present if file_facts(path) in recorded.get(self._name(path), ())]
 
     def has_written(self, path: Path) -> bool:
-        """Even if it has been edited or deleted since."""
+        """Whether mpt ever wrote `path`, even if it has been edited or deleted since."""
         return self._name(path) in self._read()
 
     def publish(self, path: Path) -> str | None:
@@ -45,8 +46,10 @@ class Ledger:
         return os.path.relpath(path, self.folder)
 
     def _read(self) -> dict[str, list[Facts]]:
+        if not self.path.exists():
+            return {}
         recorded = defaultdict(list)
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
+        for line in self.path.read_bytes().splitlines():
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 entry = json.loads(line)
                 recorded[entry["name"]].append(entry["facts"])

@@ -23,6 +23,7 @@ MODEL_FILES = (*WEIGHT_FILES, "added_tokens.json", "special_tokens_map.json", "c
 """Loaders read these in addition to a new export's files, or instead of them."""
 
 Facts = dict[str, Any]
+"""A file's size and checksum, as `file_facts` gives them."""
 
 
 class Receipt(NamedTuple):
@@ -83,7 +84,8 @@ def publish_into(target: Path, staged: Path, source: str = "", weights_only: boo
 def require_apart(written: Iterable[Path], inputs: Mapping[str, str | Path | None]) -> None:
     """Refuses an input, given by its key, that is one of the `written` paths or lies inside one."""
     for target, (key, value) in itertools.product(written, inputs.items()):
-        if not value or not os.path.exists(path := os.path.expanduser(value)):
+        path = os.path.expanduser(value or "")
+        if not os.path.exists(path):
             continue
         is_inside = Path(path).resolve().is_relative_to(target.resolve())
         require(

@@ -22,9 +22,10 @@ ALIGNMENT = 16
 
 
 def check_fp8(config: GPTConfig, layout: Layout) -> None:
-    """Needs no weights, so it can come before any load."""
+    """Refuses a machine or a model that cannot train in FP8. It needs no weights, so it can run before they load."""
     te, _ = _import_engine()
-    is_capable, reason = False, "This is a CPU."
+    is_capable = False
+    reason = "This is a CPU."
     if _is_gpu(layout):
         is_capable, reason = te.is_fp8_available(return_reason=True)
     require(is_capable, f"train.fp8=true needs a GPU with FP8, such as Ada or Hopper. {reason}")
@@ -50,7 +51,7 @@ def use_fp8(model: GPTModel) -> None:
 
 
 def _make_matmul(like: Tensor, has_bias: bool) -> Matmul:
-    """A closure, so that transformer-engine's module stays out of the model's parameters and copies."""
+    """Returns a closure, so that transformer-engine's module stays out of the model's parameters and copies."""
     te, recipes = _import_engine()
     rows, columns = like.shape
     recipe = recipes.Float8CurrentScaling()

@@ -52,7 +52,7 @@ FUSED_NORMS = {
 
 @dataclass(frozen=True)
 class Grouped(Stored):
-    """Each of `groups` runs of rows holds its share of every member in turn."""
+    """A tensor of megatron-core. Its rows form `groups` runs, as in a fused QKV, each with a share of every member."""
 
     groups: int = 1
     unused_rows: int = 0
@@ -68,13 +68,16 @@ class Grouped(Stored):
 
     def read(self, lazy: Any, member: str, index: tuple[slice, ...], shapes: Shapes) -> Tensor:
         whole = lazy[: self.shape(shapes)[0]]
-        whole = F.pad(whole, (0, 0, self.unused_rows, 0)) if self.unused_rows else whole
-        runs = whole.unflatten(0, (self.groups, -1)).split([shapes[each][0] // self.groups for each in self.members], 1)
+        if self.unused_rows:
+            whole = F.pad(whole, (0, 0, self.unused_rows, 0))
+        rows_per_group = [shapes[each][0] // self.groups for each in self.members]
+        runs = whole.unflatten(0, (self.groups, -1)).split(rows_per_group, 1)
         return runs[self.members.index(member)].flatten(0, 1)[index]
 
 
 def check_expressible(origin: Pretrained) -> None:
-    config, model_type = origin.config, origin.hf_config.model_type
+    config = origin.config
+    model_type = origin.hf_config.model_type
     attention, mlp = first_sublayers(config)
     uneven_biases = attention.out_bias != mlp.bias or (attention.out_bias and not attention.qkv_bias)
     scales = {each.scale for each in config.attention_specs}
@@ -100,13 +103,14 @@ def fuse_norm(name: str) -> str:
 
 
 def megatron_tensors(shapes: Shapes, config: GPTConfig) -> Iterator[Grouped]:
-    """With the local spec's names."""
+    """The Megatron tensors of a model with these whole tensors, under the names of megatron-core's local spec."""
     modules: dict[str, tuple[str, ...]] = {theirs: (ours,) for theirs, ours in TRUNK.items()}
     for depth, (theirs, members) in itertools.product(range(config.num_layers), BLOCK.items()):
         modules[f"decoder.layers.{depth}.{theirs}"] = tuple(f"layers.{depth}.{member}" for member in members)
     attention, _ = first_sublayers(config)
     for (name, members), kind in itertools.product(modules.items(), ("weight", "bias")):
-        if held := tuple(f"{member}.{kind}" for member in members if f"{member}.{kind}" in shapes):
+        held = tuple(f"{member}.{kind}" for member in members if f"{member}.{kind}" in shapes)
+        if held:
             groups = attention.kv_heads if "linear_qkv" in name else 1
             unused_rows = config.position_offset if members == ("positions",) else 0
             yield Grouped(name + kind, held, groups=groups, unused_rows=unused_rows)
@@ -115,13 +119,13 @@ def megatron_tensors(shapes: Shapes, config: GPTConfig) -> Iterator[Grouped]:
 def write_megatron(
     weights: WholeWeights, origin: Pretrained, dtype: torch.dtype, options: MegatronConfig, folder: Path
 ) -> None:
-    """A file for each block, and one for the rest, so that only that much is in memory."""
+    """Writes a file for each block and one for the rest, so that only one file's tensors are in memory."""
     check_expressible(origin)
     require("score.weight" not in weights.shapes, "megatron-core's GPTModel has no score head. Use format=hf.")
 
     def filename(tensor: Grouped) -> str:
         block = re.match(r"decoder\.layers\.(\d+)", tensor.name)
-        return f"megatron-{f'layer-{int(block[1]):03}' if block else 'trunk'}.safetensors"
+        return f"megatron-layer-{int(block[1]):03}.safetensors" if block else "megatron-trunk.safetensors"
 
     weight_map: dict[str, str] = {}
     for file, tensors in itertools.groupby(megatron_tensors(weights.shapes, origin.config), filename):
@@ -145,11 +149,17 @@ class MegatronWeights:
 
     def __init__(self, folder: Path, origin: Pretrained) -> None:
         check_expressible(origin)
-        config, found = origin.config, find_torch_dist(folder)
-        files: Any = TorchDistFiles(found, fuse_norm) if found else TensorFiles(str(folder), (WEIGHTS_FILE,), fuse_norm)
-        self.has_arguments = bool(found and files.arguments)
-        if found and files.arguments:
-            check_arguments(files.arguments, found, origin)
+        config = origin.config
+        self.has_arguments = False
+        files: Any
+        if torch_dist_folder := find_torch_dist(folder):
+            files = TorchDistFiles(torch_dist_folder, fuse_norm)
+            if files.arguments:
+                self.has_arguments = True
+                check_arguments(files.arguments, torch_dist_folder, origin)
+        else:
+            files = TensorFiles(str(folder), (WEIGHTS_FILE,), fuse_norm)
+        # Megatron pads the vocabulary. Those rows are never read.
         for name in files.shapes.keys() & set(VOCABULARY):
             rows, *columns = files.shapes[name]
             files.shapes[name] = (min(rows, config.vocab_size), *columns)

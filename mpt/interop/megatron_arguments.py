@@ -59,16 +59,19 @@ def _inexpressible(arguments: Arguments) -> Iterator[str]:
     yield from (_flag(name) for name in MUST_BE_OFF if arguments.get(name))
     yield from (_flag(name) for name, neutral in NEUTRAL_VALUES.items() if arguments.get(name, neutral) != neutral)
     skipped_layers = arguments.get("no_rope_freq")
-    if any(skipped_layers) if isinstance(skipped_layers, list) else skipped_layers:
+    skips_rotary = any(skipped_layers) if isinstance(skipped_layers, list) else bool(skipped_layers)
+    if skips_rotary:
         yield _flag("no_rope_freq")
-    if (kind := _position_type(arguments)) not in (None, *POSITION_TYPES):
+    kind = _position_type(arguments)
+    if kind not in (None, *POSITION_TYPES):
         yield f"{_flag('position_embedding_type')} {kind}"
     if arguments.get("rotary_seq_len_interpolation_factor") and (arguments.get("use_rope_scaling") or kind == "yarn"):
         yield f"{_flag('rotary_seq_len_interpolation_factor')} beside other rotary scaling"
 
 
 def _differences(arguments: Arguments, origin: Pretrained) -> Iterator[str]:
-    config, kind = origin.config, _position_type(arguments)
+    config = origin.config
+    kind = _position_type(arguments)
     attention, mlp = first_sublayers(config)
     norm = config.layers[0].norm
     heads = arguments.get("num_attention_heads")
@@ -114,7 +117,8 @@ def _windows(arguments: Arguments, config: GPTConfig) -> list[int | None] | None
         return None
     # Megatron counts the earlier positions that a query sees, and takes -1 for all of them.
     earlier = arguments["window_size"][0] if arguments["window_size"] else -1
-    skipped, layers = arguments.get("window_attn_skip_freq"), range(config.num_layers)
+    skipped = arguments.get("window_attn_skip_freq")
+    layers = range(config.num_layers)
     if isinstance(skipped, int):
         is_windowed = [(depth + 1) % skipped != 0 for depth in layers]
     else:
@@ -127,7 +131,7 @@ def _own_windows(config: GPTConfig) -> list[int | None]:
 
 
 def _within_context(window: int | None, config: GPTConfig) -> int | None:
-    """A window as long as the context is none."""
+    """A window as long as the context is the same as no window."""
     return window if window and window < config.max_positions else None
 
 
@@ -135,7 +139,8 @@ def _rotary_difference(arguments: Arguments, origin: Pretrained) -> Iterator[str
     """Compares the tables, since several configs give the same one."""
     if "rotary_base" not in arguments:
         return
-    hf_config, ours = copy.deepcopy(origin.hf_config), origin.config
+    hf_config = copy.deepcopy(origin.hf_config)
+    ours = origin.config
     hf_config.rope_parameters = _rope_parameters(arguments)
     described = json.dumps(hf_config.rope_parameters)
     theirs = origin.family.read_config(hf_config)
@@ -145,7 +150,7 @@ def _rotary_difference(arguments: Arguments, origin: Pretrained) -> Iterator[str
 
 
 def _rope_parameters(arguments: Arguments) -> dict[str, Any]:
-    """In transformers' terms, with the values that megatron-core fills in."""
+    """Translates the arguments into transformers' `rope_parameters`, with megatron-core's defaults."""
     base = {"rope_theta": arguments["rotary_base"]}
     if _position_type(arguments) == "yarn":
         factor = arguments.get("rotary_scaling_factor") or 1.0

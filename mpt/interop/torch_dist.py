@@ -21,10 +21,12 @@ COMMON_KEY = "common_state/shard_0_1"
 """megatron-core 0.19 keeps the arguments under this key among the tensors, and no longer in `COMMON_FILE`."""
 MAX_COMMON_MIB = 256
 TRACKER_FILE = "latest_checkpointed_iteration.txt"
-# Leaves out optimizer state. Some savers keep the halves of a gated MLP apart, as _w and _v.
-MODEL_KEY = re.compile(r"(?:module\.|model\.)*((?:embedding|decoder|output_layer|mtp)\..*?)(_w|_v)?")
+# The optimizer's state does not match this. Some savers keep the halves of a gated MLP apart, as _w and _v.
+MODEL_KEY = re.compile(r"(?:module\.|model\.)*(?P<name>(?:embedding|decoder|output_layer|mtp)\..*?)(?P<half>_w|_v)?")
+# A key without a layer's number holds that tensor of all layers, stacked along a first dimension.
 STACKED_KEY = re.compile(r"decoder\.layers\.(?=\D)")
-RECORDS = {
+# The metadata's pickle may name only these classes and functions, by module. None of them is imported or called.
+ALLOWED_GLOBALS = {
     "torch.distributed.checkpoint.metadata": (
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
         *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
@@ -42,7 +44,7 @@ RECORDS = {
 
 
 class _Record:
-    """Takes the place of each listed class and function. It keeps named fields, and does nothing."""
+    """Stands in for a class or function that a pickle names. It keeps the object's attributes, and runs no code."""
 
     def __init__(self, *_: Any) -> None:
         pass
@@ -62,7 +64,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         if (module, name) == ("torch", "Size"):
             return tuple
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if is_dtype or name in RECORDS.get(module, ()):
+        if is_dtype or name in ALLOWED_GLOBALS.get(module, ()):
             return _Record
         raise pickle.UnpicklingError(f"it names {f'{module}.{name}'!r}, and mpt runs no pickled code")
 
@@ -76,7 +78,7 @@ class _ArgumentsUnpickler(pickle.Unpickler):
 
 
 def _parse_arguments(file: BinaryIO) -> dict[str, Any]:
-    """From the state that `torch.save` wrote to `file`, alone or in a list. Empty if it has none."""
+    """Returns Megatron-LM's arguments, if any, from a state that `torch.save` wrote alone or in a list."""
     with zipfile.ZipFile(file) as archive:
         entry = next(each for each in archive.infolist() if each.filename.endswith("/data.pkl"))
         if entry.file_size > MAX_COMMON_MIB << 20:
@@ -93,14 +95,36 @@ def _parse_arguments(file: BinaryIO) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _Chunk:
+class _ByteRange:
+    """The part of a file that holds one object, in the format of `torch.save`."""
+
     file: Path
     start: int
     length: int
+
+    def read(self) -> io.BytesIO:
+        with self.file.open("rb") as file:
+            file.seek(self.start)
+            return io.BytesIO(file.read(self.length))
+
+
+@dataclass(frozen=True)
+class _StoredShard:
+    """The rectangle of a tensor that one of Megatron's ranks saved."""
+
+    stored: _ByteRange
     offset: tuple[int, ...]
     size: tuple[int, ...]
-    layer: int
-    """Which of the layers that the chunk stacks."""
+    place_in_stack: int
+    """Which of the stored rectangles it is, if those of several layers were saved as one tensor."""
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in zip(self.offset, self.size, strict=True))
+
+    def read(self) -> Tensor:
+        stack = torch.load(self.stored.read(), "cpu", weights_only=True).detach()
+        return stack.reshape(-1, *self.size)[self.place_in_stack]
 
 
 def find_torch_dist(folder: Path) -> Path | None:
@@ -113,69 +137,79 @@ def find_torch_dist(folder: Path) -> Path | None:
 
 
 class TorchDistFiles:
-    """Like `TensorFiles`, with each layer's tensors under names of their own."""
+    """Has the interface of `TensorFiles`. Stacked layers are taken apart, so each has tensors under its own names."""
 
     def __init__(self, folder: Path, rename: Callable[[str], str]) -> None:
         self.path = folder.resolve()
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._chunks: dict[str, list[_Chunk]] = {}
-        self._stored_shapes: dict[str, tuple[int, ...]] = {}
         self.arguments: dict[str, Any] = {}
-        """Megatron-LM's, if it saved any."""
+        """The arguments that Megatron-LM was run with, if it saved them."""
+        self._shards: dict[str, list[_StoredShard]] = {}
+        self._stored_shapes: dict[str, tuple[int, ...]] = {}
         with _reading(folder / METADATA_FILE), (folder / METADATA_FILE).open("rb") as file:
-            metadata = _MetadataUnpickler(file).load()
-            places = {(key.fqn, getattr(key, "offset", None)): place for key, place in metadata.storage_data.items()}
-            for key, entry in metadata.state_dict_metadata.items():
-                if hasattr(entry, "chunks") and (match := MODEL_KEY.fullmatch(key)):
-                    for chunk in entry.chunks:
-                        self._add(rename(match[1]), match[2], entry.size, chunk, places[key, chunk.offsets])
-            if place := places.get((COMMON_KEY, None)):
-                self.arguments = _parse_arguments(_read_bytes(self._file(place), place.offset, place.length))
+            self._read_metadata(_MetadataUnpickler(file).load(), rename)
         # megatron-core also prefers this file where there are both.
         if (folder / COMMON_FILE).is_file():
             with _reading(folder / COMMON_FILE), (folder / COMMON_FILE).open("rb") as file:
                 self.arguments = _parse_arguments(file)
-        self.shapes.update(self._stored_shapes)
+        # This is a copy, because the caller cuts the vocabulary's padding off these shapes.
+        self.shapes = dict(self._stored_shapes)
 
     def open(self, name: str) -> Tensor:
-        whole, filled = None, 0
-        for chunk in self._chunks[name]:
-            with _reading(chunk.file):
-                stored = _read_bytes(chunk.file, chunk.start, chunk.length)
-                content = torch.load(stored, "cpu", weights_only=True).detach()
-                content = content.reshape(-1, *chunk.size)[chunk.layer]
-                whole = content.new_zeros(self._stored_shapes[name]) if whole is None else whole
-                whole[tuple(slice(at, at + size) for at, size in zip(chunk.offset, chunk.size, strict=True))] = content
-                filled += content.numel()
+        """Assembles the whole tensor from its shards."""
+        whole = None
+        filled = 0
+        for shard in self._shards[name]:
+            with _reading(shard.stored.file):
+                values = shard.read()
+                if whole is None:
+                    whole = values.new_zeros(self._stored_shapes[name])
+                whole[shard.index] = values
+                filled += values.numel()
         assert whole is not None
         require(filled == whole.numel(), f"{self.path} holds only a part of {name}.")
         return whole
 
-    def _file(self, place: Any) -> Path:
-        file = (self.path / place.relative_path).resolve()
+    def _read_metadata(self, metadata: Any, rename: Callable[[str], str]) -> None:
+        """`metadata` has the attributes of torch's `Metadata`, whose word for a shard is chunk."""
+        storage = {(index.fqn, getattr(index, "offset", None)): info for index, info in metadata.storage_data.items()}
+        for key, tensor in metadata.state_dict_metadata.items():
+            is_tensor = hasattr(tensor, "chunks")
+            match = MODEL_KEY.fullmatch(key) if is_tensor else None
+            if match:
+                for chunk in tensor.chunks:
+                    stored = self._locate(storage[key, chunk.offsets])
+                    self._add_chunk(rename(match["name"]), match["half"], tensor.size, chunk, stored)
+        if common_state := storage.get((COMMON_KEY, None)):
+            self.arguments = _parse_arguments(self._locate(common_state).read())
+
+    def _locate(self, info: Any) -> _ByteRange:
+        """`info` has the attributes of torch's `_StorageInfo`."""
+        file = (self.path / info.relative_path).resolve()
         if not file.is_relative_to(self.path):
-            raise ValueError(f"it points to {place.relative_path!r}, which is outside the folder")
-        if not file.is_file() or place.offset + place.length > file.stat().st_size:
-            raise ValueError(f"{place.relative_path!r} is missing or cut short")
-        return file
+            raise ValueError(f"it points to {info.relative_path!r}, which is outside the folder")
+        if not file.is_file() or info.offset + info.length > file.stat().st_size:
+            raise ValueError(f"{info.relative_path!r} is missing or cut short")
+        return _ByteRange(file, info.offset, info.length)
 
-    def _add(self, name: str, half: str | None, shape: tuple[int, ...], chunk: Any, place: Any) -> None:
-        file = self._file(place)
-        offset, size, layers = chunk.offsets, chunk.sizes, {name: 0}
+    def _add_chunk(self, name: str, half: str | None, shape: tuple[int, ...], chunk: Any, stored: _ByteRange) -> None:
+        offset = chunk.offsets
+        size = chunk.sizes
+        names = [name]
         if STACKED_KEY.match(name):
-            layers = {STACKED_KEY.sub(rf"\g<0>{offset[0] + n}.", name): n for n in range(min(size[0], place.length))}
-            shape, offset, size = shape[1:], offset[1:], size[1:]
+            # A layer takes at least one byte, which bounds the count that damaged metadata can claim.
+            layers = min(size[0], stored.length)
+            names = [STACKED_KEY.sub(rf"\g<0>{offset[0] + layer}.", name) for layer in range(layers)]
+            shape = shape[1:]
+            offset = offset[1:]
+            size = size[1:]
+        # The two halves of a gated MLP are joined, with the rows of _v after those of _w.
+        if half == "_v":
+            offset = (offset[0] + shape[0], *offset[1:])
         if half:
-            shape, offset = (2 * shape[0], *shape[1:]), (offset[0] + shape[0] * (half == "_v"), *offset[1:])
-        for own, layer in layers.items():
-            self._stored_shapes[own] = shape
-            self._chunks.setdefault(own, []).append(_Chunk(file, place.offset, place.length, offset, size, layer))
-
-
-def _read_bytes(path: Path, start: int, length: int) -> io.BytesIO:
-    with path.open("rb") as file:
-        file.seek(start)
-        return io.BytesIO(file.read(length))
+            shape = (2 * shape[0], *shape[1:])
+        for place_in_stack, layer_name in enumerate(names):
+            self._stored_shapes[layer_name] = shape
+            self._shards.setdefault(layer_name, []).append(_StoredShard(stored, offset, size, place_in_stack))
 
 
 @contextlib.contextmanager

@@ -17,7 +17,8 @@ def check_apex(device: torch.device) -> None:
     config = OptimConfig(lr=0.1, beta1=0.8, beta2=0.9, eps=0.01, weight_decay=0.3)
     apex = ApexAdam(config, device)
     weight = torch.linspace(-1, 1, 8, device=device)
-    first_moment, second_moment = torch.zeros_like(weight), torch.zeros_like(weight)
+    first_moment = torch.zeros_like(weight)
+    second_moment = torch.zeros_like(weight)
     expected = weight.clone()
     options: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
     reference = torch.optim.AdamW([expected], betas=(config.beta1, config.beta2), eps=config.eps, **options)

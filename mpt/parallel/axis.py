@@ -43,7 +43,8 @@ class Axis:
         """This rank's run of `count` items. Earlier ranks take the remainder."""
         each, extra = divmod(count, self.size)
         start = self.rank * each + min(self.rank, extra)
-        return range(start, start + each + (self.rank < extra))
+        length = each + 1 if self.rank < extra else each
+        return range(start, start + length)
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

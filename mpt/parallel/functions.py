@@ -45,12 +45,16 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tp: Axis, gather_input: bool) -> Tensor:
         # Only this rank's rows are kept, which the backward pass gathers again. A frozen weight needs none.
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
-        ctx.weight, ctx.tp, ctx.gather_input = weight, tp, gather_input
+        ctx.weight = weight
+        ctx.tp = tp
+        ctx.gather_input = gather_input
         return inference_linear(tp.gather(x) if gather_input else x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), weight, tp = ctx.saved_tensors, ctx.weight, ctx.tp
+        (x,) = ctx.saved_tensors
+        weight = ctx.weight
+        tp = ctx.tp
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         grad_x = grad_weight = gathering = reducing = None
         # Each collective overlaps the matmul that follows it.
@@ -83,7 +87,8 @@ class _Embed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        ids, rows = ctx.saved_tensors[0].flatten().long(), grad.flatten(0, -2).float()
+        ids = ctx.saved_tensors[0].flatten().long()
+        rows = grad.flatten(0, -2).float()
         # Of these two, each device has one that adds repeated ids in a fixed order.
         if grad.is_cpu:
             ctx.weight.main_grad.index_add_(0, ids, rows)
@@ -95,7 +100,8 @@ class _Embed(torch.autograd.Function):
 class _SumPartials(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, partial: Tensor, tp: Axis, scatter: bool) -> Tensor:
-        ctx.tp, ctx.scatter = tp, scatter
+        ctx.tp = tp
+        ctx.scatter = scatter
         if scatter:
             return tp.sum_scatter(partial)
         ctx.mark_dirty(partial)
@@ -109,7 +115,8 @@ class _SumPartials(torch.autograd.Function):
 class _GatherRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, tp: Axis, partial_gradient: bool) -> Tensor:
-        ctx.tp, ctx.partial_gradient = tp, partial_gradient
+        ctx.tp = tp
+        ctx.partial_gradient = partial_gradient
         return tp.gather(rows)
 
     @staticmethod

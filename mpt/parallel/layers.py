@@ -73,7 +73,8 @@ class ParallelLinear(nn.Module):
 
     def add_factors(self, rank: int, scale: float, groups: Sequence[tuple[str, ...]]) -> None:
         rows, columns = self.weight.shape
-        self.lora_groups, self.lora_scale = list(groups), scale
+        self.lora_groups = list(groups)
+        self.lora_scale = scale
         self.lora_A = nn.Parameter(self.weight.new_zeros(len(groups) * rank, columns))
         self.lora_B = nn.Parameter(self.weight.new_zeros(rows, rank))
         if self.lora_groups != [tuple(self.projections)]:
@@ -82,7 +83,8 @@ class ParallelLinear(nn.Module):
 
     def remove_factors(self) -> None:
         self.lora_A = self.lora_B = self.lora_mask = None
-        self.lora_groups, self.lora_scale = [], 0.0
+        self.lora_groups = []
+        self.lora_scale = 0.0
 
     def _uses_training_matmul(self, sequence_parallel: bool) -> bool:
         if self.training_matmul is None or not torch.is_grad_enabled():
@@ -97,7 +99,8 @@ class ParallelLinear(nn.Module):
         return output.clone() if self.lora_groups else output
 
     def _adapt(self, output: Tensor, x: Tensor, tp: Axis, gather_input: bool) -> Tensor:
-        down, up = cast(Tensor, self.lora_A), cast(Tensor, self.lora_B)
+        down = cast(Tensor, self.lora_A)
+        up = cast(Tensor, self.lora_B)
         # Gathering after the first factor moves only `rank` numbers per row.
         low = linear(x, down, None, ALONE if gather_input else tp, False)
         if gather_input:
@@ -193,7 +196,8 @@ class VocabParallelEmbedding(nn.Module):
 
     def __init__(self, vocab_size: int, features: int, layout: Layout, *, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.tp, self.vocab_size = layout.tp, vocab_size
+        self.tp = layout.tp
+        self.vocab_size = vocab_size
         rows = padded_vocab_size(vocab_size, self.tp.size) // self.tp.size
         self.weight = zero_parameter(layout, dtype, rows, features)
 

@@ -47,29 +47,33 @@ class Layout:
         device: torch.device | None = None,
         apart: tuple[int, ParallelConfig] | None = None,
     ) -> "Layout":
-        """Every rank must call this. `apart` gives the last so many ranks a grid of their own."""
+        """Every rank must call this. `apart` is a number of ranks, taken from the end, and their own grid's config."""
         config = config or ParallelConfig()
         size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-        main = size - (apart[0] if apart else 0)
+        main = size - apart[0] if apart else size
         require(
             main > 0 and main % (config.tp * config.pp) == 0,
             f"parallel.tp={config.tp} and parallel.pp={config.pp} need a multiple of {config.tp * config.pp} "
             f"processes, but have {max(main, 0)}. Start them with torchrun --nproc-per-node.",
         )
         grids = [np.arange(main).reshape(config.pp, -1, config.tp)]
-        grids += [np.arange(main, size).reshape(apart[1].pp, -1, apart[1].tp)] if apart else []
+        if apart:
+            _, apart_config = apart
+            grids.append(np.arange(main, size).reshape(apart_config.pp, -1, apart_config.tp))
         _check_tp_stays_on_a_node(grids)
         device = device or _claim_device()
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)
         if size == 1:
             return Layout(device)
-        backend, timeout = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timedelta(seconds=config.timeout)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        timeout = timedelta(seconds=config.timeout)
         join_job(config.timeout)
 
         def join(rows: list[list[int]]) -> Axis:
             """Makes a group of each row of ranks, and returns the one that this rank is in."""
-            if not (rows := [row for row in rows if len(row) > 1]):
+            rows = [row for row in rows if len(row) > 1]
+            if not rows:
                 return Axis()
             group, _ = dist.new_subgroups_by_enumeration(rows, timeout=timeout, backend=backend)
             own = next((row for row in rows if dist.get_rank() in row), None)
@@ -80,8 +84,9 @@ class Layout:
         job = join([list(range(size))]) if apart else axes["world"]
         # NCCL needs every rank of a group in its first operation, which a stage-to-stage transfer would not be.
         axes["pp"].sum_(torch.zeros(1, device=device))
-        own = apart[1] if apart and job.rank >= main else config
-        return Layout(device, **axes, job=job, placement=int(job.rank >= main), virtual_stages=own.virtual_stages)
+        if job.rank >= main:
+            return Layout(device, **axes, job=job, placement=1, virtual_stages=apart_config.virtual_stages)
+        return Layout(device, **axes, job=job, placement=0, virtual_stages=config.virtual_stages)
 
     def __str__(self) -> str:
         interleaving = f" ({self.virtual_stages} virtual stages each)" if self.virtual_stages > 1 else ""
@@ -91,7 +96,8 @@ class Layout:
 def _claim_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    count = torch.cuda.device_count()
     require(index < count, f"This node runs more processes than its {count} GPUs. Lower --nproc-per-node.")
     return torch.device("cuda", index)
 

@@ -20,16 +20,23 @@ class Offload:
         # After a failure, another thread saves the tensors, and must not find them freed.
         self._lock = threading.RLock()
         self._is_parked = False
-        in_use = {tensor.untyped_storage().data_ptr() for tensor in spared}
+        self._addresses = {tensor.untyped_storage().data_ptr() for tensor in spared}
+        """The storages that are spared, or have an entry already."""
         self._entries: list[tuple[Tensor, list[tuple[Tensor, Tensor]]]] = []
-        for tensors, keep in ((kept, True), (zeroed, False)):
-            for storage in (tensor.untyped_storage() for tensor in tensors):
-                if storage.data_ptr() not in in_use:
-                    in_use.add(storage.data_ptr())
-                    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-                    pieces = whole.split(PIECE_BYTES) if keep else ()
-                    hosts = (torch.empty(len(each), dtype=torch.uint8, pin_memory=whole.is_cuda) for each in pieces)
-                    self._entries.append((whole, list(zip(pieces, hosts, strict=True))))
+        """Each storage as bytes, and its pieces with their host buffers. One that comes back as zeros has no pieces."""
+        for tensor in kept:
+            self._add(tensor.untyped_storage(), keep=True)
+        for tensor in zeroed:
+            self._add(tensor.untyped_storage(), keep=False)
+
+    def _add(self, storage: torch.UntypedStorage, keep: bool) -> None:
+        if storage.data_ptr() in self._addresses:
+            return
+        self._addresses.add(storage.data_ptr())
+        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        pieces = whole.split(PIECE_BYTES) if keep else ()
+        pairs = [(piece, torch.empty(len(piece), dtype=torch.uint8, pin_memory=whole.is_cuda)) for piece in pieces]
+        self._entries.append((whole, pairs))
 
     def park(self) -> None:
         with self._lock:

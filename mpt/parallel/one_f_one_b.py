@@ -28,7 +28,7 @@ def run_1f1b(stage: Stage, shapes: Mapping[int, tuple[int, int]], dtype: torch.d
     chunks = [
         _TrimmedStage(
             list(rows.values()),
-            _Chunk(stage, virtual_stage, rows, layout),
+            _ModelChunk(stage, virtual_stage, rows, layout),
             virtual_stage * pp.size + pp.rank,
             layout.virtual_stages * pp.size,
             layout.device,
@@ -48,12 +48,15 @@ def run_1f1b(stage: Stage, shapes: Mapping[int, tuple[int, int]], dtype: torch.d
     schedule.step(*inputs, index=indices, target=indices, return_outputs=False)
 
 
-class _Chunk(nn.Module):
+class _ModelChunk(nn.Module):
     """Takes a micro-batch's rows out of the buffer that it receives, and returns them in one of the same shape."""
 
     def __init__(self, stage: Stage, virtual_stage: int, rows: Mapping[int, int], layout: Layout) -> None:
         super().__init__()
-        self.stage, self.virtual_stage, self.rows, self.layout = stage, virtual_stage, rows, layout
+        self.stage = stage
+        self.virtual_stage = virtual_stage
+        self.rows = rows
+        self.layout = layout
 
     def forward(self, incoming: Tensor, index: Tensor) -> Tensor:
         rows = self.rows[int(index)]

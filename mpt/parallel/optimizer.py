@@ -104,14 +104,17 @@ class ShardedAdam:
         norm = self.finish_gradients()
         if math.isfinite(norm):
             self._apply(lr, norm)
-        for bucket in self.buckets:
-            bucket.gradients.zero_()
+        self.zero_gradients()
         if not math.isfinite(norm) and self.counters.loss_scale <= 1:
             advice = "Use train.precision=bf16" if self.scales_loss else "Check the loss, or lower optim.lr"
             raise UsageError(f"The gradient is {norm}; the weights were left as they were. {advice}.")
         if self.scales_loss:
             self._adjust_scale(math.isfinite(norm))
         return norm if math.isfinite(norm) else None
+
+    def zero_gradients(self) -> None:
+        for bucket in self.buckets:
+            bucket.gradients.zero_()
 
     def finish_gradients(self) -> float:
         """Completes the owned gradients across reduction axes, TP copies and tied stages. Returns their global norm."""

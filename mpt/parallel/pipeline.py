@@ -38,7 +38,8 @@ def run_ring(
 @torch.no_grad()
 def run_forward(stage: Stage, shapes: Sequence[tuple[int, int]], dtype: torch.dtype, layout: Layout) -> list[Tensor]:
     """The last stage's results; other stages get none. `shapes` are those of the activations between stages."""
-    pp, count = layout.pp, len(shapes)
+    pp = layout.pp
+    count = len(shapes)
     results = []
     # As many micro-batches as there are ranks go round together, so that none has to wait anywhere.
     turns = [

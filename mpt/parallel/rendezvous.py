@@ -22,7 +22,8 @@ def fresh_store(name: str) -> dist.Store:
     """A new connection, to keys that nobody has used. Ranks meet if each has asked for `name` equally often."""
     assert dist.group.WORLD
     store = dist.group.WORLD.get_group_store().clone()  # type: ignore[attr-defined]
-    return dist.PrefixStore(f"{name}{store.add(f'{name}/users/{dist.get_rank()}', 1)}", store)
+    times_asked = store.add(f"{name}/users/{dist.get_rank()}", 1)
+    return dist.PrefixStore(f"{name}{times_asked}", store)
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, size: int, timeout: float) -> int:
@@ -31,10 +32,13 @@ def _agree_on_attempt(store: dist.Store, rank: int, size: int, timeout: float) -
     So the first rank draws a new number, and each other rank asks for it under a ticket that is new too.
     """
     if rank:
-        attempt = int(store.get(f"mpt/answer{store.add('mpt/tickets', 1)}"))
+        ticket = store.add("mpt/tickets", 1)
+        attempt = int(store.get(f"mpt/answer{ticket}"))
         store.add(f"mpt/joined{attempt}", 1)
         return attempt
-    attempt, answered, deadline = store.add("mpt/attempts", 1), 0, time.monotonic() + timeout
+    attempt = store.add("mpt/attempts", 1)
+    answered = 0
+    deadline = time.monotonic() + timeout
     while missing := size - 1 - store.add(f"mpt/joined{attempt}", 0):
         require(time.monotonic() < deadline, f"{missing} of {size} ranks did not start within {timeout:g} s.")
         while answered < store.add("mpt/tickets", 0):

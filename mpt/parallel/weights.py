@@ -48,7 +48,9 @@ class RandomWeights:
     """
 
     def __init__(self, seed: int = 0, std: float = 0.02, device: torch.device | None = None) -> None:
-        self.seed, self.std, self.device = seed, std, device
+        self.seed = seed
+        self.std = std
+        self.device = device
 
     def fill(self, shard: Shard) -> None:
         device = self.device or shard.data.device
@@ -68,7 +70,8 @@ class PatchedWeights:
     """Reads from `base`, except for the tensors whose names end in a key of `patches`."""
 
     def __init__(self, base: WeightSource, patches: Mapping[str, WeightSource]) -> None:
-        self.base, self.patches = base, patches
+        self.base = base
+        self.patches = patches
 
     def fill(self, shard: Shard) -> None:
         matching = (source for ending, source in self.patches.items() if shard.name.endswith(ending))

@@ -1,4 +1,4 @@
-"""What a run prints, from the first rank only: a line a step, or on a terminal a bar with a line now and then."""
+"""What the first rank prints: one line per step or, on a terminal, a progress bar and a line now and then."""
 
 import shutil
 import sys
@@ -39,24 +39,31 @@ class Console:
             print(f"{CLEAR_LINE if self._bar else ''}{shown}\n{self._bar}", end="", flush=True)
 
     def step(self, step: int, steps: int, metrics: Mapping[str, float | None]) -> None:
-        self._recent_seconds.append(seconds := metrics["time/step"] or 0.0)
-        left = timedelta(seconds=round(sum(self._recent_seconds) / len(self._recent_seconds) * (steps - step)))
+        seconds = metrics["time/step"] or 0.0
+        self._recent_seconds.append(seconds)
+        mean_seconds = sum(self._recent_seconds) / len(self._recent_seconds)
+        left = timedelta(seconds=round(mean_seconds * (steps - step)))
         shown = [form.format(metrics[name]) for name, form in HEADLINES.items() if metrics.get(name) is not None]
         count = f"step {step:{len(str(steps))}}/{steps}"
         line = "  ".join([count, *shown, f"{seconds:.1f} s", f"ETA {left}"])
         if not (self.enabled and sys.stdout.isatty()):
             self.say(line)
             return
-        bar = f"[{'#' * (BAR_WIDTH * step // steps):{BAR_WIDTH}}] {count}  ETA {left}  {'  '.join(shown)}"
+        filled = "#" * (BAR_WIDTH * step // steps)
+        bar = f"[{filled:{BAR_WIDTH}}] {count}  ETA {left}  {'  '.join(shown)}"
         self._bar = bar[: shutil.get_terminal_size().columns - 1] if step < steps else ""
-        print(CLEAR_LINE + (f"{line}\n" if is_milestone(step, steps) else "") + self._bar, end="", flush=True)
+        lasting_line = f"{line}\n" if is_milestone(step, steps) else ""
+        print(CLEAR_LINE + lasting_line + self._bar, end="", flush=True)
 
     def evaluation(self, step: int, metrics: Mapping[str, float | None]) -> None:
-        known = {name: value for name, value in metrics.items() if value or (value == 0 and "cut_share" not in name)}
-        shown = (f"{name.removeprefix('eval/')} {value:.3f}" for name, value in known.items())
+        shown = []
+        for name, value in metrics.items():
+            is_nothing_cut = "cut_share" in name and value == 0
+            if value is not None and not is_nothing_cut:
+                shown.append(f"{name.removeprefix('eval/')} {value:.3f}")
         self.say("  ".join([f"eval at step {step}:", *shown]))
 
     def sample(self, prompt: str | list[dict], completion: str) -> None:
         text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
-        # repr, so that a model's escape codes are shown and not acted on.
+        # With repr, the terminal shows a model's escape codes and does not act on them.
         self.say(f"  {text[-60:]!r} -> {completion[:160]!r}")

@@ -43,7 +43,7 @@ def is_log(path: Path) -> bool:
 
 
 def drop_rows_after(log: Path, step: int) -> None:
-    """Lines that are no rows of a run stay."""
+    """Drops the rows of later steps, and a half-written last row. Lines that mpt did not write stay."""
     lines = list(_lines(log))
     kept = [line for line in lines if not (_is_torn(line) or _is_own_row_after(line, step))]
     if kept and not kept[-1].endswith(b"\n"):

@@ -9,7 +9,8 @@ from mpt.data.sample import Sample
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import printable
 
-OPEN, CLOSE = "⟦", "⟧"
+OPEN = "⟦"
+CLOSE = "⟧"
 _MAX_SPAN_CHARACTERS = 3000
 _MAX_SPANS = 40
 _MAX_SEQUENCES = 4
@@ -35,7 +36,7 @@ def example_lines(tokenizer: Tokenizer, samples: Sequence[Sample], titles: Itera
 
 
 def marked_text(tokenizer: Tokenizer, sample: Sample) -> str:
-    """With brackets around the tokens that are trained."""
+    """The sample's text, with brackets around the tokens that are trained."""
     ids = np.concatenate([sample.prompt_ids, sample.completion_ids]).tolist()
     trained = np.concatenate([np.zeros(len(sample.prompt_ids), bool), sample.loss_mask])
     edges = [0, *np.flatnonzero(np.diff(trained)) + 1, len(ids)]

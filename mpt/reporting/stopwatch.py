@@ -16,16 +16,18 @@ T = TypeVar("T")
 
 class Stopwatch:
     def __init__(self, device: torch.device, ranks: Axis | None = None) -> None:
-        self.device, self.ranks = device, ranks or Axis()
+        self.device = device
+        self.ranks = ranks or Axis()
         self.phase = "load"
-        """The latest to have begun, which failures name. Phases that are no part of a step set it directly."""
+        """The phase that began last, which error messages name. Phases outside a step set it directly."""
         self._seconds: dict[str, float] = defaultdict(float)
         self._step_start: float | None = None
 
     @contextlib.contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         """Phases do not nest. A step starts with its first one."""
-        self.phase, start = phase, time.perf_counter()
+        self.phase = phase
+        start = time.perf_counter()
         if self._step_start is None:
             self._step_start = start
         yield
@@ -73,4 +75,5 @@ class Stopwatch:
 
     def reset(self) -> None:
         """Forgets a step that did not finish."""
-        self._seconds, self._step_start = defaultdict(float), None
+        self._seconds = defaultdict(float)
+        self._step_start = None

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from mpt.config.run import TrainConfig
+from mpt.config.run import RunConfig, TrainConfig
 from mpt.errors import UsageError
 from mpt.generation.cache import free_gpu_bytes
 from mpt.models.footprint import saved_bytes
@@ -18,9 +18,12 @@ from mpt.parallel.layout import Layout
 from mpt_kernels.backend import resolve_backend
 from mpt_kernels.packed import has_native_bf16
 
-CPU_MICROBATCH_TOKENS, MOST_MICROBATCH_TOKENS = 2048, 16384
+CPU_MICROBATCH_TOKENS = 2048
+MOST_MICROBATCH_TOKENS = 16384
 ACTIVATION_SHARE = 0.5
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# These are glibc's numbers for two parameters of `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def choose_precision(precision: str, device: torch.device) -> str:
@@ -39,7 +42,7 @@ def choose_kernels(kernels: str, device: torch.device) -> str:
 
 
 def choose_microbatch_tokens(train: TrainConfig, models: Sequence[GPTModel], layout: Layout) -> int:
-    """A GPU runs a small model's kernels faster than Python issues them, unless each has many rows."""
+    """Takes large micro-batches on a GPU with room, which runs small kernels faster than Python can launch them."""
     if layout.device.type != "cuda":
         return train.microbatch_tokens or CPU_MICROBATCH_TOKENS
     tokens = train.least_microbatch_tokens
@@ -56,6 +59,16 @@ def choose_microbatch_tokens(train: TrainConfig, models: Sequence[GPTModel], lay
     return min(layout.world.gather_objects(tokens))
 
 
+def untested_warnings(config: RunConfig) -> list[str]:
+    """A warning for each option in use that has never run on a GPU."""
+    options = {"optim.implementation=apex": config.optim.implementation == "apex", "train.fp8=true": config.train.fp8}
+    return [
+        f"Warning: {option} has never run on a GPU. Test it here with: python tools/gpu_check.py --only library"
+        for option, is_on in options.items()
+        if is_on
+    ]
+
+
 def keep_freed_memory() -> None:
     """glibc hands each large freed tensor back to the kernel, and the next one then pays a fault for every page."""
     if platform.libc_ver()[0] == "glibc":
@@ -70,4 +83,6 @@ def keep_freed_memory() -> None:
 def peak_memory_gib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    # macOS counts this in bytes, and Linux in KiB.
+    units_per_gib = 2**30 if sys.platform == "darwin" else 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_gib

@@ -27,23 +27,30 @@ MEMORY_ADVICE = {
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """True of what a collective raises because another rank is gone, which is never the cause."""
+    """Whether a collective raised this because another rank is gone. Such an error is never the root cause."""
     return not isinstance(error, UsageError) and _cause_like(_LOST_PEER, error) is not None
 
 
 def explained(error: Exception, phase: str) -> Exception:
-    """A lack of memory or of disk space as a UsageError that says what to do; anything else as it is."""
+    """Turns a lack of memory or of disk space into a UsageError that says what to do. Other errors stay as they are."""
     if cause := _cause_like(_NO_SPACE, error):
         advice = "Free space for output, then run the same command again: the last checkpoint is intact"
         return UsageError(f"No room on the disk in phase {phase}. {advice}. ({cause})")
-    if not isinstance(error, UsageError) and (cause := _cause_like(_NO_MEMORY, error)):
+    if isinstance(error, UsageError):
+        return error
+    if cause := _cause_like(_NO_MEMORY, error):
         return UsageError(f"Out of memory in phase {phase}. {MEMORY_ADVICE.get(phase, _UPDATING)}. ({cause})")
     # torch's pipeline stages wrap what is raised inside them.
-    return error.__cause__ if isinstance(error.__cause__, UsageError) and type(error) is RuntimeError else error
+    if type(error) is RuntimeError and isinstance(error.__cause__, UsageError):
+        return error.__cause__
+    return error
 
 
 def _cause_like(pattern: re.Pattern[str], error: BaseException | None) -> str | None:
-    # By text, since Rust and C++ libraries raise plain exceptions for all of these.
-    while error and not pattern.search(text := f"{type(error).__name__}: {error}"):
+    """The text of the first error in the chain of causes that matches. Rust and C++ libraries raise no telling type."""
+    while error:
+        text = f"{type(error).__name__}: {error}"
+        if pattern.search(text):
+            return text.removeprefix("UsageError: ")
         error = error.__cause__
-    return text.removeprefix("UsageError: ") if error else None
+    return None

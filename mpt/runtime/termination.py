@@ -25,11 +25,17 @@ class Request:
     """What the signals so far ask for."""
 
     def __init__(self) -> None:
-        self.signal, self.since, self.is_urgent = 0, 0.0, False
+        self.signal = 0
+        """The first signal that came, or 0."""
+        self.since = 0.0
+        self.is_urgent = False
+        """Whether to exit at once, without saving."""
 
     def note(self, number: int) -> None:
         if not self.signal:
-            self.signal, self.since = number, time.monotonic()
+            # The time is set first, so that no other thread sees the signal without it.
+            self.since = time.monotonic()
+            self.signal = number
         # torchrun passes a second Ctrl-C on as SIGTERM. Schedulers repeat SIGTERM, which is no reason to hurry.
         elif self.signal == signal.SIGINT and time.monotonic() - self.since > ECHO_SECONDS:
             self.is_urgent = True
@@ -42,18 +48,24 @@ class Termination:
     """
 
     def __init__(self, speaks: bool, can_drop_step: Callable[[], bool]) -> None:
-        self.request, self.speaks, self.can_drop_step = Request(), speaks, can_drop_step
-        self._polled, self._undo = Request(), contextlib.ExitStack()
+        self.request = Request()
+        self.speaks = speaks
+        self.can_drop_step = can_drop_step
+        self._polled = Request()
+        self._undo = contextlib.ExitStack()
         self._pipe: int | None = None
         self._had_ended_child = _has_ended_child()
 
     def __enter__(self) -> "Termination":
         if threading.current_thread() is threading.main_thread():
-            self._pipe, wakeup = ends = os.pipe()
-            for end in ends:
+            # Python writes the number of each signal to this pipe at once, for `poll` to read.
+            read_end, write_end = os.pipe()
+            self._pipe = read_end
+            for end in (read_end, write_end):
                 os.set_blocking(end, False)
                 self._undo.callback(os.close, end)
-            self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False))
+            previous_wakeup = signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+            self._undo.callback(signal.set_wakeup_fd, previous_wakeup)
             for number in STOP_SIGNALS:
                 self._catch(number, self)
         return self
@@ -69,15 +81,16 @@ class Termination:
             raise KeyboardInterrupt
         if is_first:
             if number == signal.SIGINT and self.speaks:
-                # Not print, which this handler may have interrupted.
+                # This handler may have interrupted a call of `print`, so it cannot make one.
                 os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to exit at once, without saving.\n")
             self._catch(signal.SIGCHLD, self._drop_spoiled_step)
             if _has_ended_child() and not self._had_ended_child:
                 self._drop_spoiled_step()
 
     def poll(self) -> Request:
-        """For another thread: Python runs no handler while the main thread waits in a collective."""
-        if (pipe := self._pipe) is not None:
+        """Lets another thread see the signals. Python runs no handler while the main thread waits in a collective."""
+        pipe = self._pipe
+        if pipe is not None:
             with contextlib.suppress(OSError):
                 for number in os.read(pipe, 1 << 16):
                     if number in STOP_SIGNALS:
@@ -85,7 +98,8 @@ class Termination:
         return self._polled
 
     def _catch(self, number: int, handler: Callable[..., None]) -> None:
-        self._undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+        previous_handler = signal.signal(number, handler) or signal.SIG_DFL
+        self._undo.callback(signal.signal, number, previous_handler)
 
     def _drop_spoiled_step(self, *_: object) -> None:
         """The signal also reaches the processes that a reward or a tool runs. Their death must not become a score."""

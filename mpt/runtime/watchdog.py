@@ -24,17 +24,19 @@ from mpt.parallel.rendezvous import fresh_store
 from mpt.runtime.faults import explained, is_lost_peer
 from mpt.runtime.termination import Request, Termination, signal_name
 
-SLOW_PHASES, SLOW_FACTOR = ("load", "save", "export"), 10
-"""These wait for disks and downloads, often those of one rank, and so get that many times the limit."""
+SLOW_PHASES = ("load", "save", "export")
+"""These phases wait for disks and downloads, often those of one rank, and so get `SLOW_FACTOR` times the timeout."""
+SLOW_FACTOR = 10
 TICK = 0.25
 ALERT_SECONDS = 10.0
 """How long a rank may be silent once a connection has broken or SIGTERM has come."""
 GRACE_SECONDS = 2.0
-"""For the main thread to raise by itself, before the process is ended under it."""
+"""How long the main thread gets to raise by itself, before the watchdog ends the process."""
 RESCUE_SECONDS = 60.0
 """The least time that saving after a failure gets. A longer parallel.timeout extends it."""
 _WAITING_IN = ("torch/distributed/", "torch/cuda/", "mpt/parallel/")
 _SILENT = "it is dead or frozen, or the network to it is down."
+_MOST_LISTED = 8
 
 
 class Status(NamedTuple):
@@ -89,15 +91,30 @@ class Watchdog:
         termination: Termination | None,
         rescue: Rescue | None,
     ) -> None:
-        self.timeout, self.where, self.termination, self.rescue = timeout, where, termination, rescue
-        self.store, self.rank, self.size = fresh_store("watchdog"), dist.get_rank(), dist.get_world_size()
-        self.node, self._main = os.environ.get("GROUP_RANK", f"of rank {self.rank}"), threading.get_ident()
-        self.verdict, self.speaks, self._all_ranks_live = "", True, False
-        self._own_failure, self._lost_peer, self._heard_at = "", False, time.monotonic()
+        self.timeout = timeout
+        self.where = where
+        self.termination = termination
+        self.rescue = rescue
+        self.store = fresh_store("watchdog")
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.node = os.environ.get("GROUP_RANK", f"of rank {self.rank}")
+        self._main = threading.get_ident()
+        self.verdict = ""
+        """The message that ends the job. The first rank to put one in the store decides it for all."""
+        self.speaks = True
+        """Whether this is the one rank of its node that prints the verdict."""
+        self._all_ranks_live = False
+        self._own_failure = ""
+        self._lost_peer = False
+        self._heard_at = time.monotonic()
+        """When the store last answered."""
         self._changes: dict[int | str, tuple[object, float]] = {}
         self._own_progress: object = None
-        self._decided, self._rescued, self._stopped = threading.Event(), threading.Event(), threading.Event()
-        # Two threads, since a call to the store never returns over a cut link.
+        self._decided = threading.Event()
+        self._rescued = threading.Event()
+        self._stopped = threading.Event()
+        # One thread talks to the store and another watches it, since a call never returns over a cut link.
         self._threads = [threading.Thread(target=job, daemon=True) for job in (self._listen, self._enforce)]
         for thread in self._threads:
             thread.start()
@@ -106,7 +123,8 @@ class Watchdog:
         """Tells the other ranks of this one's error. For a lost connection, finds out what happened instead."""
         if is_lost_peer(error):
             self._lost_peer = True
-            error = UsageError(self.verdict) if self._decided.wait(ALERT_SECONDS + GRACE_SECONDS) else error
+            if self._decided.wait(ALERT_SECONDS + GRACE_SECONDS):
+                error = UsageError(self.verdict)
         else:
             cause = error if isinstance(error, UsageError) else repr(error)
             self._own_failure = printable(f"Rank {self.rank} failed {self._status(0)}: {cause}")
@@ -120,7 +138,7 @@ class Watchdog:
 
     def stop(self) -> None:
         if self.verdict and not self.speaks and self._is_terminating():
-            os._exit(1)  # Another rank of this node has it to say, and torchrun is waiting.
+            os._exit(1)  # Another rank of this node prints the verdict, and torchrun is waiting.
         self._stopped.set()
         for thread in self._threads:
             thread.join(GRACE_SECONDS)
@@ -139,22 +157,31 @@ class Watchdog:
         try:
             beat = 0
             while not self.store.check(["verdict"]):
-                self._heard_at, beat = time.monotonic(), beat + 1
+                self._heard_at = time.monotonic()
+                beat += 1
                 status = self._status(beat)
                 loss = None if self._own_failure else self._lost_neighbour(status)
-                if finding := self._own_failure or loss or self._hang(status) or self._overdue_stop(status):
-                    # The rank that knows most claims its node's voice before the others can hear the verdict.
-                    self._decide(json.dumps([finding, not loss]), self.store.add(f"voice/{self.node}", 1) == 1)
+                finding = self._own_failure or loss or self._hang(status) or self._overdue_stop(status)
+                if finding:
+                    # The rank that knows most claims the right to print before the others can read the verdict.
+                    all_ranks_live = not loss
+                    self._decide(json.dumps([finding, all_ranks_live]), self._claim_to_speak())
                     return
                 if self._stopped.wait(TICK):
                     return
             # Ranks often share a mistake. One that raises it itself gets to speak, since it has the traceback.
-            time.sleep(0 if self._own_failure else TICK)
-            self._decide("", self.store.add(f"voice/{self.node}", 1) == 1)
+            if not self._own_failure:
+                time.sleep(TICK)
+            self._decide("", self._claim_to_speak())
         except RuntimeError:
             self._lose_store()
 
+    def _claim_to_speak(self) -> bool:
+        """True for the first rank of each node that calls it."""
+        return self.store.add(f"voice/{self.node}", 1) == 1
+
     def _decide(self, proposal: str, speaks: bool) -> None:
+        """Stores `proposal` as the verdict, unless there is one already, and then adopts the stored one."""
         self.speaks = speaks
         self.verdict, self._all_ranks_live = json.loads(self.store.compare_set("verdict", "", proposal))
         self._decided.set()
@@ -183,7 +210,7 @@ class Watchdog:
         os._exit(1)
 
     def _await_rescue(self) -> None:
-        """It runs on a thread of its own, since a stuck device or a cut link can block it."""
+        """The rescue runs on a thread of its own, since a stuck device or a cut link can block it."""
         if self.rescue:
             thread = threading.Thread(target=self.rescue.run, args=(self._all_ranks_live,), daemon=True)
             thread.start()
@@ -202,7 +229,9 @@ class Watchdog:
 
     def _lost_neighbour(self, own: Status) -> str | None:
         self.store.set(f"status/{self.rank}", json.dumps(own))
-        patience = self._patience(self.store.add("alerts", int(self._lost_peer or self._is_terminating())) > 0)
+        is_alert = self._lost_peer or self._is_terminating()
+        job_alerts = self.store.add("alerts", 1 if is_alert else 0)
+        patience = self._patience(is_alert=job_alerts > 0)
         for rank in {(self.rank + hop) % self.size for hop in (1, -1)}:
             other = self._read(rank)
             if other and other.node == self.node and not _is_alive(other.pid):
@@ -212,11 +241,12 @@ class Watchdog:
         return None
 
     def _hang(self, own: Status) -> str | None:
-        """This rank has stood on one line for the limit, and no rank has got any further in that time."""
+        """Reports a hang if this rank has stood on one line for the limit, and no rank has advanced in that time."""
         progress = own.phase, own.step, heartbeat.count()
-        job_progress = self.store.add("progress", int(progress != self._own_progress))
+        has_advanced = progress != self._own_progress
+        job_progress = self.store.add("progress", 1 if has_advanced else 0)
         self._own_progress = progress
-        # New lines are no progress of the job's, since a rank that loops forever is seen on those too.
+        # Reaching another line is not progress of the job, since a rank that loops forever does that too.
         seconds = min(
             self._seconds_unchanged(self.rank, own._replace(beat=0)), self._seconds_unchanged("job", job_progress)
         )
@@ -250,16 +280,20 @@ class Watchdog:
         return Status(*json.loads(self.store.get(key))) if self.store.check([key]) else None
 
     def _whereabouts(self) -> str:
-        """The ranks by place. Those that wait for nobody, and the smallest groups, are the suspects and come first."""
+        """Says where each rank stands. Ranks that wait for nobody, and small groups, are suspects and come first."""
         places = defaultdict(list)
         for rank in range(self.size):
             status = self._read(rank)
             waits = status is not None and any(part in status.line for part in _WAITING_IN)
             places[waits, f"{status}, at {status.line}" if status else "before the start"].append(str(rank))
-        return " ".join(
-            f"Rank {', '.join(ranks[:8])}{' and more' * (len(ranks) > 8)}: {'waiting' if waits else 'stuck'} {place}."
-            for (waits, place), ranks in sorted(places.items(), key=lambda item: (item[0][0], len(item[1])))[:8]
-        )
+        suspects_first = sorted(places.items(), key=lambda item: (item[0][0], len(item[1])))
+        sentences = []
+        for (waits, place), ranks in suspects_first[:_MOST_LISTED]:
+            listed = ", ".join(ranks[:_MOST_LISTED])
+            if len(ranks) > _MOST_LISTED:
+                listed += " and more"
+            sentences.append(f"Rank {listed}: {'waiting' if waits else 'stuck'} {place}.")
+        return " ".join(sentences)
 
 
 def _is_alive(pid: int) -> bool:

@@ -23,14 +23,19 @@ class DataSet(Protocol):
     def fingerprint(self) -> str: ...
 
 
-Set = TypeVar("Set", bound=DataSet)
+AnySet = TypeVar("AnySet", bound=DataSet)
 
 
-class DataSets(Generic[Set]):
-    def __init__(self, loader: ModelLoader, console: Console, read: Callable[[ChatRenderer], dict[str, Set]]) -> None:
+class DataSets(Generic[AnySet]):
+    def __init__(
+        self, loader: ModelLoader, console: Console, read: Callable[[ChatRenderer], dict[str, AnySet]]
+    ) -> None:
         """`read` gives the sets by key: data.train, and data.eval or data.eval.NAME. A resume may call it again."""
-        self._read, self._console = read, console
-        self._output, tokenizer, world = Output(loader.config), loader.tokenizer, loader.layout.world
+        self._read = read
+        self._console = console
+        self._output = Output(loader.config)
+        tokenizer = loader.tokenizer
+        world = loader.layout.world
         # A template may write today's date. It stays that of the run's first day, on every rank.
         self._likely_dates = world.broadcast_object(self._start_dates() if world.is_first else [])
         arguments = getattr(loader.config.data, "chat_template_kwargs", None)
@@ -70,7 +75,8 @@ class DataSets(Generic[Set]):
 
     def _start_dates(self) -> list[datetime.date]:
         """When the run started. Checkpoints of 0.1.0 do not say, so there the files' times give some guesses."""
-        today, newest = datetime.date.today(), self._output.newest_manifest()
+        today = datetime.date.today()
+        newest = self._output.newest_manifest()
         if newest is None:
             return [today]
         folder, state = newest
@@ -82,7 +88,8 @@ class DataSets(Generic[Set]):
 
     def _is_data_of_release(self, saved: Mapping[str, str]) -> bool:
         """Whether mpt 0.1.0, which rendered some chats wrongly, got these fingerprints from this same data."""
-        for date in self._likely_dates if self.renderer.writes_date else self._likely_dates[:1]:
+        dates = self._likely_dates if self.renderer.writes_date else self._likely_dates[:1]
+        for date in dates:
             self._use_date(date)
             current = _fingerprints(self.sets)
             if {key: each.partition(":")[0] for key, each in current.items()} == saved:
@@ -97,7 +104,7 @@ class DataSets(Generic[Set]):
                 return True
         return False
 
-    def _as_released(self) -> Iterator[dict[str, Set]]:
+    def _as_released(self) -> Iterator[dict[str, AnySet]]:
         """The sets as they are, in case only the trained spans have changed, and then as 0.1.0 read them."""
         yield self.sets
         renderer = ReleaseRenderer(self.renderer.tokenizer, None, self.renderer.arguments, self.renderer.date)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Set
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
@@ -37,10 +37,11 @@ FREE_ON_RESUME = ("eos_ids", "init_std", "max_positions", "vocab_size", "attenti
 
 
 class ModelLoader:
-    """Making one reads only configs and the tokenizer, so that mistakes show before any weights load."""
+    """The constructor reads only configs and the tokenizer, so that mistakes show before any weights load."""
 
     def __init__(self, config: RunConfig, layout: Layout) -> None:
-        self.config, self.layout = config, layout
+        self.config = config
+        self.layout = layout
         require(config.model.path, "Set model.path to a hub id or a folder.")
         self.kernels = choose_kernels(config.kernels, layout.device)
         # Nodes can differ in what they support.
@@ -49,12 +50,14 @@ class ModelLoader:
         if config.optim.implementation == "apex":
             check_apex(layout.device)
         origin = Pretrained(str(config.model.path))
-        self._imported = imported = PeftAdapter(config.lora.path, origin) if config.lora.path else None
+        imported = PeftAdapter(config.lora.path, origin) if config.lora.path else None
+        self._imported = imported
         self.tokenizer = Tokenizer.load(imported.files.path if imported and imported.has_tokenizer else origin.path)
         self.tokenizer.hf.chat_template = read_chat_template(config.data) or self.tokenizer.hf.chat_template
         self.origin = (imported.origin if imported else origin).fitted_to(self.tokenizer)
         if not layout.placement:
             self._check_fits(self.origin)
+        # This refuses wrong LoRA keys now. Its result is worked out again for each trained model.
         self._plan(self.origin)
         self._trained: dict[str, RoleModel] = {}
         self.definitions: dict[str, str] = {}
@@ -80,7 +83,7 @@ class ModelLoader:
 
     def fingerprint(self, origin: Pretrained) -> str:
         """Identifies the weights that a model from `origin` starts with. Every rank that holds it calls this."""
-        parts = [self._base_print(origin)]
+        parts = [self._base_fingerprint(origin)]
         if imported := self._imported_for(origin):
             parts.append(take_fingerprint(imported.files, self.layout.world))
         return Fingerprint.combine(parts)
@@ -117,8 +120,9 @@ class ModelLoader:
         for other in self._trained.values():
             if other.origin is origin:
                 share_frozen(model, other.model)
-        end_ids = self._end_ids() if model.has_vocabulary else frozenset[int]()
-        built = self._trained[name] = role(model, origin, end_ids)
+        end_ids: Set[int] = self.tokenizer.end_ids if model.has_vocabulary else frozenset()
+        built = role(model, origin, end_ids)
+        self._trained[name] = built
         optim = self.config.optim if lr is None else replace(self.config.optim, lr=lr)
         learner = Learner(name, model, optim, self._frozen_base(model, origin))
         if model.dtype != torch.float32 and (adapter or model.dtype != self._stored_dtype(origin)):
@@ -131,7 +135,8 @@ class ModelLoader:
         for name, role in self._trained.items():
             origin = role.origin
             assert origin
-            config, family = copy.deepcopy(origin.hf_config), origin.family
+            config = copy.deepcopy(origin.hf_config)
+            family = origin.family
             config.architectures = [family.causal_lm_class if role.model.has_vocabulary else family.classifier_class]
             # An export is fp32, unless both the start and the run were of one 16-bit type.
             # Even then an adapter's product is too small to survive being added in 16 bits.
@@ -162,7 +167,7 @@ class ModelLoader:
     def _stored_dtype(self, origin: Pretrained) -> torch.dtype:
         return self.options["dtype"] if self._is_random(origin) else origin.dtype
 
-    def _base_print(self, origin: Pretrained) -> str:
+    def _base_fingerprint(self, origin: Pretrained) -> str:
         return "random" if self._is_random(origin) else origin.fingerprint(self.layout.world)
 
     def _imported_for(self, origin: Pretrained) -> PeftAdapter | None:
@@ -170,7 +175,9 @@ class ModelLoader:
 
     def _plan(self, origin: Pretrained) -> tuple[int | None, Adapter | None]:
         """The blocks that `model.num_layers_unfrozen` freezes, and the adapter."""
-        lora, unfrozen, layers = self.config.lora, self.config.model.num_layers_unfrozen, origin.config.num_layers
+        lora = self.config.lora
+        unfrozen = self.config.model.num_layers_unfrozen
+        layers = origin.config.num_layers
         require(
             (unfrozen or 0) <= layers, f"model.num_layers_unfrozen={unfrozen}, but {origin.path} has {layers} blocks."
         )
@@ -178,7 +185,8 @@ class ModelLoader:
         if imported := self._imported_for(origin):
             imported.check(lora, frozen or 0)
             return frozen, imported.adapter
-        if not (rank := self._imported.adapter.rank if self._imported else lora.rank):
+        rank = self._imported.adapter.rank if self._imported else lora.rank
+        if not rank:
             return frozen, None
         groups = target_groups(origin.family, lora.targets)
         return frozen, Adapter(rank, lora.alpha or rank, groups, tuple(range(frozen or 0, layers)))
@@ -191,9 +199,6 @@ class ModelLoader:
         if any(token != self._padding_only_id() for token in origin.added_ids):
             names.update(VOCABULARY_TABLES)
         return tuple(sorted(names))
-
-    def _end_ids(self) -> Set[int]:
-        return self.tokenizer.end_ids
 
     def _padding_only_id(self) -> int | None:
         pad_id = self.tokenizer.hf.pad_token_id
@@ -210,21 +215,32 @@ class ModelLoader:
         if model.frozen_layers is None:
             return None
         path = str(Path(origin.path).resolve()) if Path(origin.path).is_dir() else origin.path
-        seed, device = (self.config.train.seed, self.layout.device.type) if self._is_random(origin) else (None, None)
-        fingerprint, unfrozen = self._base_print(origin), self._unfrozen(origin)
+        is_random = self._is_random(origin)
+        seed = self.config.train.seed if is_random else None
+        device = self.layout.device.type if is_random else None
+        fingerprint = self._base_fingerprint(origin)
+        unfrozen = self._unfrozen(origin)
         return FrozenBase(path, fingerprint, model.frozen_layers, model.adapter, seed, device, unfrozen)
 
     def _read(self, role: type[RoleModel], origin: Pretrained) -> tuple[int, WeightSource]:
-        random, imported = RandomWeights(self.config.train.seed, origin.config.init_std), self._imported_for(origin)
-        patches: dict[str, WeightSource] = dict.fromkeys(("lora_A", "lora_B"), random)
+        """Returns the number of outputs of the role's score head, and the source of all its starting weights."""
+        random = RandomWeights(self.config.train.seed, origin.config.init_std)
+        imported = self._imported_for(origin)
+        patches: dict[str, WeightSource]
         if imported:
-            patches = dict.fromkeys((*patches, *imported.whole_tensors), imported.weights)
-        scores, weights = role.scores, cast(WeightSource, random)
-        if not self._is_random(origin):
-            if issubclass(role, RewardModel) and not origin.scores:
-                weights, patches["score.weight"] = origin.weights(scores, new_score=True), random
-            else:
-                scores, weights = role.read(origin)
+            patches = dict.fromkeys(("lora_A", "lora_B", *imported.whole_tensors), imported.weights)
+        else:
+            patches = dict.fromkeys(("lora_A", "lora_B"), random)
+
+        scores = role.scores
+        weights: WeightSource
+        if self._is_random(origin):
+            weights = random
+        elif issubclass(role, RewardModel) and not origin.scores:
+            weights = origin.weights(scores, new_score=True)
+            patches["score.weight"] = random
+        else:
+            scores, weights = role.read(origin)
         if imported and scores and imported.scores:
             require(imported.scores == scores, f"The head in lora.path has {imported.scores} outputs, not {scores}.")
             patches["score.weight"] = imported.weights

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from mpt.checkpoint.best import deciding_value, lower_is_better
+from mpt.checkpoint.best import deciding_value, lower_is_better, require_known_metric
 from mpt.checkpoint.final_model import existing_final_model, write_final_model
 from mpt.checkpoint.manifest import Manifest, readable_manifest
 from mpt.checkpoint.output import Output
@@ -33,8 +33,12 @@ class Run:
     """One call of `Trainer.train`. Every rank makes the same calls."""
 
     def __init__(self, trainer: "Trainer", output: Output) -> None:
-        self.trainer, self.config, self.job, self.output = trainer, trainer.config, trainer.layout.job, output
-        self.console, self.stopwatch = trainer.console, trainer.stopwatch
+        self.trainer = trainer
+        self.config = trainer.config
+        self.job = trainer.layout.job
+        self.output = output
+        self.console = trainer.console
+        self.stopwatch = trainer.stopwatch
         self.saver = Saver(trainer.layout)
         self.rescue = Rescue(self.saver, output, trainer.roles.optimizers_held)
         self.termination = Termination(self.job.is_first, self._can_drop_step)
@@ -42,14 +46,16 @@ class Run:
         self._track: Track | None = None
 
     def execute(self, keep_rows: bool) -> list[Metrics]:
-        trainer, rows = self.trainer, []
+        trainer = self.trainer
+        rows = []
         self.stopwatch.phase = "load"
         # The claim on the folder outlasts the watch, since a rescue writes there as the watch ends.
         with self.termination, contextlib.ExitStack() as held, trainer.watched(self.termination, self.rescue):
             if self.job.is_first:
                 held.enter_context(self.output.claim())
             is_resume = self._load()
-            had_work, stop = self._has_work(), self._agreed_signal()
+            had_work = self._has_work()
+            stop = self._agreed_signal()
             if had_work and not stop:
                 self._begin(held, is_resume)
             while self._has_work() and not stop:
@@ -75,7 +81,9 @@ class Run:
 
     def _load(self) -> bool:
         """Loads what the run carries on from. Returns whether it resumes."""
-        trainer, train, output = self.trainer, self.config.train, self.output
+        trainer = self.trainer
+        train = self.config.train
+        output = self.output
         self._identity = trainer.identity(output)
         newest = newest_intact(output, self.job, self.console)
         trainer.undo_failed_step(newest)
@@ -89,7 +97,7 @@ class Run:
         elif train.init_from and not trainer.step:
             trainer.load_checkpoint(train.init_from)
         require(newest or self._has_work(), f"The run starts after step {trainer.step}: raise train.steps.")
-        # A best checkpoint that was damaged or deleted is no bar for later ones.
+        # If the best checkpoint was damaged or deleted, later ones need not beat its value.
         if not self.job.broadcast_object(self.job.is_first and readable_manifest(output.best) is not None):
             trainer.best = None
         self.saver.newest_step = newest.step if newest else trainer.step
@@ -100,7 +108,8 @@ class Run:
 
     def _begin(self, held: contextlib.ExitStack, is_resume: bool) -> None:
         """Makes the first changes to the folder, now that a step follows."""
-        trainer, output = self.trainer, self.output
+        trainer = self.trainer
+        output = self.output
         logged_step = trainer.step if trainer.unlogged is None else trainer.step - 1
         if self.job.is_first:
             output.start_from(trainer.step, logged_step if is_resume else -1)
@@ -112,29 +121,40 @@ class Run:
                 f"version from step {logged_step + 1} on, as {output.code_changes} records."
             )
         trainer.changed_code = []
-        if (keys := self.config.eval).metric and keys.lower_is_better is None:
+        keys = self.config.eval
+        if keys.metric and keys.lower_is_better is None:
             end, other = ("lowest", "false") if lower_is_better(keys) else ("highest", "true")
             self.console.say(
                 f"The best checkpoint has the {end} {keys.metric}; eval.lower_is_better={other} reverses that"
             )
-        if not (is_resume or trainer.unlogged) and (evaluation := self._evaluate()):
-            deciding_value(self.config.eval, evaluation)
-            if self._track:
-                self._track(trainer.step, evaluation)
+        if not (is_resume or trainer.unlogged):
+            self._evaluate_start()
         self.rescue.finished = self._snapshot()
+
+    def _evaluate_start(self) -> None:
+        evaluation = self._evaluate()
+        if evaluation:
+            require_known_metric(self.config.eval.metric, evaluation)
+            if self._track:
+                self._track(self.trainer.step, evaluation)
 
     def _step(self) -> None:
         trainer = self.trainer
-        self.stopwatch.phase, trainer.before_step = "step", self.rescue.finished
+        self.stopwatch.phase = "step"
+        trainer.before_step = self.rescue.finished
         trainer.unlogged = trainer.train_step()
-        trainer.before_step, self.rescue.finished = None, self._snapshot()
+        self.rescue.finished = self._snapshot()
+        trainer.before_step = None
         self.console.step(trainer.step, self.config.train.steps, trainer.unlogged)
 
     def _evaluate_and_log(self) -> tuple[Metrics, bool]:
         """The row of the step that has just finished, and whether its evaluation is the best so far."""
-        trainer, value, start = self.trainer, None, time.perf_counter()
+        trainer = self.trainer
+        value = None
+        start = time.perf_counter()
         row: Metrics = {"step": trainer.step, **(trainer.unlogged or {})}
-        if self._is_due(self.config.eval.every) and (evaluation := self._evaluate()):
+        evaluation = self._evaluate() if self._is_due(self.config.eval.every) else {}
+        if evaluation:
             row |= evaluation | {"time/eval": time.perf_counter() - start}
             value = deciding_value(self.config.eval, evaluation)
         row["perf/peak_memory_gib"] = peak_memory_gib(trainer.layout.device)
@@ -157,7 +177,9 @@ class Run:
         return evaluation
 
     def _save(self, is_best: bool, is_stopping: bool) -> None:
-        step, output, keys = self.trainer.step, self.output, self.config.checkpoint
+        step = self.trainer.step
+        output = self.output
+        keys = self.config.checkpoint
         self.stopwatch.phase = "save"
         self.saver.check()
         assert self.rescue.finished
@@ -179,7 +201,9 @@ class Run:
         self.rescue.finished = contents
 
     def _finish(self, had_work: bool) -> None:
-        step, output, changed = self.trainer.step, self.output, self.trainer.changed_code
+        step = self.trainer.step
+        output = self.output
+        changed = self.trainer.changed_code
         if step > self.saver.newest_step:
             # The caller has run the last steps itself.
             self.rescue.finished = self._snapshot()

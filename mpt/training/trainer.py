@@ -33,9 +33,8 @@ from mpt.reporting.console import Console
 from mpt.reporting.metrics import Metrics
 from mpt.reporting.stopwatch import Stopwatch
 from mpt.reporting.trackers import check_installed
-from mpt.runtime.devices import choose_microbatch_tokens
+from mpt.runtime.devices import choose_microbatch_tokens, untested_warnings
 from mpt.runtime.termination import Termination
-from mpt.runtime.untested import untested_warnings
 from mpt.runtime.watchdog import SLOW_FACTOR, watched
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
@@ -55,7 +54,8 @@ class Trainer(ABC, Generic[Config]):
     """A job loads these once it has checked its data."""
 
     def __init__(self, config: Config, layout: Layout | None = None) -> None:
-        self.config = config = checked_copy(config)
+        config = checked_copy(config)
+        self.config = config
         check_installed(config.log)
         forget_edited_files()
         if layout is None:
@@ -67,7 +67,7 @@ class Trainer(ABC, Generic[Config]):
         self.console = Console(self.layout.job.is_first)
         self.stopwatch = Stopwatch(self.layout.device, self.layout.job)
         self.step = 0
-        """Steps completed."""
+        """The number of completed steps."""
         self.best: float | None = None
         self.output: Output | None = None
         """Set while `train` runs."""
@@ -143,14 +143,18 @@ class Trainer(ABC, Generic[Config]):
 
     def _finish_loading(self, job: str) -> None:
         """Every rank calls this once its models are loaded."""
-        path, loader, train = self.config.model.path, self.loader, self.config.train
+        path = self.config.model.path
+        loader = self.loader
+        train = self.config.train
         self._chosen_tokens = choose_microbatch_tokens(train, [each.model for each in self.learners], self.layout)
-        passes = f", {self.microbatch_tokens:,} tokens a pass" * (self.layout.device.type == "cuda")
-        self.console.say(f"{job} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels{passes}")
+        summary = f"{job} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels"
+        if self.layout.device.type == "cuda":
+            summary += f", {self.microbatch_tokens:,} tokens a pass"
+        self.console.say(summary)
         for warning in untested_warnings(self.config):
             self.console.say(warning)
-        prints = code_fingerprints(self.config, self.given_functions) if self.layout.job.is_first else {}
-        self._code = self.layout.job.broadcast_object(prints)
+        fingerprints = code_fingerprints(self.config, self.given_functions) if self.layout.job.is_first else {}
+        self._code = self.layout.job.broadcast_object(fingerprints)
 
     def train(self, keep_rows: bool = True) -> list[Metrics]:
         """Resumes `output` if it has a checkpoint, and runs to `train.steps`. Returns the rows of the steps it ran.
@@ -168,7 +172,7 @@ class Trainer(ABC, Generic[Config]):
 
     @contextlib.contextmanager
     def watched(self, termination: Termination | None = None, rescue: Rescue | None = None) -> Iterator[None]:
-        """Around a loop of your own, on every rank: a failed, dead or stuck rank ends the job, as in `train`."""
+        """Wrap your own loop in this on every rank, so that a failed, dead or stuck rank ends the job."""
         self._limit_collectives(WATCHED_WAIT)
         with watched(self.config.parallel.timeout, lambda: (self.stopwatch.phase, self.step), termination, rescue):
             yield
@@ -177,7 +181,8 @@ class Trainer(ABC, Generic[Config]):
 
     def save_checkpoint(self, folder: str | Path) -> None:
         """Replaces an earlier checkpoint in `folder`, but nothing else."""
-        self.stopwatch.phase, target = "save", Path(folder).expanduser().resolve()
+        self.stopwatch.phase = "save"
+        target = Path(folder).expanduser().resolve()
         is_free = not target.is_file() and (readable_manifest(target) or not any(target.glob("*")))
         require(is_free, f"{folder} exists and is not a checkpoint. Choose a new folder.")
         require_inputs_apart(self.config, [target])
@@ -187,7 +192,7 @@ class Trainer(ABC, Generic[Config]):
         Saver(self.layout).save(target, contents, background=False)
 
     def load_checkpoint(self, folder: str | Path, is_resume: bool = False) -> None:
-        """From any layout. With `is_resume` the data must be the same, and the best evaluation is remembered."""
+        """Loads a checkpoint of any layout. With `is_resume`, the data must match and the best evaluation is kept."""
         self.stopwatch.phase = "load"
         self.restore(open_checked(Path(folder).expanduser(), self.layout.job), is_resume)
 
@@ -195,7 +200,8 @@ class Trainer(ABC, Generic[Config]):
         """The part of a manifest's state that is the same at every step."""
         keep = self.layout.job.broadcast_object(output.keep if self.layout.job.is_first else None)
         settings = flat_settings(self.config) | {"checkpoint.keep": keep}
-        kind, device = type(self.config).__name__, self.layout.device.type
+        kind = type(self.config).__name__
+        device = self.layout.device.type
         definitions = self.loader.definitions
         return {"kind": kind, "settings": settings, "code": self._code, "definitions": definitions, "device": device}
 
@@ -215,7 +221,8 @@ class Trainer(ABC, Generic[Config]):
         )
 
     def restore(self, checkpoint: Checkpoint, is_resume: bool) -> None:
-        state, kind = checkpoint.state, type(self.config).__name__
+        state = checkpoint.state
+        kind = type(self.config).__name__
         require(
             state.get("kind", kind) == kind and all(learner.name in state["optimizers"] for learner in self.learners),
             f"{checkpoint.folder} is from another kind of job, or has other models than this one. To start from its "
@@ -224,7 +231,8 @@ class Trainer(ABC, Generic[Config]):
         self.changed_code = changed_code(state.get("code", {}), self._code) if is_resume else []
         self.restore_job(state["job"], is_resume)
         if isinstance(self.config, RLConfig | DPOConfig):
-            saved, path = state["job"].get("reference"), self.config.reference.path
+            saved = state["job"].get("reference")
+            path = self.config.reference.path
             require_same_reference(saved, self._reference_fingerprint, is_resume, path)
         if is_resume:
             self.loader.require_same_models(checkpoint.folder)
@@ -232,17 +240,21 @@ class Trainer(ABC, Generic[Config]):
             self.restore_ranks(checkpoint)
         for learner in self.learners:
             learner.restore(checkpoint)
-        self.step, self.best, self.unlogged = checkpoint.step, None, None
+        self.step = checkpoint.step
+        self.best = None
+        self.unlogged = None
         self._forget_failed_step()
         if is_resume:
-            self.best, self.unlogged = state["best"], state.get("unlogged")
+            self.best = state["best"]
+            self.unlogged = state.get("unlogged")
         # The stored value has its sign turned if lower was better.
         if self.best and saved_direction(state["settings"], self.config) != lower_is_better(self.config.eval):
             self.best = -self.best
 
     def undo_failed_step(self, newest: Checkpoint | None) -> None:
         """Lets `train` be called again after a step has failed. `newest` is the run's newest checkpoint."""
-        if not (before := self._before_failed_step()):
+        before = self._before_failed_step()
+        if not before:
             return
         if newest:
             self.restore(newest, is_resume=True)
@@ -261,8 +273,8 @@ class Trainer(ABC, Generic[Config]):
         if self.before_step:
             self.before_step = None
             self.stopwatch.reset()
-            for bucket in (bucket for learner in self.learners for bucket in learner.optimizer.buckets):
-                bucket.gradients.zero_()
+            for learner in self.learners:
+                learner.optimizer.zero_gradients()
 
     def _limit_collectives(self, limit: timedelta | None = None) -> None:
         """The default is long too: hangs are for the watchdog to find, which knows the phase and can name the rank."""

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from mpt.config.data import CorpusConfig, PreprocessConfig, TextConfig, TokenizerConfig, weighted_prefixes
-from mpt.data import long_documents
+from mpt.data import long_text
 from mpt.data.corpus import Corpus, SequenceFormat
 from mpt.data.indexed import open_indexed, write_indexed
 from mpt.data.preprocess import preprocess
@@ -175,6 +175,6 @@ def test_a_long_document_has_the_tokens_of_the_whole_text(tmp_path, monkeypatch,
     whole = tokenizer.hf(text, add_special_tokens=False)["input_ids"]
     lengths, encode_batch = [], tokenizer.encode_batch
     monkeypatch.setattr(tokenizer, "encode_batch", lambda texts: lengths.extend(map(len, texts)) or encode_batch(texts))
-    monkeypatch.setattr(long_documents, "PIECE_CHARACTERS", 100)
-    assert long_documents.encode_long(tokenizer, text) == whole
+    monkeypatch.setattr(long_text, "PIECE_CHARACTERS", 100)
+    assert long_text.encode_long(text, tokenizer.encode_batch) == whole
     assert max(lengths) < len(text) / 3

@@ -27,7 +27,8 @@ def doctor() -> None:
             gradients = "" if outcome.gradient_error is None else f", gradients {outcome.gradient_error:.1e}"
             detail = outcome.exception or f"values {outcome.value_error:.1e}{gradients}"
             print(f"  {outcome.op:<20}{'ok' if outcome.passed else 'FAILED':<8}{detail}", flush=True)
-            failures += not outcome.passed
+            if not outcome.passed:
+                failures += 1
     print(f"Failed checks: {failures}. kernels=torch avoids the Triton kernels." if failures else "No check failed.")
     raise typer.Exit(1 if failures else 0)
 

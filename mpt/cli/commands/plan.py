@@ -41,7 +41,8 @@ def _job_of(source: str) -> str:
     from mpt.config.settings import RECIPES, recipe_names
 
     text = (RECIPES / f"{source}.yaml").read_text() if source in recipe_names() else ""
-    return found[1] if (found := re.search(r"mpt (\w+)", text)) else "ppo"
+    command = re.search(r"mpt (\w+)", text)
+    return command[1] if command else "ppo"
 
 
 def add_to(app: typer.Typer) -> None:

@@ -20,16 +20,23 @@ def recipes(
 
     if name is None:
         for each in recipe_names():
-            print(f"{each:12} {(RECIPES / f'{each}.yaml').read_text().splitlines()[0].removeprefix('# ')}")
+            first_line = (RECIPES / f"{each}.yaml").read_text().splitlines()[0]
+            print(f"{each:12} {first_line.removeprefix('# ')}")
         return
     require_choice("recipe", name, recipe_names())
-    files = [f"{name}.yaml", *dict.fromkeys(re.findall(r"\$\{here\}/([\w.]+)", (RECIPES / f"{name}.yaml").read_text()))]
+    recipe = RECIPES / f"{name}.yaml"
+    referenced = re.findall(r"\$\{here\}/([\w.]+)", recipe.read_text())
+    files = [recipe.name, *dict.fromkeys(referenced)]
     for file in files:
         require(not os.path.lexists(folder / file), f"{folder / file} exists already. Name another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     for file in files:
         source = RECIPES / file
-        print((shutil.copytree if source.is_dir() else shutil.copyfile)(source, folder / file))
+        if source.is_dir():
+            shutil.copytree(source, folder / file)
+        else:
+            shutil.copyfile(source, folder / file)
+        print(folder / file)
 
 
 def add_to(app: typer.Typer) -> None:
