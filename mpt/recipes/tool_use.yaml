@@ -19,6 +19,6 @@ rollout:
 optim:
   lr: 5e-4
 train:
-  steps: 15
+  steps: 10
 eval:
-  every: 15
+  every: 10
