@@ -26,7 +26,8 @@ from mpt.rollout.stream import RolloutStream
 from tests.generation.oracle import drain, make_engine, next_logprobs, token_logprobs
 from tests.gpu_path.models import build
 from tests.ranks import rank_device, run_ranks
-from tests.tiny import VOCAB, make_model, save_model
+from tests.tiny import VOCAB, make_model, ppo_config, ppo_settings, save_model
+from tests.training.recording import record_run, results_only
 
 EIGHT = SamplingConfig(8, ignore_eos=True)
 FAMILIES = {"llama": {}, "gpt2": {}, "bloom": {}, "mistral": {"sliding_window": 11}}
@@ -362,3 +363,15 @@ def test_a_rollout_keeps_paused_episodes_and_leaves_an_empty_cache(tiny, functio
         assert function or engine.cache.capacity == 2 * 5
     finally:
         backend.shutdown()
+
+
+@pytest.mark.slow
+def test_a_resumed_run_of_episodes_is_the_same_bit_for_bit_whatever_was_evaluated(tmp_path):
+    episodes = {"rollout.function": f"{__name__}:three_turns", "rollout.max_new_tokens": 24, "rollout.max_batch": 4}
+    settings = ppo_settings(tmp_path) | episodes | {"algorithm.epochs": 1, "train.microbatch_tokens": 999}
+    settings |= {"rollout.prompts_per_step": 3, "algorithm.dynamic_sampling": 1, "data.eval": settings["data.train"]}
+    # The first part ends with an evaluation that the whole run does not make.
+    expected = record_run(ppo_config(settings, output=tmp_path / "whole"))
+    parts = [record_run(ppo_config(settings, train__steps=steps)) for steps in (1, 2)]
+    assert [rows for part in parts for rows in part["rollouts"]] == expected["rollouts"]
+    assert results_only(parts[-1]["metrics"][-1:]) == results_only(expected["metrics"][-1:])
