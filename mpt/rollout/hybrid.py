@@ -27,7 +27,9 @@ class HybridEngine(Backend):
         ranks = Axis() if is_replicated else self.layout.replica
         channel = LocalChannel(self.engine, ranks, chunk_size, self._running, self._rest)
         # Only episodes and partial rollouts need a leader.
-        channel.has_episodes = not is_replicated and bool(self.config.function or not self.config.max_staleness)
+        config = self.config
+        names_episodes = bool(config.function or config.tools or config.environment)
+        channel.has_episodes = not is_replicated and (names_episodes or not config.max_staleness)
         return channel
 
     def background(self) -> BackgroundLoop:
