@@ -203,6 +203,7 @@ def _read_piece(server: Server, reply: Any) -> Piece:
     try:
         choice = reply["choices"][0]
         logprobs, has_stopped = choice["logprobs"]["token_logprobs"], choice["finish_reason"] == "stop"
-        return Piece(choice["token_ids"], logprobs, choice["weight_versions"], has_stopped)
+        prefill_tokens = choice.get("prefill_tokens", 0)
+        return Piece(choice["token_ids"], logprobs, choice["weight_versions"], has_stopped, prefill_tokens)
     except (LookupError, TypeError) as error:
         raise UsageError(f"{server.url} does not answer as `mpt serve` does ({error!r}).") from None

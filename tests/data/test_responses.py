@@ -14,6 +14,7 @@ from mpt.data.chat.responses import ResponseParser
 from mpt.data.chat.turn import render_turn
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError
+from tests.data.sentencepieces import train_sentencepiece
 from tests.data.templates import NAMES, hf_tokenizer, source_of, tokenizer_of
 
 PROPERTIES = {"city": {"type": "string", "description": "Where."}, "days": {"type": "integer", "description": "How."}}
@@ -173,6 +174,29 @@ def test_a_turn_that_ends_as_calls_do_is_not_dropped_when_it_has_none():
     parsed = model_of("gptoss").parse("<|channel|>analysis<|message|>Hm.<|end|><|channel|>forecast Paris<|call|>")
     assert parsed.problem
     assert parsed.message["content"].endswith("forecast Paris")
+
+
+def test_a_call_that_runs_on_in_whitespace_does_not_hang_the_parser():
+    """TRL's expression alone would need an hour for the first text."""
+    model, opening = model_of("qwen3_coder"), "<tool_call>\n<function=forecast>\n<parameter=city>\n"
+    assert "not closed" in model.parse(opening + "\n" * 20_000).problem
+    city = f"a{' ' * 200}b"
+    parsed = model.parse(f"{opening}{city}\n</parameter>\n</function>\n</tool_call>")
+    assert parsed.message["tool_calls"][0]["function"]["arguments"] == {"city": city}
+
+
+@pytest.mark.parametrize("from_folder", [False, True])
+def test_a_sentencepiece_tokenizer_keeps_spaces_and_whole_characters(tmp_path, from_folder):
+    path = train_sentencepiece(tmp_path, "bpe")
+    tokenizer = Tokenizer.load(tmp_path if from_folder else path)
+    model = Model(tokenizer, source_of("qwen2_5"))
+    ids = tokenizer.text_to_ids('pack my 東京 box<tool_call>{"name": "forecast"}</tool_call>')
+    reader = model.parser.reader(model.conversation, model.context)
+    for token in [*ids, tokenizer.eos_id]:
+        reader.add([token])
+    message = reader.finish().message
+    assert (message["content"], len(message["tool_calls"])) == ("pack my 東京 box", 1)
+    assert model.parse(ids).message == message
 
 
 def test_a_spelled_control_token_is_only_text():

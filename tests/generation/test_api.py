@@ -43,6 +43,16 @@ def test_padded_ids_equal_transformers(tmp_path):
     assert torch.equal(generate(actor, ids, stop_ids=[stop], **options), expected)
 
 
+def test_every_sampling_setting_is_an_option(actor):
+    ids = torch.tensor([[5, 6, 7]])
+    options = {"attention_mask": torch.ones_like(ids), "max_length": 30, "do_sample": False}
+    expected = make_model().generate(ids, repetition_penalty=0.3, **options)
+    assert torch.equal(generate(actor, ids, repetition_penalty=0.3, min_p=None, **options), expected)
+    assert not torch.equal(generate(actor, ids, **options), expected)
+    with pytest.raises(UsageError, match="Did you mean temperature"):
+        generate(actor, ids, temprature=0.5)
+
+
 def test_sampling_follows_torchs_seed_and_rows_differ(actor):
     def sample():
         ids = torch.ones(2, 3, dtype=torch.long)

@@ -1,5 +1,6 @@
 """How the remote engine spreads its requests, ends its samples and waits for a busy server."""
 
+import asyncio
 import collections
 import contextlib
 import itertools
@@ -12,7 +13,8 @@ import torch
 from mpt import Actor, Layout, Tokenizer, UsageError
 from mpt.parallel.axis import Axis
 from mpt.rollout import RolloutBatch, RolloutConfig, RolloutRequest, SamplingConfig, build_rollout
-from mpt.rollout.servers import preference_order
+from mpt.rollout.servers import ServerPool, preference_order
+from mpt.rollout.turn import Chunk, Piece
 from tests.generation.oracle import make_engine
 from tests.generation.serving import TOKEN, serving_here
 from tests.tiny import save_model
@@ -107,3 +109,44 @@ def test_an_error_shows_no_password(tiny):
     assert "hunter2" not in str(error.value)
     with pytest.raises(UsageError, match=r"unlike item 1\.$"):
         RolloutConfig(engine="remote", servers=["user:hunter2@127.0.0.1"])
+
+
+def test_the_turns_of_an_episode_stay_with_the_server_that_has_its_tokens(monkeypatch):
+    monkeypatch.setattr("mpt.rollout.servers.REMEMBERED_SAMPLES", 12)
+    urls = [f"http://127.0.0.1:{port}" for port in (1, 2, 3)]
+    pool, used = ServerPool(RolloutConfig(engine="remote", servers=urls), Axis()), collections.defaultdict(set)
+
+    async def complete(server, chunk):
+        used[chunk.key[0]].add(server.url)
+        await asyncio.sleep(0)
+        return Piece([1], [0.0], [0], has_stopped=True)
+
+    def sample(group, turn):
+        return pool.generate(Chunk(np.array([1]), 0, 4, SamplingConfig(4), 0, (group, 0, turn)), channel=0)
+
+    async def run():
+        for first in (0, 12):
+            await asyncio.gather(*(sample(group, 0) for group in range(first, first + 12)))
+            # One at a time, these would all find the first server least loaded.
+            for group in range(first, first + 12):
+                await sample(group, 1)
+
+    monkeypatch.setattr(pool, "_complete", complete)
+    asyncio.run(run())
+    assert all(len(homes) == 1 for homes in used.values())
+    assert collections.Counter(home for (home,) in used.values()) == dict.fromkeys(urls, 8)
+    assert len(pool._sample_homes) == 12
+
+
+def test_a_piece_says_what_the_server_had_to_read(tiny):
+    async def two_turns(url):
+        pool, sampling = ServerPool(RolloutConfig(engine="remote", servers=[url]), Axis()), SamplingConfig(1)
+        chunks = [Chunk(np.arange(length), 0, 1, sampling, 0, (0, 0, turn)) for turn, length in enumerate([33, 81])]
+        pieces = [await pool.generate(chunk, channel=0) for chunk in chunks]
+        await pool.close()
+        return [piece.prefill_tokens for piece in pieces]
+
+    with serving_here(make_engine(tiny)) as server:
+        first, second = asyncio.run(two_turns(server.url))
+    assert first == 32
+    assert 47 <= second <= 48

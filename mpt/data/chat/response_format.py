@@ -30,6 +30,11 @@ class ResponseFormat:
         return CALLS in self.template["fields"]
 
     @property
+    def has_tagged_arguments(self) -> bool:
+        """Whether a regular expression finds a call's arguments."""
+        return self.template["fields"][CALLS].get("content") == "xml-inline"
+
+    @property
     def has_reasoning(self) -> bool:
         return any(name in self.template["fields"] for name in REASONING_FIELDS)
 

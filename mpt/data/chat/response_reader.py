@@ -16,6 +16,7 @@ from mpt.data.stop_strings import StopCutter
 
 Event = dict[str, Any]
 _MALFORMED = "it does not have the form that the instructions give"
+_LONG_SPACE = re.compile(r"\s{64}(?=\s)")
 
 
 @dataclass(frozen=True)
@@ -174,10 +175,14 @@ class ResponseReader:
 
     def _call_events(self) -> list[Event]:
         assert self._form
+        text = self._call_text
+        if self._form.has_tagged_arguments:
+            # Some of those expressions take time cubic in a run of whitespace, and a model can write thousands.
+            text = _LONG_SPACE.sub(rf"\g<0>{BREAK}", text)
         try:
             parser = chat_parsing.ResponseParser(self._form.whole, prefix="", tools=self._tools)
             # The parser closes whatever is open at the end. One more character shows whether that was a call.
-            events = parser.feed(self._call_text + BREAK)
+            events = parser.feed(text + BREAK)
             events += parser.finalize()[1]
         except Exception as error:  # The text is the model's, and the parser can fail on it in any way.
             cause = error.__cause__ or error
