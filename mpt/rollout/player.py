@@ -5,7 +5,6 @@ import itertools
 import json
 import threading
 import time
-import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -22,7 +21,7 @@ from mpt.errors import UsageError
 from mpt.rollout.answer import BudgetSpent
 from mpt.rollout.background import BackgroundLoop
 from mpt.rollout.episode import Episode, SharedByEpisodes
-from mpt.rollout.threads import call_without_blocking, stack_of
+from mpt.rollout.threads import call_without_blocking, stack_of, traceback_of
 from mpt.rollout.turn import Channel, Piece, Turn
 from mpt.seeds import derive_seed
 
@@ -170,7 +169,7 @@ class Player:
             return
         episode, output = play.episode, play.whole.output
         if error:
-            output.fail(_report_of(error))
+            output.fail(traceback_of(error))
         else:
             output.columns = episode.results
             output.finish_reason = "length" if episode.was_cut else "stop"
@@ -195,7 +194,3 @@ def _checked_columns(results: Any, returned: Any) -> dict[str, Any]:
         return json.loads(json.dumps({**results, **({} if returned is None else returned)}))
     except (TypeError, ValueError) as error:
         raise UsageError(f"rollout.function must return None or a dict that JSON can hold: {error}") from None
-
-
-def _report_of(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error))

@@ -3,11 +3,13 @@
 import asyncio
 import contextvars
 import inspect
+import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from itertools import dropwhile
 from typing import Any
 
 
@@ -40,18 +42,30 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+def traceback_of(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    report.stack = _from_users_code(report.stack)
+    return "".join(report.format())
+
+
 def stack_of(coroutine: Any) -> str:
     """The lines at which a coroutine waits, outermost first, and those of the thread that it waits for."""
     frames = []
     while frame := getattr(coroutine, "cr_frame", None):
         frames.append(frame)
         coroutine = coroutine.cr_await
-    lines = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames).format()
+    stack = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames)
     is_in_thread = frames and frames[-1].f_code is call_without_blocking.__code__
     thread = frames[-1].f_locals.get("worker_thread") if is_in_thread else None
-    return "".join(lines) + (stack_of_thread(thread) if thread else "")
+    return "".join(_from_users_code(stack).format()) + (stack_of_thread(thread) if thread else "")
 
 
 def stack_of_thread(thread: threading.Thread) -> str:
     frame = sys._current_frames().get(thread.ident or 0)
-    return "".join(traceback.format_stack(frame)) if frame else ""
+    return "".join(_from_users_code(traceback.extract_stack(frame)).format()) if frame else ""
+
+
+def _from_users_code(stack: traceback.StackSummary) -> traceback.StackSummary:
+    """Without the outer frames that only call it."""
+    callers = (os.path.dirname(__file__), os.path.dirname(asyncio.__file__), threading.__file__)
+    return traceback.StackSummary.from_list(list(dropwhile(lambda frame: frame.filename.startswith(callers), stack)))
