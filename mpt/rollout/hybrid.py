@@ -25,12 +25,7 @@ class HybridEngine(Backend):
     def channel(self, chunk_size: int, is_replicated: bool = False) -> Channel:
         # Ranks that all know the turns need no leader, so neither orders nor samples travel between them.
         ranks = Axis() if is_replicated else self.layout.replica
-        channel = LocalChannel(self.engine, ranks, chunk_size, self._running, self._rest)
-        # Only episodes and partial rollouts need a leader.
-        config = self.config
-        names_episodes = bool(config.function or config.tools or config.environment)
-        channel.has_episodes = not is_replicated and (names_episodes or not config.max_staleness)
-        return channel
+        return LocalChannel(self.engine, ranks, chunk_size, self._running, self._rest)
 
     def background(self) -> BackgroundLoop:
         if self._background is None:

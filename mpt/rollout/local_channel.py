@@ -49,8 +49,6 @@ class LocalChannel(Channel):
         An engine's channels share `running`, because a step by any of them advances the turns of all.
         """
         super().__init__(chunk_size)
-        self.has_episodes = False
-        """Whether later turns may continue finished ones, so that the cache should grow to keep them."""
         self._engine = engine
         self._ranks = ranks
         self._running = running

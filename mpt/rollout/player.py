@@ -60,6 +60,7 @@ class Player:
         self._function = function
         self._shared = shared
         self._channel = channel
+        channel.has_episodes = True
         self._background = background
         self._timeout = timeout
         self._lock = threading.Lock()

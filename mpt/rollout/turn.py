@@ -181,6 +181,8 @@ class Channel(ABC):
 
     def __init__(self, chunk_size: int) -> None:
         self.chunk_size = chunk_size
+        self.has_episodes = False
+        """Whether later turns may continue finished ones, so that the cache should grow to keep them."""
         self.chunk_requests = 0
         self.prefill_tokens = 0
         """How many tokens the engine has had to read for this channel's turns."""
