@@ -47,6 +47,11 @@ ARCHITECTURES |= {
     "qwen2": _LLAMA_SIZES | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
     "qwen3": _LLAMA_SIZES | {"head_dim": 16, "num_key_value_heads": 1},
 }
+_MOE_SIZES = _LLAMA_SIZES | {"tie_word_embeddings": False, "num_experts_per_tok": 2}
+# Every layer of qwen3_moe is sparse. `mlp_only_layers=[1]` makes the middle one dense.
+MOE_ARCHITECTURES = {
+    "qwen3_moe": _MOE_SIZES | {"head_dim": 16, "num_experts": 8, "moe_intermediate_size": 12, "norm_topk_prob": True},
+}
 PROMPTS = ["a", "the dog", "one two three four", "why?", "cats and dogs and more cats", "x<eos>y", "hello there"]
 
 
@@ -62,7 +67,7 @@ def make_tokenizer(vocab=VOCAB):
 def make_model(family="llama", seed=0, labels=0, **fields):
     """A transformers language model in eval mode or, with `labels`, a sequence classifier."""
     special = {"vocab_size": len(VOCAB), "bos_token_id": EOS, "eos_token_id": EOS}
-    config = transformers.AutoConfig.for_model(family, **special | ARCHITECTURES[family] | fields)
+    config = transformers.AutoConfig.for_model(family, **special | (ARCHITECTURES | MOE_ARCHITECTURES)[family] | fields)
     if labels:
         config.num_labels = labels
     auto = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM

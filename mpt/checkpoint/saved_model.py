@@ -10,7 +10,7 @@ from mpt.checkpoint.frozen import FrozenBase
 from mpt.checkpoint.reading import Checkpoint
 from mpt.errors import UsageError, require, require_choice
 from mpt.models.export import MergedWeights
-from mpt.models.families.family import Shapes
+from mpt.models.families.stored import Shapes
 from mpt.models.pretrained import Pretrained, whole_shapes
 from mpt.parallel.weights import RandomWeights, WeightSource
 

@@ -23,6 +23,7 @@ ALIGNMENT = 16
 
 def check_fp8(config: GPTConfig, layout: Layout) -> None:
     """Refuses a machine or a model that cannot train in FP8. It needs no weights, so it can run before they load."""
+    require(not config.moe_specs, "train.fp8=true does not support a mixture of experts. Remove that key.")
     te, _ = _import_engine()
     is_capable = False
     reason = "This is a CPU."

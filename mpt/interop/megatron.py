@@ -18,7 +18,7 @@ from mpt.interop.megatron_arguments import check_arguments, first_sublayers
 from mpt.interop.torch_dist import TorchDistFiles, find_torch_dist
 from mpt.models.config import GPTConfig
 from mpt.models.export import WholeWeights
-from mpt.models.families.family import Shapes, Stored
+from mpt.models.families.stored import Shapes, Stored
 from mpt.models.files import StoredReader, TensorFiles
 from mpt.models.pretrained import Pretrained, whole_shapes
 from mpt.parallel.weights import read_whole, write_safetensors

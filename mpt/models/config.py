@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mpt.errors import UsageError, require
-from mpt.models.layers import AttentionSpec, LayerSpec, NormSpec
+from mpt.models.layers import AttentionSpec, LayerSpec, MoESpec, NormSpec
+from mpt.models.layers.spec import SublayerSpec
 from mpt.models.shorthand import expand_shorthand
 
 PROJECTIONS = ("attention.query", "attention.key", "attention.value", "attention.out", "mlp.gate", "mlp.up", "mlp.down")
@@ -66,6 +67,12 @@ class GPTConfig(_Fields):
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
 
     @property
+    def moe_specs(self) -> dict[int, MoESpec]:
+        """The feed-forward parts that are mixtures of experts, by depth."""
+        parts = (layer.feed_forward for layer in self.layers)
+        return {depth: part for depth, part in enumerate(parts) if isinstance(part, MoESpec)}
+
+    @property
     def alibi(self) -> bool:
         return any(attention.alibi for attention in self.attention_specs)
 
@@ -91,6 +98,13 @@ class GPTConfig(_Fields):
     def head_flops(self) -> int:
         """The FLOPs of the vocabulary head per scored row, in a forward pass."""
         return 2 * self.vocab_size * (self.embedding_size or self.hidden_size)
+
+    def with_feed_forward(self, spec: SublayerSpec, depths: Collection[int]) -> "GPTConfig":
+        """The same model with another feed-forward part at these depths."""
+        layers = list(self.layers)
+        for depth in depths:
+            layers[depth] = replace(layers[depth], feed_forward=spec)
+        return replace(self, layers=tuple(layers))
 
     def check_tp(self, tp: int) -> None:
         sublayers = dict.fromkeys(sublayer for layer in self.layers for sublayer in layer.sublayers)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpt.models.config import Adapter
-from mpt.models.families.family import Shapes, Stored
+from mpt.models.families.stored import Shapes, Stored
 from mpt.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
 from mpt.parallel.weights import StoredShards, WeightSource, read_whole, write_safetensors
 

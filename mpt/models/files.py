@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mpt.data.hub_files import fetch, read_json
 from mpt.errors import UsageError, require
-from mpt.models.families.family import Shapes, Stored
+from mpt.models.families.stored import Shapes, Stored
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import open_safetensors
 
@@ -97,14 +97,15 @@ class StoredReader:
         """Tensors in the files that are not `stored` are refused, unless their names have an `ignored` ending."""
         self.files = files
         self.shapes = shapes
+        stored = list(stored)
         self.owners: Mapping[str, Stored] = {member: tensor for tensor in stored for member in tensor.members}
         """For each whole tensor, the stored tensor that holds it."""
-        for tensor in self.owners.values():
+        for tensor in stored:
             require(tensor.name in files.shapes, f"{files.path} lacks the tensor {tensor.name}.")
             wanted = list(tensor.shape(shapes))
             found = list(files.shapes[tensor.name])
             require(found == wanted, f"{files.path}: {tensor.name} has shape {found}, but the config needs {wanted}.")
-        unread = files.shapes.keys() - {tensor.name for tensor in self.owners.values()}
+        unread = files.shapes.keys() - {tensor.name for tensor in stored}
         unknown = sorted(name for name in unread if not name.endswith(ignored))
         require(not unknown, f"{files.path} has tensors that its config does not explain: {', '.join(unknown[:5])}.")
 

@@ -14,7 +14,8 @@ from mpt.config.model import LoraConfig
 from mpt.data.hub_files import fetch, read_json
 from mpt.errors import require, suggestion
 from mpt.models.config import PROJECTIONS, Adapter
-from mpt.models.families.family import Family, Shapes
+from mpt.models.families.family import Family
+from mpt.models.families.stored import Shapes
 from mpt.models.files import StoredReader, TensorFiles
 from mpt.models.pretrained import Pretrained, whole_shapes
 from mpt.models.vocabulary import EMBEDDING, HEAD, ResizedVocabulary

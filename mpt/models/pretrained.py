@@ -128,7 +128,8 @@ class Pretrained:
             del shapes["score.weight"]
         # A language model ignores a stored score head, and a classifier ignores a stored vocabulary head.
         ignored = ("lm_head.weight", "score.weight", *self.family.derived)
-        reader = StoredReader(self.files, self.family.stored_tensors(shapes, stored), shapes, ignored)
+        is_fused = any(name.endswith("experts.gate_up_proj") for name in self.files.shapes)
+        reader = StoredReader(self.files, self.family.stored_tensors(shapes, stored, is_fused), shapes, ignored)
         if stored.tied_embeddings and not scores and "lm_head.weight" in self.files.shapes:
             self._check_tie(reader.owners["embedding.weight"].name)
         if self.config == stored:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -96,7 +97,8 @@ def _check_inference(engine):
     model.layers["0"].mlp.up.weight.data.zero_()
     torch.testing.assert_close(reference(ids), plain(ids))
     # The last block's MLP gets no rows when a micro-batch scores none.
-    assert model.layers["0"].mlp(torch.ones(0, MODEL.hidden_size), False).shape == (0, MODEL.hidden_size)
+    batch = SimpleNamespace(sequence_parallel=False)
+    assert model.layers["0"].mlp(torch.ones(0, MODEL.hidden_size), batch, 0, None).shape == (0, MODEL.hidden_size)
 
 
 @pytest.mark.hub

@@ -80,7 +80,9 @@ class Job(Trainer):
 
     def hf_named(self, tensors):
         origin = self.loader.origin
-        stored = origin.family.stored_tensors({name: each.shape for name, each in tensors.items()}, origin.config)
+        stored = origin.family.stored_tensors(
+            {name: each.shape for name, each in tensors.items()}, origin.config, fused=True
+        )
         return {each.name: each.join([tensors[member] for member in each.members]) for each in stored}
 
     def train_step(self):

@@ -19,6 +19,7 @@ from tests.training.recording import assert_gradients_close
 
 CASES = {name: (name, {}) for name in ("gpt2", "llama", "opt", "bloom", "mistral", "qwen2", "qwen3")}
 CASES["opt-350m"] = ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 16})
+CASES["qwen3_moe"] = ("qwen3_moe", {"mlp_only_layers": [1]})
 PROMPTS = [IDS[0].tolist(), IDS[1, :3].tolist()]
 NEW_TOKENS = 7
 

@@ -217,10 +217,10 @@ def layouts(folder: Path) -> Lines:
 
 
 def families(folder: Path) -> Lines:
-    """A GRPO step of each family at one size: 6 layers of width 512, with random weights."""
+    """A GRPO step of each dense family at one size: 6 layers of width 512, with random weights."""
     import transformers
 
-    for name in FAMILIES:
+    for name in (name for name, family in FAMILIES.items() if not family.experts):
         sizes = {"hidden_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 8}
         sizes |= {"intermediate_size": 1360, "ffn_dim": 2048, "word_embed_proj_dim": 512, "head_dim": 64}
         config = transformers.AutoConfig.for_model(name, vocab_size=256, bos_token_id=0, eos_token_id=0, **sizes)

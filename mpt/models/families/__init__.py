@@ -5,6 +5,7 @@ from mpt.models.families.gpt2 import GPT2
 from mpt.models.families.llama import LLAMA
 from mpt.models.families.llama_variants import MISTRAL, QWEN2, QWEN3
 from mpt.models.families.opt import OPT
+from mpt.models.families.qwen3_moe import QWEN3_MOE
 
 FAMILIES = {
     "bloom": BLOOM,
@@ -14,4 +15,5 @@ FAMILIES = {
     "opt": OPT,
     "qwen2": QWEN2,
     "qwen3": QWEN3,
+    "qwen3_moe": QWEN3_MOE,
 }

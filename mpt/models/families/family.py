@@ -1,17 +1,14 @@
 """What a model family supplies: a translation of its config, and a table of its weights' names."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from mpt.errors import require
 from mpt.models.config import PROJECTIONS, GPTConfig
+from mpt.models.families.experts import ExpertNames
+from mpt.models.families.stored import Shapes, Stored
 from mpt.models.layers import AttentionSpec
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -22,44 +19,6 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A Hugging Face tensor: mpt's whole tensors `members`, stacked by rows."""
-
-    name: str
-    members: tuple[str, ...]
-    transposed: bool = False
-    run: int | None = None
-    """If the members are interleaved, the number of consecutive rows that belong to one member."""
-
-    def shape(self, shapes: Shapes) -> tuple[int, ...]:
-        size = (sum(shapes[member][0] for member in self.members), *shapes[self.members[0]][1:])
-        return size[::-1] if self.transposed else size
-
-    def join(self, members: Sequence[Tensor]) -> Tensor:
-        if self.run:
-            return torch.stack([member.unflatten(0, (-1, self.run)) for member in members], 1).flatten(0, 2)
-        stacked = members[0] if len(members) == 1 else torch.cat(list(members))
-        return stacked.T.contiguous() if self.transposed else stacked
-
-    def read(self, lazy: Any, member: str, index: tuple[slice, ...], shapes: Shapes) -> Tensor:
-        """A rectangle of `member`, out of a lazy slice of this tensor."""
-        rows, *columns = index
-        place = self.members.index(member)
-        if self.run:
-            # Read the whole runs that cover the rows, with the other members' runs between them.
-            first_run = rows.start // self.run
-            end_run = -(-rows.stop // self.run)
-            stride = self.run * len(self.members)
-            covering = lazy[first_run * stride : end_run * stride, *columns]
-            own = covering.unflatten(0, (end_run - first_run, -1, self.run))[:, place].flatten(0, 1)
-            skipped = rows.start % self.run
-            return own[skipped : skipped + rows.stop - rows.start]
-        before = sum(shapes[earlier][0] for earlier in self.members[:place])
-        index = (slice(before + rows.start, before + rows.stop), *columns)
-        return lazy[index[::-1]].T if self.transposed else lazy[index]
 
 
 @dataclass(frozen=True)
@@ -80,9 +39,13 @@ class Family:
     """Whether the fused query, key and value are stored head by head."""
     derived: tuple[str, ...] = ()
     """Endings of the names of buffers that some checkpoints carry and that the config determines."""
+    experts: ExpertNames | None = None
 
-    def stored_tensors(self, shapes: Shapes, config: GPTConfig) -> Iterator[Stored]:
-        """The Hugging Face tensors of a model whose whole tensors have these names and shapes."""
+    def stored_tensors(self, shapes: Shapes, config: GPTConfig, fused: bool = False) -> Iterator[Stored]:
+        """The Hugging Face tensors of a model whose whole tensors have these names and shapes.
+
+        The experts are stored as the family publishes them or, with `fused`, as transformers holds them in memory.
+        """
         for name, members, run in self._modules(config):
             if f"{members[0]}.lora_A" in shapes:
                 yield Stored(f"{name}.lora_A.weight", (f"{members[0]}.lora_A",))
@@ -90,6 +53,13 @@ class Family:
                 if f"{members[0]}.{kind}" in shapes:
                     transposed = self.transposed and kind == "weight" and members[0].endswith(PROJECTIONS)
                     yield Stored(f"{name}.{theirs}", tuple(f"{member}.{kind}" for member in members), transposed, run)
+        if self.experts:
+            for depth, moe in config.moe_specs.items():
+                yield from self.experts.stored_tensors(self.block_name(depth), depth, moe.experts, shapes, fused)
+
+    def block_name(self, depth: int) -> str:
+        """The start of the Hugging Face names in a block."""
+        return f"{self.trunk_prefix}{self.block_prefix}{depth}."
 
     def _modules(self, config: GPTConfig) -> Iterator[tuple[str, tuple[str, ...], int | None]]:
         """Each Hugging Face module that the model may have, mpt's modules that it stacks, and its `Stored.run`."""
@@ -102,7 +72,7 @@ class Family:
             if self.stacks_by_head and isinstance(layer.mixer, AttentionSpec):
                 run = layer.mixer.head_dim
             for theirs, ours in self.block.items():
-                name = f"{self.trunk_prefix}{self.block_prefix}{depth}.{theirs}"
+                name = self.block_name(depth) + theirs
                 members = tuple(f"layers.{depth}.{member}" for member in ours)
                 yield name, members, run if len(members) > 1 else None
 

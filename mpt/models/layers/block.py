@@ -78,7 +78,7 @@ class Block(nn.Module):
 
         middle_norm = self.attention_norm if post_norm else self.mlp_norm
         normed, residual = middle_norm(x, residual)
-        x = self.mlp(normed, batch.sequence_parallel)
+        x = self.mlp(normed, batch, self.depth, rows)
         if batch.dropout:
             x = batch.dropout(x, 2 * self.depth + 2)
 

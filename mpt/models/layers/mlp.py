@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpt.errors import require, require_choice
+from mpt.models.batch import TokenBatch
 from mpt.models.layers.spec import Footprint
 from mpt.parallel.layers import ColumnParallelLinear, Projection, RowParallelLinear
 from mpt.parallel.layout import Layout
@@ -70,8 +71,8 @@ class MLP(nn.Module):
         self.up = ColumnParallelLinear(spec.hidden_size, projections, layout, bias=spec.bias, dtype=dtype)
         self.down = RowParallelLinear(spec.ffn_size, spec.hidden_size, layout, bias=spec.bias, dtype=dtype)
 
-    def forward(self, x: Tensor, sequence_parallel: bool) -> Tensor:
-        x = self.up(x, sequence_parallel)
+    def forward(self, x: Tensor, batch: TokenBatch, depth: int, rows: Tensor | None) -> Tensor:
+        x = self.up(x, batch.sequence_parallel)
         if not self.spec.gated:
             x = self._activate(x)
         elif self.spec.activation == "silu":
@@ -79,7 +80,7 @@ class MLP(nn.Module):
         else:
             gate, up = x.chunk(2, dim=1)
             x = self._activate(gate) * up
-        return self.down(x, sequence_parallel)
+        return self.down(x, batch.sequence_parallel)
 
     def _activate(self, x: Tensor) -> Tensor:
         activation = self.spec.activation

@@ -44,7 +44,11 @@ class KVState(NamedTuple):
 
 
 class SublayerSpec(Protocol):
-    """A feed-forward part needs only this. Its module is called with the rows and `sequence_parallel`."""
+    """A feed-forward part needs only this. Its module is called with `x`, the `TokenBatch`, its depth and `rows`.
+
+    `x` is this TP rank's share of a sequence-parallel batch, and otherwise all of it. The model's last block may drop
+    rows, and then `rows` says which rows of the batch are in `x`.
+    """
 
     @property
     def hidden_size(self) -> int: ...

@@ -1,0 +1,54 @@
+"""What the families with experts share: their specs, and the ways in which checkpoints store the experts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mpt.errors import require
+from mpt.models.families.stored import Shapes, Stored, StoredExperts
+
+FUSED_PROJECTIONS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
+"""The parameters in which transformers holds all of a layer's experts, and the projections in each."""
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    module: str = "mlp.experts"
+    separate: tuple[str, str, str] | None = ("gate_proj", "up_proj", "down_proj")
+    """The names of an expert's gate, up and down projections, if published checkpoints store each by itself."""
+    interleaved: bool = False
+    """Whether the fused matrices are `[experts, in, out]`, with alternating gate and up features."""
+
+    def stored_tensors(self, block: str, depth: int, experts: int, shapes: Shapes, fused: bool) -> Iterator[Stored]:
+        """The weights and biases of one layer's experts. `block` is the start of the layer's names."""
+        for kind in ("weight", "bias"):
+            if expert_tensors(depth, 1, ("down",), kind)[0] not in shapes:
+                continue
+            if fused or not self.separate:
+                yield from self._fused(f"{block}{self.module}", depth, experts, kind)
+                continue
+            for theirs, ours in zip(self.separate, ("gate", "up", "down"), strict=True):
+                for expert, member in enumerate(expert_tensors(depth, experts, (ours,), kind)):
+                    yield Stored(f"{block}{self.module}.{expert}.{theirs}.{kind}", (member,))
+
+    def _fused(self, module: str, depth: int, experts: int, kind: str) -> Iterator[Stored]:
+        is_matrix = kind == "weight"
+        for theirs, projections in FUSED_PROJECTIONS.items():
+            yield StoredExperts(
+                f"{module}.{theirs}" if is_matrix else f"{module}.{theirs}_bias",
+                expert_tensors(depth, experts, projections, kind),
+                transposed=self.interleaved and is_matrix,
+                run=1 if self.interleaved else None,
+                experts=experts,
+            )
+
+
+def expert_tensors(depth: int, experts: int, projections: tuple[str, ...], kind: str) -> tuple[str, ...]:
+    """mpt's names for one kind of tensor of these projections, expert by expert."""
+    prefix = f"layers.{depth}.mlp.experts"
+    return tuple(f"{prefix}.{expert}.{projection}.{kind}" for expert in range(experts) for projection in projections)
+
+
+def require_swiglu(hf: Any) -> None:
+    is_silu = hf.hidden_act in ("silu", "swish")
+    require(is_silu, f"mpt does not support hidden_act={hf.hidden_act} in experts; it has silu.")

@@ -1,0 +1,99 @@
+"""The sparse feed-forward part: a router, the experts that it chooses from, and any shared experts."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from mpt.errors import require
+from mpt.models.batch import TokenBatch
+from mpt.models.layers.mlp import MLPSpec
+from mpt.models.layers.router import RouterSpec
+from mpt.models.layers.spec import Footprint, TPLimit
+from mpt.parallel.experts import ParallelExperts
+from mpt.parallel.layout import Layout
+from mpt_kernels.backend import Backend
+from mpt_kernels.experts import ClampedGLU
+
+
+@dataclass(frozen=True)
+class MoESpec:
+    router: RouterSpec
+    ffn_size: int
+    """The width of one expert, which is a gated MLP."""
+    bias: bool = False
+    activation: ClampedGLU | None = None
+    """None is SwiGLU."""
+    shared: MLPSpec | None = None
+    """The experts that every token goes through, as one MLP."""
+
+    def __post_init__(self) -> None:
+        require(self.ffn_size > 0, f"A model's sizes must be above 0, but its experts' is {self.ffn_size}.")
+
+    @property
+    def hidden_size(self) -> int:
+        return self.router.hidden_size
+
+    @property
+    def experts(self) -> int:
+        return self.router.experts
+
+    @property
+    def top_k(self) -> int:
+        return self.router.rule.top_k
+
+    @property
+    def flops_per_token(self) -> int:
+        routed = 2 * self.hidden_size * (self.experts + self.top_k * 3 * self.ffn_size)
+        return routed + (self.shared.flops_per_token if self.shared else 0)
+
+    @property
+    def tp_limit(self) -> TPLimit:
+        sizes = frozenset(tp for tp in range(1, self.experts + 1) if self.experts % tp == 0)
+        return TPLimit(sizes, f"{self.experts} experts")
+
+    def matmul_sizes(self, tp: int) -> dict[str, int]:
+        return {"expert width": self.ffn_size} | (self.shared.matmul_sizes(tp) if self.shared else {})
+
+    def footprint(self, tp: int, frozen: Set[str]) -> Footprint:
+        # The kernels' buffers have a row for each of a token's experts, whichever rank holds it.
+        activated = self.top_k * self.ffn_size
+        projected = 2 * activated
+        # The experts keep all of the rows, even when they are frozen. Under TP the router keeps its own share too.
+        saved: float = projected + self.hidden_size
+        if tp > 1:
+            saved += self.hidden_size / tp
+        if self.shared:
+            # The shared experts' input is the tensor that is counted above.
+            shared_frozen = {"up", "down"} if "shared.down" in frozen else {"up"}
+            saved += self.shared.footprint(tp, shared_frozen).saved
+        return Footprint(saved, column_output=projected, row_input=activated)
+
+    def build(self, layout: Layout, dtype: torch.dtype, kernels: Backend) -> "MoE":
+        return MoE(self, layout, dtype, kernels)
+
+
+class MoE(nn.Module):
+    def __init__(self, spec: MoESpec, layout: Layout, dtype: torch.dtype, kernels: Backend) -> None:
+        super().__init__()
+        self.spec = spec
+        self.router = spec.router.build(layout, dtype, kernels)
+        self.experts = ParallelExperts(
+            spec.experts,
+            spec.hidden_size,
+            spec.ffn_size,
+            layout,
+            bias=spec.bias,
+            activation=spec.activation,
+            dtype=dtype,
+            kernels=kernels,
+        )
+        self.shared = spec.shared.build(layout, dtype, kernels) if spec.shared else None
+
+    def forward(self, x: Tensor, batch: TokenBatch, depth: int, rows: Tensor | None) -> Tensor:
+        indices, weights = self.router(x, batch, depth, rows)
+        output = self.experts(x, indices, weights, batch.sequence_parallel)
+        if self.shared is not None:
+            output = output + self.shared(x, batch, depth, rows)
+        return output
