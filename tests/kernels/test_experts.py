@@ -164,6 +164,13 @@ def test_every_tile_at_published_sizes(rank, hidden, intermediate, tokens, devic
     check(problem, "triton", device)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [0, 1, 9])
+def test_the_reference_implementation_at_sizes_that_grouped_mm_takes(tokens, dtype, device):
+    problem = dataclasses.replace(FULL, tokens=tokens, intermediate=16, rank=8, activation=None, dtype=dtype)
+    check(problem, "torch", device, lambda indices: indices.where(indices != 3, 2))
+
+
 def random_problem(seed):
     rng = random.Random(seed)
     all_experts = rng.randint(1, 6)

@@ -213,11 +213,20 @@ def activation_gradients(
 
 @triton.jit
 def _load_rows(
-    Values, Ids, row, is_row, column, is_column, WIDTH: tl.constexpr, TOP_K: tl.constexpr, BY_TOKEN: tl.constexpr,
+    Values, Ids, row, stop, column, WIDTH: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr,
+    BY_TOKEN: tl.constexpr,
 ):
-    source = tl.load(Ids + row, is_row, 0) // TOP_K if BY_TOKEN else row
-    pointers = Values + source.to(tl.int64)[:, None] * WIDTH + column[None, :]
-    return tl.load(pointers, is_row[:, None] & is_column[None, :], 0.0)
+    """`row` and `column` broadcast to the tile, either way round. Rows from `stop` on are zero."""
+    source = tl.load(Ids + row, row < stop, 0) // TOP_K if BY_TOKEN else row
+    is_column = _below(column, WIDTH, WIDTH % BLOCK == 0)
+    return tl.load(Values + source.to(tl.int64) * WIDTH + column, (row < stop) & is_column, 0.0)
+
+
+@triton.jit
+def _add_tile(Total, m, first_n, tile, M: tl.constexpr, N: tl.constexpr):
+    n = first_n + tl.arange(0, tile.shape[1])[None, :]
+    pointers, exists = Total + m.to(tl.int64) * N + n, (m < M) & (n < N)
+    tl.store(pointers, tl.load(pointers, exists) + tile, exists)
 
 
 @triton.jit
@@ -233,18 +242,18 @@ def sum_outer_products(
     if start >= stop:
         return
     tile_m, tile_n = _place_tile((N + BLOCK_N - 1) // BLOCK_N)
-    m = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
-    n = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    is_m, is_n = _below(m, M, M % BLOCK_M == 0), _below(n, N, N % BLOCK_N == 0)
+    m = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    n = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in range(start, stop, BLOCK_K):
         row = first + tl.arange(0, BLOCK_K)
-        left = _load_rows(Left, Ids, row, row < stop, m, is_m, M, TOP_K, LEFT_BY_TOKEN)
-        right = _load_rows(Right, Ids, row, row < stop, n, is_n, N, TOP_K, RIGHT_BY_TOKEN)
-        total = tl.dot(tl.trans(left), right, total, input_precision="ieee")
-    pointers = Total + (expert * M + m[:, None]) * N + n[None, :]
-    exists = is_m[:, None] & is_n[None, :]
-    tl.store(pointers, tl.load(pointers, exists) + total, exists)
+        left = _load_rows(Left, Ids, row[None, :], stop, m, M, BLOCK_M, TOP_K, LEFT_BY_TOKEN)
+        right = _load_rows(Right, Ids, row[:, None], stop, n, N, BLOCK_N, TOP_K, RIGHT_BY_TOKEN)
+        total = tl.dot(left, right, total, input_precision="ieee")
+    # The old values of a whole tile would not fit in the registers beside the new ones.
+    first_half, second_half = total.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
+    _add_tile(Total + expert * M * N, m, tile_n * BLOCK_N, first_half, M, N)
+    _add_tile(Total + expert * M * N, m, tile_n * BLOCK_N + BLOCK_N // 2, second_half, M, N)
 
 
 @triton.jit
@@ -257,11 +266,11 @@ def sum_rows(
     column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK_M, BLOCK), tl.float32)
     for first in range(tl.load(Offsets + expert), stop, BLOCK_M):
-        row = first + tl.arange(0, BLOCK_M)
-        values = _load_rows(Values, Ids, row, row < stop, column, column < WIDTH, WIDTH, TOP_K, Weights is not None)
+        row = first + tl.arange(0, BLOCK_M)[:, None]
+        values = _load_rows(Values, Ids, row, stop, column[None, :], WIDTH, BLOCK, TOP_K, Weights is not None)
         values = values.to(tl.float32)
         if Weights is not None:
-            values *= tl.load(Weights + tl.load(Ids + row, row < stop, 0), row < stop, 0.0)[:, None]
+            values *= tl.load(Weights + tl.load(Ids + row, row < stop, 0), row < stop, 0.0)
         total += values
     pointers = Total + expert * WIDTH + column
     tl.store(pointers, tl.load(pointers, column < WIDTH) + tl.sum(total, 0), column < WIDTH)

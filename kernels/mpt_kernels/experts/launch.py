@@ -35,15 +35,16 @@ class Tiles(NamedTuple):
     some_rows: Tile
     many_rows: Tile
     weight_gradient: Tile
+    """Its stages are divided between looking up the tokens and loading their rows."""
 
 
 # No tile has been timed. They are the usual sizes of dense matmuls, within the compiler's counts of registers and of
 # shared memory. Ampere's fit the 99 KB that consumer cards have.
 HOPPER_TILES = Tiles(
-    Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 5)
+    Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 7)
 )
 AMPERE_TILES = Tiles(
-    Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 3), Tile(128, 128, 64, 8, 3), Tile(128, 128, 32, 8, 5)
+    Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 3), Tile(128, 128, 64, 8, 3), Tile(128, 128, 32, 8, 7)
 )
 FP32_TILES = Tiles(Tile(16, 64, 32, 4, 2), Tile(32, 64, 32, 4, 2), Tile(64, 64, 32, 4, 2), Tile(64, 64, 32, 4, 2))
 

@@ -1,7 +1,7 @@
-"""The reference implementations of the grouped ops: a loop over the experts in use.
+"""The reference implementations of the grouped ops.
 
-They read the experts' row counts on the host, so their buffers have no spare rows. `F.grouped_mm` is no faster on a
-CPU, refuses sizes that are not multiples of 16 bytes, and cannot add to an fp32 gradient.
+They read the experts' row counts on the host, so their buffers have no spare rows. They loop over the experts in use
+where `F.grouped_mm` does not serve: it needs rows that are multiples of 16 bytes, and cannot add to an fp32 gradient.
 """
 
 import itertools
@@ -102,17 +102,11 @@ def add_row_sums(pairs: Pairs, total: Tensor, values: Tensor, weights: Tensor | 
         totals[expert] += values[rows].sum(0, dtype=torch.float32)
 
 
-def _counts(pairs: Pairs) -> list[int]:
-    """Each expert's number of rows. The meta device has no values, so there the first expert gets them all."""
-    if pairs.offsets.is_meta:
-        return [len(pairs.ids)] + [0] * (pairs.experts - 1)
-    return pairs.offsets.diff().tolist()
-
-
 def _runs(pairs: Pairs) -> list[tuple[int, slice]]:
-    """Each expert in use, with its rows."""
-    bounds = itertools.pairwise(itertools.accumulate(_counts(pairs), initial=0))
-    return [(expert, slice(start, stop)) for expert, (start, stop) in enumerate(bounds) if start < stop]
+    """Each expert in use, with its rows. The meta device has no values, so there the first expert gets all rows."""
+    offsets = [0, len(pairs.ids)] if pairs.offsets.is_meta else pairs.offsets.tolist()
+    bounds = enumerate(itertools.pairwise(offsets))
+    return [(expert, slice(start, stop)) for expert, (start, stop) in bounds if start < stop]
 
 
 def _multiply(pairs: Pairs, product: Product) -> Tensor:
@@ -120,13 +114,12 @@ def _multiply(pairs: Pairs, product: Product) -> Tensor:
     matrices = product.matrices.unflatten(0, (pairs.experts, -1))
     if not product.backward:
         matrices = matrices.mT
+    is_aligned = all(size * inputs.element_size() % 16 == 0 for size in matrices.shape[1:])
+    if is_aligned and inputs.is_cpu and inputs.numel():
+        return F.grouped_mm(inputs, matrices, offs=pairs.offsets[1:])
     out = inputs.new_empty(len(inputs), matrices.shape[2])
-    # Splitting each operand in one call costs far less than slicing it for each expert, which matters in decoding.
-    counts = _counts(pairs)
-    parts = zip(counts, inputs.split_with_sizes(counts), matrices.unbind(), out.split_with_sizes(counts), strict=True)
-    for count, rows, matrix, out_rows in parts:
-        if count:
-            torch.mm(rows, matrix, out=out_rows)
+    for expert, rows in _runs(pairs):
+        torch.mm(inputs[rows], matrices[expert], out=out[rows])
     return out
 
 

@@ -13,30 +13,35 @@ MODELS = (
 
 
 def run(model: ModelShape) -> None:
-    """Each matmul takes seconds to compile, so the two models share the options out between them."""
+    """Each matmul takes a second or more to compile, so the two models share the options out between them."""
     if model.name == "qwen3-30b-a3b":
-        _layer(model, 4096, 128, RoutingRule(8)).sum().backward()
-        with torch.no_grad():
-            _layer(model, 64, 128, RoutingRule(8))
-        logits = model.empty(64, 160, dtype=torch.float32)
-        route(logits, RoutingRule(8, "sigmoid", groups=8, top_groups=4), bias=logits[0], backend="triton")
+        _train_and_decode(model, experts=128)
     else:
-        _layer(model, 4096, 32, RoutingRule(4), rank=16, activation=ClampedGLU()).sum().backward()
+        _train_with_options(model, experts=32)
 
 
-def _layer(
-    model: ModelShape, tokens: int, experts: int, rule: RoutingRule, rank: int = 0, activation: ClampedGLU | None = None
-) -> torch.Tensor:
-    def leaf(*shape: int) -> torch.Tensor:
-        return model.empty(*shape, requires_grad=True)
+def _train_and_decode(model: ModelShape, experts: int) -> None:
+    gate_up = ExpertLinear(model.empty(experts * 2 * model.intermediate, model.hidden, requires_grad=True))
+    down = ExpertLinear(model.empty(experts * model.hidden, model.intermediate, requires_grad=True))
 
-    def linear(outputs: int, inputs: int) -> ExpertLinear:
-        """With a rank, the layer has a frozen weight, a bias and LoRA."""
-        if not rank:
-            return ExpertLinear(leaf(experts * outputs, inputs))
-        factors = leaf(experts * rank, inputs), leaf(experts * outputs, rank)
-        return ExpertLinear(model.empty(experts * outputs, inputs), leaf(experts * outputs), *factors, 2.0)
+    def layer(tokens: int) -> torch.Tensor:
+        logits = model.empty(tokens, experts, dtype=torch.float32, requires_grad=True)
+        routes = route(logits, RoutingRule(8), backend="triton")
+        return expert_mlp(model.empty(tokens, model.hidden), *routes, gate_up, down, backend="triton")
 
-    indices, weights = route(leaf(tokens, experts).float(), rule, backend="triton")
-    layers = linear(2 * model.intermediate, model.hidden), linear(model.hidden, model.intermediate)
-    return expert_mlp(leaf(tokens, model.hidden), indices, weights, *layers, activation=activation, backend="triton")
+    layer(4096).sum().backward()
+    with torch.no_grad():
+        layer(64)
+
+
+def _train_with_options(model: ModelShape, experts: int, tokens: int = 4096, rank: int = 16) -> None:
+    """Biases, LoRA and the clamp need the most registers. The routing rule is GLM's, which has the most steps."""
+    logits = model.empty(tokens, experts, dtype=torch.float32)
+    routes = route(logits, RoutingRule(4, "sigmoid", groups=4, top_groups=2), bias=logits[0], backend="triton")
+    rows = experts * 2 * model.intermediate
+    factors = model.empty(experts * rank, model.hidden), model.empty(rows, rank)
+    gate_up = ExpertLinear(model.empty(rows, model.hidden), model.empty(rows), *factors, 2.0)
+    rows = experts * model.hidden
+    down = ExpertLinear(model.empty(rows, model.intermediate), model.empty(rows, requires_grad=True))
+    x = model.empty(tokens, model.hidden)
+    expert_mlp(x, *routes, gate_up, down, activation=ClampedGLU(), backend="triton").sum().backward()
