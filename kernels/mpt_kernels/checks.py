@@ -68,7 +68,9 @@ def _attention(trial: _Trial) -> Sequence[Tensor]:
     end = np.repeat([170, 150, 170], [140, 10, 20])
     positions = np.r_[:150, 140:160]
     q, k, v = (trial.leaf(len(end), heads, HEAD_SIZE) for heads in (2, 1, 1))
-    return [ops.packed_attention(q, k, v, ops.AttentionPlan(end, positions, trial.device), backend=trial.backend)]
+    plain = ops.packed_attention(q, k, v, ops.AttentionPlan(end, positions, trial.device), backend=trial.backend)
+    short = ops.AttentionPlan.from_lengths([16], trial.device)
+    return plain, ops.packed_attention(q[:16], k[:16], v[:16], short, sinks=trial.leaf(2), backend=trial.backend)
 
 
 def _decode_attention(trial: _Trial) -> Sequence[Tensor]:
@@ -84,7 +86,9 @@ def _decode_attention(trial: _Trial) -> Sequence[Tensor]:
     )
     q = trial.constant(3, HEADS, HEAD_SIZE)
     keys, values = trial.constant(2, 7, 16, KV_HEADS, HEAD_SIZE)
-    return [ops.decode_attention(q, keys, values, tables, backend=trial.backend)]
+    # The sinks are large enough to take a good share of the attention.
+    choices = (None, trial.constant(HEADS, scale=4.0).abs())
+    return [ops.decode_attention(q, keys, values, tables, sinks=sinks, backend=trial.backend) for sinks in choices]
 
 
 def _head_operands(trial: _Trial) -> tuple[Tensor, Tensor, Tensor]:
@@ -127,7 +131,10 @@ def _rotary_qkv(trial: _Trial) -> Sequence[Tensor]:
     qkv = trial.leaf(ROWS, HEADS + 2 * KV_HEADS, HEAD_SIZE)
     angles = trial.constant(32, HEAD_SIZE // 2).float()
     table = torch.cat((angles.cos(), angles.sin()), dim=1)
-    return ops.rotary_qkv(qkv, HEADS, table, trial.integers(32), backend=trial.backend)
+    positions = trial.integers(32)
+    whole = ops.rotary_qkv(qkv, HEADS, table, positions, backend=trial.backend)
+    partial = ops.rotary_qkv(qkv[:2], HEADS, table[:, : HEAD_SIZE // 4], positions[:2], backend=trial.backend)
+    return *whole, *partial
 
 
 def _cache_write(trial: _Trial) -> Sequence[Tensor]:

@@ -25,6 +25,15 @@ def unit_stride(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def check_sinks(sinks: Tensor | None, q: Tensor) -> None:
+    """Attention sinks must be one logit for each head of `q [rows, heads, head_dim]`."""
+    if sinks is not None and (sinks.shape != q.shape[1:2] or not sinks.is_floating_point() or sinks.device != q.device):
+        raise ValueError(
+            f"sinks must be floating-point [{q.shape[1]}] on {q.device}, "
+            f"not {sinks.dtype} {list(sinks.shape)} on {sinks.device}."
+        )
+
+
 def check_cache(k_cache: Tensor, v_cache: Tensor, like: Tensor) -> None:
     """Both caches must be contiguous `[pages, page_size, kv_heads, head_dim]`, in the dtype and head size of `like`."""
     if k_cache.dim() != 4 or k_cache.shape != v_cache.shape or k_cache.shape[3] != like.shape[-1]:

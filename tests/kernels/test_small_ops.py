@@ -179,6 +179,32 @@ def test_rotary_with_head_norms(query_heads, kv_heads, head_dim, dtype, backend,
     check(op, reference, 3 * randn(3, sum(heads), head_dim, dtype=dtype), *randn(2, head_dim, dtype=dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("head_dim", "rotated", "normed"), [(128, 64, False), (256, 64, True), (20, 14, True)])
+def test_partial_rotary_matches_transformers(head_dim, rotated, normed, dtype, backend, randn, device):
+    from transformers.models.glm4_moe.modeling_glm4_moe import apply_rotary_pos_emb
+
+    positions, table = torch.tensor([4095, 0, 17], device=device), rotary_table(rotated, device)
+
+    def op(qkv, *weights, **options):
+        norms = HeadNorms(*weights, 0.5) if weights else None
+        return rotary_qkv(qkv, 3, table, positions, norms=norms, backend=backend, **options)
+
+    def reference(qkv, *weights):
+        q, k, v = qkv.split((3, 2, 2), 1)
+        if weights:
+            q, k = (F.rms_norm(x, (head_dim,), weight, 0.5) for x, weight in zip((q, k), weights, strict=True))
+        turn = angles(positions, rotated).repeat(1, 2)
+        return *apply_rotary_pos_emb(q, k, turn.cos().to(q), turn.sin().to(q)), v
+
+    inputs = 3 * randn(3, 7, head_dim, dtype=dtype), *randn(2 * normed, head_dim, dtype=dtype)
+    check(op, reference, *inputs)
+    cache, slots = randn(2, 1, 16, 2, head_dim, dtype=dtype), torch.tensor([9, 0, 15], device=device)
+    _, k, v = op(*inputs, cache=tuple(cache), slots=slots)
+    assert torch.equal(k, op(*inputs)[1])
+    assert torch.equal(cache[:, 0, slots], torch.stack((k, v)))
+
+
 def test_no_table_means_no_rotation(backend, randn, device):
     check(*rotary_pair(4, 16, torch.arange(3, device=device), backend, rotate=False), randn(3, 8, 16))
 
@@ -311,6 +337,7 @@ def test_bad_input_names_its_cause(randn, device):
         "residual": lambda: add_norm(x, x.half(), randn(8), None, eps=1e-5, rms=True),
         "kv_heads": lambda: rotary_qkv(qkv, 3, table, index),
         "float32": lambda: rotary_qkv(qkv, 2, table.bfloat16(), index),
+        "even width up to 8": lambda: rotary_qkv(qkv, 2, rotary_table(10, device), index),
         "positions": lambda: rotary_qkv(qkv, 2, table, index[:2]),
         "3 slots": lambda: rotary_qkv(qkv, 2, table, index, cache=cache),
         "without a cache": lambda: rotary_qkv(qkv, 2, table, index, slots=index),

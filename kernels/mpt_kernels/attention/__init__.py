@@ -10,6 +10,7 @@ import torch
 from mpt_kernels.attention.plan import AttentionPlan
 from mpt_kernels.attention.reference import ReferenceAttention
 from mpt_kernels.backend import resolve_backend
+from mpt_kernels.operands import check_sinks
 
 __all__ = ["AttentionPlan", "attention"]
 
@@ -23,6 +24,7 @@ def attention(
     scale: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
     window: int | None = None,
+    sinks: torch.Tensor | None = None,
     backend: str = "auto",
 ) -> torch.Tensor:
     """Attend from q [Tq, Hq, D] to the rows of k and v [Tk, Hkv, D] that `plan` allows; returns [Tq, Hq, D].
@@ -31,8 +33,11 @@ def attention(
 
     The distance from query i to key j is `positions[i] - positions[j]`. With `alibi_slopes` (fp32 [Hq], no gradient),
     slope x distance is subtracted from the scaled scores. `window` hides the keys whose distance is `window` or more.
+
+    `sinks` [Hq] are logits that join each head's softmax unscaled, like a key whose value is zero. They get a gradient.
     """
     _check_tensors(q, k, v, plan)
+    check_sinks(sinks, q)
     scale = q.shape[2] ** -0.5 if scale is None else float(scale)
     if not 0 < scale < math.inf:
         raise ValueError(f"scale must be positive and finite, got {scale}.")
@@ -48,10 +53,10 @@ def attention(
             )
         alibi_slopes = alibi_slopes.contiguous()
     if resolve_backend(backend, q.device) == "torch":
-        return ReferenceAttention.apply(q, k, v, plan, scale, alibi_slopes, window)
+        return ReferenceAttention.apply(q, k, v, sinks, plan, scale, alibi_slopes, window)
     from mpt_kernels.attention.launch import TritonAttention
 
-    return TritonAttention.apply(q, k, v, plan, scale, alibi_slopes, window)
+    return TritonAttention.apply(q, k, v, sinks, plan, scale, alibi_slopes, window)
 
 
 def _check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: AttentionPlan) -> None:

@@ -1,8 +1,8 @@
 """Triton kernels for attention: the forward pass, the query gradient, and the key and value gradients.
 
 Every element of a result is written by one program, in a fixed order, so all passes repeat bit for bit. The price is
-that both backward kernels compute the scores. Softmax is in base 2. `slopes` and `window` are None when unused.
-Arguments that follow the batch are not specialised, so that new lengths reuse the compiled kernels.
+that both backward kernels compute the scores. Softmax is in base 2. `slopes`, `window` and `sinks` are None when
+unused. Arguments that follow the batch are not specialised, so that new lengths reuse the compiled kernels.
 
 A "head" here is one head of a [rows, heads, D] tensor: (address of its first row, row stride, number of rows).
 """
@@ -83,7 +83,7 @@ def attention_forward(
     q: tl.tensor, q_row: tl.tensor, q_head: tl.tensor,
     k: tl.tensor, k_row: tl.tensor, k_head: tl.tensor,
     v: tl.tensor, v_row: tl.tensor, v_head: tl.tensor,
-    out: tl.tensor, lse: tl.tensor, lse_head: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, lse_head: tl.tensor, sinks: tl.tensor,
     programs: tl.tensor, runs: tl.tensor, end: tl.tensor, positions: tl.tensor, slopes: tl.tensor,
     window: tl.tensor, scale: tl.tensor, num_keys: tl.tensor, first_query: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
@@ -102,6 +102,9 @@ def attention_forward(
 
     peak = tl.full((BLOCK_Q,), -1e30, tl.float32)  # Finite, so that a row which sees nothing in a tile makes no NaN.
     mass = tl.zeros((BLOCK_Q,), tl.float32)
+    if sinks is not None:  # A sink is each row's first key. The backward kernels see it only through `lse`.
+        peak = tl.maximum(peak, tl.load(sinks + head).to(tl.float32) * LOG2_E)
+        mass += 1.0
     total = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
     for EDGE in tl.static_range(2):
         for run in range(tl.load(program + 1 + EDGE), tl.load(program + 2 + EDGE)):

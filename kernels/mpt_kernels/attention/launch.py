@@ -1,5 +1,6 @@
 """Tile sizes and launches for the Triton attention kernels."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -137,9 +138,17 @@ def _group_splits(schedule: Schedule, kv_heads: int, group: int) -> int:
     return group
 
 
+def _sink_gradient(sinks: torch.Tensor, lse: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:
+    """A sink has no value, so raising it only shrinks each row's output, in proportion to the sink's probability."""
+    probabilities = torch.exp2(sinks.float()[:, None] * math.log2(math.e) - lse)
+    return -(probabilities * delta).sum(1)
+
+
 class TritonAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *settings: Any) -> torch.Tensor:
+    def forward(
+        ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, *settings: Any
+    ) -> torch.Tensor:
         _check_supported(q)
         q, k, v = _addressable(q), _addressable(k), _addressable(v)
         rows, heads, _ = q.shape
@@ -151,25 +160,25 @@ class TritonAttention(torch.autograd.Function):
             launcher = _Launcher(q, k, v, *settings)
             tile = launcher.forward_tile
             schedule = launcher.schedule(schedule_by_query, tile)
+            tensors = (out, lse, lse.stride(0), None if sinks is None else sinks.contiguous())
             first_query = launcher.plan.first_query
-            launcher.run(
-                kernel.attention_forward, tile, schedule, heads, out, lse, lse.stride(0), first_query=first_query
-            )
-        ctx.save_for_backward(q, k, v, out, lse, delta)
+            launcher.run(kernel.attention_forward, tile, schedule, heads, *tensors, first_query=first_query)
+        ctx.save_for_backward(q, k, v, sinks, out, lse, delta)
         ctx.settings = settings
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        q, k, v, out, lse, delta = ctx.saved_tensors
+        q, k, v, sinks, out, lse, delta = ctx.saved_tensors
         launcher = _Launcher(q, k, v, *ctx.settings)
         launcher.plan.require_backward()
         rows, heads, size = q.shape
         kv_heads = k.shape[1]
         grad_q = q.new_empty(q.shape)
         if not rows:
-            return grad_q, torch.zeros_like(k), torch.zeros_like(v), None, None, None, None
+            grad_sinks = None if sinks is None else torch.zeros_like(sinks)
+            return grad_q, torch.zeros_like(k), torch.zeros_like(v), grad_sinks, None, None, None, None
         grad_out = grad_out.contiguous()
         statistics = (delta, lse, lse.stride(0))
 
@@ -185,4 +194,5 @@ class TritonAttention(torch.autograd.Function):
         tensors = (grad_out, *partial.unbind(), *statistics)
         launcher.run(kernel.attention_backward_keys, tile, schedule, parts, *tensors, heads_per_program=heads // parts)
         grad_k, grad_v = (partial.sum(3) if splits > 1 else partial.squeeze(3)).unbind()
-        return grad_q, grad_k, grad_v, None, None, None, None
+        grad_sinks = _sink_gradient(sinks, lse[:, :rows], delta[:, :rows]) if ctx.needs_input_grad[3] else None
+        return grad_q, grad_k, grad_v, grad_sinks, None, None, None, None

@@ -70,11 +70,13 @@ class _Operands:
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
+        sinks: torch.Tensor | None,
         plan: AttentionPlan,
         scale: float,
         slopes: torch.Tensor | None,
         window: int | None,
     ) -> None:
+        self.sinks = sinks
         self.plan = plan
         self.scale = scale
         self.slopes = slopes
@@ -99,13 +101,19 @@ class _Operands:
         return q, scaled_k
 
     def probabilities(self, block: QueryBlock) -> torch.Tensor:
-        """The block's attention probabilities, as [Hkv, rows x query heads per KV head, keys]."""
+        """The block's attention probabilities, as [Hkv, rows x query heads per KV head, keys].
+
+        With sinks, their probabilities are one more column at the end.
+        """
         q, k = self._score_operands
         scores = torch.bmm(q[:, block.rows].flatten(1, 2), _take(k, block.keys).mT)
         by_row = scores.view(self.kv_heads, -1, q.shape[2], block.width)
         if self.slopes is not None:
             by_row.addcmul_(self.slopes.view(self.kv_heads, 1, -1, 1), self._distance(block).to(self.wide), value=-1)
         by_row.add_(self._mask(block))  # This is several times faster than masked_fill_ on every head.
+        if self.sinks is not None:
+            column = self.sinks.to(self.wide).view(self.kv_heads, 1, -1, 1).expand(*by_row.shape[:3], 1)
+            scores = torch.cat((by_row, column), -1).flatten(1, 2)
         return scores.softmax(-1).to(self.narrow)
 
     def _distance(self, block: QueryBlock) -> torch.Tensor:
@@ -156,8 +164,10 @@ def _without_autocast(device: torch.device) -> torch.autocast:
 
 class ReferenceAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *settings: Any) -> torch.Tensor:
-        operands = _Operands(q, k, v, *settings)
+    def forward(
+        ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, *settings: Any
+    ) -> torch.Tensor:
+        operands = _Operands(q, k, v, sinks, *settings)
         out = q.new_empty(q.shape)
         kept = []
         out_by_head = out.unflatten(1, (k.shape[1], -1)).transpose(0, 1)
@@ -165,21 +175,23 @@ class ReferenceAttention(torch.autograd.Function):
             for block in operands.blocks:
                 probabilities = operands.probabilities(block)
                 rows = out_by_head[:, block.rows]
-                rows.copy_(torch.bmm(probabilities, _take(operands.v, block.keys)).view(rows.shape))
+                values = _take(operands.v, block.keys)
+                rows.copy_(torch.bmm(probabilities[..., : block.width], values).view(rows.shape))
                 is_kept = block.width <= KEPT_PROBABILITY_WIDTH and any(ctx.needs_input_grad)
                 kept.append(probabilities if is_kept else None)
-        ctx.save_for_backward(q, k, v, out, *kept)
+        ctx.save_for_backward(q, k, v, sinks, out, *kept)
         ctx.settings = settings
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        q, k, v, out, *kept = ctx.saved_tensors
-        operands = _Operands(q, k, v, *ctx.settings)
+        q, k, v, sinks, out, *kept = ctx.saved_tensors
+        operands = _Operands(q, k, v, sinks, *ctx.settings)
         operands.plan.require_backward()
         queries, keys, grad_q = (operands.by_head(x, operands.narrow) for x in (q, k, grad_out))
         grad_k, grad_v = (torch.zeros_like(operands.v, dtype=operands.wide) for _ in range(2))
+        grad_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=operands.wide)
         # The softmax's gradient does not change if a constant is subtracted from a row of the incoming gradient.
         # Subtracting the row's weighted mean moves it near zero, where less is lost when it is rounded.
         centres = operands.by_head((grad_out.to(operands.narrow) * out).sum(-1, keepdim=True), operands.narrow)
@@ -189,11 +201,17 @@ class ReferenceAttention(torch.autograd.Function):
                     probabilities = operands.probabilities(block)
                 query, grad, centre = (x[:, block.rows].flatten(1, 2) for x in (queries, grad_q, centres))
                 grad_scores = torch.baddbmm(centre, grad, _take(operands.v, block.keys).mT, beta=-1)
+                if sinks is not None:  # A sink's value is zero, which leaves only the centre.
+                    grad_scores = torch.cat((grad_scores, -centre), -1)
                 grad_scores = torch.ops.aten._softmax_backward_data(grad_scores, probabilities, -1, operands.narrow)
+                if grad_sinks is not None:
+                    by_row = grad_scores[..., -1].unflatten(1, (-1, queries.shape[2]))
+                    grad_sinks += by_row.sum(1, dtype=operands.wide).flatten()
+                    grad_scores, probabilities = grad_scores[..., :-1], probabilities[..., :-1]
                 _accumulate(grad_k, block.keys, torch.bmm(grad_scores.mT, query))
                 _accumulate(grad_v, block.keys, torch.bmm(probabilities.mT, grad))
                 # `grad_q` starts as a copy of `grad_out`. This block's part has been used, so q's gradient replaces it.
                 torch.mul(torch.bmm(grad_scores, _take(keys[:, :, 0], block.keys)), operands.scale, out=grad)
         grad_k.mul_(operands.scale)
         grads = grad_q, grad_k[:, :, None], grad_v[:, :, None]
-        return *map(_by_token, grads, (q, k, v)), None, None, None, None
+        return *map(_by_token, grads, (q, k, v)), grad_sinks, None, None, None, None

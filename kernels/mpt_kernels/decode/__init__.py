@@ -6,7 +6,7 @@ from torch import Tensor
 from mpt_kernels.backend import resolve_backend
 from mpt_kernels.decode import reference
 from mpt_kernels.decode.tables import PageTables, group_tiles, rows_per_tile
-from mpt_kernels.operands import check_cache
+from mpt_kernels.operands import check_cache, check_sinks
 
 __all__ = ["PageTables", "decode_attention", "group_tiles", "rows_per_tile"]
 
@@ -20,12 +20,15 @@ def decode_attention(
     scale: float | None = None,
     alibi_slopes: Tensor | None = None,
     window: int | None = None,
+    sinks: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Attend `q [rows, query_heads, head_dim]` to caches `[pages, page_size, kv_heads, head_dim]`. Not differentiable.
 
     A key at `distance` positions before the query is visible if `distance < window`, and its score is lowered by
-    `alibi_slopes[head] * distance`. The Triton path reads no value on the host, so a CUDA graph can capture it.
+    `alibi_slopes[head] * distance`. `sinks[head]` is a logit that joins the softmax, like a key whose value is zero.
+
+    The Triton path reads no value on the host, so a CUDA graph can capture it.
     """
     check_cache(k_cache, v_cache, q)
     _, page_size, kv_heads, head_dim = k_cache.shape
@@ -37,6 +40,7 @@ def decode_attention(
         raise ValueError(f"The page size must be a power of two from 16 up, not {page_size}.")
     if alibi_slopes is not None and (alibi_slopes.shape != q.shape[1:2] or alibi_slopes.dtype != torch.float32):
         raise ValueError(f"alibi_slopes must be {q.shape[1]} float32 values, one for each query head.")
+    check_sinks(sinks, q)
     if window is not None and window < 1:
         raise ValueError(f"The window must be at least 1, not {window}.")
 
@@ -47,4 +51,4 @@ def decode_attention(
         return q.new_empty(q.shape)
     if scale is None:
         scale = head_dim**-0.5
-    return attend(q, k_cache, v_cache, tables, scale, alibi_slopes, window)
+    return attend(q, k_cache, v_cache, tables, scale, alibi_slopes, window, sinks)

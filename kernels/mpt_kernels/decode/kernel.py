@@ -158,7 +158,7 @@ def attend_parts(
 
 @triton.jit(do_not_specialize=["max_parts"])
 def merge_parts(
-    Partial, LogSums, PartCounts, Out, max_parts, QUERY_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    Partial, LogSums, PartCounts, Sinks, Out, max_parts, QUERY_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_PARTS: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
@@ -170,6 +170,9 @@ def merge_parts(
 
     peak = tl.full([BLOCK_HEADS, 1, 1], -1e30, tl.float32)  # finite, since a window can hide all of a part
     total = tl.zeros([BLOCK_HEADS, 1, 1], tl.float32)
+    if Sinks is not None:  # A sink is one more part, whose result is zero.
+        peak = tl.maximum(peak, tl.load(Sinks + head).to(tl.float32)[:, None, None] * LOG2_E)
+        total += 1.0
     acc = tl.zeros([BLOCK_HEADS, 1, BLOCK_D], tl.float32)
     for first in range(0, parts, BLOCK_PARTS):
         part = first + tl.arange(0, BLOCK_PARTS)[None, :, None]
@@ -208,6 +211,7 @@ def attend(
     scale: float,
     alibi_slopes: Tensor | None,
     window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     rows, query_heads, head_dim = q.shape
     _, page_size, kv_heads, _ = k_cache.shape
@@ -244,7 +248,7 @@ def attend(
             num_warps=warps, num_stages=stages, **early_launch(q),
         )  # fmt: skip
         merge_parts[rows, ceil_div(query_heads, MERGED_HEADS)](
-            partial, log_sums, part_counts, out, max_parts, query_heads, head_dim, block_d, MERGED_HEADS, MERGED_PARTS,
-            num_warps=1, **early_launch(q),
+            partial, log_sums, part_counts, None if sinks is None else sinks.contiguous(), out, max_parts,
+            query_heads, head_dim, block_d, MERGED_HEADS, MERGED_PARTS, num_warps=1, **early_launch(q),
         )  # fmt: skip
     return out

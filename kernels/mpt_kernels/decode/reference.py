@@ -19,6 +19,7 @@ def attend(
     scale: float,
     alibi_slopes: Tensor | None,
     window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     _, query_heads, head_dim = q.shape
     layer_kind = (query_heads, k_cache.shape, window)
@@ -36,7 +37,7 @@ def attend(
         torch.add(bucket.mask, scores, alpha=scale, out=scores)
         if alibi_slopes is not None:
             scores.addcmul_(alibi_slopes.view(k_cache.shape[2], 1, -1, 1), bucket.distance, value=-1)
-        weights = scores.softmax(-1).to(q.dtype)
+        weights = _softmax(scores, sinks).to(q.dtype)
         if len(parts) == 1:
             results.append(_weighted_sum(weights, values, bucket.key_lists[0]))
         else:
@@ -45,6 +46,13 @@ def attend(
             results.append(result.add_(_weighted_sum(weights[..., private.length :], values, shared)))
     in_bucket_order = results[0] if len(results) == 1 else torch.cat(results)
     return in_bucket_order.index_select(0, plan.order).view(q.shape)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.detach().float().view(scores.shape[1], 1, -1, 1).expand(*scores.shape[:-1], 1)
+    return torch.cat((scores, column), -1).softmax(-1)[..., :-1]
 
 
 def _gather(cache: Tensor, key_lists: KeyLists) -> Tensor:

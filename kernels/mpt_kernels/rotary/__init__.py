@@ -27,9 +27,9 @@ def rotary_qkv(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Split `qkv [tokens, query_heads + 2 * kv_heads, head_dim]`, and rotate q and k. `qkv` is left unchanged.
 
-    Row `p` of the fp32 `table` holds the cosines of position `p`'s `head_dim / 2` angles, then their sines. Angle `i`
-    rotates elements `i` and `i + head_dim / 2`. With no table, nothing is rotated. `norms` are applied before the
-    rotation.
+    Row `p` of the fp32 `table` holds the cosines of position `p`'s `n` angles, then their sines. Angle `i` rotates
+    elements `i` and `i + n`, so a table narrower than the head leaves each head's last elements as they are. With no
+    table, nothing is rotated. `norms` cover the whole head, and are applied before the rotation.
 
     With a `cache`, token `t`'s k and v are also written to `slots[t]`, which is `page * page_size + offset`.
     """
@@ -41,8 +41,8 @@ def rotary_qkv(
     weights = (norms.query, norms.key) if norms else ()
     if head_dim % 2:
         raise ValueError(f"The head size must be even, not {head_dim}.")
-    if table is not None and (table.shape[1:] != (head_dim,) or table.dtype != torch.float32):
-        raise ValueError(f"The table must be float32 [positions, {head_dim}], not {table.dtype} {list(table.shape)}.")
+    if table is not None:
+        _check_table(table, head_dim)
     if positions.shape != (tokens,):
         raise ValueError(f"positions must be [{tokens}], not {list(positions.shape)}.")
     if cache is not None:
@@ -68,6 +68,14 @@ def rotary_qkv(
     else:
         q, k, v = ops.forward(qkv, heads, table, positions, norms, cache, slots).split_with_sizes(heads, 1)
     return q, k, v
+
+
+def _check_table(table: Tensor, head_dim: int) -> None:
+    if table.dim() != 2 or table.shape[1] not in range(2, head_dim + 1, 2) or table.dtype != torch.float32:
+        raise ValueError(
+            f"The table must be float32 [positions, an even width up to {head_dim}], "
+            f"not {table.dtype} {list(table.shape)}."
+        )
 
 
 class _Rotary(torch.autograd.Function):

@@ -1,4 +1,8 @@
-"""Head norms, rotary embedding and cache write in Triton. A program handles a block of one token's heads."""
+"""Head norms, rotary embedding and cache write in Triton. A program handles a block of one token's heads.
+
+A head is held as pairs of elements, `first` and `second`. `place` says where the pairs are in the head: the index of
+each first element, the distance to its second, and which pairs exist.
+"""
 
 from collections.abc import Sequence
 
@@ -29,23 +33,24 @@ def _inverse_rms(first, second, eps, HALF: tl.constexpr):
 
 
 @triton.jit
-def _norm_weights(QNorm, KNorm, is_q, dim, HALF: tl.constexpr):
-    in_half = dim < HALF
+def _norm_weights(QNorm, KNorm, is_q, place):
+    dim, gap, in_half = place
     first = tl.where(is_q, tl.load(QNorm + dim, in_half, 0.0), tl.load(KNorm + dim, in_half, 0.0))
-    second = tl.where(is_q, tl.load(QNorm + HALF + dim, in_half, 0.0), tl.load(KNorm + HALF + dim, in_half, 0.0))
+    second = tl.where(is_q, tl.load(QNorm + gap + dim, in_half, 0.0), tl.load(KNorm + gap + dim, in_half, 0.0))
     return first.to(tl.float32), second.to(tl.float32)
 
 
 @triton.jit
-def _store_sums(Sums, chosen, dim, first, second, HALF: tl.constexpr):
+def _store_sums(Sums, chosen, place, first, second, HALF: tl.constexpr):
     first, second = tl.where(chosen, first, 0.0), tl.where(chosen, second, 0.0)
-    _store_heads(Sums, 0, dim, tl.sum(first, 0, keep_dims=True), tl.sum(second, 0, keep_dims=True), dim < HALF, HALF)
+    _store_heads(Sums, 0, place, tl.sum(first, 0, keep_dims=True), tl.sum(second, 0, keep_dims=True), place[2], HALF)
 
 
 @triton.jit
-def _store_heads(Out, head, dim, first, second, mask, HALF: tl.constexpr):
+def _store_heads(Out, head, place, first, second, mask, HALF: tl.constexpr):
+    dim, gap, _ = place
     tl.store(Out + head * (2 * HALF) + dim, first, mask)
-    tl.store(Out + head * (2 * HALF) + HALF + dim, second, mask)
+    tl.store(Out + head * (2 * HALF) + gap + dim, second, mask)
 
 
 # fmt: off
@@ -53,24 +58,33 @@ def _store_heads(Out, head, dim, first, second, mask, HALF: tl.constexpr):
 def rotate_heads(
     Q, K, V, q_strides, k_strides, v_strides, Out, Table, Positions, KCache, VCache, Slots, table_rows, cache_slots,
     QNorm, KNorm, eps, Inputs, DNorms,
-    SIGN: tl.constexpr, QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    SIGN: tl.constexpr, QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, ANGLES: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1).to(tl.int64) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    dim = tl.arange(0, BLOCK_HALF)[None, :]
+    pair = tl.arange(0, BLOCK_HALF)[None, :]
+    if ANGLES == HALF:
+        dim, gap = pair, HALF
+    else:
+        # The elements that are not rotated follow the others, and are paired among themselves. With `where` in
+        # place of these products, the compiler would not vectorise the loads.
+        is_rest = (pair >= ANGLES).to(tl.int32)
+        dim = pair + is_rest * ANGLES
+        gap = ANGLES + is_rest * (HALF - 2 * ANGLES)
+    place = (dim, gap, pair < HALF)
     k_head, v_head = head - QUERY_HEADS, head - QUERY_HEADS - KV_HEADS
-    mask = (v_head < KV_HEADS) & (dim < HALF)
+    mask = (v_head < KV_HEADS) & (pair < HALF)
     is_q, is_k, is_v = mask & (k_head < 0), mask & (k_head >= 0) & (v_head < 0), mask & (v_head >= 0)
     q = Q + token * q_strides[0] + head * q_strides[1] + dim
     k = K + token * k_strides[0] + k_head * k_strides[1] + dim
     v = V + token * v_strides[0] + v_head * v_strides[1] + dim
     first = _load_one_of(q, k, v, is_q, is_k, is_v)
-    second = _load_one_of(q + HALF, k + HALF, v + HALF, is_q, is_k, is_v)
+    second = _load_one_of(q + gap, k + gap, v + gap, is_q, is_k, is_v)
 
     if QNorm is not None:
-        first_weight, second_weight = _norm_weights(QNorm, KNorm, is_q, dim, HALF)
+        first_weight, second_weight = _norm_weights(QNorm, KNorm, is_q, place)
         if Inputs is None:
             scale = _inverse_rms(first, second, eps, HALF)
             first = tl.where(is_q | is_k, first * scale * first_weight, first)
@@ -79,35 +93,36 @@ def rotate_heads(
     if Table is not None:
         # The host cannot check positions without a sync. One outside the table gives NaN, not a stray read.
         position = tl.load(Positions + token).to(tl.int64).broadcast_to(1, 1)
-        known = (position >= 0) & (position < table_rows) & (dim < HALF)
-        cos = tl.load(Table + position * (2 * HALF) + dim, known, float("nan"))
-        sin = tl.load(Table + position * (2 * HALF) + HALF + dim, known, float("nan")) * SIGN
+        known = (position >= 0) & (position < table_rows) & (pair < ANGLES)
+        cos = tl.load(Table + position * (2 * ANGLES) + pair, known, float("nan"))
+        sin = tl.load(Table + position * (2 * ANGLES) + ANGLES + pair, known, float("nan")) * SIGN
+        turns = v_head < 0 if ANGLES == HALF else (v_head < 0) & (pair < ANGLES)
         first, second = (
-            tl.where(v_head < 0, first * cos - second * sin, first),
-            tl.where(v_head < 0, second * cos + first * sin, second),
+            tl.where(turns, first * cos - second * sin, first),
+            tl.where(turns, second * cos + first * sin, second),
         )
 
     row = token * (QUERY_HEADS + 2 * KV_HEADS) + head
     if Inputs is not None:  # The norms' backward pass: `first` and `second` are the gradient of their result.
         first_unit = tl.load(Inputs + row * (2 * HALF) + dim, is_q | is_k, 0.0).to(tl.float32)
-        second_unit = tl.load(Inputs + row * (2 * HALF) + HALF + dim, is_q | is_k, 0.0).to(tl.float32)
+        second_unit = tl.load(Inputs + row * (2 * HALF) + gap + dim, is_q | is_k, 0.0).to(tl.float32)
         scale = _inverse_rms(first_unit, second_unit, eps, HALF)
         first_unit, second_unit = first_unit * scale, second_unit * scale
         first_term, second_term = first * first_unit, second * second_unit
         sums = DNorms + (token * tl.num_programs(1) + tl.program_id(1)) * (4 * HALF)
-        _store_sums(sums, is_q, dim, first_term, second_term, HALF)
-        _store_sums(sums + 2 * HALF, is_k, dim, first_term, second_term, HALF)
+        _store_sums(sums, is_q, place, first_term, second_term, HALF)
+        _store_sums(sums + 2 * HALF, is_k, place, first_term, second_term, HALF)
         along = tl.where(is_q | is_k, first_term * first_weight + second_term * second_weight, 0.0)
         along = tl.sum(along, 1, keep_dims=True) / (2 * HALF)
         first = tl.where(is_q | is_k, (first * first_weight - first_unit * along) * scale, first)
         second = tl.where(is_q | is_k, (second * second_weight - second_unit * along) * scale, second)
-    _store_heads(Out, row, dim, first, second, mask, HALF)
+    _store_heads(Out, row, place, first, second, mask, HALF)
 
     if Slots is not None:
         slot = tl.load(Slots + token).to(tl.int64).broadcast_to(1, 1)
         in_cache = (slot >= 0) & (slot < cache_slots)
-        _store_heads(KCache, slot * KV_HEADS + k_head, dim, first, second, is_k & in_cache, HALF)
-        _store_heads(VCache, slot * KV_HEADS + v_head, dim, first, second, is_v & in_cache, HALF)
+        _store_heads(KCache, slot * KV_HEADS + k_head, place, first, second, is_k & in_cache, HALF)
+        _store_heads(VCache, slot * KV_HEADS + v_head, place, first, second, is_v & in_cache, HALF)
 # fmt: on
 
 
@@ -149,6 +164,7 @@ def _launch(
     heads = query_heads + 2 * kv_heads
     out = q.new_empty(tokens, heads, head_dim)
     in_block, in_warp = SIZES if inputs is None else NORM_GRADIENT_SIZES
+    angles = (head_dim if table is None else table.shape[1]) // 2
     block_half = power_of_two(head_dim // 2)
     block_heads = min(power_of_two(heads), max(1, in_block // block_half))
     blocks = ceil_div(heads, block_heads)
@@ -160,7 +176,7 @@ def _launch(
             *(cache or (None, None)), None if slots is None else slots.contiguous(),
             0 if table is None else table.shape[0], 0 if cache is None else cache[0].shape[:2].numel(),
             *((norms.query.contiguous(), norms.key.contiguous(), norms.eps) if norms else (None, None, None)),
-            inputs, shares, sign, query_heads, kv_heads, head_dim // 2, block_heads, block_half,
+            inputs, shares, sign, query_heads, kv_heads, head_dim // 2, angles, block_heads, block_half,
             num_warps=max(1, block_heads * block_half // in_warp), **early_launch(out),
         )  # fmt: skip
     return out, shares

@@ -60,7 +60,7 @@ def _join_and_rotate(parts: Sequence[Tensor], sign: int, table: Tensor | None, p
     qkv = torch.cat(tuple(parts), 1)
     if table is not None:
         cos, sin = table.index_select(0, positions).unsqueeze(1).chunk(2, -1)
-        qk = qkv[:, : -parts[2].shape[1]]
+        qk = qkv[:, : -parts[2].shape[1], : table.shape[1]]
         wide = qk.float()
         first, second = wide.chunk(2, -1)
         first_sin = first * sin

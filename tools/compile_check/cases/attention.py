@@ -11,6 +11,8 @@ def run(model: ModelShape) -> None:
     fused = model.empty(plan.num_keys, model.heads + 2 * model.kv_heads, model.head_size, requires_grad=True)
     q, k, v = fused.split([model.heads, model.kv_heads, model.kv_heads], dim=1)
     attention(q, k, v, plan, backend="triton").sum().backward()
-    if model.name == "qwen2.5-0.5b":  # One shape is enough to keep these two options compiling.
+    if model.name == "qwen2.5-0.5b":  # One shape is enough to keep these options compiling.
         slopes = model.empty(model.heads, dtype=torch.float32)
+        sinks = model.empty(model.heads, requires_grad=True)
+        attention(q, k, v, plan, sinks=sinks, backend="triton").sum().backward()
         attention(q, k, v, plan, alibi_slopes=slopes, window=1024, backend="triton").sum().backward()

@@ -15,3 +15,4 @@ def run(model: ModelShape, rows: int = 128, pages_a_row: int = 128) -> None:
     if model.name == "qwen2.5-0.5b":
         slopes = model.empty(model.heads, dtype=torch.float32)
         decode_attention(q, cache, cache, tables, alibi_slopes=slopes, window=1024, backend="triton")
+        decode_attention(q, cache, cache, tables, sinks=model.empty(model.heads), backend="triton")

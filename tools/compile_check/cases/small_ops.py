@@ -29,4 +29,7 @@ def run(model: ModelShape, tokens: int = 4096) -> None:
         outputs.append(swiglu(leaf(tokens, 2 * model.intermediate), backend="triton"))
         norms = HeadNorms(leaf(model.head_size), leaf(model.head_size), 1e-6)
         outputs += rotary_qkv(qkv, model.heads, table, index, norms=norms, backend="triton")
+    if model.name == "llama-3.1-8b":  # One shape is enough to keep partial rotation compiling.
+        half_table = model.empty(8192, model.head_size // 2, dtype=torch.float32)
+        outputs += rotary_qkv(qkv, model.heads, half_table, index, norms=norms, backend="triton")
     sum(output.sum() for output in outputs).backward()
