@@ -120,7 +120,7 @@ class ModelLoader:
         for other in self._trained.values():
             if other.origin is origin:
                 share_frozen(model, other.model)
-        end_ids: Set[int] = self.tokenizer.end_ids if model.has_vocabulary else frozenset()
+        end_ids = self._end_ids() if model.has_vocabulary else frozenset[int]()
         built = role(model, origin, end_ids)
         self._trained[name] = built
         optim = self.config.optim if lr is None else replace(self.config.optim, lr=lr)
@@ -199,6 +199,10 @@ class ModelLoader:
         if any(token != self._padding_only_id() for token in origin.added_ids):
             names.update(VOCABULARY_TABLES)
         return tuple(sorted(names))
+
+    def _end_ids(self) -> Set[int]:
+        """The planner's loader has no tokenizer, and overrides this."""
+        return self.tokenizer.end_ids
 
     def _padding_only_id(self) -> int | None:
         pad_id = self.tokenizer.hf.pad_token_id

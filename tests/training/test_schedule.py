@@ -202,10 +202,5 @@ def test_a_field_of_any_type_and_shape_travels_and_is_read():
 
 
 def test_only_what_training_never_reads_stays_behind():
-    assert {each.name for each in dataclasses.fields(Sample)} - {*ARRAY_FIELDS, *SCALAR_FIELDS} == {
-        "columns",
-        "appended",
-        "messages",
-        "episode_rewards",
-        "failure",
-    }
+    fields = {each.name for each in dataclasses.fields(Sample)}
+    assert fields - {*ARRAY_FIELDS, *SCALAR_FIELDS} == {"columns", "episode"}

@@ -67,5 +67,8 @@ class GivenSamples:
     def describe(self, batches, step):
         return {"perf/tokens": 0}
 
+    def log_failures_to(self, path):
+        pass
+
     def save(self, batches, output, step):
         pass

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from mpt.algorithms.rounding import are_equal
@@ -144,6 +145,9 @@ class RolloutSource:
         completions = batches[0].completions
         if completions and is_milestone(step, self.config.train.steps):
             self.task.console.sample(completions[0].prompt.content, completions[0].text)
+
+    def log_failures_to(self, path: Path | None) -> None:
+        self.task.failures.log = path
 
     def rest(self) -> None:
         """Frees the KV cache and the CUDA graphs, which the next step makes again."""

@@ -168,7 +168,7 @@ class RLTrainer(Trainer[RLConfig]):
     def _direct_failure_log(self) -> None:
         """Only `train` has an output folder."""
         if self.source:
-            self.source.task.failures.log = self.output.failures if self.output and self.layout.job.is_first else None
+            self.source.log_failures_to(self.output.failures if self.output and self.layout.job.is_first else None)
 
     def _annotate(self, samples: list[Sample]) -> bool:
         """Gives the samples their values and log-probs. Returns whether the actor has the reference's weights."""
