@@ -1,5 +1,6 @@
 """Tiny random models and runs. Biases and norm weights are random too, since their defaults would hide faults."""
 
+import copy
 import json
 import random
 import string
@@ -48,9 +49,21 @@ ARCHITECTURES |= {
     "qwen3": _LLAMA_SIZES | {"head_dim": 16, "num_key_value_heads": 1},
 }
 _MOE_SIZES = _LLAMA_SIZES | {"tie_word_embeddings": False, "num_experts_per_tok": 2}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24, "truncate": False}
 # Every layer of qwen3_moe is sparse. `mlp_only_layers=[1]` makes the middle one dense.
 MOE_ARCHITECTURES = {
     "qwen3_moe": _MOE_SIZES | {"head_dim": 16, "num_experts": 8, "moe_intermediate_size": 12, "norm_topk_prob": True},
+    "mixtral": _MOE_SIZES | {"num_local_experts": 4, "intermediate_size": 12, "sliding_window": 4},
+    "gpt_oss": _MOE_SIZES | {"head_dim": 8, "num_local_experts": 4, "intermediate_size": 12, "sliding_window": 4},
+    "glm4_moe": _MOE_SIZES | {"head_dim": 16, "n_routed_experts": 8, "moe_intermediate_size": 12, "use_qk_norm": True},
+}
+# The limit is low enough for the activation to clamp.
+MOE_ARCHITECTURES["gpt_oss"] |= {"swiglu_limit": 1.0, "rope_parameters": _YARN}
+MOE_ARCHITECTURES["glm4_moe"] |= {
+    "attention_bias": True,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
 }
 PROMPTS = ["a", "the dog", "one two three four", "why?", "cats and dogs and more cats", "x<eos>y", "hello there"]
 
@@ -64,15 +77,31 @@ def make_tokenizer(vocab=VOCAB):
     )
 
 
+def classifier_class(config):
+    if config.model_type != "glm4_moe":
+        return transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+
+    from transformers.modeling_layers import GenericForSequenceClassification
+
+    # transformers has none for this family.
+    class Glm4MoeForSequenceClassification(GenericForSequenceClassification, transformers.Glm4MoePreTrainedModel):
+        pass
+
+    return Glm4MoeForSequenceClassification
+
+
 def make_model(family="llama", seed=0, labels=0, **fields):
     """A transformers language model in eval mode or, with `labels`, a sequence classifier."""
     special = {"vocab_size": len(VOCAB), "bos_token_id": EOS, "eos_token_id": EOS}
-    config = transformers.AutoConfig.for_model(family, **special | (ARCHITECTURES | MOE_ARCHITECTURES)[family] | fields)
+    # transformers edits the rope parameters that it is given.
+    fields = copy.deepcopy(special | (ARCHITECTURES | MOE_ARCHITECTURES)[family] | fields)
+    config = transformers.AutoConfig.for_model(family, **fields)
     if labels:
         config.num_labels = labels
-    auto = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM
-    model = auto.from_config(config).eval()
-    for name, parameter in model.named_parameters():
+    build = classifier_class(config)._from_config if labels else transformers.AutoModelForCausalLM.from_config
+    model = build(config).eval()
+    choice_biases = [each for each in model.named_buffers() if each[0].endswith("e_score_correction_bias")]
+    for name, parameter in [*model.named_parameters(), *choice_biases]:
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}{name}".encode()))
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_gain

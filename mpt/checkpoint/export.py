@@ -36,7 +36,7 @@ def write_export(
     # Saved anew, since a checkpoint of mpt 0.1 holds files that transformers 4 cannot read.
     tokenizer = Tokenizer.load(source / "tokenizer")
     pad_id = _prepare_padding(tokenizer, origin.config.eos_ids) if saved.scores else None
-    export_model(saved.weights, origin, chosen.dtype, folder, pad_id)
+    export_model(saved.weights, origin, chosen.dtype, folder, pad_id, carried=saved.carried_tensors())
     tokenizer.save(folder)
     if saved.base and saved.base.adapter:
         adapted = str(saved.base_path)

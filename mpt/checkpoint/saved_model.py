@@ -9,14 +9,16 @@ import torch
 from mpt.checkpoint.frozen import FrozenBase
 from mpt.checkpoint.reading import Checkpoint
 from mpt.errors import UsageError, require, require_choice
+from mpt.models.carried import CarriedRecord, CarriedTensors
 from mpt.models.export import MergedWeights
 from mpt.models.families.stored import Shapes
+from mpt.models.layers.router import is_choice_bias
 from mpt.models.pretrained import Pretrained, whole_shapes
 from mpt.parallel.weights import RandomWeights, WeightSource
 
 
 class SavedModel:
-    """`role` defaults to the job's main model. `base` is the new path of a frozen base model that has moved."""
+    """`role` defaults to the job's main model. `base` is where the model that it started from has moved to."""
 
     def __init__(self, source: Path, role: str | None = None, base: str | None = None) -> None:
         checkpoint = Checkpoint(source)
@@ -28,6 +30,7 @@ class SavedModel:
         self.origin = Pretrained(source / self.role)
         self.base = FrozenBase.from_json(roles[self.role].get("base"))
         self.base_path = base or (self.base.path if self.base else None)
+        self._carried = CarriedRecord.read(source / self.role)
         self.dtype: torch.dtype = self.origin.hf_config.dtype
         """fp32, unless the start and the run were of one 16-bit type and no adapter trained."""
         trained = checkpoint.tensors(f"{self.role}.weight")
@@ -49,9 +52,13 @@ class SavedModel:
         """What an export reads besides the checkpoint, by the key that names it."""
         return {"base" if self.base else "model.path": self.start_path}
 
+    def carried_tensors(self) -> CarriedTensors | None:
+        return self._carried.open(self.base_path) if self._carried else None
+
     def starting_weights(self) -> tuple[WeightSource, Shapes]:
         """The weights before training, and the tensors that they cover. A UsageError says why they are not at hand."""
-        shapes = {name: shape for name, shape in self.weights.shapes.items() if name != "score.weight"}
+        shapes = {name: shape for name, shape in self.weights.shapes.items() if not is_choice_bias(name)}
+        shapes.pop("score.weight", None)
         if self.base:
             return self.weights.base, shapes
         if self._settings.get("model.random_init") and self.start_path == self._settings["model.path"]:

@@ -31,7 +31,7 @@ class ExportConfig:
     role: str | None = None
     """Which of an mpt checkpoint's models, such as critic; null is the job's main one."""
     base: str | None = None
-    """Where an mpt checkpoint's frozen base model is, if it has moved."""
+    """Where the model that an mpt checkpoint started from is, if it has moved and the export needs its tensors."""
     architecture: str | None = None
     """For Megatron weights: a folder or hub id with the model's Hugging Face config.json; null takes source."""
     tokenizer: str | None = None

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mpt.errors import UsageError, require
+from mpt.models.files import Tensors
 
 METADATA_FILE = ".metadata"
 COMMON_FILE = "common.pt"
@@ -136,11 +137,12 @@ def find_torch_dist(folder: Path) -> Path | None:
     return folder if (folder / METADATA_FILE).is_file() else None
 
 
-class TorchDistFiles:
-    """Has the interface of `TensorFiles`. Stacked layers are taken apart, so each has tensors under its own names."""
+class TorchDistFiles(Tensors):
+    """Stacked layers are taken apart, so each has tensors under its own names."""
 
     def __init__(self, folder: Path, rename: Callable[[str], str]) -> None:
-        self.path = folder.resolve()
+        self.folder = folder.resolve()
+        super().__init__(str(self.folder))
         self.arguments: dict[str, Any] = {}
         """The arguments that Megatron-LM was run with, if it saved them."""
         self._shards: dict[str, list[_StoredShard]] = {}
@@ -184,8 +186,8 @@ class TorchDistFiles:
 
     def _locate(self, info: Any) -> _ByteRange:
         """`info` has the attributes of torch's `_StorageInfo`."""
-        file = (self.path / info.relative_path).resolve()
-        if not file.is_relative_to(self.path):
+        file = (self.folder / info.relative_path).resolve()
+        if not file.is_relative_to(self.folder):
             raise ValueError(f"it points to {info.relative_path!r}, which is outside the folder")
         if not file.is_file() or info.offset + info.length > file.stat().st_size:
             raise ValueError(f"{info.relative_path!r} is missing or cut short")

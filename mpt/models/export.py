@@ -3,7 +3,7 @@
 import copy
 import json
 import math
-from collections.abc import Set
+from collections.abc import Callable, Set
 from pathlib import Path
 from typing import Protocol
 
@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mpt.models.carried import CarriedTensors
 from mpt.models.config import Adapter
-from mpt.models.families.stored import Shapes, Stored
+from mpt.models.families.stored import Shapes
+from mpt.models.layers.router import is_choice_bias
 from mpt.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
 from mpt.parallel.weights import StoredShards, WeightSource, read_whole, write_safetensors
 
@@ -50,11 +52,12 @@ def export_model(
     folder: Path,
     pad_id: int | None = None,
     end_ids: Set[int] = frozenset(),
+    carried: CarriedTensors | None = None,
 ) -> None:
     """`folder` is new. `origin` is the checkpoint that the model started from, which supplies the configs.
 
     `pad_id` is for a classifier. If it lies past the vocabulary, the embedding grows to hold it.
-    `end_ids` stop generation, besides the EOS tokens of `origin`.
+    `end_ids` stop generation, besides the EOS tokens of `origin`. `carried` are copied beside the weights.
     """
     folder.mkdir(parents=True, exist_ok=True)
     shapes = dict(weights.shapes)
@@ -69,37 +72,50 @@ def export_model(
         config.vocab_size = max(config.vocab_size, pad_id + 1)
         shapes["embedding.weight"] = (config.vocab_size, shapes["embedding.weight"][1])
 
-    def read(name: str) -> Tensor:
-        tensor = weights.whole(name, dtype)
+    def dtype_of(name: str) -> torch.dtype:
+        return torch.float32 if is_choice_bias(name) else dtype
+
+    def read_member(name: str) -> Tensor:
+        tensor = weights.whole(name, dtype_of(name))
         added_rows = shapes[name][0] - len(tensor)
         return F.pad(tensor, (0, 0, 0, added_rows)) if added_rows else tensor
 
-    sizes = {
-        tensor: math.prod(tensor.shape(shapes)) * dtype.itemsize
-        for tensor in origin.family.stored_tensors(shapes, origin.config)
-    }
+    def read(name: str) -> Tensor:
+        if carried and name not in stored:
+            return carried.whole(name, dtype)
+        return stored[name].join(list(map(read_member, stored[name].members)))
+
+    stored = {tensor.name: tensor for tensor in origin.family.stored_tensors(shapes, origin.config)}
+    sizes = {name: math.prod(each.shape(shapes)) * dtype_of(each.members[0]).itemsize for name, each in stored.items()}
+    if carried:
+        sizes |= {name: carried.nbytes(name, dtype) for name in carried.names}
+    _write_weights(sizes, read, folder)
+    origin.save_configs(folder, config, end_ids)
+
+
+def _write_weights(sizes: dict[str, int], read: Callable[[str], Tensor], folder: Path) -> None:
+    """`sizes` has the bytes of each tensor."""
     files = _split_into_files(sizes)
     weight_map: dict[str, str] = {}
-    for number, tensors in enumerate(files, 1):
+    for number, names in enumerate(files, 1):
         filename = WEIGHTS_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-        content = {tensor.name: tensor.join(list(map(read, tensor.members))) for tensor in tensors}
+        content = {name: read(name) for name in names}
         write_safetensors(content, folder / filename, {"format": "pt"})
         weight_map |= dict.fromkeys(content, filename)
         del content
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         (folder / INDEX_FILE).write_text(json.dumps(index))
-    origin.save_configs(folder, config, end_ids)
 
 
-def _split_into_files(sizes: dict[Stored, int]) -> list[list[Stored]]:
+def _split_into_files(sizes: dict[str, int]) -> list[list[str]]:
     """Keeps the tensors in order. A file exceeds `FILE_BYTES` only if one tensor does."""
-    files: list[list[Stored]] = [[]]
+    files: list[list[str]] = [[]]
     used = 0
-    for tensor, size in sizes.items():
+    for name, size in sizes.items():
         if used and used + size > FILE_BYTES:
             files.append([])
             used = 0
-        files[-1].append(tensor)
+        files[-1].append(name)
         used += size
     return files

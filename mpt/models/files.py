@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -19,17 +20,64 @@ FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat1
 BLOCK_ELEMENTS = 1 << 24
 
 
-class TensorFiles:
+class Tensors(ABC):
+    """Named tensors that are read a slice at a time."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.non_floats: set[str] = set()
+        """The tensors that cannot be weights, such as quantized ones."""
+
+    @abstractmethod
+    def open(self, name: str) -> Any:
+        """Returns an object that reads a part of the tensor when it is sliced."""
+
+    def is_quantized(self, name: str) -> bool:
+        """Whether the values that `open` gives are computed from others."""
+        return False
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.open(name)[:1].dtype
+
+    def require_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        require(name in self.shapes, f"{self.path} lacks the tensor {name}.")
+        found = list(self.shapes[name])
+        require(found == list(shape), f"{self.path}: {name} has shape {found}, but the config needs {list(shape)}.")
+
+    def require_floats(self, ignored: tuple[str, ...] = ()) -> None:
+        """Refuses tensors that cannot be weights, unless their names have an `ignored` ending."""
+        for name in sorted(self.non_floats):
+            require(name.endswith(ignored), f"{self.path}: {name} is not stored as floats of 16 bits or more.")
+
+    def rows(self, name: str) -> int:
+        """The number of rows of a matrix, or 0 if it is not there."""
+        shape = self.shapes.get(name, (0, 1))
+        require(len(shape) == 2 and shape[1], f"{self.path}: {name} has shape {list(shape)}, but must be a matrix.")
+        return shape[0]
+
+    def blocks(self, name: str) -> Iterator[Tensor]:
+        """Reads a tensor in runs of rows, so that little of it is in memory at a time."""
+        rows, *row_shape = self.shapes[name]
+        row_elements = max(1, math.prod(row_shape))
+        block_rows = max(1, BLOCK_ELEMENTS // row_elements)
+        for start in range(0, rows, block_rows):
+            yield self.open(name)[start : start + block_rows]
+
+    def are_equal(self, first: str, second: str) -> bool:
+        if self.shapes[first] != self.shapes[second] or self.non_floats & {first, second}:
+            return False
+        return all(map(torch.equal, self.blocks(first), self.blocks(second)))
+
+
+class TensorFiles(Tensors):
     """The tensors of the first of `filenames` that exists, as one file or as an index of several.
 
     `rename` turns a tensor's key in a file into its name here.
     """
 
     def __init__(self, path: str, filenames: tuple[str, ...], rename: Callable[[str], str]) -> None:
-        self.path = path
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.non_floats: set[str] = set()
-        """The tensors that cannot be weights, such as quantized ones."""
+        super().__init__(path)
         self._sources: dict[str, tuple[Path, str] | Tensor] = {}
         """Each tensor's safetensors file and key. A pickled file is loaded at once, so there it is the tensor."""
         for file in _find_files(path, filenames):
@@ -57,7 +105,6 @@ class TensorFiles:
                 self.non_floats.add(name)
 
     def open(self, name: str) -> Any:
-        """Returns an object that reads a part of the tensor when it is sliced."""
         source = self._sources[name]
         if isinstance(source, Tensor):
             return source
@@ -65,35 +112,11 @@ class TensorFiles:
         # The file is mapped anew for each read, so that its pages do not stay in this process.
         return open_safetensors(file).get_slice(key)
 
-    def require_floats(self, ignored: tuple[str, ...] = ()) -> None:
-        """Refuses tensors that cannot be weights, unless their names have an `ignored` ending."""
-        for name in sorted(self.non_floats):
-            require(name.endswith(ignored), f"{self.path}: {name} is not stored as floats of 16 bits or more.")
-
-    def rows(self, name: str) -> int:
-        """The number of rows of a matrix, or 0 if it is not there."""
-        shape = self.shapes.get(name, (0, 1))
-        require(len(shape) == 2 and shape[1], f"{self.path}: {name} has shape {list(shape)}, but must be a matrix.")
-        return shape[0]
-
-    def blocks(self, name: str) -> Iterator[Tensor]:
-        """Reads a tensor in runs of rows, so that little of it is in memory at a time."""
-        rows, *row_shape = self.shapes[name]
-        row_elements = max(1, math.prod(row_shape))
-        block_rows = max(1, BLOCK_ELEMENTS // row_elements)
-        for start in range(0, rows, block_rows):
-            yield self.open(name)[start : start + block_rows]
-
-    def are_equal(self, first: str, second: str) -> bool:
-        if self.shapes[first] != self.shapes[second] or self.non_floats & {first, second}:
-            return False
-        return all(map(torch.equal, self.blocks(first), self.blocks(second)))
-
 
 class StoredReader:
     """A weight source that reads mpt's whole tensors out of the `stored` ones. It fills any others with zeros."""
 
-    def __init__(self, files: TensorFiles, stored: Iterable[Stored], shapes: Shapes, ignored: tuple[str, ...]) -> None:
+    def __init__(self, files: Tensors, stored: Iterable[Stored], shapes: Shapes, ignored: tuple[str, ...]) -> None:
         """Tensors in the files that are not `stored` are refused, unless their names have an `ignored` ending."""
         self.files = files
         self.shapes = shapes
@@ -101,10 +124,7 @@ class StoredReader:
         self.owners: Mapping[str, Stored] = {member: tensor for tensor in stored for member in tensor.members}
         """For each whole tensor, the stored tensor that holds it."""
         for tensor in stored:
-            require(tensor.name in files.shapes, f"{files.path} lacks the tensor {tensor.name}.")
-            wanted = list(tensor.shape(shapes))
-            found = list(files.shapes[tensor.name])
-            require(found == wanted, f"{files.path}: {tensor.name} has shape {found}, but the config needs {wanted}.")
+            files.require_shape(tensor.name, tensor.shape(shapes))
         unread = files.shapes.keys() - {tensor.name for tensor in stored}
         unknown = sorted(name for name in unread if not name.endswith(ignored))
         require(not unknown, f"{files.path} has tensors that its config does not explain: {', '.join(unknown[:5])}.")

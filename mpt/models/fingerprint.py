@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 import xxhash
 
-from mpt.models.files import TensorFiles
+from mpt.models.files import TensorFiles, Tensors
 from mpt.parallel.axis import Axis
 
 _SEPARATOR = ":"
@@ -42,7 +42,7 @@ def take_fingerprint(files: TensorFiles, ranks: Axis, ignored: tuple[str, ...] =
     own = {name: _hash_tensor(files, name) for name in by_size[ranks.rank :: ranks.size]}
     hashes = {name: each for share in ranks.gather_objects(own) for name, each in share.items()}
     complete = xxhash.xxh3_128_hexdigest("".join(hashes[name] for name in names).encode())
-    sampled = ranks.broadcast_object(_hash_first_rows(files, names) if ranks.is_first else "")
+    sampled = ranks.broadcast_object(hash_first_rows(files, names) if ranks.is_first else "")
     return Fingerprint(sampled + _SEPARATOR + complete)
 
 
@@ -53,7 +53,7 @@ def _hash_tensor(files: TensorFiles, name: str) -> str:
     return digest.hexdigest()
 
 
-def _hash_first_rows(files: TensorFiles, names: list[str]) -> str:
+def hash_first_rows(files: Tensors, names: list[str]) -> str:
     digest = hashlib.sha256()
     for name in names:
         digest.update(files.open(name)[:_SAMPLED_ROWS].float().numpy().tobytes())

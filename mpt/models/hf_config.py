@@ -18,6 +18,8 @@ def build_hf_config(path: str, fields: dict[str, Any]) -> Any:
     _check_supported(path, fields)
     # mpt runs the family's own architecture, and saves none of the code that this field names.
     fields = {name: value for name, value in fields.items() if name != "auto_map"}
+    # Weights are dequantized as they load, so nothing that mpt writes is quantized.
+    fields.pop("quantization_config", None)
     with loading("config.json", path):
         config = AutoConfig.for_model(**fields)
         # A config that cannot be written should fail now, and not at the first checkpoint.
@@ -56,7 +58,6 @@ def read_token_ids(path: str, field: object) -> tuple[int, ...]:
 def _check_supported(path: str, fields: dict[str, Any]) -> None:
     model_type = str(fields.get("model_type"))
     require(model_type in FAMILIES, f"{path} has model_type={model_type}; mpt supports {', '.join(FAMILIES)}.")
-    require(not fields.get("quantization_config"), f"{path} has a quantization_config; use unquantized weights.")
     require(fields.get("is_causal", True), f"{path} has is_causal=false; mpt supports only causal models.")
     require(not fields.get("per_layer_config"), f"{path} has a per_layer_config, which mpt does not support.")
     for name in SIZE_LIMITS:
@@ -71,6 +72,8 @@ def _portable_fields(config: Any) -> dict[str, Any]:
     transformers 4 would ignore `rope_parameters` without a word, and use a rotary base of 10,000.
     """
     fields = json.loads(config.to_json_string())
+    published = FAMILIES[config.model_type].published_fields
+    fields = {published.get(name, name): value for name, value in fields.items()}
     if "dtype" in fields:
         fields["torch_dtype"] = fields["dtype"]
     if "rope_theta" in (fields.get("rope_parameters") or {}):

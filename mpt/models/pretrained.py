@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import os
 from collections.abc import Set
 from dataclasses import replace
@@ -15,10 +16,11 @@ from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.models.config import Adapter, GPTConfig
 from mpt.models.families import FAMILIES
-from mpt.models.files import StoredReader, TensorFiles
+from mpt.models.files import StoredReader, TensorFiles, Tensors
 from mpt.models.fingerprint import Fingerprint, take_fingerprint
 from mpt.models.gpt import GPTModel
 from mpt.models.hf_config import build_hf_config, read_generation_config, read_token_ids, write_configs
+from mpt.models.quantized import DequantizedFiles, read_quantization
 from mpt.models.tuning import add_adapter
 from mpt.models.vocabulary import ResizedVocabulary, rows_needed
 from mpt.parallel.axis import Axis
@@ -44,6 +46,7 @@ class Pretrained:
         self.path = os.path.expanduser(path)
         fields = read_model_config(self.path)
         self.hf_config = build_hf_config(self.path, fields)
+        self.quantization = read_quantization(self.path, fields)
         self.generation_config = read_generation_config(self.path, fields, self.hf_config)
         self.family = FAMILIES[self.hf_config.model_type]
         eos = self.generation_config.get("eos_token_id", fields.get("eos_token_id"))
@@ -52,7 +55,13 @@ class Pretrained:
         self.config = replace(config, eos_ids=read_token_ids(self.path, eos))
         self.stored_config = self.config
         """Describes the weight files, whose vocabulary may differ from that of `config`."""
+        self.carried_prefixes = self.family.carried(self.hf_config) if self.family.carried else ()
         self._fingerprint: Fingerprint | None = None
+
+    @property
+    def absolute_path(self) -> str:
+        """A folder's path from the root, or a hub id."""
+        return str(Path(self.path).resolve()) if Path(self.path).is_dir() else self.path
 
     def with_vocabulary(self, vocab_size: int, tied_embeddings: bool | None = None) -> "Pretrained":
         """The same checkpoint, read into tables of `vocab_size` rows. A tied head can also become a copy."""
@@ -92,27 +101,39 @@ class Pretrained:
         return fields
 
     @functools.cached_property
-    def files(self) -> TensorFiles:
-        """The stored tensors. Their names get the family's prefix, which some checkpoints leave out."""
+    def _raw_files(self) -> TensorFiles:
+        """The tensors as they are stored. Their names get the family's prefix, which some checkpoints leave out."""
         prefix = self.family.trunk_prefix
 
         def rename(key: str) -> str:
-            return key if key.startswith((prefix, "lm_head.", "score.")) else prefix + key
+            return key if key.startswith((prefix, "lm_head.", "score.", *self.carried_prefixes)) else prefix + key
 
-        files = TensorFiles(self.path, WEIGHT_FILES, rename)
-        files.require_floats(self.family.derived)
+        return TensorFiles(self.path, WEIGHT_FILES, rename)
+
+    @functools.cached_property
+    def files(self) -> Tensors:
+        """The stored tensors, dequantized."""
+        files = DequantizedFiles(self._raw_files, self.quantization) if self.quantization else self._raw_files
+        files.require_floats(self._unused_names(files))
         return files
+
+    def _unused_names(self, files: Tensors) -> tuple[str, ...]:
+        """Endings of the names of the tensors that no role reads."""
+        return *self.family.derived, *(name for name in files.shapes if name.startswith(self.carried_prefixes))
 
     @property
     def dtype(self) -> torch.dtype:
-        names = [name for name, shape in self.files.shapes.items() if shape and name.endswith(".weight")]
+        """The type of the largest weight that is not quantized. Routers and norms are sometimes kept wider."""
+        files = self.files
+        names = [name for name, shape in files.shapes.items() if shape and name.endswith(".weight")]
+        names = [name for name in names if not files.is_quantized(name)]
         require(names, f"{self.path} has no weights.")
-        return self.files.open(names[0])[:1].dtype
+        return files.dtype(max(names, key=lambda name: math.prod(files.shapes[name])))
 
     def fingerprint(self, ranks: Axis = ALONE) -> Fingerprint:
         """All of `ranks` call this, and share the work of reading every weight."""
         if self._fingerprint is None:
-            self._fingerprint = take_fingerprint(self.files, ranks, self.family.derived)
+            self._fingerprint = take_fingerprint(self._raw_files, ranks, self.family.derived)
         return self._fingerprint
 
     @property
@@ -127,7 +148,7 @@ class Pretrained:
         if new_score:
             del shapes["score.weight"]
         # A language model ignores a stored score head, and a classifier ignores a stored vocabulary head.
-        ignored = ("lm_head.weight", "score.weight", *self.family.derived)
+        ignored = ("lm_head.weight", "score.weight", *self._unused_names(self.files))
         is_fused = any(name.endswith("experts.gate_up_proj") for name in self.files.shapes)
         reader = StoredReader(self.files, self.family.stored_tensors(shapes, stored, is_fused), shapes, ignored)
         if stored.tied_embeddings and not scores and "lm_head.weight" in self.files.shapes:

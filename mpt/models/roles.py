@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mpt.errors import UsageError, require
 from mpt.files.ownership import Receipt, publish_into
+from mpt.models.carried import CarriedRecord
 from mpt.models.export import MergedWeights, export_model
 from mpt.models.gpt import GPTModel
 from mpt.models.masks import PaddedBatch
@@ -25,12 +26,19 @@ class RoleModel(nn.Module):
     scores = 0
     """How many numbers a new model of this role gives per token. At 0 it gives logits."""
 
-    def __init__(self, model: GPTModel, origin: Pretrained | None = None, end_ids: Set[int] = frozenset()) -> None:
+    def __init__(
+        self,
+        model: GPTModel,
+        origin: Pretrained | None = None,
+        end_ids: Set[int] = frozenset(),
+        carried: CarriedRecord | None = None,
+    ) -> None:
         """`end_ids` are the tokens that end what the model writes, besides its EOS."""
         super().__init__()
         self.model = model
         self.origin = origin
         self.end_ids = end_ids
+        self.carried = carried
 
     @classmethod
     def from_pretrained(cls, path: str | Path | Pretrained, layout: Layout | None = None, **options: Any) -> Self:
@@ -38,7 +46,8 @@ class RoleModel(nn.Module):
         origin = path if isinstance(path, Pretrained) else Pretrained(path)
         origin.config.check_tp(layout.tp.size if layout else 1)
         scores, weights = cls.read(origin)
-        return cls(GPTModel(origin.config, layout, weights=weights, scores=scores, **options), origin)
+        model = GPTModel(origin.config, layout, weights=weights, scores=scores, **options)
+        return cls(model, origin, carried=CarriedRecord.of(origin))
 
     @staticmethod
     def read(origin: Pretrained) -> tuple[int, WeightSource]:
@@ -69,7 +78,8 @@ class RoleModel(nn.Module):
                 # An adapter's product is too small to survive being added in 16 bits.
                 dtype = torch.float32 if self.model.adapter else self.model.dtype
                 staged = Path(scratch, "model")
-                export_model(weights, self.origin, dtype, staged, end_ids=self.end_ids)
+                carried = self.carried.open() if self.carried else None
+                export_model(weights, self.origin, dtype, staged, end_ids=self.end_ids, carried=carried)
                 for note in publish_into(folder, staged, _SAVED_MARK, weights_only=True):
                     warnings.warn(note, stacklevel=2)
             layout.world.barrier()

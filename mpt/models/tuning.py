@@ -134,4 +134,7 @@ def starting_point(model: GPTModel, source: WeightSource, keep_adapter: bool) ->
 
 
 def _frozen(model: GPTModel) -> dict[str, nn.Parameter]:
+    # A model that trains in full shares nothing, not even a router's fixed bias, which a checkpoint may replace.
+    if model.frozen_layers is None:
+        return {}
     return {name: parameter for name, parameter in model.named_parameters() if not parameter.requires_grad}

@@ -1,5 +1,6 @@
 """A model with its optimizer: one update from micro-batches and a loss, on any layout."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -11,10 +12,12 @@ from mpt.checkpoint.frozen import FrozenBase, require_same_base
 from mpt.checkpoint.reading import Checkpoint
 from mpt.config.parallel import OptimConfig
 from mpt.models.gpt import GPTModel
+from mpt.models.layers.router import is_choice_bias
 from mpt.models.scoring import Microbatch
 from mpt.models.vocabulary import SavedWithoutAddedTokens
 from mpt.parallel.optimizer import STORED_KINDS, Counters, ShardedAdam
 from mpt.parallel.pipeline import run_backward
+from mpt.parallel.weights import fill_weights, unique_weights
 from mpt.reporting.metrics import Metrics
 
 Objective = Callable[[GPTModel, Microbatch, Tensor], LossResult]
@@ -83,7 +86,17 @@ class Learner:
         return metrics | {"perf/padding_share": sum(all_padding) / sum(all_rows)}
 
     def tensors(self) -> Mapping[str, Any]:
-        return {f"{self.name}.{kind}": self.optimizer.shards(kind) for kind in STORED_KINDS}
+        groups = {kind: self.optimizer.shards(kind) for kind in STORED_KINDS}
+        if self._saves_fixed_weights:
+            weights = unique_weights(self.model, self.model.layout, self.model.tied_weight)
+            fixed = (shard for shard in weights if is_choice_bias(shard.name))
+            groups["weight"] = itertools.chain(groups["weight"], fixed)
+        return {f"{self.name}.{kind}": shards for kind, shards in groups.items()}
+
+    @property
+    def _saves_fixed_weights(self) -> bool:
+        """The optimizer has no copy of a router's choice bias. Without a frozen base, only the checkpoint holds it."""
+        return self.base is None and any(moe.router.choice_bias for moe in self.model.config.moe_specs.values())
 
     def state(self) -> dict[str, Any]:
         return asdict(self.optimizer.counters) | ({"base": asdict(self.base)} if self.base else {})
@@ -94,6 +107,9 @@ class Learner:
         for kind in STORED_KINDS:
             saved = checkpoint.tensors(f"{self.name}.{kind}")
             self.optimizer.load(kind, SavedWithoutAddedTokens(saved, self.model))
+        if self._saves_fixed_weights:
+            trained = {weight for weight in self.model.parameters() if weight.requires_grad}
+            fill_weights(self.model, self.model.layout, checkpoint.tensors(f"{self.name}.weight"), skip=trained)
         counters = Counters(**state)
         # A run forked into or out of fp16 starts its loss scale anew.
         if not (self.optimizer.scales_loss and counters.loss_scale > 1):

@@ -15,6 +15,7 @@ from mpt.data.prompt_encoder import read_chat_template
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.interop.fp8 import check_fp8, use_fp8
+from mpt.models.carried import CarriedRecord
 from mpt.models.config import Adapter
 from mpt.models.dtypes import DTYPES
 from mpt.models.fingerprint import Fingerprint, take_fingerprint
@@ -121,7 +122,8 @@ class ModelLoader:
             if other.origin is origin:
                 share_frozen(model, other.model)
         end_ids = self._end_ids() if model.has_vocabulary else frozenset[int]()
-        built = role(model, origin, end_ids)
+        carried = None if self._is_random(origin) else CarriedRecord.of(origin)
+        built = role(model, origin, end_ids, carried)
         self._trained[name] = built
         optim = self.config.optim if lr is None else replace(self.config.optim, lr=lr)
         learner = Learner(name, model, optim, self._frozen_base(model, origin))
@@ -143,6 +145,8 @@ class ModelLoader:
             computed = torch.float32 if role.model.adapter else self.options["dtype"]
             config.dtype = torch.promote_types(self._stored_dtype(origin), computed)
             origin.save_configs(folder / name, config, role.end_ids)
+            if role.carried:
+                role.carried.write(folder / name)
         self.tokenizer.save(folder / "tokenizer")
 
     def require_same_models(self, checkpoint: Path) -> None:
@@ -218,13 +222,12 @@ class ModelLoader:
     def _frozen_base(self, model: GPTModel, origin: Pretrained) -> FrozenBase | None:
         if model.frozen_layers is None:
             return None
-        path = str(Path(origin.path).resolve()) if Path(origin.path).is_dir() else origin.path
         is_random = self._is_random(origin)
         seed = self.config.train.seed if is_random else None
         device = self.layout.device.type if is_random else None
         fingerprint = self._base_fingerprint(origin)
         unfrozen = self._unfrozen(origin)
-        return FrozenBase(path, fingerprint, model.frozen_layers, model.adapter, seed, device, unfrozen)
+        return FrozenBase(origin.absolute_path, fingerprint, model.frozen_layers, model.adapter, seed, device, unfrozen)
 
     def _read(self, role: type[RoleModel], origin: Pretrained) -> tuple[int, WeightSource]:
         """Returns the number of outputs of the role's score head, and the source of all its starting weights."""

@@ -20,6 +20,7 @@ from tests.training.recording import assert_gradients_close
 CASES = {name: (name, {}) for name in ("gpt2", "llama", "opt", "bloom", "mistral", "qwen2", "qwen3")}
 CASES["opt-350m"] = ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 16})
 CASES["qwen3_moe"] = ("qwen3_moe", {"mlp_only_layers": [1]})
+CASES |= {name: (name, {}) for name in ("mixtral", "glm4_moe", "gpt_oss")}
 PROMPTS = [IDS[0].tolist(), IDS[1, :3].tolist()]
 NEW_TOKENS = 7
 
@@ -107,6 +108,13 @@ def rope(kind, **fields):
         ("qwen2", {"use_sliding_window": False, **rope("yarn", original_max_position_embeddings=24)}),
         ("qwen2", {"layer_types": ["sliding_attention", "full_attention", "full_attention"]}),
         ("qwen3", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
+        ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "attention_bias": True}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 3, "tie_word_embeddings": True}),
+        ("mixtral", {"sliding_window": None, "head_dim": 12, "num_experts_per_tok": 1}),
+        ("glm4_moe", {"use_qk_norm": False, "attention_bias": False, "first_k_dense_replace": 0, "topk_group": 4}),
+        ("glm4_moe", {"norm_topk_prob": False, "n_shared_experts": 2, "partial_rotary_factor": 0.25}),
+        ("glm4_moe", rope("yarn", original_max_position_embeddings=24)),
+        ("gpt_oss", {"swiglu_alpha": 0.5, "attention_bias": False, "layer_types": ["full_attention"] * 3}),
     ],
     ids=str,
 )
@@ -130,6 +138,14 @@ def test_fields_off_their_defaults(tmp_path, family, fields):
         ("opt", "layer_norm_elementwise_affine", False, ""),
         ("bloom", "apply_residual_connection_post_layernorm", True, ""),
         ("qwen2", "layer_types", ["chunked_attention"] * 3, ""),
+        ("qwen3_moe", "hidden_act", "gelu", ""),
+        ("qwen3_moe", "num_experts_per_tok", 9, "only 8 experts"),
+        ("mixtral", "router_jitter_noise", 0.01, ""),
+        ("mixtral", "layer_types", ["full_attention"] * 3, ""),
+        ("glm4_moe", "rope_parameters", {"rope_theta": 1e4, "partial_rotary_factor": 0.2}, "even number"),
+        ("glm4_moe", "n_group", 3, "3 equal groups"),
+        ("glm4_moe", "n_shared_experts", 0, ""),
+        ("gpt_oss", "swiglu_limit", -1.0, ""),
     ],
 )
 def test_fields_that_are_refused_by_name(root, tmp_path, family, field, value, named):

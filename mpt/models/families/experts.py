@@ -9,15 +9,20 @@ from mpt.models.families.stored import Shapes, Stored, StoredExperts
 
 FUSED_PROJECTIONS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 """The parameters in which transformers holds all of a layer's experts, and the projections in each."""
+MODULE = "mlp.experts"
 
 
 @dataclass(frozen=True)
 class ExpertNames:
-    module: str = "mlp.experts"
     separate: tuple[str, str, str] | None = ("gate_proj", "up_proj", "down_proj")
     """The names of an expert's gate, up and down projections, if published checkpoints store each by itself."""
     interleaved: bool = False
     """Whether the fused matrices are `[experts, in, out]`, with alternating gate and up features."""
+    published_module: str = "mlp"
+    """What published checkpoints call the module that holds the router and the experts."""
+
+    def published(self, name: str) -> str:
+        return name.replace(".mlp.", f".{self.published_module}.")
 
     def stored_tensors(self, block: str, depth: int, experts: int, shapes: Shapes, fused: bool) -> Iterator[Stored]:
         """The weights and biases of one layer's experts. `block` is the start of the layer's names."""
@@ -25,11 +30,11 @@ class ExpertNames:
             if expert_tensors(depth, 1, ("down",), kind)[0] not in shapes:
                 continue
             if fused or not self.separate:
-                yield from self._fused(f"{block}{self.module}", depth, experts, kind)
+                yield from self._fused(block + MODULE, depth, experts, kind)
                 continue
             for theirs, ours in zip(self.separate, ("gate", "up", "down"), strict=True):
                 for expert, member in enumerate(expert_tensors(depth, experts, (ours,), kind)):
-                    yield Stored(f"{block}{self.module}.{expert}.{theirs}.{kind}", (member,))
+                    yield Stored(f"{block}{MODULE}.{expert}.{theirs}.{kind}", (member,))
 
     def _fused(self, module: str, depth: int, experts: int, kind: str) -> Iterator[Stored]:
         is_matrix = kind == "weight"

@@ -1,7 +1,8 @@
 """What a model family supplies: a translation of its config, and a table of its weights' names."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mpt.errors import require
@@ -39,13 +40,23 @@ class Family:
     """Whether the fused query, key and value are stored head by head."""
     derived: tuple[str, ...] = ()
     """Endings of the names of buffers that some checkpoints carry and that the config determines."""
+    block_tensors: Mapping[str, str] = field(default_factory=dict)
+    """From the name of each tensor in a block that is neither a module's weight nor its bias, to mpt's name for it."""
     experts: ExpertNames | None = None
+    carried: Callable[[Any], tuple[str, ...]] | None = None
+    """From the config, the starts of the names of tensors that mpt does not run. An export copies them."""
+    published_fields: Mapping[str, str] = field(default_factory=dict)
+    """From transformers 5's name for a field of config.json to the name that other readers know."""
 
     def stored_tensors(self, shapes: Shapes, config: GPTConfig, fused: bool = False) -> Iterator[Stored]:
         """The Hugging Face tensors of a model whose whole tensors have these names and shapes.
 
         The experts are stored as the family publishes them or, with `fused`, as transformers holds them in memory.
         """
+        for tensor in self._stored_tensors(shapes, config, fused):
+            yield replace(tensor, name=self.experts.published(tensor.name)) if self.experts and not fused else tensor
+
+    def _stored_tensors(self, shapes: Shapes, config: GPTConfig, fused: bool) -> Iterator[Stored]:
         for name, members, run in self._modules(config):
             if f"{members[0]}.lora_A" in shapes:
                 yield Stored(f"{name}.lora_A.weight", (f"{members[0]}.lora_A",))
@@ -53,6 +64,9 @@ class Family:
                 if f"{members[0]}.{kind}" in shapes:
                     transposed = self.transposed and kind == "weight" and members[0].endswith(PROJECTIONS)
                     yield Stored(f"{name}.{theirs}", tuple(f"{member}.{kind}" for member in members), transposed, run)
+        for depth, (theirs, ours) in itertools.product(range(config.num_layers), self.block_tensors.items()):
+            if f"layers.{depth}.{ours}" in shapes:
+                yield Stored(self.block_name(depth) + theirs, (f"layers.{depth}.{ours}",))
         if self.experts:
             for depth, moe in config.moe_specs.items():
                 yield from self.experts.stored_tensors(self.block_name(depth), depth, moe.experts, shapes, fused)
@@ -77,6 +91,6 @@ class Family:
                 yield name, members, run if len(members) > 1 else None
 
 
-def read_activation(field: str, name: str) -> str:
-    require(name in _ACTIVATIONS, f"mpt does not support {field}={name}; it has {', '.join(_ACTIVATIONS)}.")
+def read_activation(key: str, name: str) -> str:
+    require(name in _ACTIVATIONS, f"mpt does not support {key}={name}; it has {', '.join(_ACTIVATIONS)}.")
     return _ACTIVATIONS[name]

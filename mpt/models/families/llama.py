@@ -13,18 +13,22 @@ from mpt.models.layers import AttentionSpec, LayerSpec, MLPSpec, NormSpec
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
-def read_rotary(hf: Any, head_dim: int) -> tuple[tuple[float, ...], float]:
-    """Returns the rotary frequencies and their amplitude."""
+def read_rotary(hf: Any, head_dim: int, partial: bool = False) -> tuple[tuple[float, ...], float]:
+    """Returns the rotary frequencies and their amplitude. With `partial`, the family can rotate a part of each head."""
     rope = hf.rope_parameters
     kind = rope.get("rope_type", "default")
     require(kind in ROPE_TYPES, f"mpt does not support rope_type={kind}; it has {', '.join(ROPE_TYPES)}.")
-    require(rope.get("partial_rotary_factor", 1) == 1, "mpt does not support a partial_rotary_factor.")
+    share = rope.get("partial_rotary_factor", 1)
+    require(partial or share == 1, f"mpt does not support a partial_rotary_factor in {hf.model_type} models.")
+    rotated = int(head_dim * share)
+    is_whole_pairs = share == 1 or rotated in range(2, head_dim + 1, 2)
+    require(is_whole_pairs, f"partial_rotary_factor={share} must leave an even number of a head's {head_dim} features.")
     for name in ("rope_theta", "factor", "original_max_position_embeddings"):
         value = rope.get(name)
         is_valid = value is None or (type(value) in (int, float) and 0 < value < math.inf)
         require(is_valid, f"{name} must be a number above 0, not {value!r}.")
     if kind == "default":
-        return tuple(rope["rope_theta"] ** (-pair / head_dim) for pair in range(0, head_dim, 2)), 1.0
+        return tuple(rope["rope_theta"] ** (-pair / rotated) for pair in range(0, rotated, 2)), 1.0
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](hf)
@@ -50,12 +54,14 @@ def read_attention(hf: Any, **fields: Any) -> AttentionSpec:
     return AttentionSpec(hf.hidden_size, hf.num_attention_heads, kv_heads, head_dim, **fields)
 
 
-def read_decoder(hf: Any, mixers: Sequence[AttentionSpec], mlp_bias: bool = False) -> GPTConfig:
+def read_decoder(
+    hf: Any, mixers: Sequence[AttentionSpec], mlp_bias: bool = False, partial_rotary: bool = False
+) -> GPTConfig:
     """What Llama has in common with its variants, which supply the attention of each layer."""
     norm = read_norm(hf, hf.hidden_size)
     activation = read_activation("hidden_act", hf.hidden_act)
     mlp = MLPSpec(hf.hidden_size, hf.intermediate_size, activation, gated=True, bias=mlp_bias)
-    frequencies, amplitude = read_rotary(hf, mixers[0].head_dim)
+    frequencies, amplitude = read_rotary(hf, mixers[0].head_dim, partial_rotary)
     return GPTConfig(
         vocab_size=hf.vocab_size,
         max_positions=read_max_positions(hf),

@@ -22,6 +22,12 @@ def read_windows(hf: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
+def require_one_window(hf: Any) -> None:
+    """For the families in which transformers masks every layer alike, whatever `layer_types` says."""
+    is_uniform = hf.sliding_window is None or None not in read_windows(hf)
+    require(is_uniform, f"A {hf.model_type} model has its sliding_window in every layer. Remove layer_types.")
+
+
 def read_windowed(
     hf: Any,
     attention_bias: bool = True,

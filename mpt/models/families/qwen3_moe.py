@@ -6,13 +6,14 @@ from typing import Any
 from mpt.errors import require
 from mpt.models.config import GPTConfig
 from mpt.models.families.experts import ExpertNames, require_swiglu
-from mpt.models.families.llama_variants import QWEN3
+from mpt.models.families.llama_variants import QWEN3, require_one_window
 from mpt.models.layers import MoESpec, RouterSpec
 from mpt_kernels.routing import RoutingRule
 
 
 def read_config(hf: Any) -> GPTConfig:
     require_swiglu(hf)
+    require_one_window(hf)
     step = hf.decoder_sparse_step
     require(step > 0, f"decoder_sparse_step must be above 0, not {step}.")
     rule = RoutingRule(hf.num_experts_per_tok, normalize=hf.norm_topk_prob)
@@ -28,4 +29,5 @@ QWEN3_MOE = replace(
     read_config=read_config,
     block={**QWEN3.block, "mlp.gate": ("mlp.router",)},
     experts=ExpertNames(),
+    published_fields={"num_local_experts": "num_experts"},
 )

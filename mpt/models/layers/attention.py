@@ -1,6 +1,6 @@
 """Softmax attention, on packed rows in training and prefill, and on the paged cache in decoding."""
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +11,9 @@ from mpt.errors import require
 from mpt.models.batch import TokenBatch
 from mpt.models.layers.norm import NormSpec
 from mpt.models.layers.spec import Footprint, KVState, TPLimit
-from mpt.parallel.layers import ColumnParallelLinear, Projection, RowParallelLinear
+from mpt.parallel.layers import ColumnParallelLinear, Projection, RowParallelLinear, zero_parameter
 from mpt.parallel.layout import Layout
+from mpt.parallel.shards import Part
 from mpt_kernels.attention import attention
 from mpt_kernels.backend import Backend
 from mpt_kernels.decode import PageTables, decode_attention
@@ -35,6 +36,8 @@ class AttentionSpec:
     """Lowers the attention logits with distance, in place of any table of positions."""
     qk_norm: NormSpec | None = None
     """A norm on each head of the queries, and another on each head of the keys."""
+    sinks: bool = False
+    """A trained logit for each query head, which joins the softmax like a key whose value is zero."""
 
     def __post_init__(self) -> None:
         sizes = (self.heads, self.kv_heads, self.head_dim)
@@ -118,8 +121,10 @@ class Attention(nn.Module):
         self.kernels = kernels
         self.local = spec.cache_state(layout.tp.size)
         self.options: dict[str, Any] = {"scale": spec.softmax_scale, "window": spec.window, "backend": kernels}
+        self.own_heads = layout.tp.share(spec.heads)
+        self.sinks = zero_parameter(layout, dtype, len(self.own_heads)) if spec.sinks else None
         if spec.alibi:
-            own_slopes = [alibi_slopes(spec.heads)[head] for head in layout.tp.share(spec.heads)]
+            own_slopes = [alibi_slopes(spec.heads)[head] for head in self.own_heads]
             self.options["alibi_slopes"] = torch.tensor(own_slopes, dtype=torch.float32, device=layout.device)
 
         queries = Projection(spec.heads * spec.head_dim)
@@ -141,17 +146,21 @@ class Attention(nn.Module):
         """Writes the keys and values into `cache`, if there is one. With `rows`, only those rows come out."""
         q, k, v = self._project(x, batch, rotary, cache)
         if cache and isinstance(batch.visibility, PageTables):
-            mixed = decode_attention(q, *cache, batch.visibility, **self.options)
+            mixed = decode_attention(q, *cache, batch.visibility, sinks=self.sinks, **self.options)
         else:
             assert not isinstance(batch.visibility, PageTables)
             if cache and batch.earlier_slots is not None:
                 k = torch.cat((cache[0].flatten(0, 1)[batch.earlier_slots], k))
                 v = torch.cat((cache[1].flatten(0, 1)[batch.earlier_slots], v))
-            mixed = attention(q, k, v, batch.visibility, **self.options)
+            mixed = attention(q, k, v, batch.visibility, sinks=self.sinks, **self.options)
         mixed = mixed.flatten(1)
         if rows is not None:
             mixed = mixed.index_select(0, rows)
         return self.out(mixed, batch.sequence_parallel)
+
+    def parts(self, local: Part) -> Iterator[Part]:
+        """The sinks are this module's only parameter of its own."""
+        yield replace(local, shape=(self.spec.heads,), offset=(self.own_heads.start,), copies=1)
 
     def _project(
         self, x: Tensor, batch: TokenBatch, rotary: Tensor | None, cache: tuple[Tensor, Tensor] | None

@@ -35,6 +35,11 @@ class RouterSpec:
         return Router(self, layout, dtype, kernels)
 
 
+def is_choice_bias(name: str) -> bool:
+    """Whether a whole tensor is such a bias. It never trains, and stays fp32 in a model of any type."""
+    return name.endswith(".router.choice_bias")
+
+
 class Router(nn.Module):
     """Every TP rank holds the whole router, and routes the rows that it has."""
 
