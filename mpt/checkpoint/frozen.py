@@ -31,7 +31,7 @@ class FrozenBase:
         fields = dict(fields)
         if saved := fields["adapter"]:
             groups = tuple(map(tuple, saved["groups"]))
-            fields["adapter"] = Adapter(saved["rank"], saved["alpha"], groups, tuple(saved["layers"]))
+            fields["adapter"] = Adapter(**saved | {"groups": groups, "layers": tuple(saved["layers"])})
         if fields.get("unfrozen") is not None:
             fields["unfrozen"] = tuple(fields["unfrozen"])
         return FrozenBase(**fields)

@@ -28,7 +28,7 @@ class LoraConfig:
     alpha: float | None = None
     """An adapter's product is scaled by alpha / rank; null takes the rank."""
     targets: list[str] | None = None
-    """Hugging Face's names of the projections to adapt, such as q_proj; null is all of a block's."""
+    """Hugging Face's names of the projections to adapt, such as q_proj; null is all of a block's, experts included."""
     path: str | None = None
     """A PEFT adapter of model.path to start from. It brings its rank, alpha and targets."""
 

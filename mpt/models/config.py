@@ -11,7 +11,13 @@ from mpt.models.layers import AttentionSpec, LayerSpec, MoESpec, NormSpec
 from mpt.models.layers.spec import SublayerSpec
 from mpt.models.shorthand import expand_shorthand
 
-PROJECTIONS = ("attention.query", "attention.key", "attention.value", "attention.out", "mlp.gate", "mlp.up", "mlp.down")
+MLP_PROJECTIONS = ("mlp.gate", "mlp.up", "mlp.down")
+SHARED_PROJECTIONS = ("mlp.shared.gate", "mlp.shared.up", "mlp.shared.down")
+ATTENTION_PROJECTIONS = ("attention.query", "attention.key", "attention.value", "attention.out")
+PROJECTIONS = (*ATTENTION_PROJECTIONS, *MLP_PROJECTIONS, *SHARED_PROJECTIONS)
+# Each expert has factors of its own for these two groups.
+EXPERTS_GATE_UP = ("mlp.experts.gate", "mlp.experts.up")
+EXPERTS_DOWN = ("mlp.experts.down",)
 MAX_ROTARY_VALUES = 1 << 29
 _POSITIONAL = ("vocab_size", "num_layers", "hidden_size", "ffn_size", "num_heads", "max_positions")
 
@@ -99,6 +105,16 @@ class GPTConfig(_Fields):
         """The FLOPs of the vocabulary head per scored row, in a forward pass."""
         return 2 * self.vocab_size * (self.embedding_size or self.hidden_size)
 
+    def projections(self, depths: Collection[int]) -> set[str]:
+        """The names, as in `Adapter.groups`, of the kinds of projection that the layers at these depths may have."""
+        names = set(ATTENTION_PROJECTIONS)
+        for part in {self.layers[depth].feed_forward for depth in depths}:
+            if isinstance(part, MoESpec):
+                names.update(EXPERTS_GATE_UP, EXPERTS_DOWN, SHARED_PROJECTIONS if part.shared else ())
+            else:
+                names.update(MLP_PROJECTIONS)
+        return names
+
     def with_feed_forward(self, spec: SublayerSpec, depths: Collection[int]) -> "GPTConfig":
         """The same model with another feed-forward part at these depths."""
         layers = list(self.layers)
@@ -166,8 +182,13 @@ class Adapter:
     rank: int
     alpha: float
     groups: tuple[tuple[str, ...], ...]
-    """Each group of `PROJECTIONS` is one Hugging Face module, and so has one `lora_A`, named after its first."""
+    """Each group of projections is one Hugging Face matrix, and so has one `lora_A`, named after its first."""
     layers: tuple[int, ...]
+    doubles_gate_up: bool = False
+    """The experts' gate and up share factors of twice the rank, at the same scale. PEFT makes such adapters."""
+
+    def rank_of(self, group: tuple[str, ...]) -> int:
+        return 2 * self.rank if self.doubles_gate_up and group == EXPERTS_GATE_UP else self.rank
 
     @property
     def scale(self) -> float:
@@ -175,12 +196,12 @@ class Adapter:
 
     def factors(self, name: str) -> tuple[str, str] | None:
         """The names of the A and the B that add to the whole tensor `name`."""
-        match = re.fullmatch(r"(layers\.(\d+)\.)(.+)\.weight", name)
-        if not match or int(match[2]) not in self.layers:
+        match = re.fullmatch(r"(?P<parent>layers\.(?P<depth>\d+)\.(?P<module>.+?)(\.\d+)?)\.(?P<own>\w+)\.weight", name)
+        if not match or int(match["depth"]) not in self.layers:
             return None
-        prefix = match[1]
-        projection = match[3]
         for group in self.groups:
-            if projection in group:
-                return f"{prefix}{group[0]}.lora_A", f"{prefix}{projection}.lora_B"
+            # A group's names leave out an expert's number.
+            if f"{match['module']}.{match['own']}" in group:
+                first = group[0].rpartition(".")[2]
+                return f"{match['parent']}.{first}.lora_A", f"{match['parent']}.{match['own']}.lora_B"
         return None

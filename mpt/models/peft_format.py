@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,12 @@ import torch
 
 from mpt.config.model import LoraConfig
 from mpt.data.hub_files import fetch, read_json
-from mpt.errors import require, suggestion
-from mpt.models.config import PROJECTIONS, Adapter
-from mpt.models.families.family import Family
+from mpt.errors import require
+from mpt.models.config import EXPERTS_GATE_UP, Adapter
+from mpt.models.families.experts import MODULE as EXPERTS_MODULE
 from mpt.models.families.stored import Shapes
 from mpt.models.files import StoredReader, TensorFiles
+from mpt.models.lora_targets import EXPERT_PARAMETERS, target_groups
 from mpt.models.pretrained import Pretrained, whole_shapes
 from mpt.models.vocabulary import EMBEDDING, HEAD, ResizedVocabulary
 from mpt.parallel.shards import Shard
@@ -26,7 +26,9 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 # These fields change the computation. Other variants of LoRA bring tensors of their own, which are refused too.
-REFUSED_FIELDS = ("rank_pattern", "alpha_pattern", "use_dora", "layer_replication", "alora_invocation_tokens")
+REFUSED_FIELDS = ("use_dora", "layer_replication", "alora_invocation_tokens")
+# When gate_proj and up_proj name fused experts, PEFT doubles the rank and alpha of the parameters that match this.
+GATE_UP_PATTERN = r".*\.gate_up_proj"
 # Other values of init_lora_weights, such as PiSSA, rewrite the base model's weights.
 SUPPORTED_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 MAX_RANK = 1 << 16
@@ -38,20 +40,6 @@ _OWN_COPIES = ("modules_to_save.weight", "weight")
 _BASE_COPIES = ("base_layer.weight", "token_adapter.base_layer.weight", "original_module.weight")
 _FACTORS = {EMBEDDING: ("lora_embedding_A", "lora_embedding_B"), HEAD: ("lora_A.weight", "lora_B.weight")}
 _TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
-
-
-def target_groups(family: Family, targets: Sequence[str] | None) -> tuple[tuple[str, ...], ...]:
-    """Translates PEFT's `target_modules` into `Adapter.groups`. Without targets, every projection is adapted."""
-    modules = {f".{name}": members for name, members in family.block.items() if members[0] in PROJECTIONS}
-    known = list(dict.fromkeys(name.rpartition(".")[2] for name in modules))
-    targets = targets or known
-    for target in targets:
-        require(
-            any(name.endswith(f".{target}") for name in modules),
-            f"lora.targets has {target}, but this model's are {', '.join(known)}.{suggestion(target, known)}",
-        )
-    endings = tuple(f".{target}" for target in targets)
-    return tuple(members for name, members in modules.items() if name.endswith(endings))
 
 
 class PeftAdapter:
@@ -73,7 +61,7 @@ class PeftAdapter:
         """The tensors of the base that the adapter replaces."""
 
         shapes = {name: shape for name, shape in all_shapes.items() if _is_adapter_tensor(name) or name in norms}
-        stored = base.family.stored_tensors(shapes, base.config)
+        stored = base.family.stored_tensors(shapes, base.config, fused=True)
         reader = StoredReader(self.files, stored, shapes, ignored=tuple(self._vocabulary.tensors))
         vocabulary = ResizedVocabulary(self._vocabulary, self._vocabulary.rows)
         self.weights: WeightSource = PatchedWeights(reader, dict.fromkeys(self._vocabulary.changed, vocabulary))
@@ -86,10 +74,11 @@ class PeftAdapter:
     def check(self, config: LoraConfig, frozen_layers: int) -> None:
         """The adapter decides these keys, so they may only repeat what it says."""
         adapter = self.adapter
+        groups = target_groups(self.origin, adapter.layers, config.targets) if config.targets else adapter.groups
         agreements = {
             "lora.rank": config.rank in (0, adapter.rank),
             "lora.alpha": config.alpha in (None, adapter.alpha),
-            "lora.targets": not config.targets or target_groups(self.origin.family, config.targets) == adapter.groups,
+            "lora.targets": groups == adapter.groups,
             "model.num_layers_unfrozen": frozen_layers <= adapter.layers[0],
         }
         for key, agrees in agreements.items():
@@ -106,7 +95,7 @@ def export_adapter(weights: StoredShards, adapter: Adapter, origin: Pretrained, 
     """`weights` are the factors and the modules that trained in full. `base` is the path of the adapted model."""
     family = origin.family
     tensors = {}
-    for stored in family.stored_tensors(weights.shapes, origin.config):
+    for stored in family.stored_tensors(weights.shapes, origin.config, fused=True):
         tensors[stored.name] = stored.join([weights.whole(member, torch.float32) for member in stored.members])
     is_classifier = "score.weight" in weights.shapes
     is_tied = origin.config.tied_embeddings and EMBEDDING in weights.shapes and not is_classifier
@@ -121,8 +110,7 @@ def export_adapter(weights: StoredShards, adapter: Adapter, origin: Pretrained, 
         "base_model_name_or_path": base,
         "r": adapter.rank,
         "lora_alpha": adapter.alpha,
-        "target_modules": [name for name, members in family.block.items() if members in adapter.groups],
-        "layers_to_transform": adapter.layers if len(adapter.layers) < origin.config.num_layers else None,
+        **_target_fields(adapter, origin),
         "modules_to_save": modules_to_save or None,
         "fan_in_fan_out": family.transposed,
     }
@@ -133,6 +121,30 @@ def export_adapter(weights: StoredShards, adapter: Adapter, origin: Pretrained, 
     prefixed = {PREFIX + name: tensor for name, tensor in tensors.items()}
     write_safetensors(prefixed, folder / WEIGHTS_FILE, {"format": "pt"})
     (folder / CONFIG_FILE).write_text(json.dumps(fields, indent=2))
+
+
+def _target_fields(adapter: Adapter, origin: Pretrained) -> dict[str, Any]:
+    """The fields of PEFT's config that say what is adapted."""
+    family = origin.family
+    is_everywhere = len(adapter.layers) == origin.config.num_layers
+    modules = [name for name, members in family.block.items() if members in adapter.groups]
+    fields: dict[str, Any] = {"target_modules": modules, "layers_to_transform": None}
+    if modules and not is_everywhere:
+        fields["layers_to_transform"] = adapter.layers
+    parameters = [name for name, members in EXPERT_PARAMETERS.items() if members in adapter.groups]
+    if parameters and not is_everywhere:
+        # `layers_to_transform` does not apply to parameters.
+        depths = [depth for depth in origin.config.moe_specs if depth in adapter.layers]
+        parameters = [family.block_name(depth) + name for depth in depths for name in parameters]
+    if parameters:
+        fields["target_parameters"] = parameters
+    if adapter.doubles_gate_up:
+        fields |= _doubled_patterns(adapter.rank, adapter.alpha)
+    return fields
+
+
+def _doubled_patterns(rank: int, alpha: float) -> dict[str, dict[str, float]]:
+    return {"rank_pattern": {GATE_UP_PATTERN: 2 * rank}, "alpha_pattern": {GATE_UP_PATTERN: 2 * alpha}}
 
 
 def _read_config(path: str) -> dict[str, Any]:
@@ -150,6 +162,11 @@ def _read_config(path: str) -> dict[str, Any]:
     alpha = fields.get("lora_alpha")
     is_number = isinstance(alpha, int | float) and abs(alpha) <= MAX_ALPHA
     require(is_number, f"{path} has lora_alpha={alpha}, which must be a number up to {MAX_ALPHA:,}.")
+    doubled = _doubled_patterns(fields["r"], fields["lora_alpha"])
+    # With rsLoRA, doubling both would change the scale.
+    if fields.get("use_rslora") or any(fields.get(field) != pattern for field, pattern in doubled.items()):
+        for field in doubled:
+            require(not fields.get(field), f"{path} has {field}={fields.get(field)}, which mpt does not support.")
     return fields
 
 
@@ -160,12 +177,34 @@ def _describe_adapter(files: TensorFiles, fields: dict[str, Any], base: Pretrain
     factors = list(filter(None, map(factor_name.fullmatch, files.shapes)))
     layers = tuple(sorted({int(factor["depth"]) for factor in factors}))
     require(layers and layers[-1] < base.config.num_layers, f"{files.path} is not an adapter for {base.path}.")
-    groups = target_groups(base.family, [factor["module"] for factor in factors])
+    groups = target_groups(base, layers, list({_adapted_name(files, factor, base) for factor in factors}))
     alpha = fields["lora_alpha"]
     if fields.get("use_rslora"):
         # Rank-stabilized LoRA divides alpha by the square root of the rank, and `Adapter.scale` by the rank.
         alpha *= math.sqrt(fields["r"])
-    return Adapter(fields["r"], alpha, groups, layers)
+    doubles_gate_up = bool(fields.get("rank_pattern")) and EXPERTS_GATE_UP in groups
+    return Adapter(fields["r"], alpha, groups, layers, doubles_gate_up)
+
+
+def _adapted_name(files: TensorFiles, factor: re.Match[str], base: Pretrained) -> str:
+    """The name in a block of the module or parameter that a stored `lora_A` adapts."""
+    module = factor["module"]
+    require(
+        base.family.block.get(module) != ("mlp.router",),
+        f"{files.path} adapts the router, which mpt keeps frozen under LoRA. Merge it with PEFT, and set model.path.",
+    )
+    require(
+        not re.search(r"\.experts\.\d", module),
+        f"{files.path} has factors for each expert by itself. Load it with PEFT on transformers 5, and save it again.",
+    )
+    moe = base.config.moe_specs.get(int(factor["depth"]))
+    if not (moe and module.startswith(EXPERTS_MODULE)):
+        return module
+    # The names of a parameter's factors do not say which it is, but their shapes do.
+    inputs = files.shapes[factor[0]][1:]
+    outputs = files.rows(factor[0].replace(".lora_A.", ".lora_B."))
+    gate_up, down = EXPERT_PARAMETERS
+    return gate_up if (*inputs, outputs) == (moe.hidden_size, 2 * moe.ffn_size) else down
 
 
 def _is_adapter_tensor(name: str) -> bool:

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpt.errors import require
-from mpt.models.config import PROJECTIONS, Adapter
+from mpt.models.config import EXPERTS_DOWN, EXPERTS_GATE_UP, PROJECTIONS, Adapter
 from mpt.models.gpt import GPTModel
+from mpt.parallel.experts import GroupedLinear
 from mpt.parallel.functions import add_low_rank
 from mpt.parallel.layers import ParallelLinear
 from mpt.parallel.shards import complete_copied_gradients
@@ -31,10 +32,22 @@ def add_adapter(model: GPTModel, adapter: Adapter, source: WeightSource) -> None
             if groups:
                 layer.add_factors(adapter.rank, adapter.scale, groups)
                 complete_copied_gradients(layer, model.layout.tp)
+        elif isinstance(layer, GroupedLinear) and int(depth) in adapter.layers:
+            group = tuple(f"{name.rpartition('.')[0]}.{projection}" for projection in layer.projections)
+            if group in adapter.groups:
+                layer.add_factors(adapter.rank_of(group), adapter.scale)
     fill_weights(model, model.layout, source, skip=base_parameters)
     model.adapter = adapter
     model.frozen_layers = min(adapter.layers)
     model.trains_inputs = False
+
+
+def remove_adapter(model: GPTModel) -> None:
+    """Drops any LoRA factors. What was frozen stays so."""
+    model.adapter = None
+    for layer in model.modules():
+        if isinstance(layer, ParallelLinear | GroupedLinear):
+            layer.remove_factors()
 
 
 def _groups_in_linear(adapter: Adapter, name: str, linear: ParallelLinear) -> list[tuple[str, ...]]:
@@ -79,7 +92,7 @@ def convert_to_lora_module(module: nn.Module, rank: int, alpha: float | None = N
         return LoraLinear(weight, layer.bias, rank, alpha)
     if isinstance(module, GPTModel):
         require(not module.adapter, "This model already has an adapter.")
-        groups = tuple((name,) for name in PROJECTIONS)
+        groups = (*((name,) for name in PROJECTIONS), EXPERTS_GATE_UP, EXPERTS_DOWN)
         layers = tuple(range(module.config.num_layers))
         seed = module.layout.world.broadcast_object(int(torch.randint(1 << 31, ())))
         add_adapter(module, Adapter(rank, alpha or rank, groups, layers), RandomWeights(seed))
@@ -125,10 +138,7 @@ def starting_point(model: GPTModel, source: WeightSource, keep_adapter: bool) ->
     start = copy.deepcopy(model, memo)
     start.score = None
     if not keep_adapter:
-        start.adapter = None
-        for layer in start.modules():
-            if isinstance(layer, ParallelLinear):
-                layer.remove_factors()
+        remove_adapter(start)
     fill_weights(start, start.layout, source, skip=shared)
     return start.requires_grad_(False)
 

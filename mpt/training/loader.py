@@ -20,7 +20,8 @@ from mpt.models.config import Adapter
 from mpt.models.dtypes import DTYPES
 from mpt.models.fingerprint import Fingerprint, take_fingerprint
 from mpt.models.gpt import GPTModel
-from mpt.models.peft_format import PeftAdapter, target_groups
+from mpt.models.lora_targets import target_groups
+from mpt.models.peft_format import PeftAdapter
 from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, RewardModel, RoleModel
 from mpt.models.tuning import add_adapter, freeze_below, share_frozen, starting_point, unfreeze
@@ -192,8 +193,8 @@ class ModelLoader:
         rank = self._imported.adapter.rank if self._imported else lora.rank
         if not rank:
             return frozen, None
-        groups = target_groups(origin.family, lora.targets)
-        return frozen, Adapter(rank, lora.alpha or rank, groups, tuple(range(frozen or 0, layers)))
+        depths = tuple(range(frozen or 0, layers))
+        return frozen, Adapter(rank, lora.alpha or rank, target_groups(origin, depths, lora.targets), depths)
 
     def _unfrozen(self, origin: Pretrained) -> tuple[str, ...]:
         """The tensors that train in full even with LoRA or frozen blocks."""

@@ -11,8 +11,7 @@ from mpt.generation.snapshot import MANIFEST_FILE, Manifest
 from mpt.models.config import Adapter
 from mpt.models.files import read_json
 from mpt.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained, whole_shapes
-from mpt.models.tuning import add_adapter
-from mpt.parallel.layers import ParallelLinear
+from mpt.models.tuning import add_adapter, remove_adapter
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import StoredShards, WeightSource, fill_weights
 
@@ -62,10 +61,7 @@ class Reloader:
     def _replace_adapter(self, new: NewWeights) -> None:
         # A graph holds the factors' addresses and their scale.
         self.engine.decoder.reset()
-        for layer in self.model.modules():
-            if isinstance(layer, ParallelLinear):
-                layer.remove_factors()
-        self.model.adapter = None
+        remove_adapter(self.model)
         if new.adapter:
             add_adapter(self.model, new.adapter, new.source)
 

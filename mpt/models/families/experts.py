@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpt.errors import require
-from mpt.models.families.stored import Shapes, Stored, StoredExperts
+from mpt.models.families.stored import Shapes, Stored, StoredExpertFactors, StoredExperts
 
 FUSED_PROJECTIONS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 """The parameters in which transformers holds all of a layer's experts, and the projections in each."""
@@ -25,7 +25,8 @@ class ExpertNames:
         return name.replace(".mlp.", f".{self.published_module}.")
 
     def stored_tensors(self, block: str, depth: int, experts: int, shapes: Shapes, fused: bool) -> Iterator[Stored]:
-        """The weights and biases of one layer's experts. `block` is the start of the layer's names."""
+        """The tensors of one layer's experts. `block` is the start of the layer's names."""
+        yield from self._factors(block + MODULE, depth, experts, shapes)
         for kind in ("weight", "bias"):
             if expert_tensors(depth, 1, ("down",), kind)[0] not in shapes:
                 continue
@@ -35,6 +36,17 @@ class ExpertNames:
             for theirs, ours in zip(self.separate, ("gate", "up", "down"), strict=True):
                 for expert, member in enumerate(expert_tensors(depth, experts, (ours,), kind)):
                     yield Stored(f"{block}{MODULE}.{expert}.{theirs}.{kind}", (member,))
+
+    def _factors(self, module: str, depth: int, experts: int, shapes: Shapes) -> Iterator[Stored]:
+        """PEFT wraps the module once for each adapted parameter, so the first one's factors lie deepest."""
+        for projections in reversed(FUSED_PROJECTIONS.values()):
+            down_factors = expert_tensors(depth, experts, projections[:1], "lora_A")
+            if down_factors[0] in shapes:
+                up_factors = expert_tensors(depth, experts, projections, "lora_B")
+                run = 1 if self.interleaved else None
+                yield Stored(f"{module}.lora_A.weight", down_factors)
+                yield StoredExpertFactors(f"{module}.lora_B.weight", up_factors, run=run, experts=experts)
+                module += ".base_layer"
 
     def _fused(self, module: str, depth: int, experts: int, kind: str) -> Iterator[Stored]:
         is_matrix = kind == "weight"

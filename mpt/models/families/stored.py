@@ -67,7 +67,10 @@ class StoredExperts(Stored):
 
     def read(self, lazy: Any, member: str, index: Index, shapes: Shapes) -> Tensor:
         expert = self._expert_of[member]
-        return self._expert(expert).read(_OneExpert(lazy, expert), member, index, shapes)
+        return self._expert(expert).read(self._select(lazy, expert), member, index, shapes)
+
+    def _select(self, lazy: Any, expert: int) -> Any:
+        return _OneExpert(lazy, expert)
 
     @cached_property
     def _expert_of(self) -> dict[str, int]:
@@ -79,6 +82,32 @@ class StoredExperts(Stored):
 
     def _expert(self, expert: int) -> Stored:
         return Stored(self.name, self.members[self._span(expert)], self.transposed, self.run)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredExpertFactors(StoredExperts):
+    """PEFT's `lora_B` for all of a layer's experts, `[out, rank * experts]`. The expert varies fastest."""
+
+    def shape(self, shapes: Shapes) -> tuple[int, ...]:
+        experts, outputs, rank = super().shape(shapes)
+        return outputs, rank * experts
+
+    def join(self, members: Sequence[Tensor]) -> Tensor:
+        return super().join(members).permute(1, 2, 0).flatten(1).contiguous()
+
+    def _select(self, lazy: Any, expert: int) -> Any:
+        return _OneExpertsColumns(lazy, expert, self.experts)
+
+
+@dataclass(frozen=True)
+class _OneExpertsColumns:
+    lazy: Any
+    expert: int
+    experts: int
+
+    def __getitem__(self, index: Index) -> Tensor:
+        rows, ranks = index
+        return self.lazy[rows, ranks.start * self.experts : ranks.stop * self.experts][:, self.expert :: self.experts]
 
 
 @dataclass(frozen=True)
