@@ -13,7 +13,7 @@ from typing import Any
 
 from mpt.errors import UsageError, require
 from mpt.models.config import GPTConfig
-from mpt.models.layers import AttentionSpec, MLPSpec
+from mpt.models.layers import AttentionSpec, MLPSpec, MoESpec
 from mpt.models.pretrained import Pretrained
 
 Arguments = Mapping[str, Any]
@@ -25,17 +25,28 @@ MUST_BE_OFF = (
     *("rotary_interleaved", "qk_l2_norm", "attention_output_gate", "attn_logit_softcapping", "use_mup"),
     *("squared_relu", "quick_geglu", "glu_linear_offset", "activation_func_clamp_value"),
     *("activation_func_tanh_clamp_scale", "activation_func_tanh_clamp_scale_linear"),
-    *("multi_latent_attention", "experimental_attention_variant", "num_experts", "enable_mhc_connections"),
+    *("multi_latent_attention", "experimental_attention_variant", "enable_mhc_connections"),
+)
+# These apply only to a model with experts.
+NEUTRAL_FOR_EXPERTS = {"moe_router_score_function": "softmax", "moe_router_topk_scaling_factor": 1}
+OFF_FOR_EXPERTS = (
+    *("moe_router_group_topk", "moe_router_enable_expert_bias", "moe_apply_probs_on_input"),
+    *("moe_shared_expert_intermediate_size", "moe_latent_size"),
 )
 POSITION_TYPES = ("learned_absolute", "rope", "yarn")
 
 
 def first_sublayers(config: GPTConfig) -> tuple[AttentionSpec, MLPSpec]:
-    """Megatron's arguments describe one layer, which the model repeats."""
-    layer = config.layers[0]
-    if isinstance(layer.mixer, AttentionSpec) and isinstance(layer.feed_forward, MLPSpec):
-        return layer.mixer, layer.feed_forward
-    raise UsageError("Only models whose layers are attention and an MLP can be exchanged with megatron-core.")
+    """Megatron's arguments describe one layer, which the model repeats. For a mixture, the MLP is one expert."""
+    mixer = config.layers[0].mixer
+    mlp = config.layers[0].feed_forward
+    if isinstance(mlp, MoESpec):
+        mlp = MLPSpec(mlp.hidden_size, mlp.ffn_size, "silu", gated=True, bias=mlp.bias)
+    if isinstance(mixer, AttentionSpec) and isinstance(mlp, MLPSpec):
+        return mixer, mlp
+    raise UsageError(
+        "Only models whose layers are attention and an MLP or experts can be exchanged with megatron-core."
+    )
 
 
 def check_arguments(arguments: Arguments, folder: Path, origin: Pretrained) -> None:
@@ -67,6 +78,18 @@ def _inexpressible(arguments: Arguments) -> Iterator[str]:
         yield f"{_flag('position_embedding_type')} {kind}"
     if arguments.get("rotary_seq_len_interpolation_factor") and (arguments.get("use_rope_scaling") or kind == "yarn"):
         yield f"{_flag('rotary_seq_len_interpolation_factor')} beside other rotary scaling"
+    if arguments.get("num_experts"):
+        yield from _inexpressible_routing(arguments)
+
+
+def _inexpressible_routing(arguments: Arguments) -> Iterator[str]:
+    yield from (_flag(name) for name in OFF_FOR_EXPERTS if arguments.get(name))
+    for name, neutral in NEUTRAL_FOR_EXPERTS.items():
+        if arguments.get(name) not in (None, neutral):
+            yield f"{_flag(name)} {arguments[name]}"
+    # This argument is one name or a list. Unlike the other kinds of balancing, Sinkhorn's changes the weights.
+    if "sinkhorn" in (arguments.get("moe_router_load_balancing_type") or ()):
+        yield f"{_flag('moe_router_load_balancing_type')} sinkhorn"
 
 
 def _differences(arguments: Arguments, origin: Pretrained) -> Iterator[str]:
@@ -77,7 +100,7 @@ def _differences(arguments: Arguments, origin: Pretrained) -> Iterator[str]:
     heads = arguments.get("num_attention_heads")
     is_grouped = arguments.get("group_query_attention", True)
     epsilon = arguments.get("layernorm_epsilon", arguments.get("norm_epsilon"))
-    compared = {
+    compared: dict[str, tuple[Any, Any]] = {
         "the number of heads": (heads, attention.heads),
         "the number of KV heads": (arguments.get("num_query_groups") if is_grouped else heads, attention.kv_heads),
         "the head size": (arguments.get("kv_channels"), attention.head_dim),
@@ -88,6 +111,12 @@ def _differences(arguments: Arguments, origin: Pretrained) -> Iterator[str]:
         "each layer's sliding window": (_windows(arguments, config), _own_windows(config)),
         "the use of rotary positions": (kind and kind != "learned_absolute", config.rotary_frequencies is not None),
     }
+    moe = next(iter(config.moe_specs.values()), None)
+    compared["the number of experts"] = (arguments.get("num_experts"), moe.experts if moe else 0)
+    if moe and arguments.get("num_experts"):
+        compared["num_experts_per_tok"] = (arguments.get("moe_router_topk"), moe.top_k)
+        # A softmax over only the chosen experts normalizes their weights.
+        compared["norm_topk_prob"] = (not arguments.get("moe_router_pre_softmax"), moe.router.rule.normalize)
     for name, (theirs, ours) in compared.items():
         is_close = isinstance(ours, float) and theirs is not None and math.isclose(theirs, ours, rel_tol=1e-6)
         if theirs is not None and theirs != ours and not is_close:

@@ -25,7 +25,8 @@ TRACKER_FILE = "latest_checkpointed_iteration.txt"
 # The optimizer's state does not match this. Some savers keep the halves of a gated MLP apart, as _w and _v.
 MODEL_KEY = re.compile(r"(?:module\.|model\.)*(?P<name>(?:embedding|decoder|output_layer|mtp)\..*?)(?P<half>_w|_v)?")
 # A key without a layer's number holds that tensor of all layers, stacked along a first dimension.
-STACKED_KEY = re.compile(r"decoder\.layers\.(?=\D)")
+# Experts are stacked in the same way, along the next one.
+STACKED_KEYS = (re.compile(r"^decoder\.layers\.(?=\D)"), re.compile(r"\.mlp\.experts\.experts\.(?=\D)"))
 # The metadata's pickle may name only these classes and functions, by module. None of them is imported or called.
 ALLOWED_GLOBALS = {
     "torch.distributed.checkpoint.metadata": (
@@ -117,7 +118,7 @@ class _StoredShard:
     offset: tuple[int, ...]
     size: tuple[int, ...]
     place_in_stack: int
-    """Which of the stored rectangles it is, if those of several layers were saved as one tensor."""
+    """Which of the stored rectangles it is, if those of several layers or experts were saved as one tensor."""
 
     @property
     def index(self) -> tuple[slice, ...]:
@@ -138,17 +139,18 @@ def find_torch_dist(folder: Path) -> Path | None:
 
 
 class TorchDistFiles(Tensors):
-    """Stacked layers are taken apart, so each has tensors under its own names."""
+    """Stacked layers and experts are taken apart, so each has tensors under its own names."""
 
     def __init__(self, folder: Path, rename: Callable[[str], str]) -> None:
         self.folder = folder.resolve()
         super().__init__(str(self.folder))
+        self._rename = rename
         self.arguments: dict[str, Any] = {}
         """The arguments that Megatron-LM was run with, if it saved them."""
         self._shards: dict[str, list[_StoredShard]] = {}
         self._stored_shapes: dict[str, tuple[int, ...]] = {}
         with _reading(folder / METADATA_FILE), (folder / METADATA_FILE).open("rb") as file:
-            self._read_metadata(_MetadataUnpickler(file).load(), rename)
+            self._read_metadata(_MetadataUnpickler(file).load())
         # megatron-core also prefers this file where there are both.
         if (folder / COMMON_FILE).is_file():
             with _reading(folder / COMMON_FILE), (folder / COMMON_FILE).open("rb") as file:
@@ -171,7 +173,7 @@ class TorchDistFiles(Tensors):
         require(filled == whole.numel(), f"{self.path} holds only a part of {name}.")
         return whole
 
-    def _read_metadata(self, metadata: Any, rename: Callable[[str], str]) -> None:
+    def _read_metadata(self, metadata: Any) -> None:
         """`metadata` has the attributes of torch's `Metadata`, whose word for a shard is chunk."""
         storage = {(index.fqn, getattr(index, "offset", None)): info for index, info in metadata.storage_data.items()}
         for key, tensor in metadata.state_dict_metadata.items():
@@ -180,7 +182,7 @@ class TorchDistFiles(Tensors):
             if match:
                 for chunk in tensor.chunks:
                     stored = self._locate(storage[key, chunk.offsets])
-                    self._add_chunk(rename(match["name"]), match["half"], tensor.size, chunk, stored)
+                    self._add_chunk(match, tensor.size, chunk, stored)
         if common_state := storage.get((COMMON_KEY, None)):
             self.arguments = _parse_arguments(self._locate(common_state).read())
 
@@ -193,14 +195,15 @@ class TorchDistFiles(Tensors):
             raise ValueError(f"{info.relative_path!r} is missing or cut short")
         return _ByteRange(file, info.offset, info.length)
 
-    def _add_chunk(self, name: str, half: str | None, shape: tuple[int, ...], chunk: Any, stored: _ByteRange) -> None:
+    def _add_chunk(self, key: re.Match[str], shape: tuple[int, ...], chunk: Any, stored: _ByteRange) -> None:
         offset = chunk.offsets
         size = chunk.sizes
-        names = [name]
-        if STACKED_KEY.match(name):
-            # A layer takes at least one byte, which bounds the count that damaged metadata can claim.
-            layers = min(size[0], stored.length)
-            names = [STACKED_KEY.sub(rf"\g<0>{offset[0] + layer}.", name) for layer in range(layers)]
+        half = key["half"]
+        names = [key["name"]]
+        for stack in (pattern for pattern in STACKED_KEYS if pattern.search(key["name"])):
+            # A tensor takes at least one byte, which bounds the count that damaged metadata can claim.
+            count = min(size[0], stored.length // max(1, len(names)))
+            names = [stack.sub(rf"\g<0>{offset[0] + place}.", name) for name in names for place in range(count)]
             shape = shape[1:]
             offset = offset[1:]
             size = size[1:]
@@ -209,9 +212,9 @@ class TorchDistFiles(Tensors):
             offset = (offset[0] + shape[0], *offset[1:])
         if half:
             shape = (2 * shape[0], *shape[1:])
-        for place_in_stack, layer_name in enumerate(names):
-            self._stored_shapes[layer_name] = shape
-            self._shards.setdefault(layer_name, []).append(_StoredShard(stored, offset, size, place_in_stack))
+        for place_in_stack, name in enumerate(map(self._rename, names)):
+            self._stored_shapes[name] = shape
+            self._shards.setdefault(name, []).append(_StoredShard(stored, offset, size, place_in_stack))
 
 
 @contextlib.contextmanager

@@ -26,16 +26,18 @@ def megatron_on_cpu(store):
         stack.enter_context(mock.patch.object(tensor_parallel, "get_cuda_rng_tracker", lambda: tracker))
         stack.enter_context(mock.patch("torch.cuda.current_device", lambda: "cpu"))
         stack.enter_context(mock.patch("torch.cuda.synchronize", lambda: None))
+        # Its router reads this name, which 0.16 leaves undefined without transformer-engine.
+        stack.enter_context(mock.patch("megatron.core.transformer.moe.moe_utils.te_general_gemm", None, create=True))
         yield
 
 
 def build(hf, seed=None):
     """The `GPTModel` of a transformers config, with its vocabulary padded to 128. A seed draws all its weights."""
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
     from megatron.core.transformer import TransformerConfig
 
-    is_llama, qk_norm = hf.model_type not in ("gpt2", "opt"), hf.model_type == "qwen3"
+    is_llama, qk_norm = hf.model_type not in ("gpt2", "opt"), hf.model_type.startswith("qwen3")
     if is_llama:
         fields = {
             "ffn_hidden_size": hf.intermediate_size,
@@ -53,6 +55,15 @@ def build(hf, seed=None):
         fields = {"ffn_hidden_size": hf.ffn_dim, "activation_func": F.relu}
     else:
         fields = {"activation_func": lambda x: F.gelu(x, approximate="tanh")}
+    if experts := getattr(hf, "num_experts", None):
+        sparse = [int(depth not in getattr(hf, "mlp_only_layers", ())) for depth in range(hf.num_hidden_layers)]
+        fields |= {
+            "num_moe_experts": experts,
+            "moe_ffn_hidden_size": getattr(hf, "moe_intermediate_size", hf.intermediate_size),
+            "moe_router_topk": hf.num_experts_per_tok,
+            "moe_router_pre_softmax": not getattr(hf, "norm_topk_prob", True),
+            "moe_layer_freq": 1 if all(sparse) else sparse,
+        }
     config = TransformerConfig(
         num_layers=hf.num_hidden_layers,
         hidden_size=hf.hidden_size,
@@ -60,9 +71,12 @@ def build(hf, seed=None):
         use_cpu_initialization=True,
         **fields,
     )
+    spec = get_gpt_layer_local_spec(normalization=config.normalization, qk_layernorm=qk_norm)
+    if experts:
+        spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=config.normalization)
     model = GPTModel(
         config,
-        get_gpt_layer_local_spec(normalization=config.normalization, qk_layernorm=qk_norm),
+        spec,
         vocab_size=128,
         max_sequence_length=hf.max_position_embeddings,
         share_embeddings_and_output_weights=hf.tie_word_embeddings,

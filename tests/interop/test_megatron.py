@@ -104,6 +104,32 @@ def test_its_state_dict_loads_into_ours(megatron, tmp_path):
     assert_same_logits(folder, mcore.logits(model, IDS))
 
 
+EXPERTS = GROUPED | {"head_dim": 12, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+
+
+@pytest.mark.parametrize("fields", [{"norm_topk_prob": True}, {"mlp_only_layers": [0]}], ids=str)
+def test_experts_go_to_megatron_and_back(fields, megatron, tmp_path):
+    hf = save_hf(tmp_path / "hf", "qwen3_moe", **EXPERTS, **fields)
+    local = read_tensors(export(tmp_path / "hf", tmp_path / "local", format="megatron", megatron__spec="local"))
+    model = mcore.build(hf.config)
+    model.load_state_dict(local, strict=True)
+    torch.testing.assert_close(mcore.logits(model, IDS)[..., :101], hf(IDS).logits.detach())
+
+    grouped = read_tensors(export(tmp_path / "hf", tmp_path / "grouped", format="megatron"))
+    mlp = "decoder.layers.1.mlp"
+    assert torch.equal(
+        grouped[f"{mlp}.experts.linear_fc1.weight3"], local[f"{mlp}.experts.local_experts.3.linear_fc1.weight"]
+    )
+    assert "decoder.layers.1.pre_mlp_layernorm.weight" in grouped
+
+    # Layers and experts are stacked in one form of torch_dist, and apart in the other.
+    mcore.save_torch_dist(model, tmp_path / "stacked")
+    mcore.save_torch_dist(model, tmp_path / "apart", {"singleton_local_shards": True})
+    for form in ("local", "grouped", "stacked", "apart"):
+        back = read_tensors(export(tmp_path / form, tmp_path / "back", architecture=tmp_path / "hf"))
+        torch.testing.assert_close(back, read_tensors(tmp_path / "hf"), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("family", "fields", "feature"),
     [
@@ -111,6 +137,8 @@ def test_its_state_dict_loads_into_ours(megatron, tmp_path):
         ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 16}, "norms after.*projected embeddings"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scaled by depth"),
         ("llama", {"attention_bias": True}, "biases"),
+        ("gpt_oss", {"num_key_value_heads": 2}, "sinks.*experts other than"),
+        ("glm4_moe", {"num_key_value_heads": 2}, "partial rotary.*experts other than"),
     ],
 )
 def test_what_megatron_cannot_express_is_refused(family, fields, feature, tmp_path):

@@ -110,3 +110,23 @@ def test_other_arguments_are_compared(arguments, fields, message, tmp_path):
             check_arguments(arguments, tmp_path, origin)
     else:
         check_arguments(arguments, tmp_path, origin)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_experts": 64}, "number of experts was 64, not 128"),
+        ({"moe_router_topk": 2}, "num_experts_per_tok was 2, not 8"),
+        ({"moe_router_pre_softmax": True}, "norm_topk_prob was False, not True"),
+        ({"moe_router_score_function": "sigmoid"}, "--moe-router-score-function sigmoid"),
+        ({"moe_router_topk_scaling_factor": 2.5}, "--moe-router-topk-scaling-factor"),
+        ({"moe_router_group_topk": 2}, "--moe-router-group-topk"),
+        ({"moe_router_load_balancing_type": ["sinkhorn"]}, "sinkhorn"),
+    ],
+)
+def test_routing_arguments_are_compared(changes, message, tmp_path):
+    origin = Pretrained(architecture(tmp_path, "qwen3_moe", norm_topk_prob=True))
+    arguments = {"num_experts": 128, "moe_router_topk": 8, "moe_router_load_balancing_type": "aux_loss", "swiglu": True}
+    check_arguments(arguments, tmp_path, origin)
+    with pytest.raises(UsageError, match=message):
+        check_arguments(arguments | changes, tmp_path, origin)
