@@ -72,6 +72,8 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
 
     checks = [Job("doctor", ["-m", "mpt", "doctor"], 150), tests_job(toy), ppo_job(1, 1, 1, toy, scratch)]
     checks += [library_job("apex"), library_job("fp8")]
+    if not toy:
+        checks.append(ppo_job(1, 1, 1, toy, scratch, has_experts=True))
     parallel = [ppo_job(*layout, toy, scratch) for layout in layouts] or [shared_gpu_job()]
     arguments = ["-m", "tools.benchmarks.decode", *size, "--out", out / "decode_step.json"]
     decode = [Job("benchmark decode step", arguments, 80, lambda _: describe_decode(out / "decode_step.json"))]
@@ -128,13 +130,15 @@ def pytest_arguments(workers: int) -> list[str]:
     return arguments
 
 
-def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path) -> Job:
-    output, ranks = scratch / "runs" / f"{tp}x{pp}x{dp}", tp * pp * dp
+def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path, has_experts: bool = False) -> Job:
+    """Its decode steps run in CUDA graphs, and `judge_ppo` compares their log-probs with those of training."""
+    inputs = scratch / ("experts" if has_experts else "dense")
+    output, ranks = scratch / "runs" / f"{inputs.name}_{tp}x{pp}x{dp}", tp * pp * dp
     settings = {
         "output": output,
-        "model.path": scratch / "model",
+        "model.path": inputs / "model",
         "model.random_init": "true",
-        "data.train": scratch / "prompts.jsonl",
+        "data.train": inputs / "prompts.jsonl",
         "reward.function": "tools.benchmarks.model_shapes:even_share",
         "rollout.prompts_per_step": 2 if toy else 16,
         "rollout.samples_per_prompt": 4,
@@ -146,7 +150,8 @@ def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path) -> Job:
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     arguments = [*(torchrun if ranks > 1 else []), "-m", "mpt", "ppo", *(f"{k}={v}" for k, v in settings.items())]
-    return Job(f"PPO, TP {tp} x PP {pp} x DP {dp}", arguments, 120 if ranks > 1 else 180, lambda _: judge_ppo(output))
+    name = "PPO with experts" if has_experts else f"PPO, TP {tp} x PP {pp} x DP {dp}"
+    return Job(name, arguments, 120 if ranks > 1 else 180, lambda _: judge_ppo(output))
 
 
 def judge_ppo(output: Path) -> str:
@@ -243,7 +248,9 @@ def main() -> int:
     out, environment, rows = args.out.resolve(), job_environment(args.toy), []
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2 if args.toy else 8) as pool:
-        write_inputs(scratch := Path(folder), *(("toy", 12) if args.toy else ("Qwen2.5-0.5B", 512)))
+        scratch = Path(folder)
+        write_inputs(scratch / "dense", *(("toy", 12) if args.toy else ("Qwen2.5-0.5B", 512)))
+        write_inputs(scratch / "experts", "moe-70m", 128)
         for stage in stages(gpus, args.toy, out, scratch):
             jobs = [job for job in stage if args.only in job.name]
             rows += pool.map(lambda job: run(job, out, environment, deadline), jobs)

@@ -7,10 +7,11 @@ Making those copies, and every contender's plan or block mask, is left out of th
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from harness import Case, Run, Settings
+from harness import Case, Run, Settings, unchecked
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -42,6 +43,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     for batch in batches:
         for model, shape in shapes.items():
             yield _case(model, *shape, batch, settings)
+    yield _sinks_case(*((64, 8, 64) if device.type == "cuda" and not settings.toy else (4, 2, 32)), batches[0], device)
 
 
 def _shared_prompt(prompt: int, samples: int, new: int, device: torch.device) -> Batch:
@@ -58,12 +60,29 @@ def _ragged(lengths: list[int], device: torch.device) -> Batch:
     return Batch(name, AttentionPlan.from_lengths(lengths, device), sequences)
 
 
+def _random_tensors(rows: int, heads: int, kv_heads: int, size: int, device: torch.device) -> list[Tensor]:
+    return [torch.randn(rows, count, size, device=device).bfloat16() for count in (heads, kv_heads, kv_heads, heads)]
+
+
+def _sinks_case(heads: int, kv_heads: int, size: int, batch: Batch, device: torch.device) -> Case:
+    """No peer here has sinks, so the yardstick is the same call without them. On a GPU the heads are gpt-oss's."""
+    tensors = _random_tensors(batch.plan.num_keys, heads, kv_heads, size, device)
+    sinks = torch.randn(heads, device=device, requires_grad=True)
+
+    def passes(tensors: list[Tensor], **options: Any) -> Run:
+        return _both_passes(lambda *qkv: attention(*qkv, batch.plan, **options), tensors)
+
+    return Case(
+        f"attention with sinks, {heads} heads, {batch.name}",
+        {"mpt": lambda: passes(tensors, sinks=sinks), "mpt, no sinks": lambda: unchecked(passes(tensors))},
+        expected=passes([x.float() for x in tensors], sinks=sinks, backend="torch"),
+        tolerance=1e-2,
+    )
+
+
 def _case(model: str, heads: int, kv_heads: int, size: int, batch: Batch, settings: Settings) -> Case:
     plan = batch.plan
-    tensors = [
-        torch.randn(plan.num_keys, count, size, device=settings.device).bfloat16()
-        for count in (heads, kv_heads, kv_heads, heads)
-    ]
+    tensors = _random_tensors(plan.num_keys, heads, kv_heads, size, settings.device)
     return Case(
         f"attention, {model}, {batch.name}",
         {

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 import torch.nn.functional as F
-from harness import Case, Run, Settings
+from harness import Case, Run, Settings, unchecked
 from torch import Tensor
 
 from mpt_kernels.decode import PageTables, decode_attention, group_tiles, rows_per_tile
@@ -38,13 +38,13 @@ def _case(
     q = torch.randn(rows, query_heads, head_dim, device=device).bfloat16()
     caches = torch.randn(2, sum(sizes), PAGE_SIZE, kv_heads, head_dim, device=device).bfloat16()
 
-    def paged(caches: Tensor, pages: Tensor, group_ids: np.ndarray) -> Run:
+    def paged(caches: Tensor, pages: Tensor, group_ids: np.ndarray, sinks: Tensor | None = None) -> Run:
         prompt_pages, own_pages = pages.int().tensor_split([prompt // PAGE_SIZE], 1)
         prompt_lens, own_lens = (torch.full((rows,), n, dtype=torch.int32, device=device) for n in (prompt, own))
         tile_rows = torch.from_numpy(group_tiles(group_ids, tile)).to(device)
         tables = PageTables(prompt_pages, prompt_lens, own_pages, own_lens, tile_rows, tile)
         k_cache, v_cache = caches
-        return lambda: decode_attention(q, k_cache, v_cache, tables)
+        return lambda: decode_attention(q, k_cache, v_cache, tables, sinks=sinks)
 
     def unshared() -> Run:
         copies = torch.arange(pages.numel(), device=device).view_as(pages)
@@ -58,7 +58,12 @@ def _case(
 
     return Case(
         f"decode attention, {model}, {groups} groups of {samples} x {own} on {prompt}",
-        {"mpt": lambda: paged(caches, pages, group_ids), "mpt, unshared": unshared, "sdpa": lambda: dense(q.dtype)},
+        {
+            "mpt": lambda: paged(caches, pages, group_ids),
+            "mpt, unshared": unshared,
+            "mpt, with sinks": lambda: unchecked(paged(caches, pages, group_ids, q.new_ones(query_heads))),
+            "sdpa": lambda: dense(q.dtype),
+        },
         expected=lambda: dense(torch.float32)(),
         tolerance=2**-7,
         flops=4 * q.numel() * (prompt + own),

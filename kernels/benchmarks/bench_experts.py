@@ -33,6 +33,25 @@ def cases(settings: Settings) -> Iterator[Case]:
         tokens, batch = 1024, 32
     yield _case(trained, tokens, True, settings)
     yield _case(decoded, batch, False, settings)
+    yield _routing_case(trained, tokens, settings)
+    yield _routing_case(decoded, batch, settings)
+
+
+def _routing_case(shape: Shape, tokens: int, settings: Settings) -> Case:
+    """Both sides list a token's experts best first, so a wrong choice shows in the weights."""
+    logits = torch.randn(tokens, shape.experts, device=settings.device)
+
+    def plain() -> Tensor:
+        chosen = logits.softmax(1).topk(shape.top_k).values
+        return chosen / chosen.sum(1, keepdim=True)
+
+    return Case(
+        f"routing, {tokens} tokens, top {shape.top_k} of {shape.experts}, forward",
+        {"mpt": lambda: lambda: route(logits, RoutingRule(shape.top_k))[1], "torch": lambda: plain},
+        expected=plain,
+        tolerance=1e-5,
+        bytes_moved=logits.nbytes,
+    )
 
 
 def _case(shape: Shape, tokens: int, backward: bool, settings: Settings) -> Case:

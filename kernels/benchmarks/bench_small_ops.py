@@ -54,6 +54,17 @@ def _ops(
         half = head_dim // 2
         return *(x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin for x in (q, k)), v
 
+    half_table = table.unflatten(1, (2, -1))[..., : head_dim // 4].flatten(1)
+    half_cos, half_sin = (part[:, None].bfloat16() for part in half_table.chunk(2, 1))
+
+    def half_rotary(qkv: Tensor) -> tuple[Tensor, ...]:
+        def rotate(x: Tensor) -> Tensor:
+            first, second, rest = x.tensor_split((head_dim // 4, head_dim // 2), -1)
+            return torch.cat((first * half_cos - second * half_sin, second * half_cos + first * half_sin, rest), -1)
+
+        q, k, v = qkv.split((heads, kv_heads, kv_heads), 1)
+        return rotate(q), rotate(k), v
+
     def gated(gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, 1)
         return F.silu(gate) * up
@@ -65,6 +76,7 @@ def _ops(
     yield "residual + RMSNorm", our_norm, norm, [*rows, (hidden,)]
     yield "residual + LayerNorm", our_norm, norm, [*rows, (hidden,), (hidden,)]
     yield "rotary", lambda qkv: rotary_qkv(qkv, heads, table, positions), rotary, [qkv]
+    yield "rotary on half of each head", lambda qkv: rotary_qkv(qkv, heads, half_table, positions), half_rotary, [qkv]
     yield "SwiGLU", swiglu, gated, [(tokens, 2 * width)]
     yield "bias + GELU", functools.partial(bias_gelu, approximate="tanh"), gelu, [(tokens, width), (width,)]
 

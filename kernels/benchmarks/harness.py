@@ -56,6 +56,15 @@ class Case:
     bytes_moved: float = 0
 
 
+def unchecked(run: Run) -> Run:
+    """Makes a yardstick of a call that computes something else."""
+
+    def yardstick() -> None:
+        run()
+
+    return yardstick
+
+
 @dataclass(frozen=True)
 class Roofline:
     flops_per_second: float

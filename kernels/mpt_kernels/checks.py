@@ -169,6 +169,21 @@ def _expert_mlp(trial: _Trial) -> Sequence[Tensor]:
     return [layer(ROWS, 320, 192), layer(400, 320, 192)] if trial.thorough else [layer(4, 32, 16)]
 
 
+def _expert_options(trial: _Trial) -> Sequence[Tensor]:
+    """Biases, LoRA and gpt-oss's activation. Nothing reaches its limit, where rounding would flip a gradient."""
+    tokens, hidden, intermediate, rank = (400, 320, 192, 8) if trial.thorough else (3, 16, 16, 2)
+
+    def linear(outputs: int, inputs: int) -> ops.ExpertLinear:
+        weight, bias = trial.constant(2 * outputs, inputs, scale=inputs**-0.5), trial.leaf(2 * outputs, scale=0.2)
+        factors = trial.leaf(2 * rank, inputs, scale=inputs**-0.5), trial.leaf(2 * outputs, rank, scale=0.1)
+        return ops.ExpertLinear(weight, bias, *factors, 2.0)
+
+    indices = torch.stack([trial.integers(2, 2) for _ in range(tokens)])
+    operands = trial.leaf(tokens, hidden, scale=0.5), indices, trial.leaf(tokens, 2).float()
+    layers = linear(2 * intermediate, hidden), linear(hidden, intermediate)
+    return [ops.expert_mlp(*operands, *layers, activation=ops.ClampedGLU(), backend=trial.backend)]
+
+
 def _swiglu(trial: _Trial) -> Sequence[Tensor]:
     return [ops.swiglu(trial.leaf(ROWS, 2 * WIDTH), backend=trial.backend)]
 
@@ -189,6 +204,7 @@ CHECKS = (
     _cache_write,
     _route,
     _expert_mlp,
+    _expert_options,
     _swiglu,
     _bias_gelu,
 )

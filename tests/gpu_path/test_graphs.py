@@ -69,9 +69,13 @@ def test_later_turns_from_the_prefix_cache_give_the_same_tokens(family, device):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
-@pytest.mark.parametrize("options", [{}, PENALTIES], ids=["plain", "penalized"])
-def test_replays_repeat_every_launch_and_address(options):
-    model = build("llama", layers=1, kernels="triton")
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), ("llama", PENALTIES), pytest.param("experts", {}, marks=pytest.mark.slow)],
+    ids=["plain", "penalized", "experts"],
+)
+def test_replays_repeat_every_launch_and_address(family, options):
+    model = build(family, layers=1, kernels="triton")
     engine, graphs = graphed_engine(model)
     engine.burst = 2
     for prompts in (PROMPTS[2:], [PROMPTS[2][:20]]):

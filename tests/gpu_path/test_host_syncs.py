@@ -72,6 +72,8 @@ def test_generation(family, filters, device):
         prefill(engine.model, engine.cache, engine.scheduler.schedule(4), max_tokens=16)
         engine.decoder.run_burst([engine.decoder._load(0, engine.scheduler.running)], steps=2)
     assert_launched(launches, "attention_forward", "rotate_heads", "attend_parts", "_draw")
+    if family == "experts":
+        assert_launched(launches, "sort_few_pairs", "project_rows", "combine_rows")
 
 
 @pytest.mark.parametrize("device", DEVICES)

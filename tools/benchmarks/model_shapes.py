@@ -11,9 +11,15 @@ SHAPES = {
     "Qwen2.5-0.5B": (151936, 24, 896, 4864, 14, 2, 64, True),
     "Qwen3-1.7B": (151936, 28, 2048, 6144, 16, 8, 128, True),
     "Llama-3.1-8B": (128256, 32, 4096, 14336, 32, 8, 128, False),
+    "moe-70m": (16384, 8, 384, 192, 6, 2, 64, False),
+    "moe-2b": (151936, 16, 1024, 512, 16, 4, 128, False),
 }
 # Qwen2.5 is built as a Llama with biases: under its own name, transformers would replace the made-up tokenizer.
-_VARIANTS = {"Qwen2.5-0.5B": {"attention_bias": True}, "Qwen3-1.7B": {"model_type": "qwen3"}}
+_VARIANTS: dict[str, dict[str, Any]] = {"Qwen2.5-0.5B": {"attention_bias": True}, "Qwen3-1.7B": {"model_type": "qwen3"}}
+# These two are not published. They are Qwen3-MoE at sizes that a CPU and one GPU can train in full.
+_QWEN3_MOE = {"model_type": "qwen3_moe", "norm_topk_prob": True}
+_VARIANTS["moe-70m"] = _QWEN3_MOE | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
+_VARIANTS["moe-2b"] = _QWEN3_MOE | {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
 
 
 def write_config(folder: Path, shape: str) -> Path:
@@ -23,6 +29,16 @@ def write_config(folder: Path, shape: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(fields))
     return folder
+
+
+def write_weights(folder: Path, seed: int) -> None:
+    """Random bf16 weights for the folder's config, so that two libraries can start from the same ones."""
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
 def write_tokenizer(folder: Path, shape: str) -> None:
