@@ -40,6 +40,8 @@ def run_here(task: dict[str, Any]) -> dict[str, Any]:
             path = str(model_shapes.write_config(Path(scratch), work.model))
             words = list(map(str, range(1, 200)))
             model_shapes.write_tokenizer(Path(scratch), work.model)
+            if not work.draws_own_weights:
+                model_shapes.write_weights(Path(scratch), task["seed"])
         rows = work.rows(steps, words)
         if work.is_sentiment:
             rows = [{"prompt": line} for line in (ROOT / "mpt/recipes/sentiment_train.txt").read_text().splitlines()]

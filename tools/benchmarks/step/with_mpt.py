@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import mpt
+from mpt.models.dtypes import DTYPES
 from tools.benchmarks.model_shapes import even_share
 from tools.benchmarks.step.workloads import Workload
 
@@ -22,11 +23,12 @@ def run(
         if work.has_reached_goal([metrics[-1].get("reward/mean")]):
             break
     config = trainer.loader.origin.config
+    rate = matmul_rate(trainer.layout.device, DTYPES[work.precision])
     return {
         "marks": marks,
         "rewards": [row.get("reward/mean") for row in metrics],
         "phases": [_phases(row) for row in metrics],
-        "floor_seconds": needed_flops(work, config, metrics[-1]) / matmul_rate(trainer.layout.device),
+        "floor_seconds": needed_flops(work, config, metrics[-1]) / rate,
     }
 
 
@@ -36,7 +38,7 @@ def _phases(metrics: dict[str, Any]) -> dict[str, float]:
 
 def _trainer(work: Workload, path: str, rows: list[dict[str, Any]], seed: int, settings: list[str]) -> Any:
     keys = [f"model.path={path}", f"lora.rank={work.lora_rank}", f"optim.lr={work.lr}", f"train.seed={seed}"]
-    keys += ["train.precision=bf16", "data.shuffle=false", f"model.random_init={path != work.model}"]
+    keys += [f"train.precision={work.precision}", "data.shuffle=false", f"model.random_init={work.draws_own_weights}"]
     if work.is_sentiment:
         return mpt.PPOTrainer(mpt.load_config("sentiment", [f"train.seed={seed}", *settings]))
     if work.job in ("ppo", "grpo"):
@@ -70,9 +72,9 @@ def needed_flops(work: Workload, config: Any, metrics: dict[str, Any]) -> float:
     return flops
 
 
-def matmul_rate(device: torch.device) -> float:
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192 if device.type == "cuda" else 2048
-    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16)
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
     best = float("inf")
     for _ in range(8):
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""A workload on TRL at its fastest: pure bf16, no activation checkpointing, no dropout, no logging or saving."""
+"""A workload on TRL at its fastest: one precision, no activation checkpointing, dropout, logging or saving."""
 
 import copy
 import tempfile
@@ -11,6 +11,7 @@ import torch
 import transformers
 import trl
 
+from mpt.models.dtypes import DTYPES
 from tools.benchmarks.model_shapes import even_share
 from tools.benchmarks.step.workloads import SENTIMENT_MODEL, Workload
 
@@ -43,13 +44,13 @@ def run(
     clock = Clock(work, steps)
 
     def load(auto: Any, **fields: Any) -> Any:
-        dtype = torch.float32 if autocast else torch.bfloat16
+        dtype = torch.float32 if autocast else DTYPES[work.precision]
         config = transformers.AutoConfig.from_pretrained(path, **fields)
         config.pad_token_id = tokenizer.pad_token_id
-        if path != work.model:
+        if work.draws_own_weights:
             with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
                 return auto.from_config(config, dtype=dtype)
-        return auto.from_pretrained(path, config=config, dtype=dtype)
+        return auto.from_pretrained(path, config=config, dtype=dtype, experts_implementation=work.peer_experts)
 
     def load_classifier() -> Any:
         return load(transformers.AutoModelForSequenceClassification, num_labels=1)

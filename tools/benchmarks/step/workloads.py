@@ -4,6 +4,8 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tools.benchmarks.model_shapes import SHAPES
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTIL = "distilbert/distilgpt2"
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -35,6 +37,14 @@ class Workload:
     kl_coef: float = 0.04
     is_sentiment: bool = False
     """The sentiment recipe's prompts and reward, until the reward is good."""
+    precision: str = "bf16"
+    peer_experts: str | None = None
+    """For a mixture of experts, transformers' implementation of them: on a CPU, the fastest of those tried."""
+
+    @property
+    def draws_own_weights(self) -> bool:
+        """With experts, the weights decide the work, so both sides read the same random ones from a file."""
+        return self.model in SHAPES and not self.peer_experts
 
     def has_reached_goal(self, rewards: list[Any]) -> bool:
         return self.is_sentiment and rewards[-1] >= GOOD_SENTIMENT
@@ -65,6 +75,9 @@ CPU = {
     "grpo-other-shape": Workload("grpo", SMOL, 6, 4, (20, 120), 48, 2),
     "grpo-eos": Workload("grpo", SMOL, 4, 4, (0, 0), 128, 2, honours_eos=True),
     "grpo-lora": Workload("grpo", SMOL, 4, 4, (48, 96), 64, 2, lora_rank=16),
+    "grpo-moe": Workload(
+        "grpo", "moe-70m", 4, 8, (48, 96), 64, 2, precision="fp32", peer_experts="grouped_mm", peer_microbatch=16
+    ),
     **{
         job: Workload(job, SMOL, 8 if job != "sft" else 16, 1, (16, 96), 160, 1.5, peer_microbatch=1)
         for job in ("sft", "reward", "dpo")
@@ -75,6 +88,7 @@ GPU = {
     "ppo-0.5b": Workload("ppo", "Qwen2.5-0.5B", 64, 1, (64, 256), 128, 5, epochs=2, minibatches=2, peer_microbatch=32),
     "grpo-0.5b": Workload("grpo", "Qwen2.5-0.5B", 16, 8, (64, 256), 256, 5, peer_microbatch=32),
     "grpo-1.7b": Workload("grpo", "Qwen3-1.7B", 16, 8, (64, 256), 256, 5, peer_microbatch=16),
+    "grpo-moe-2b": Workload("grpo", "moe-2b", 16, 8, (64, 256), 256, 5, peer_microbatch=16, peer_experts="grouped_mm"),
     "grpo-8b-lora": Workload("grpo", "Llama-3.1-8B", 8, 8, (64, 256), 128, 2, lora_rank=16, peer_microbatch=8),
     **{
         f"{job}-1.7b": Workload(
