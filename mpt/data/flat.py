@@ -4,7 +4,7 @@ The fields are read from the `Sample` dataclass, so a new array or scalar field 
 other types, such as the data's columns, stay behind.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, get_type_hints
@@ -51,11 +51,13 @@ class FlatSamples:
     scalars: dict[str, np.ndarray]
 
 
-def flatten(samples: Sequence[Sample]) -> FlatSamples:
+def flatten(samples: Sequence[Sample], without: Collection[str] = ()) -> FlatSamples:
+    """`without` names optional arrays that stay behind."""
+
     def column(name: str) -> list[Any]:
         return [getattr(sample, name) for sample in samples]
 
-    arrays = {name: JoinedArrays.of(column(name)) for name in ARRAY_FIELDS}
+    arrays = {name: JoinedArrays.of(column(name)) for name in ARRAY_FIELDS if name not in without}
     scalars = {name: np.array(column(name)) for name in SCALAR_FIELDS}
     return FlatSamples(arrays, scalars)
 

@@ -4,7 +4,7 @@ A prompt's last token is repeated at the head of each of its samples, and so is 
 continuations. So every scored row predicts exactly one token, and a completion of n tokens takes at most n rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -30,6 +30,8 @@ class Span:
     row: int = 0
     subtree_length: int = 0
     """Its rows, and those of all spans that grow from it."""
+    users: int = 1
+    """The number of samples that these rows stand for."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,25 @@ class Pack:
     padding: int
     """The number of last rows that belong to no sample. Each sees only itself."""
     spans: list[Span]
+
+    def row_users(self) -> np.ndarray:
+        """How many samples each row stands for. Sums with these weights do not depend on what was packed together."""
+        users = np.zeros(len(self.ids), np.int64)
+        for span in self.spans:
+            users[span.row : span.row + span.length] = span.users
+        return users
+
+    def route_runs(self) -> Iterator[tuple[int, np.ndarray]]:
+        """The samples' recorded routes, as runs with their first rows."""
+        for span in self.spans:
+            sample = span.sample
+            prompt_length = len(sample.prompt_ids)
+            stop = span.start + span.length
+            if span.start < prompt_length and sample.prompt_routes is not None:
+                yield span.row, sample.prompt_routes[span.start - 1 : min(stop, prompt_length) - 1]
+            first = max(span.start, prompt_length)
+            if first < stop and sample.routes is not None:
+                yield span.row + first - span.start, sample.routes[first - prompt_length : stop - prompt_length]
 
 
 def pack_samples(samples: Sequence[Sample], row_multiple: int = 1) -> Pack:
@@ -105,7 +126,7 @@ def _place_spans(samples: Sequence[Sample]) -> tuple[list[Span], int]:
 def _spans_of_group(members: Sequence[Sample]) -> list[Span]:
     """The shared span is the first, and each other one comes after the span that it grows from."""
     shared = shared_rows(members)
-    spans = [Span(members[0], start=1, length=shared, parent=0, depth=0, children=[])]
+    spans = [Span(members[0], start=1, length=shared, parent=0, depth=0, children=[], users=len(members))]
     for sample in members:
         first = len(spans)
         for start, stop, parent, depth, source in branches(sample, shared):

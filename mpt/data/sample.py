@@ -37,7 +37,7 @@ class EpisodeRecord:
 
 @dataclass(eq=False)
 class Sample:
-    """A prompt and its completion. Every array but `prompt_ids` has an entry for each completion token."""
+    """A prompt and its completion. Unless it says otherwise, an array has an entry for each completion token."""
 
     prompt_ids: np.ndarray
     completion_ids: np.ndarray
@@ -75,6 +75,10 @@ class Sample:
     """Completion tokens, by index, at which positions start again from 0. Only a chain can have resets."""
     attention_resets: np.ndarray | None = None
     """Completion tokens, by index, that start a new document. Such a sample's prompt is one token."""
+    routes: np.ndarray | None = None
+    """`[tokens, routed layers, top_k]`: the experts that the sampler chose in the row that predicts each token."""
+    prompt_routes: np.ndarray | None = None
+    """The same for each prompt token after the first. A group's samples agree on these where their prompts do."""
 
     @staticmethod
     def for_last_token(ids: np.ndarray, group: int) -> "Sample":

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpt.models.batch import upload
+from mpt.generation.route_cache import RouteCache
+from mpt.models.batch import Routing, upload
 from mpt.models.gpt import GPTModel
+from mpt.models.routing import RouteShape
 from mpt_kernels.decode import rows_per_tile
 from mpt_kernels.operands import ceil_div
 
@@ -54,6 +56,11 @@ class KVCache:
         by_stage = [sum(states[depth].values_per_token for depth in chain(*chunks)) for chunks in model.stage_chunks]
         self.page_bytes = PAGE_SIZE * max(by_stage) * model.dtype.itemsize
         """The size of a page on the pipeline stage where it is largest, so that all stages count the same pages."""
+        shape = RouteShape.of(model.config)
+        self.routes = RouteCache(model, shape, PAGE_SIZE) if shape else None
+        """Only a mixture of experts has routes."""
+        if self.routes:
+            self.page_bytes += self.routes.page_bytes
         # All layers read one set of page tables, so its tiles must fit each of them.
         self.rows_per_tile = min(rows_per_tile(state.query_heads, state.kv_heads) for state in states)
         self._room_beside_training: int | None = None
@@ -65,12 +72,20 @@ class KVCache:
         self.capacity = 0
         self.free: list[int] = []
         self._room: int | None = None
+        if self.routes:
+            self.routes.release()
 
     @property
     def limit(self) -> int:
         """The most pages that the cache may hold."""
         budget = self._default_budget() if self.budget_gib is None else int(self.budget_gib * 2**30)
         return budget // self.page_bytes
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Everything that is stored by page."""
+        routes = [self.routes.pages] if self.routes else []
+        return [*chain(*self.layers), *routes]
 
     @property
     def used_pages(self) -> int:
@@ -112,8 +127,14 @@ class KVCache:
                 self.layers[index] = (keys, values)
             else:
                 self.layers.append((keys, values))
+        if self.routes:
+            self.routes.grow(capacity + 1)
         self.free[:0] = range(capacity, self.capacity, -1)
         self.capacity = capacity
+
+    def recorder(self, slots: Tensor) -> Routing | None:
+        """Writes the routes of a pass whose rows have these slots."""
+        return self.routes.recorder(slots) if self.routes else None
 
     def take(self, count: int) -> list[int]:
         return [self.free.pop() for _ in range(count)]
@@ -126,7 +147,7 @@ class KVCache:
         if not sources:
             return
         targets, origins = upload(np.array([list(sources), list(sources.values())]), self.model.layout.device)
-        for pages in chain(*self.layers):
+        for pages in self.tensors:
             pages.index_copy_(0, targets, pages.index_select(0, origins))
 
     def _default_budget(self) -> int:

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -183,6 +184,7 @@ class Engine:
         tokens, logprobs = history[:, 0].T.astype(np.int64).tolist(), history[:, 1].T.tolist()
         for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):
             self._extend(row, new_tokens[: row.tokens_left], new_logprobs)
+        self._collect_routes(rows)
         self._retire()
         heartbeat.beat()
         return rows
@@ -229,6 +231,20 @@ class Engine:
         with reading(self._packed):
             prefill(self.model, self.cache, unread, self.config.prefill_tokens)
             return self.decoder.decode(rows, steps)
+
+    def _collect_routes(self, rows: list[Generation]) -> None:
+        """Copies new routes out of the cache after every burst, since a sequence can lose its pages before the next."""
+        if self.cache.routes is None:
+            return
+        recording = [row for row in rows if row.routes_from is not None]
+        if not recording:
+            return
+        slots = [row.unread_route_slots() for row in recording]
+        routes = self.cache.routes.read(np.fromiter(chain(*slots), np.int64))
+        start = 0
+        for row, own_slots in zip(recording, slots, strict=True):
+            row.routes.extend(routes[start : start + len(own_slots)])
+            start += len(own_slots)
 
     def _reserve_cache(self) -> None:
         """Counting the demand walks the whole queue, so it waits until a new sample is near enough to be admitted."""

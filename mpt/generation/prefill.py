@@ -138,14 +138,16 @@ def _packed_passes(cache: KVCache, trees: list[list[Read]], size: int) -> Iterat
         earlier = np.flatnonzero(end[:start] > start)
         keys = np.concatenate((earlier, np.arange(start, stop)))
         ends = np.minimum(end[keys], stop) - start + len(earlier)
+        new_slots = upload(slots[start:stop], device)
         yield TokenBatch(
             upload(ids[start:stop], device),
             upload(positions[start:stop], device),
             AttentionPlan(ends, positions[keys], device, first_query=len(earlier)),
             cache=cache.layers,
-            slots=upload(slots[start:stop], device),
+            slots=new_slots,
             earlier_slots=upload(slots[earlier], device) if len(earlier) else None,
             read_rows=upload(ids[:0], device),
+            routing=cache.recorder(new_slots),
         )
 
 
@@ -183,11 +185,13 @@ def _paged_pass(
         upload(tile_rows, device),
         cache.rows_per_tile,
     )
+    new_slots = upload(slots, device)
     return TokenBatch(
         upload(ids, device),
         upload(positions, device),
         tables,
         cache=cache.layers,
-        slots=upload(slots, device),
+        slots=new_slots,
         read_rows=upload(ids[:0], device),
+        routing=cache.recorder(new_slots),
     )

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpt.config.generation import SamplingConfig
+from mpt.data.routes import RouteLog
 from mpt.generation.cache import PAGE_SIZE, SCRATCH_PAGE, KVCache, pages_for
 from mpt.generation.prefill import Unread
 from mpt.generation.prefix_tree import TOKEN_BYTES, Node, PrefixTree, as_text
@@ -63,6 +64,10 @@ class Generation:
     """Its own pages, which follow those."""
     tile_pages: int = 0
     """So many of `tree_pages` are the decode kernel's shared prompt."""
+    routes_from: int | None = None
+    """Set this before the next step to get `routes` from this position on. It must be a position in the prompt."""
+    routes: RouteLog = field(default_factory=RouteLog, repr=False)
+    """Each position's routes as the cache first held them. Reading the sequence again does not change them."""
 
     @property
     def all_ids(self) -> np.ndarray:
@@ -93,6 +98,20 @@ class Generation:
     def pages_missing(self, steps: int) -> int:
         needed = pages_for(self.length - 1 + min(steps, self.tokens_left))
         return max(0, needed - len(self.tree_pages) - len(self.pages))
+
+    def unread_route_slots(self) -> list[int]:
+        """The cache's slots for the positions that have been computed and are not yet in `routes`."""
+        assert self.routes_from is not None
+        pages = self.tree_pages + self.pages
+        positions = range(self.routes_from + len(self.routes), self.length - 1)
+        return [pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE for position in positions]
+
+    def routes_of(self, start: int, stop: int) -> np.ndarray | None:
+        """The routes of the rows that predict these sampled tokens. From token 0 on, the prompt's come first."""
+        if self.routes_from is None or start == stop:
+            return None
+        prompt_rows = len(self.prompt_ids) - 1 - self.routes_from
+        return self.routes.rows(prompt_rows + start if start else 0, prompt_rows + stop)
 
     def forget_pages(self) -> None:
         self.node = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
@@ -10,6 +11,16 @@ from torch import Tensor
 from mpt.models.dropout import Dropout
 from mpt_kernels.attention import AttentionPlan
 from mpt_kernels.decode import PageTables
+
+if TYPE_CHECKING:
+    from mpt.models.layers.router import Router
+
+
+class Routing(Protocol):
+    """Stands between a pass's routers and their experts, to record, replay or count the routes."""
+
+    def route(self, router: "Router", logits: Tensor, depth: int, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns what `router.route` does. With `rows`, the logits are those of only these rows of the batch."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,7 @@ class TokenBatch:
     dropout: Dropout | None = None
     read_rows: Tensor | None = None
     """The only rows of the model's result that will be read, each named once. The others may come out as zeros."""
+    routing: Routing | None = None
 
     @staticmethod
     def packed(ids: np.ndarray, positions: np.ndarray, end: np.ndarray, device: torch.device) -> "TokenBatch":

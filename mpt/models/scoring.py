@@ -34,6 +34,7 @@ class Microbatch:
         # Sequence parallelism gives each TP rank an equal share of the rows.
         pack = pack_samples(samples, math.lcm(ROW_MULTIPLE, layout.tp.size))
         self.samples = samples
+        self.pack = pack
         self.device = layout.device
         self.padding = pack.padding
         self.batch = TokenBatch.packed(pack.ids, pack.positions, pack.end, self.device)

@@ -37,6 +37,8 @@ class Request:
     """How many tokens it adds to the episode before anything is sampled. The first prompt is free."""
     name: str
     """Differs between any two requests of an episode, and does not depend on the order of unequal ones."""
+    unrouted: int
+    """How many of the context's last tokens are not yet in the tree, and so have no routes."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ class ChatRecorder:
         digest = xxhash.xxh3_128_hexdigest(context.tobytes())
         self._times_asked[digest] += 1
         name = f"{digest}/{self._times_asked[digest]}"
-        return Request(messages, conversation, text, parent, ids, context, new_tokens, name)
+        unrouted = new_tokens if self._tree else len(context)
+        return Request(messages, conversation, text, parent, ids, context, new_tokens, name, unrouted)
 
     def record(self, request: Request, piece: Piece, answer: Message) -> None:
         """Nothing is recorded before this, so a request that its client abandons leaves no trace."""

@@ -32,8 +32,11 @@ if TYPE_CHECKING:
 
 TURN_REWARDS = "episode"
 """The name of the reward term that sums what `Episode.reward` gave."""
-SampleTurn = Callable[[np.ndarray, SamplingConfig, str | None], Awaitable[Piece]]
-"""Samples one turn after the given ids. Turns with different names get independent random numbers."""
+SampleTurn = Callable[[np.ndarray, SamplingConfig, str | None, int], Awaitable[Piece]]
+"""Samples one turn after the given ids. Turns with different names get independent random numbers.
+
+The last argument is the turn's `unrouted`.
+"""
 _HAS_ENDED = "This episode has ended."
 _ONE_FORM = "An episode works either with text (generate, append) or with whole chats (chat, base_url), not with both."
 
@@ -175,7 +178,7 @@ class Episode:
         if not sampling.ignore_eos:
             # A base model's EOS is often not the token that ends a turn.
             sampling = replace(sampling, stop_ids=[*sampling.stop_ids, *renderer.end_ids()])
-        piece = await self._sample_turn(request.context, sampling, request.name)
+        piece = await self._sample_turn(request.context, sampling, request.name, request.unrouted)
 
         parsed = self._shared.parser.parse(conversation, request.context, piece.tokens, sampling.stop)
         with self._lock:
@@ -199,10 +202,11 @@ class Episode:
             raise self._budget_spent()
         sampling = self._turn_sampling(stop, min(max_new_tokens or room, room))
         context = np.concatenate((self._prompt.ids, np.array(self.progress.tokens, np.int32)))
+        routed = len(self._prompt.ids) + len(self.progress.routes) if self.progress.routes else 0
         is_new_message = self._is_at_start_of_message()
         self._is_generating = True
         try:
-            piece = await self._sample_turn(context, sampling, None)
+            piece = await self._sample_turn(context, sampling, None, len(context) - routed)
         finally:
             self._is_generating = False
         with self._lock:

@@ -66,6 +66,8 @@ class RolloutBatch:
     weight_versions: Tensor | None = None
     finish_reasons: Sequence[str] | None = None
     """stop or length. When absent, length is a response that has max_new_tokens and no end token as its last."""
+    routes: Tensor | None = None
+    """`[B, S, routed layers, top_k]`: the experts that each token went through, or -1 where they are not known."""
 
     def __post_init__(self) -> None:
         optional = {"logprobs": self.logprobs, "loss_mask": self.loss_mask, "weight_versions": self.weight_versions}
@@ -76,6 +78,13 @@ class RolloutBatch:
         require(
             self.finish_reasons is None or len(self.finish_reasons) == rows, f"finish_reasons must have {rows} items."
         )
+        if self.routes is not None:
+            is_aligned = self.routes.ndim == 4 and self.routes.shape[:2] == self.input_ids.shape
+            require(
+                is_aligned and not self.routes.is_floating_point(),
+                f"routes must be integers [{rows}, {self.seq_len}, routed layers, top_k], "
+                f"not {self.routes.dtype} {list(self.routes.shape)}.",
+            )
 
     @staticmethod
     def of(request: RolloutRequest, samples: Sequence[Sample], pad_id: int) -> "RolloutBatch":
@@ -115,6 +124,7 @@ class RolloutBatch:
         trained = real if self.loss_mask is None else self.loss_mask.cpu().bool().numpy()
         logprobs = None if self.logprobs is None else self.logprobs.detach().float().cpu().numpy()
         versions = None if self.weight_versions is None else self.weight_versions.cpu().numpy()
+        routes = None if self.routes is None else self.routes.cpu().numpy()
         samples = []
         for row, group in enumerate(groups):
             own = real[row] & answers[row]
@@ -124,6 +134,11 @@ class RolloutBatch:
             sample.versions = None if versions is None else versions[row, own]
             if logprobs is not None:
                 sample.sampler_logprobs = np.where(sample.loss_mask, logprobs[row, own], np.float32(0))
+            if routes is not None:
+                # A sample stores a row's routes with the next token, so the last token's are not needed.
+                sample.prompt_routes, sample.routes = np.split(
+                    routes[row, real[row]][:-1], [len(sample.prompt_ids) - 1]
+                )
             samples.append(sample)
         return samples
 

@@ -35,7 +35,12 @@ class Order:
         new = slice(self.delivered, stop)
         self.delivered = stop
         has_stopped = generation.finish_reason == "stop" and stop == len(generation.tokens)
-        self.turn.extend(Piece(generation.tokens[new], generation.logprobs[new], generation.versions[new], has_stopped))
+        routes = generation.routes_of(new.start, stop)
+        self.turn.extend(
+            Piece(
+                generation.tokens[new], generation.logprobs[new], generation.versions[new], has_stopped, routes=routes
+            )
+        )
 
 
 class LocalChannel(Channel):
@@ -74,7 +79,8 @@ class LocalChannel(Channel):
         self._starting = sorted(wanted, key=lambda order: order.turn.key)
         self.chunk_requests += len(wanted)
         read_before = self._engine.prefill_tokens
-        grown = self._loop.step([order.turn.next_chunk(self.chunk_size) for order in self._starting])
+        chunks = [order.turn.next_chunk(self.chunk_size, self.records_routes) for order in self._starting]
+        grown = self._loop.step(chunks)
         self.prefill_tokens += self._engine.prefill_tokens - read_before
         for generation in grown or ():
             if order := self._running.get(generation):
@@ -104,6 +110,8 @@ class LocalChannel(Channel):
             first, *siblings = (chunk for _, chunk in entries)
             sampling = replace(first.sampling, n_samples_per_prompt=1 + len(siblings)) if siblings else first.sampling
             generations += self._engine.add(first.ids, sampling, first.seed, first.index, first.generated)
+        for generation, chunk in zip(generations, chunks, strict=True):
+            generation.routes_from = chunk.routes_from
         self._generations.update(generations)
         if self._ranks.is_first:
             self._running.update(zip(generations, self._starting, strict=True))

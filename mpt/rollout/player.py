@@ -144,18 +144,19 @@ class Player:
                 self._shared.say_once(f"{raised} Such episodes count as cut, and are trained on.")
         episode.results = _checked_columns(episode.results, returned)
 
-    async def _sample_turn(self, play: _Play, context: np.ndarray, sampling: SamplingConfig, name: str | None) -> Piece:
+    async def _sample_turn(
+        self, play: _Play, context: np.ndarray, sampling: SamplingConfig, name: str | None, unrouted: int
+    ) -> Piece:
         group, index, _ = play.whole.key
         # Noise depends on the position, so two branches with one seed would draw the same numbers.
         seed = play.whole.seed if name is None else derive_seed(play.whole.seed, name)
-        turn = Turn((group, index, next(play.turn_numbers)), context, sampling, seed)
+        turn = Turn((group, index, next(play.turn_numbers)), context, sampling, seed, unrouted=unrouted)
         self._count_waiting(play, +1)
         try:
             await asyncio.wrap_future(self._channel.start(turn))
         finally:
             self._count_waiting(play, -1)
-        output = turn.output
-        return Piece(output.tokens, output.logprobs, output.versions, output.finish_reason == "stop")
+        return turn.output.as_piece()
 
     def _count_waiting(self, play: _Play, change: int) -> None:
         with self._lock:

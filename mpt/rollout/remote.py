@@ -97,6 +97,7 @@ class _RemoteChannel(Channel):
         turn.sampling = self._engine.with_end_ids(turn.sampling)
         while not turn.output.finish_reason:
             self.chunk_requests += 1
-            piece = await self._engine.pool.generate(turn.next_chunk(self.chunk_size), self._number)
+            chunk = turn.next_chunk(self.chunk_size, self.records_routes)
+            piece = await self._engine.pool.generate(chunk, self._number)
             self.prefill_tokens += piece.prefill_tokens
             turn.extend(piece)

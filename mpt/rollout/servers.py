@@ -15,6 +15,7 @@ import aiohttp
 from mpt import heartbeat
 from mpt.config.generation import TOKEN_HEADER, TOKEN_VARIABLE
 from mpt.config.rollout import RolloutConfig
+from mpt.data.routes import routes_from_text
 from mpt.errors import UsageError
 from mpt.generation.server.protocol.requests import sampling_fields
 from mpt.parallel.axis import Axis
@@ -154,8 +155,10 @@ class ServerPool:
             "logprobs": 0,
             "return_token_ids": True,
         }
+        if chunk.routes_from is not None:
+            request["routes_from"] = chunk.routes_from
         reply = await self._request(server, "/v1/completions", request)
-        piece = _read_piece(server, reply)
+        piece = _read_piece(server, chunk, reply)
         if wanted and self.weights:
             # A server that restarted or missed a reload has other weights. Another replica may be a version ahead.
             is_current = wanted.version <= min(piece.versions) <= max(piece.versions) <= self.weights.version + 1
@@ -199,11 +202,16 @@ class ServerPool:
         raise UsageError(problem)
 
 
-def _read_piece(server: Server, reply: Any) -> Piece:
+def _read_piece(server: Server, chunk: Chunk, reply: Any) -> Piece:
     try:
         choice = reply["choices"][0]
         logprobs, has_stopped = choice["logprobs"]["token_logprobs"], choice["finish_reason"] == "stop"
         prefill_tokens = choice.get("prefill_tokens", 0)
-        return Piece(choice["token_ids"], logprobs, choice["weight_versions"], has_stopped, prefill_tokens)
-    except (LookupError, TypeError) as error:
+        tokens = choice["token_ids"]
+        routes = None
+        if chunk.routes_from is not None:
+            rows = len(chunk.ids) + len(tokens) - 1 - chunk.routes_from
+            routes = routes_from_text(choice["routes"], rows)
+        return Piece(tokens, logprobs, choice["weight_versions"], has_stopped, prefill_tokens, routes)
+    except (LookupError, TypeError, ValueError) as error:
         raise UsageError(f"{server.url} does not answer as `mpt serve` does ({error!r}).") from None

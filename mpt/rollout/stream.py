@@ -50,8 +50,12 @@ class RolloutStream:
         max_positions: int,
         agent: EpisodeFunction | None = None,
         say: Callable[[str], None] | None = None,
+        records_routes: bool = False,
     ) -> None:
-        """`prompt_at` gives the prompt at a position of the data order. `agent` stands for `rollout.function`."""
+        """`prompt_at` gives the prompt at a position of the data order. `agent` stands for `rollout.function`.
+
+        With `records_routes`, the samples that `take` returns have the routes of a mixture of experts.
+        """
         self.config = config
         self.engine = engine
         self.layout = layout
@@ -64,7 +68,8 @@ class RolloutStream:
         self._shared = SharedByEpisodes(renderer, max_positions, say)
         self._costs = RolloutCosts()
         self._weight_version: int | None = None
-        self._runner_ahead = self._new_runner(is_replicated=False) if config.max_staleness else None
+        self._records_routes = records_routes
+        self._runner_ahead = self._new_runner(records_routes, is_replicated=False) if config.max_staleness else None
         self._batches_ahead = 0
         # Only the first rank of a replica fills these two.
         self._backlog = Backlog()
@@ -84,7 +89,7 @@ class RolloutStream:
         runner = self._runner_ahead
         if runner is None:
             prompts = {group: self._prompt_at(group) for group in self._next_groups()}
-            return self.sample(prompts, self.config.sampling(), self._seed, on_group)
+            return self.sample(prompts, self.config.sampling(), self._seed, on_group, self._records_routes)
         new_groups = []
         for _ in range(self.config.max_staleness + 1 - self._batches_ahead):
             new_groups += self._next_groups()
@@ -94,7 +99,12 @@ class RolloutStream:
         return samples
 
     def sample(
-        self, prompts: Mapping[int, Prompt], sampling: SamplingConfig, seed: int, on_group: GroupListener | None = None
+        self,
+        prompts: Mapping[int, Prompt],
+        sampling: SamplingConfig,
+        seed: int,
+        on_group: GroupListener | None = None,
+        records_routes: bool = False,
     ) -> list[Sample]:
         """Samples these prompts, given by their group ids, to the end. A group's samples are adjacent."""
         requests = [GroupRequest(group, each, sampling, derive_seed(seed, group)) for group, each in prompts.items()]
@@ -102,7 +112,7 @@ class RolloutStream:
             return []
         if isinstance(self.engine, Backend) or self.has_episodes:
             # A function runs on one rank only, because it may have side effects.
-            runner = self._new_runner(is_replicated=not self.has_episodes)
+            runner = self._new_runner(records_routes, is_replicated=not self.has_episodes)
             samples = runner.run(requests, on_group)
             self._add_costs_of(runner)
             return samples
@@ -157,10 +167,11 @@ class RolloutStream:
         own = {group for place, (_, group) in enumerate(order) if place % size in dp.share(size)}
         return (entry for read in saved for entry in read() if entry["group"] in own)
 
-    def _new_runner(self, is_replicated: bool) -> EpisodeRunner:
+    def _new_runner(self, records_routes: bool, is_replicated: bool) -> EpisodeRunner:
         config = self.config
         backend = require_backend(self.engine)
         channel = backend.channel(config.new_tokens_per_chunk, is_replicated)
+        channel.records_routes = records_routes
         if self._function is None:
             return EpisodeRunner(channel)
         player = Player(self._function, self._shared, channel, backend.background, config.timeout)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mpt.config.generation import SamplingConfig
+from mpt.data.routes import ROUTE_FIELDS, RouteLog, blank_routes
 from mpt.data.sample import EpisodeRecord, Sample
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ class Chunk:
     sampling: SamplingConfig
     seed: int
     key: Key
+    routes_from: int | None = None
+    """Asks for the routes from this position on, too."""
 
     @property
     def index(self) -> int:
@@ -44,6 +47,8 @@ class Piece:
     has_stopped: bool
     prefill_tokens: int = 0
     """How many tokens a server had to read for it."""
+    routes: np.ndarray | None = None
+    """The routes of these tokens. They may start with those of some tokens before the piece."""
 
     @staticmethod
     def unsampled(tokens: list[int]) -> "Piece":
@@ -52,7 +57,7 @@ class Piece:
 
 @dataclass
 class Progress:
-    """A completion so far. Checkpoints store these fields as JSON, under these names."""
+    """A completion so far. Checkpoints store these fields under these names, and all but the routes as JSON."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -67,6 +72,10 @@ class Progress:
     turn_rewards: list[tuple[int, float]] = field(default_factory=list)
     """The last token of each turn that got a reward, with that reward."""
     episode: EpisodeRecord | None = None
+    routes: RouteLog = field(default_factory=RouteLog, compare=False)
+    """As in `Sample`. Appended tokens get theirs with the next sampled piece, so the last tokens may have none."""
+    prompt_routes: np.ndarray | None = field(default=None, compare=False)
+    """The routes that came before those of the first token."""
 
     @staticmethod
     def of(sample: Sample) -> "Progress":
@@ -80,6 +89,8 @@ class Progress:
             columns=sample.columns,
             prompt_ids=sample.prompt_ids if sample.episode else None,
             episode=sample.episode,
+            routes=RouteLog(sample.routes),
+            prompt_routes=sample.prompt_routes,
         )
         if sample.parents is not None:
             tokens = np.flatnonzero(sample.parents != _parents_in_chain(sample))
@@ -92,6 +103,7 @@ class Progress:
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Progress":
         progress = Progress(**fields)
+        progress.routes = RouteLog(fields.get("routes"))
         if prompt_ids := fields.get("prompt_ids"):
             progress.prompt_ids = np.array(prompt_ids, np.int32)
         if episode := fields.get("episode"):
@@ -99,10 +111,14 @@ class Progress:
         return progress
 
     def as_json(self) -> dict[str, Any]:
-        """Later tokens do not change the result."""
+        """Later tokens do not change the result. Any routes stay arrays, for the caller to store apart."""
         fields = {name: list(value) if isinstance(value, list) else value for name, value in vars(self).items()}
         fields["prompt_ids"] = None if self.prompt_ids is None else self.prompt_ids.tolist()
         fields["episode"] = self.episode and self.episode.__getstate__()
+        fields["routes"] = self.routes.rows(stop=len(fields["tokens"]))
+        for name in ROUTE_FIELDS:
+            if fields[name] is None:
+                del fields[name]
         return fields
 
     def extend(self, piece: Piece, sampled: bool) -> None:
@@ -110,6 +126,15 @@ class Progress:
         self.logprobs += piece.logprobs
         self.versions += piece.versions
         self.sampled += [sampled] * len(piece.tokens)
+        if piece.routes is not None:
+            self._add_routes(piece.routes)
+
+    def as_piece(self) -> Piece:
+        """All that a turn has sampled."""
+        routes = self.routes.rows()
+        if routes is not None and self.prompt_routes is not None:
+            routes = np.concatenate((self.prompt_routes, routes))
+        return Piece(self.tokens, self.logprobs, self.versions, self.finish_reason == "stop", routes=routes)
 
     def fail(self, report: str) -> None:
         """Drops the tokens of an episode that has failed, and keeps its messages for the log."""
@@ -129,7 +154,10 @@ class Progress:
             sampler_logprobs=np.array(self.logprobs, np.float32),
             columns=self.columns,
             episode=self.episode,
+            prompt_routes=self.prompt_routes,
         )
+        if (routes := self.routes.rows()) is not None:
+            sample.routes = np.concatenate((routes, blank_routes(len(self.tokens) - len(routes), routes)))
         if self.branches:
             sample.parents = _parents_in_chain(sample)
             for token, parent in self.branches:
@@ -139,6 +167,16 @@ class Progress:
             for token, reward in self.turn_rewards:
                 sample.turn_rewards[token] += reward
         return sample
+
+    def _add_routes(self, routes: np.ndarray) -> None:
+        """`routes` end with the last token's. A token that already has routes keeps them."""
+        surplus = len(routes) - (len(self.tokens) - len(self.routes))
+        if surplus > 0 and not self.routes:
+            self.prompt_routes = routes[:surplus].copy()
+        if surplus < 0:
+            # No row predicts a token that opens a context.
+            self.routes.extend(blank_routes(-surplus, routes))
+        self.routes.extend(routes[max(surplus, 0) :])
 
 
 def _parents_in_chain(sample: Sample) -> np.ndarray:
@@ -155,18 +193,21 @@ class Turn:
     seed: int
     output: Progress = field(default_factory=Progress)
     """What the turn has sampled so far. It has a finish reason once the turn is over."""
+    unrouted: int | None = None
+    """How many of the context's last tokens still need routes. With None, a group's first sample gets them all."""
 
     @property
     def tokens_left(self) -> int:
         return self.sampling.max_new_tokens - len(self.output.tokens)
 
-    def next_chunk(self, size: int) -> Chunk:
+    def next_chunk(self, size: int, with_routes: bool = False) -> Chunk:
         ids = self.context
         sampling = self.sampling
         if tokens := self.output.tokens:
             ids = np.concatenate((ids, np.array(tokens, np.int32)))
             sampling = replace(sampling, max_new_tokens=self.tokens_left)
-        return Chunk(ids, len(tokens), min(size, self.tokens_left), sampling, self.seed, self.key)
+        routes_from = self._first_unrouted_position() if with_routes else None
+        return Chunk(ids, len(tokens), min(size, self.tokens_left), sampling, self.seed, self.key, routes_from)
 
     def extend(self, piece: Piece) -> None:
         self.output.extend(piece, sampled=True)
@@ -174,6 +215,15 @@ class Turn:
             self.output.finish_reason = "stop"
         elif self.tokens_left <= 0:
             self.output.finish_reason = "length"
+
+    def _first_unrouted_position(self) -> int:
+        last_position = len(self.context) - 1
+        if self.output.routes:
+            return last_position + len(self.output.routes)
+        if self.unrouted is not None:
+            return max(0, last_position - self.unrouted)
+        is_first_of_group = self.key[1] == 0
+        return 0 if is_first_of_group else last_position
 
 
 class Channel(ABC):
@@ -183,6 +233,8 @@ class Channel(ABC):
         self.chunk_size = chunk_size
         self.has_episodes = False
         """Whether later turns may continue finished ones, so that the cache should grow to keep them."""
+        self.records_routes = False
+        """Whether turns get the routes of a mixture of experts."""
         self.chunk_requests = 0
         self.prefill_tokens = 0
         """How many tokens the engine has had to read for this channel's turns."""

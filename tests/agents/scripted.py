@@ -26,7 +26,7 @@ class Script:
     def sample(self):
         return self.episode.progress.sample(self.prompt.ids, 0)
 
-    async def _sample(self, context, sampling, name):
+    async def _sample(self, context, sampling, name, unrouted):
         turn = self.turns.pop(0)
         whole = self.tokenizer.text_to_ids(turn) if isinstance(turn, str) else turn
         ids = whole[: sampling.max_new_tokens]

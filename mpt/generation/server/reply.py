@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from mpt.data.chat.response_reader import ResponseReader
+from mpt.data.routes import routes_as_text
 from mpt.generation.server.protocol.choices import Usage, chat_choice, chat_logprob
 from mpt.generation.server.protocol.fields import Json
 from mpt.generation.server.request import ChatReading, Job
@@ -47,6 +48,8 @@ class Reply:
                 choice["prompt_token_ids"] = generation.prompt_ids.tolist()
             if progress.finish_reason:
                 choice["prefill_tokens"] = generation.prefill_tokens
+        if (routes := generation.routes_of(new.start, new.stop)) is not None:
+            choice["routes"] = routes_as_text(routes)
         if job.logprobs is not None:
             scores = scores or [Score(None, [])] * (len(echoed) + len(tokens))
             # A sampled token keeps the sampler's own log-prob.

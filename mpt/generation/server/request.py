@@ -40,6 +40,7 @@ class Job:
     echo: bool
     stream: bool
     return_token_ids: bool
+    routes_from: int | None = None
 
     @property
     def needs_scoring(self) -> bool:
@@ -88,7 +89,11 @@ class JobMaker:
             ids = self.encoder.encode_within(prompt, {}, self.engine.max_length) if isinstance(prompt, str) else prompt
             prompts.append(self._checked_ids(ids))
         new_tokens = DEFAULT_COMPLETION_TOKENS if request.max_tokens is None else request.max_tokens
-        return self._job(request, prompts, new_tokens, request.logprobs)
+        job = self._job(request, prompts, new_tokens, request.logprobs)
+        if request.routes_from is not None:
+            self._check_routes(job, request.routes_from)
+            job.routes_from = request.routes_from
+        return job
 
     def chat(self, request: ChatRequest) -> tuple[Job, ChatReading]:
         conversation, ids = self._chat_prompt(request)
@@ -120,6 +125,13 @@ class JobMaker:
             self._parser.parses_calls(conversation),
             f"Neither the tokenizer nor TRL has a response template that reads this model's tool calls. {remedy}",
         )
+
+    def _check_routes(self, job: Job, routes_from: int) -> None:
+        require(self.engine.cache.routes, "routes_from needs a mixture of experts, and this model has no router.")
+        # A prompt's routes take hundreds of bytes per token, so a reply holds them only once.
+        require(job.choices == 1, "routes_from needs one prompt and n=1.")
+        last = job.prompt_tokens - 1
+        require(routes_from <= last, f"routes_from must be from 0 to {last}, not {routes_from}.")
 
     def _most_new_tokens(self, prompt_length: int, is_scored: bool) -> int:
         engine = self.engine

@@ -72,6 +72,8 @@ class Worker:
         options = job.sampling, job.seed, job.sample_index, job.generated
         groups = [self.engine.add(prompt, *options, cache_salt=job.cache_salt) for prompt in job.prompts]
         self._jobs[ticket] = [generation for group in groups for generation in group]
+        for generation in self._jobs[ticket]:
+            generation.routes_from = job.routes_from
         self._owners |= {each: (ticket, choice, job.is_incremental) for choice, each in enumerate(self._jobs[ticket])}
 
     def drop(self, ticket: int) -> None:

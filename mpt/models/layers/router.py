@@ -12,7 +12,7 @@ from mpt.models.batch import TokenBatch
 from mpt.parallel.layers import zero_parameter
 from mpt.parallel.layout import Layout
 from mpt_kernels.backend import Backend
-from mpt_kernels.routing import RoutingRule, route
+from mpt_kernels.routing import RoutingRule, route, weigh_experts
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,23 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor, batch: TokenBatch, depth: int, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each row's experts and their fp32 weights, both `[len(x), top_k]`. The arguments are the feed-forward's."""
-        return route(self.logits(x), self.spec.rule, bias=self.choice_bias, backend=self.kernels)
+        logits = self.logits(x)
+        if batch.routing:
+            return batch.routing.route(self, logits, depth, rows)
+        return self.route(logits)
+
+    def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The router's own choice of experts, and their weights."""
+        return route(logits, self.spec.rule, bias=self.choice_bias, backend=self.kernels)
+
+    def weigh(self, logits: Tensor, indices: Tensor) -> Tensor:
+        """The weights of experts that were chosen elsewhere."""
+        return weigh_experts(logits, indices, self.spec.rule, backend=self.kernels)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Each row's scores for all experts, scaled to a sum of 1."""
+        log_scores = F.logsigmoid(logits) if self.spec.rule.scoring == "sigmoid" else logits
+        return log_scores.softmax(1)
 
     def logits(self, x: Tensor) -> Tensor:
         """They are fp32, because 16 bits would tie many experts."""

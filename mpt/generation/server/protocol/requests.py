@@ -137,6 +137,7 @@ class CompletionRequest(SamplingRequest):
     prompt: str | list[Any]
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
+    routes_from: int | None = Field(None, ge=0, le=MAX_COUNT)
 
     @property
     def prompts(self) -> list[Any]:
