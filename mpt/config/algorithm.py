@@ -46,6 +46,8 @@ class AlgorithmConfig:
     """Samples that a length limit ended get no gradient. Their rewards still count in their groups' baselines."""
     dynamic_sampling: int = 0
     """Drops groups whose rewards are all equal, and samples up to this many more batches to replace them."""
+    routing_replay: bool = True
+    """In a mixture of experts, the actor trains each token on the experts that the sampler chose for it."""
 
     def __post_init__(self) -> None:
         require_choice("algorithm.kl_in", self.kl_in, ("reward", "loss"))

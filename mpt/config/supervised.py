@@ -22,9 +22,12 @@ class BatchConfig(TrainConfig):
 class DropoutConfig(BatchConfig):
     hidden_dropout: float | None = 0.0
     """Dropout on the embeddings and on each block's two outputs; null takes the rate in the model's config."""
+    load_balancing_coef: float | None = 0.0
+    """Weight of a mixture of experts' load-balancing loss; null takes the model's router_aux_loss_coef."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_at_least(0, "train", self, "load_balancing_coef")
         rate = self.hidden_dropout or 0
         require(0 <= rate < 1, f"train.hidden_dropout must be at least 0 and below 1, not {rate}.")
 
@@ -91,6 +94,7 @@ class DPOConfig(SupervisedConfig):
 @dataclass
 class PretrainBatchConfig(DropoutConfig):
     hidden_dropout: float | None = None
+    load_balancing_coef: float | None = None
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Cuts an RL step's samples into minibatches, and moves each sample to the DP rank that the schedule gives it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
@@ -45,10 +45,15 @@ def schedule_minibatches(
         yield replace(minibatch, sample_count=len(members) + len(range(number, untrained, len(chosen))))
 
 
-def schedule_pass(samples: Sequence[Sample], model: GPTModel, microbatch_tokens: int) -> tuple[Minibatch, Shipment]:
-    """This rank's share of a pass over all the step's samples, and the shipment that can take the results back."""
+def schedule_pass(
+    samples: Sequence[Sample], model: GPTModel, microbatch_tokens: int, without: Collection[str] = ()
+) -> tuple[Minibatch, Shipment]:
+    """This rank's share of a pass over all the step's samples, and the shipment that can take the results back.
+
+    `without` names arrays that the pass does not read, and that need not move.
+    """
     step = _StepSamples(samples, model, microbatch_tokens)
-    return step.assign(np.arange(len(step.lengths)))
+    return step.assign(np.arange(len(step.lengths)), without)
 
 
 class _StepSamples:
@@ -62,14 +67,14 @@ class _StepSamples:
         self.holders = np.repeat(np.arange(dp.size), list(map(len, by_rank)))
         self.first_held = sum(map(len, by_rank[: dp.rank]))
 
-    def assign(self, members: np.ndarray) -> tuple[Minibatch, Shipment]:
+    def assign(self, members: np.ndarray, without: Collection[str] = ()) -> tuple[Minibatch, Shipment]:
         """Schedules these samples, and moves each to its rank."""
         model, dp = self.model, self.model.layout.dp
         lengths = self.lengths[members]
         schedule = plan_schedule(lengths, model.config, model.layout, self.microbatch_tokens, model.has_vocabulary)
         shares = [members[share] for share in schedule.shares]
         leaving = [share[self.holders[share] == dp.rank] - self.first_held for share in shares]
-        shipment = Shipment([[self.samples[index] for index in each.tolist()] for each in leaving], dp)
+        shipment = Shipment([[self.samples[index] for index in each.tolist()] for each in leaving], dp, without=without)
         own = shares[dp.rank]
         by_sender = own[np.argsort(self.holders[own], kind="stable")]
         arrived = dict(zip(by_sender.tolist(), shipment.arrived, strict=True))

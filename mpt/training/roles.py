@@ -19,6 +19,7 @@ from mpt.data.sample import Sample
 from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, Critic, RewardModel
+from mpt.models.routing import with_routing
 from mpt.models.scoring import Microbatch, forward_scores, per_sample
 from mpt.parallel.offload import Offload
 from mpt.rewards.replica_model import ReplicaRewardModel, weights_fingerprint, without_weights
@@ -68,11 +69,13 @@ class ActorRole(Role):
     def __init__(self, loader: ModelLoader, origin: Pretrained, earlier: Sequence[Role]) -> None:
         super().__init__(loader, origin, earlier)
         self.has_value_head = isinstance(loader.config, PPOConfig) and loader.config.critic.on_actor
+        self.replays_routes = isinstance(loader.config, RLConfig) and loader.config.algorithm.routing_replay
         self.module, self.learner = loader.trained(self.name, Actor, origin, None, self.has_value_head)
         self.model = self.module.model
 
     def annotate(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
-        outputs = forward_scores(self.model, microbatches, self.temperature)
+        routed = with_routing(self.model, microbatches, self.replays_routes)
+        outputs = forward_scores(self.model, routed, self.temperature)
         for sample, logprobs in per_sample(samples, outputs[:, 0]):
             sample.old_logprobs = logprobs
         if self.has_value_head:

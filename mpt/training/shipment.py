@@ -1,6 +1,6 @@
 """Sends samples to other ranks, and brings back the per-token fields that they get there."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeVar
 
 from mpt.data.flat import ARRAY_FIELDS, JoinedArrays, flatten, unflatten
@@ -11,14 +11,21 @@ Message = TypeVar("Message")
 
 
 class Shipment:
-    def __init__(self, outgoing: Sequence[Sequence[Sample]], axis: Axis, replica: Axis | None = None) -> None:
+    def __init__(
+        self,
+        outgoing: Sequence[Sequence[Sample]],
+        axis: Axis,
+        replica: Axis | None = None,
+        without: Collection[str] = (),
+    ) -> None:
         """Sends `outgoing[r]` to rank r of `axis`. All its ranks make the same calls.
 
         Ranks of a `replica` hold the same samples, so only its first one sends, and it passes on what it receives.
+        The copies lack the arrays that `without` names.
         """
         self._axis, self._replica = axis, replica or Axis()
         self._sent = {rank: samples for rank, samples in enumerate(outgoing) if samples and rank != axis.rank}
-        received = self._deliver({rank: flatten(samples) for rank, samples in self._sent.items()})
+        received = self._deliver({rank: flatten(samples, without) for rank, samples in self._sent.items()})
         self._copies = {rank: unflatten(flat) for rank, flat in received.items()}
         self._as_received = {copy: vars(copy).copy() for copies in self._copies.values() for copy in copies}
         by_sender = self._copies | {axis.rank: list(outgoing[axis.rank])}

@@ -3,7 +3,8 @@
 import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -28,6 +29,7 @@ from mpt.models.roles import Actor, Critic
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.parallel.rendezvous import join_job
+from mpt.parallel.shards import Shard
 from mpt.plugins import forget_edited_files
 from mpt.reporting.console import Console
 from mpt.reporting.metrics import Metrics
@@ -45,6 +47,14 @@ WATCHED_WAIT = timedelta(days=14)
 """A collective's own limit while the watchdog runs. A rank may wait for as long as another makes progress."""
 
 Config = TypeVar("Config", bound=RunConfig)
+
+
+@dataclass(frozen=True)
+class RankState:
+    json: Any = None
+    """With None, the rank writes no file of its own."""
+    tensors: Callable[[], Mapping[str, Iterable[Shard]]] = dict
+    """Gives what is too large for JSON, by the name under which `Checkpoint.tensors` finds it."""
 
 
 class Trainer(ABC, Generic[Config]):
@@ -96,8 +106,9 @@ class Trainer(ABC, Generic[Config]):
     @abstractmethod
     def restore_job(self, state: dict[str, Any], is_resume: bool) -> None: ...
 
-    def rank_state(self) -> Any:
-        """What only this rank knows and a resumed run needs, as JSON; or None."""
+    def rank_state(self) -> RankState:
+        """What only this rank knows and a resumed run needs."""
+        return RankState()
 
     def restore_ranks(self, checkpoint: Checkpoint) -> None:
         """On a resume, after `restore_job`: takes up `checkpoint.rank_states()`."""
@@ -210,12 +221,18 @@ class Trainer(ABC, Generic[Config]):
         learners = self.learners
         writes = [learner.optimizer.writes_begun for learner in learners]
         job = copy.deepcopy(self.job_state()) | {"reference": self._reference_fingerprint}
+        own = self.rank_state()
+
+        def tensors() -> dict[str, Iterable[Shard]]:
+            trained = {group: shards for learner in learners for group, shards in learner.tensors().items()}
+            return {**trained, **own.tensors()}
+
         return Contents(
             step=self.step,
             state={**identity, "best": self.best, "unlogged": self.unlogged, "job": job},
             optimizers={learner.name: learner.state() for learner in learners},
-            rank_state=self.rank_state(),
-            tensors=lambda: {group: shards for learner in learners for group, shards in learner.tensors().items()},
+            rank_state=own.json,
+            tensors=tensors,
             describe=self.loader.describe,
             is_intact=lambda: writes == [learner.optimizer.writes_begun for learner in learners],
         )

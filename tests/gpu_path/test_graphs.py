@@ -87,7 +87,7 @@ def test_replays_repeat_every_launch_and_address(family, options):
     assert "aten.lift_fresh.default" not in calls, "a graph would keep this host data as it was"
 
     watched = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), model.rotary)}
-    watched |= {keys.untyped_storage().data_ptr() for keys, _ in engine.cache.layers}
+    watched |= {pages.untyped_storage().data_ptr() for pages in engine.cache.tensors}
     buffers = {
         each.data_ptr() for each in (*vars(step).values(), *(step.penalties or ())) if isinstance(each, torch.Tensor)
     }

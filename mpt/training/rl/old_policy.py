@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mpt.data.sample import Sample
 from mpt.models.gpt import GPTModel
+from mpt.models.routing import with_routing
 from mpt.models.scoring import Microbatch, from_last_stage, per_sample, scored_rows
 from mpt.parallel.pipeline import run_forward
 from mpt.training.minibatches import Minibatch
@@ -24,13 +25,16 @@ def complete_logprobs(sample: Sample) -> None:
         sample.sampler_logprobs = sample.old_logprobs
 
 
-def with_exact_old_logprobs(minibatch: Minibatch, actor: GPTModel, temperature: float) -> Minibatch:
+def with_exact_old_logprobs(
+    minibatch: Minibatch, actor: GPTModel, temperature: float, replays_routes: bool
+) -> Minibatch:
     """A copy whose old log-probs are exactly those that its update would compute with the actor's present weights.
 
     Rounding depends on how samples are packed, so the pass uses the micro-batches that the update will use.
     """
     copy = replace(minibatch, samples=[replace(sample) for sample in minibatch.samples])
-    scored = _training_logprobs(actor, copy.microbatches(actor.layout), temperature)
+    microbatches = with_routing(actor, copy.microbatches(actor.layout), replays_routes)
+    scored = _training_logprobs(actor, microbatches, temperature)
     for sample, logprobs in per_sample(copy.samples, scored):
         sample.old_logprobs = logprobs
     return copy

@@ -3,6 +3,7 @@
 Every rank makes the same calls. Where all ranks hold all roles, the calls send nothing.
 """
 
+from mpt.data.routes import ROUTE_FIELDS
 from mpt.data.sample import Sample
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
@@ -19,7 +20,7 @@ def move_samples(samples: list[Sample], layout: Layout) -> tuple[list[Sample], S
     outgoing: list[list[Sample]] = [[] for _ in range(layout.job.size)]
     for sample in samples:
         outgoing[receivers[sample.group % len(receivers)]].append(sample)
-    shipment = Shipment(outgoing, layout.job, layout.replica)
+    shipment = Shipment(outgoing, layout.job, layout.replica, without=ROUTE_FIELDS)
     return shipment.arrived if layout.placement == 1 else samples, shipment
 
 

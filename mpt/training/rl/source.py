@@ -2,14 +2,15 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from mpt.algorithms.rounding import are_equal
 from mpt.checkpoint.continuity import require_same_data
 from mpt.checkpoint.output import Output
+from mpt.checkpoint.reading import Checkpoint
 from mpt.data.sample import Sample
+from mpt.models.routing import RouteShape
 from mpt.reporting.console import is_milestone
 from mpt.reporting.logs import json_line
 from mpt.reporting.metrics import Metrics, means
@@ -19,10 +20,12 @@ from mpt.rewards.function import Place
 from mpt.rollout.backend import Backend
 from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
-from mpt.rollout.stream import RolloutStream, SavedGroup
+from mpt.rollout.stream import RolloutStream
+from mpt.training.rl.routes import RouteIntake, group_readers, with_routes_apart
 from mpt.training.rl.scoring import GroupScoring, ScoredBatch
 from mpt.training.rl.task import Task
-from mpt.training.roles import FrozenRewardRole, Roles
+from mpt.training.roles import ActorRole, FrozenRewardRole, Roles
+from mpt.training.trainer import RankState
 
 Batches = list[ScoredBatch]
 
@@ -35,6 +38,9 @@ class RolloutSource:
         self.task = task
         self.config = config
         self.layout = task.layout
+        actor = roles.find(ActorRole)
+        assert actor
+        self._route_shape = RouteShape.of(actor.model.config)
         self.stream = RolloutStream(
             config.rollout,
             engine,
@@ -45,7 +51,9 @@ class RolloutSource:
             task.positions,
             task.agent,
             task.console.say,
+            records_routes=self._route_shape is not None,
         )
+        self._route_intake = RouteIntake(self._route_shape, engine, actor.replays_routes, task.console.say)
         self._stopwatch = stopwatch
         self._notices = SignalNotices(config, task.console)
         self._slow_rewards = SlowRewardNotice(config.reward, task.console)
@@ -82,6 +90,7 @@ class RolloutSource:
                 start = time.perf_counter()
                 generated = self.stream.take(step, self._scoring.listener(step))
                 self._generation_seconds += time.perf_counter() - start
+                self._route_intake.accept(generated)
             if self.stream.has_episodes:
                 self._apply_failure_policy(generated, step)
             with stopwatch("reward"), self._scoring.cancelled_on_error():
@@ -172,11 +181,12 @@ class RolloutSource:
         self._scoring.cancel()
         self.stream.restore(state["data_position"], [])
 
-    def rank_state(self) -> list[SavedGroup] | None:
-        return self.stream.unfinished()
+    def rank_state(self) -> RankState:
+        groups = self.stream.unfinished()
+        return RankState() if groups is None else with_routes_apart(groups, self.layout.dp.rank)
 
-    def restore_ranks(self, saved: list[Callable[[], list[SavedGroup]]]) -> None:
-        self.stream.restore(self.stream.position, saved)
+    def restore_ranks(self, checkpoint: Checkpoint) -> None:
+        self.stream.restore(self.stream.position, group_readers(checkpoint, self._route_shape))
 
     @property
     def _fingerprint(self) -> str | None:

@@ -11,8 +11,10 @@ from mpt.algorithms.rounding import has_narrow_clip
 from mpt.checkpoint.reading import Checkpoint
 from mpt.config.parallel import ParallelConfig
 from mpt.config.rl import CriticConfig, GRPOConfig, PPOConfig, RLConfig
+from mpt.data.routes import ROUTE_FIELDS
 from mpt.data.sample import Sample
 from mpt.errors import require
+from mpt.models.scoring import Microbatch
 from mpt.parallel.layout import Layout
 from mpt.reporting.metrics import Metrics, means
 from mpt.rollout.build import build_rollout
@@ -20,7 +22,8 @@ from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.tool_agent import Environments
 from mpt.rollout.tools import Tool
 from mpt.seeds import derive_seed
-from mpt.training.learner import Objective
+from mpt.training.experts import ROUTE_MISMATCH, routed_update
+from mpt.training.learner import Learner, Objective
 from mpt.training.minibatches import Minibatch, schedule_minibatches, schedule_pass
 from mpt.training.objectives import PolicyObjective, ValueObjective, with_value_head
 from mpt.training.rl.estimation import Estimate, Estimator, without_cut_tokens
@@ -29,7 +32,7 @@ from mpt.training.rl.placement import merge_metrics, move_samples
 from mpt.training.rl.source import Batches, RolloutSource
 from mpt.training.rl.task import Functions, Given, Task
 from mpt.training.roles import ActorRole, CriticRole, ReferenceRole, Role, Roles
-from mpt.training.trainer import Trainer
+from mpt.training.trainer import RankState, Trainer
 
 
 @dataclass
@@ -120,7 +123,7 @@ class RLTrainer(Trainer[RLConfig]):
             for learner in self.learners:
                 objective = self._objective(learner.name, minibatch, experience, earlier)
                 with self.stopwatch(learner.name):
-                    updates.append(learner.update(microbatches, objective, self.step + 1))
+                    updates.append(self._update(learner, microbatches, objective))
         self.step += 1
         return self._step_metrics(experience, updates)
 
@@ -146,8 +149,8 @@ class RLTrainer(Trainer[RLConfig]):
             return {}
         return self.source.state() | self.estimator.state()
 
-    def rank_state(self) -> Any:
-        return self.source.rank_state() if self.source else None
+    def rank_state(self) -> RankState:
+        return self.source.rank_state() if self.source else RankState()
 
     def restore_job(self, state: dict[str, Any], is_resume: bool) -> None:
         if not self.source:
@@ -157,7 +160,7 @@ class RLTrainer(Trainer[RLConfig]):
 
     def restore_ranks(self, checkpoint: Checkpoint) -> None:
         if self.source:
-            self.source.restore_ranks(checkpoint.rank_states())
+            self.source.restore_ranks(checkpoint)
 
     def _create_layout(self) -> Layout:
         parallel, critic = self.config.parallel, getattr(self.config, "critic", CriticConfig())
@@ -185,8 +188,9 @@ class RLTrainer(Trainer[RLConfig]):
 
     def _run_scorers(self, scorers: list[Role], samples: list[Sample]) -> bool:
         """Their passes are balanced over the replicas, as an update's are."""
+        unread = () if any(isinstance(role, ActorRole) for role in scorers) else ROUTE_FIELDS
         with self.stopwatch("exchange"):
-            share, shipment = schedule_pass(samples, scorers[0].model, self.microbatch_tokens)
+            share, shipment = schedule_pass(samples, scorers[0].model, self.microbatch_tokens, unread)
         is_reference = False
         with self.stopwatch("forward"):
             microbatches = share.microbatches(self.layout)
@@ -223,9 +227,11 @@ class RLTrainer(Trainer[RLConfig]):
             return minibatches
         # The later minibatches are scored before any update. The first needs no such pass: it is its own old policy.
         exact = list(minibatches)
+        temperature = config.rollout.temperature
+        replays_routes = config.algorithm.routing_replay
         with self.stopwatch("forward"):
             for index in range(1, len(exact)):
-                exact[index] = with_exact_old_logprobs(exact[index], actor.model, config.rollout.temperature)
+                exact[index] = with_exact_old_logprobs(exact[index], actor.model, temperature, replays_routes)
         return exact
 
     def _exchanged_minibatches(self, samples: list[Sample]) -> Iterator[Minibatch]:
@@ -234,6 +240,13 @@ class RLTrainer(Trainer[RLConfig]):
             seed = derive_seed(self.config.train.seed, "minibatches", self.step + 1, epoch)
             minibatches = schedule_minibatches(samples, algorithm.minibatches, seed, model, self.microbatch_tokens)
             yield from self.stopwatch.timing("exchange", minibatches)
+
+    def _update(self, learner: Learner, microbatches: Sequence[Microbatch], objective: Objective) -> Metrics:
+        step = self.step + 1
+        # The recorded routes are the actor's, so a separate critic routes for itself.
+        if learner.name == CriticRole.name:
+            return learner.update(microbatches, objective, step)
+        return routed_update(learner, microbatches, objective, step, replays=self.config.algorithm.routing_replay)
 
     def _objective(self, role: str, minibatch: Minibatch, experience: Experience, earlier: list[Metrics]) -> Objective:
         """`earlier` has the metrics of the updates on the step's earlier minibatches."""
@@ -261,6 +274,8 @@ class RLTrainer(Trainer[RLConfig]):
                 history[name].append(value)
         # Only before the first update does the distance to the sampler measure their disagreement alone.
         history["kl/sampler"] = history["kl/sampler"][:1]
+        if ROUTE_MISMATCH in history:
+            history[ROUTE_MISMATCH] = history[ROUTE_MISMATCH][:1]
         times = self.stopwatch.take()
         metrics = merge_metrics(experience.metrics | means(history), self.layout) | times
         return metrics | {"perf/tokens_per_second": (metrics["perf/tokens"] or 0) / times["time/step"]}

@@ -28,6 +28,7 @@ from mpt.reporting.metrics import Metrics
 from mpt.reporting.preview import CLOSE, OPEN, epochs_line, example_lines, size_line
 from mpt.seeds import derive_seed
 from mpt.training.data_sets import DataSets
+from mpt.training.experts import routed_update
 from mpt.training.roles import Roles
 from mpt.training.trainer import Trainer
 
@@ -54,6 +55,7 @@ class SupervisedTrainer(Trainer[Config]):
     unit = "examples"
     data_position = 0
     dropout = 0.0
+    balancing_coef = 0.0
 
     @property
     def sets(self) -> Mapping[str, BatchSource]:
@@ -85,7 +87,8 @@ class SupervisedTrainer(Trainer[Config]):
             count = sum(self.layout.dp.gather_objects(self.count(samples)))
         with self.stopwatch("update"):
             self.prepare(samples, microbatches)
-            update = learner.update(microbatches, functools.partial(self.objective, count=max(1, count)), step)
+            objective = functools.partial(self.objective, count=max(1, count))
+            update = routed_update(learner, microbatches, objective, step, balancing_coef=self.balancing_coef)
         self.step = step
         self.data_position = positions.stop
         metrics: Metrics = {name.replace(f"{learner.name}/", "train/"): value for name, value in update.items()}

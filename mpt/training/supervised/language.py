@@ -26,6 +26,8 @@ from mpt.training.supervised.base import BatchSource, EvalRows, Rows, Supervised
 from mpt_kernels.head import linear_token_loss
 
 Config = TypeVar("Config", SFTConfig, PretrainConfig)
+# For a family whose config has no coefficient. It is transformers' default for those that have one.
+USUAL_BALANCING_COEF = 0.001
 
 
 class LanguageTrainer(SupervisedTrainer[Config]):
@@ -37,6 +39,7 @@ class LanguageTrainer(SupervisedTrainer[Config]):
         return loss, {"entropy": entropy.sum() / count}
 
     def _load_actor(self, job: str) -> None:
+        self.balancing_coef = self._choose_balancing_coef()
         self._load_roles()
         self._announce(job)
         asked, rate = self.loader.origin.config, self.config.train.hidden_dropout
@@ -46,6 +49,16 @@ class LanguageTrainer(SupervisedTrainer[Config]):
             self.console.say(
                 f"The model's config asks for attention dropout {asked.attention_dropout}; none is applied"
             )
+
+    def _choose_balancing_coef(self) -> float:
+        origin = self.loader.origin
+        coef = self.config.train.load_balancing_coef
+        if not origin.config.moe_specs:
+            require(not coef, f"train.load_balancing_coef={coef} has no effect on a model without experts.")
+            return 0.0
+        if coef is None:
+            return getattr(origin.hf_config, "router_aux_loss_coef", USUAL_BALANCING_COEF)
+        return coef
 
 
 class SFTTrainer(LanguageTrainer[SFTConfig]):
