@@ -26,7 +26,7 @@ COMMAND = re.compile(r"(?:^|[ `])mpt (\w+) ([^`\n|&#]*)", re.MULTILINE)
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"), max_position_embeddings=256)
+    return save_model(tmp_path_factory.mktemp("model"), max_position_embeddings=1024)
 
 
 @pytest.fixture(autouse=True)
@@ -40,14 +40,20 @@ def blocks(path, language):
 
 @pytest.mark.parametrize("path", [path for path in PAGES if blocks(path, "python")], ids=lambda path: path.name)
 def test_python_blocks_run(path, model):
-    for block in (HUB_MODEL.sub(model, block) for block in blocks(path, "python")):
-        scope = {}
-        if address := re.search(r"http://127\.0\.0\.1:\d+", block):
-            with serving(model) as server:
-                exec(block.replace(address[0], server.url), scope)
-        else:
-            exec(block, scope)
-        assert scope.keys() - {"__builtins__"}
+    code = [HUB_MODEL.sub(model, block) for block in blocks(path, "python")]
+    if address := re.search(r"http://127\.0\.0\.1:\d+", code[0]):
+        # The page's later blocks go on with the first one's client.
+        with serving(model, f"data.chat_template={RECIPES / 'chatml_tools.jinja'}") as server:
+            run_block("".join(code).replace(address[0], server.url))
+    else:
+        for block in code:
+            run_block(block)
+
+
+def run_block(code):
+    scope = {}
+    exec(code, scope)
+    assert scope.keys() - {"__builtins__"}
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

@@ -183,6 +183,7 @@ class Drawer:
         self.maybe(0.2, "algorithm.reward_clip", 1.5)
         self.maybe(0.3, "algorithm.reward_scale", 2.0, "running")
         self.maybe(0.2, "algorithm.dynamic_sampling", 2)
+        self.maybe(0.2, "algorithm.mask_cut_samples", True)
         self.maybe(0.2, "algorithm.length_buffer", min(3, self.keys["rollout.max_new_tokens"]))
 
     def draw_algorithm(self):
@@ -238,6 +239,7 @@ class Drawer:
         if self.job in ("ppo", "grpo") and "rollout.max_staleness" not in self.keys:
             spread["rollout.max_batch"] = self.pick(512, 3)
             spread["rollout.prefill_tokens"] = self.pick(8192, 8)
+            spread["rollout.prefix_cache"] = self.chance(0.7)
         return spread
 
     def draw_grid(self, ranks):

@@ -102,6 +102,14 @@ def test_an_opened_think_is_closed_before_an_answer_without_reasoning():
     assert "<think>\n{\n</think>\n\nGreen.<" in text
 
 
+@pytest.mark.parametrize("reasoning", ["", "It is calm."])
+def test_reasoning_that_the_prompt_opens_is_opened_and_closed_once(reasoning):
+    chat = [CHAT[0], CHAT[1] | {"reasoning_content": reasoning}]
+    (text,) = shown("deepseekv3_v5", {"messages": chat, "chat_template_kwargs": {"thinking": True}})
+    assert f"<think>{{{reasoning}\n</think>\n\nGreen.<" in text
+    assert text.count("<think>") == 1
+
+
 def test_dpo_sides_that_differ_only_in_reasoning():
     row = {"prompt": CHAT[:1], "chosen": [assistant(f"{THOUGHT}No.")]}
     row["rejected"] = [assistant("<think>\nIt is big.\n</think>\n\nNo.")]

@@ -81,12 +81,15 @@ def assert_same_run(out, expected, exact=True):
     assert Checkpoint(out / "checkpoints" / "best_checkpoint").step == 2
 
 
+STRICT_EPISODES = {"rollout__function": f"{__name__}:episode", "rollout__max_failure_share": 0}
+
+
 @pytest.mark.parametrize(
     ("place", "step", "fault", "saved", "keys"),
     [
         ("reward", 3, fail, 3, {}),
         ("reward", 3, functools.partial(fail, KeyboardInterrupt), 3, {"rollout__max_staleness": 1}),
-        ("tool", 1, fail, 1, {"rollout__function": f"{__name__}:episode", "train__offload": True}),
+        ("tool", 1, fail, 1, STRICT_EPISODES | {"train__offload": True}),
         ("eval", 2, fail, 2, {}),
         ("eval", 4, fail, 4, {}),
         ("reward", 1, press_ctrl_c, 2, {}),

@@ -53,7 +53,8 @@ async def may_fail(episode: Episode) -> None:
 def _client(base_url: str) -> Any:
     import openai
 
-    return openai.AsyncOpenAI(base_url=base_url, api_key="none")
+    # The default transport scans all of its waiting requests at each event, which takes minutes with thousands.
+    return openai.AsyncOpenAI(base_url=base_url, api_key="none", http_client=openai.DefaultAioHttpClient())
 
 
 def make_trainer(model: str, function: str, rows: list[dict[str, Any]], keys: dict[str, Any]) -> GRPOTrainer:

@@ -93,7 +93,11 @@ class ChatTemplate:
         """The end of the generation prompt that a finished turn lacks, such as an opened <think>."""
         prompt = self._text_after(QUESTION["content"], [QUESTION], add_generation_prompt=True)
         finished = self._text_after(QUESTION["content"], [QUESTION, ANSWER])
-        return prompt[common_length(prompt, finished) :]
+        start = common_length(prompt, finished)
+        # <think> and </think> begin alike, but a token cannot be split.
+        tokens = token_pattern({*self.tokenizer.added_tokens, THINK_OPEN, THINK_CLOSE}).finditer(prompt)
+        start = next((token.start() for token in tokens if token.start() < start < token.end()), start)
+        return prompt[start:]
 
     @functools.cached_property
     def for_training(self) -> "ChatTemplate | None":

@@ -59,9 +59,24 @@ class _TurnSearch:
     def find(self) -> Turn:
         for tolerated in _TOLERATED_LOSSES:
             for turn in self._candidates(tolerated):
-                if turn is not None:
+                if turn is not None and self._fits_opening(turn):
                     return turn
         return self._after_prefill()
+
+    @functools.cached_property
+    def _opening(self) -> str:
+        """The <think> with which the generation prompt ends, if it does."""
+        found = re.search(rf"{THINK_OPEN}\s*$", self.prompt[-40:])
+        return found[0] if found else ""
+
+    def _fits_opening(self, turn: Turn) -> bool:
+        """After the prompt's <think>, a turn must close the reasoning, and must not open it again."""
+        if not self._opening:
+            return True
+        if turn.text.lstrip().startswith(THINK_OPEN):
+            return False
+        is_cut_short = THINK_OPEN in self.message["content"]
+        return THINK_CLOSE in turn.text or is_cut_short
 
     def _candidates(self, tolerated: set[str]) -> Iterator[Turn | None]:
         """Each way to render the turn that loses only what is `tolerated`, the most faithful first."""
@@ -88,11 +103,14 @@ class _TurnSearch:
         bare = with_reasoning(message | {"content": answer}, None)
         yield with_reasoning(bare, reasoning or _BLANK), nothing
 
-        opening = re.search(rf"{THINK_OPEN}\s*$", self.prompt[-40:])
         is_closed = self.prompt.rstrip().endswith(THINK_CLOSE)
-        if opening or (reasoning and self.template.has_think_tags and not is_closed):
-            start = opening[0] if opening else f"{THINK_OPEN}\n"
-            yield bare | {"content": f"{start}{reasoning or _BLANK}\n{THINK_CLOSE}\n\n{answer}"}, nothing
+        if self._opening or (reasoning and self.template.has_think_tags and not is_closed):
+            start = self._opening or f"{THINK_OPEN}\n"
+            rest = f"{reasoning or _BLANK}\n{THINK_CLOSE}\n\n{answer}"
+            yield bare | {"content": start + rest}, nothing
+            if self._opening:
+                # Some templates write the opening tag themselves.
+                yield bare | {"content": rest}, nothing
 
         yield bare, frozenset([REASONING] if reasoning else [])
 
