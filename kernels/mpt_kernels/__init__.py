@@ -4,10 +4,13 @@ from mpt_kernels.activation import bias_gelu, swiglu
 from mpt_kernels.attention import AttentionPlan
 from mpt_kernels.attention import attention as packed_attention  # `attention` already names the subpackage.
 from mpt_kernels.backend import resolve_backend
+from mpt_kernels.convolution import causal_conv, causal_conv_step
 from mpt_kernels.decode import PageTables, decode_attention, group_tiles, rows_per_tile
+from mpt_kernels.delta import DeltaGates, delta_rule, delta_rule_step
 from mpt_kernels.experts import ClampedGLU, ExpertLinear, expert_mlp
 from mpt_kernels.head import cross_entropy, head_logits, linear_logprobs, linear_token_loss
 from mpt_kernels.norm import add_norm
+from mpt_kernels.recurrence import RecurrentPlan
 from mpt_kernels.rotary import rotary_qkv
 from mpt_kernels.routing import RoutingRule, choose_experts, route, weigh_experts
 from mpt_kernels.sampling import Penalties, sample
@@ -15,15 +18,21 @@ from mpt_kernels.sampling import Penalties, sample
 __all__ = [
     "AttentionPlan",
     "ClampedGLU",
+    "DeltaGates",
     "ExpertLinear",
     "PageTables",
     "Penalties",
+    "RecurrentPlan",
     "RoutingRule",
     "add_norm",
     "bias_gelu",
+    "causal_conv",
+    "causal_conv_step",
     "choose_experts",
     "cross_entropy",
     "decode_attention",
+    "delta_rule",
+    "delta_rule_step",
     "expert_mlp",
     "group_tiles",
     "head_logits",

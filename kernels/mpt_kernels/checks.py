@@ -184,6 +184,42 @@ def _expert_options(trial: _Trial) -> Sequence[Tensor]:
     return [ops.expert_mlp(*operands, *layers, activation=ops.ClampedGLU(), backend=trial.backend)]
 
 
+def _forked_plan(trial: _Trial) -> ops.RecurrentPlan:
+    """Two samples share a prompt that is longer than a chunk. A GPU gets loops long enough to be pipelined."""
+    lengths = np.array([200, 150, 20] if trial.thorough else [66, 2, 3])
+    end = np.repeat(lengths.cumsum()[[2, 1, 2]], lengths)
+    return ops.RecurrentPlan(ops.AttentionPlan(end, np.zeros_like(end), trial.device), width=4)
+
+
+def _causal_conv(trial: _Trial) -> Sequence[Tensor]:
+    plan = _forked_plan(trial)
+    x, weight = trial.leaf(plan.num_rows, HEAD_SIZE), trial.leaf(HEAD_SIZE, plan.width)
+    return [ops.causal_conv(x, weight, plan, backend=trial.backend)]
+
+
+def _delta_rule(trial: _Trial, head_sizes: tuple[int, int] | None = None) -> Sequence[Tensor]:
+    key_dim, value_dim = head_sizes or ((128, 128) if trial.thorough else (16, 16))
+    plan = _forked_plan(trial)
+    rows = plan.num_rows
+    q, k, v = trial.leaf(rows, 1, key_dim), trial.leaf(rows, 1, key_dim), trial.leaf(rows, 2, value_dim)
+    # The decay is slow, so that the state and its gradient last from chunk to chunk.
+    a_log = trial.constant(2, scale=0.1).float() - 5
+    gates = ops.DeltaGates(trial.leaf(rows, 2), trial.leaf(rows, 2), a_log, trial.constant(2))
+    return [ops.delta_rule(q, k, v, gates, plan, backend=trial.backend)]
+
+
+def _delta_decode(trial: _Trial) -> Sequence[Tensor]:
+    """The convolution's step and the rule's. The second row is idle."""
+    size = 128 if trial.thorough else 16
+    slots = torch.tensor([1, -1], device=trial.device)
+    windows, states = trial.constant(2, 3, WIDTH), trial.constant(2, 2, size, size).float()
+    x, weight = trial.constant(2, WIDTH), trial.constant(WIDTH, 4)
+    convolved = ops.causal_conv_step(x, weight, windows, slots, backend=trial.backend)
+    q, k, v = trial.constant(2, 4, size).split([1, 1, 2], 1)
+    gates = ops.DeltaGates(*trial.constant(2, 2, 2), *trial.constant(2, 2))
+    return convolved, windows, ops.delta_rule_step(q, k, v, gates, states, slots, backend=trial.backend), states
+
+
 def _swiglu(trial: _Trial) -> Sequence[Tensor]:
     return [ops.swiglu(trial.leaf(ROWS, 2 * WIDTH), backend=trial.backend)]
 
@@ -205,27 +241,38 @@ CHECKS = (
     _route,
     _expert_mlp,
     _expert_options,
+    _causal_conv,
+    _delta_rule,
+    _delta_decode,
     _swiglu,
     _bias_gelu,
 )
 
 
 def check_kernels(device: torch.device, dtype: torch.dtype) -> Iterator[Outcome]:
-    """Yields an outcome per op. An exception fails only the op that raised it.
-
-    The reference implementations run on the CPU, so that the device's own matmuls are checked too.
-    """
-    cpu, thorough = torch.device("cpu"), device.type == "cuda"
+    """Yields an outcome per op. An exception fails only the op that raised it."""
     for op in CHECKS:
-        name = op.__name__.lstrip("_")
-        try:
-            with np.errstate(all="ignore"):  # The interpreter would warn about lanes that are masked out.
-                values, gradients = _Trial("triton", device, dtype, dtype, thorough).run(op)
-            expected_values, expected_gradients = _Trial("torch", cpu, torch.float32, dtype, thorough).run(op)
-            gradient_error = _error(gradients, expected_gradients) if gradients else None
-            yield Outcome(name, dtype, _error(values, expected_values), gradient_error)
-        except Exception as error:
-            yield Outcome(name, dtype, exception=repr(error))
+        yield _check(op.__name__.lstrip("_"), op, device, dtype)
+
+
+@functools.cache
+def check_delta_rule(device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int) -> Outcome:
+    """Checks both passes at a model's own head sizes, once per process. Triton has miscompiled such kernels."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return _check("delta_rule", functools.partial(_delta_rule, head_sizes=(key_dim, value_dim)), device, dtype)
+
+
+def _check(name: str, op: Callable[[_Trial], Sequence[Tensor]], device: torch.device, dtype: torch.dtype) -> Outcome:
+    """The reference implementation runs on the CPU, so that the device's own matmuls are checked too."""
+    cpu, thorough = torch.device("cpu"), device.type == "cuda"
+    try:
+        with np.errstate(all="ignore"):  # The interpreter would warn about lanes that are masked out.
+            values, gradients = _Trial("triton", device, dtype, dtype, thorough).run(op)
+        expected_values, expected_gradients = _Trial("torch", cpu, torch.float32, dtype, thorough).run(op)
+        gradient_error = _error(gradients, expected_gradients) if gradients else None
+        return Outcome(name, dtype, _error(values, expected_values), gradient_error)
+    except Exception as error:
+        return Outcome(name, dtype, exception=repr(error))
 
 
 def _error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

@@ -1,0 +1,43 @@
+"""The reference implementations of the delta rule's state pass and of its decode step."""
+
+import torch
+from torch import Tensor
+
+from mpt_kernels.delta.chunks import Transitions
+from mpt_kernels.delta.gates import DeltaGates, normalise
+from mpt_kernels.recurrence import NONE, RecurrentPlan
+from mpt_kernels.slots import read_slots, select_rows, write_slots
+
+
+def state_pass(transitions: Transitions, plan: RecurrentPlan, initial: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    # Indexing in the loop would make the backward pass quadratic, since each index has a gradient of full size.
+    keys, w, u, decay = (tensor.unbind() for tensor in transitions)
+    segments = plan.segments
+    count = len(segments.source)
+    sources = {NONE: u[0].new_zeros(len(u[0]), w[0].shape[2], u[0].shape[2])}
+    if initial is not None:
+        sources.update(enumerate(initial, count))
+    states, corrections = {}, {}
+    for segment in range(count):
+        state = sources[segments.source[segment]]
+        for chunk in range(segments.first_chunk[segment], segments.stop_chunk[segment]):
+            states[chunk] = state
+            corrections[chunk] = torch.baddbmm(u[chunk], w[chunk], state, alpha=-1)
+            state = torch.baddbmm(decay[chunk][:, None, None] * state, keys[chunk].mT, corrections[chunk])
+        sources[segment] = state
+    return _stack(states, plan.num_chunks), _stack(corrections, plan.num_chunks), _stack(sources, count)
+
+
+def _stack(tensors: dict[int, Tensor], count: int) -> Tensor:
+    return torch.stack([tensors[index] for index in range(count)])
+
+
+def step(q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Tensor, slots: Tensor) -> Tensor:
+    log_decay, beta = gates.activate()
+    group = v.shape[1] // k.shape[1]
+    q, k = (x.repeat_interleave(group, 1)[:, :, None] for x in normalise(q, k))
+    state = read_slots(states, slots).mul_(log_decay.exp()[..., None, None])
+    correction = beta[..., None, None] * (v[:, :, None] - k @ state)
+    state.addcmul_(k.mT, correction)
+    write_slots(states, slots, state)
+    return select_rows(slots >= 0, (q @ state).squeeze(2), 0.0).to(v.dtype)

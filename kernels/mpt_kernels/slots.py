@@ -1,0 +1,42 @@
+"""Pools that hold one recurrent state per slot. In decoding each row names its slot, or a negative one to sit out."""
+
+import torch
+from torch import Tensor
+
+
+def check_pool(pool: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    if (pool.shape[1:], pool.dtype, pool.device) != (shape, dtype, device) or not pool.is_contiguous():
+        raise ValueError(
+            f"{name} must be contiguous {dtype} [slots, {', '.join(map(str, shape))}] on {device}, "
+            f"not {pool.dtype} {list(pool.shape)} on {pool.device}."
+        )
+
+
+def check_slots(slots: Tensor, rows: Tensor) -> None:
+    if slots.shape != rows.shape[:1] or slots.dtype not in (torch.int32, torch.int64) or slots.device != rows.device:
+        raise ValueError(
+            f"slots must be int32 or int64 [{len(rows)}] on {rows.device}, "
+            f"not {slots.dtype} {list(slots.shape)} on {slots.device}."
+        )
+
+
+def read_slots(pool: Tensor, slots: Tensor) -> Tensor:
+    """A copy of each row's state. An idle row gets that of slot 0."""
+    return pool.index_select(0, slots.clamp(min=0))
+
+
+def write_slots(pool: Tensor, slots: Tensor, states: Tensor) -> None:
+    """Stores the states of the rows that are not idle, without the host learning which those are."""
+    if not len(slots):
+        return
+    is_live = slots >= 0
+    # An idle row repeats the first live row's write. If no row is live, all write back what slot 0 holds.
+    first = is_live.int().argmax(0, keepdim=True)
+    spare_slot = slots[first].clamp(min=0)
+    spare_state = select_rows(is_live[first], states[first], pool[spare_slot])
+    pool.index_copy_(0, torch.where(is_live, slots, spare_slot).long(), select_rows(is_live, states, spare_state))
+
+
+def select_rows(condition: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
+    """`torch.where`, for a condition that has only the leading dimensions."""
+    return torch.where(condition[(..., *[None] * (chosen.dim() - condition.dim()))], chosen, other)
