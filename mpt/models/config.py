@@ -7,14 +7,17 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mpt.errors import UsageError, require
-from mpt.models.layers import AttentionSpec, LayerSpec, MoESpec, NormSpec
+from mpt.models.layers import AttentionSpec, DeltaNetSpec, LayerSpec, MoESpec, NormSpec
 from mpt.models.layers.spec import SublayerSpec
 from mpt.models.shorthand import expand_shorthand
 
 MLP_PROJECTIONS = ("mlp.gate", "mlp.up", "mlp.down")
 SHARED_PROJECTIONS = ("mlp.shared.gate", "mlp.shared.up", "mlp.shared.down")
 ATTENTION_PROJECTIONS = ("attention.query", "attention.key", "attention.value", "attention.out")
-PROJECTIONS = (*ATTENTION_PROJECTIONS, *MLP_PROJECTIONS, *SHARED_PROJECTIONS)
+DELTA_NET_PROJECTIONS = tuple(
+    f"attention.delta_{name}" for name in ("query", "key", "value", "gate", "beta", "decay", "out")
+)
+PROJECTIONS = (*ATTENTION_PROJECTIONS, *DELTA_NET_PROJECTIONS, *MLP_PROJECTIONS, *SHARED_PROJECTIONS)
 # Each expert has factors of its own for these two groups.
 EXPERTS_GATE_UP = ("mlp.experts.gate", "mlp.experts.up")
 EXPERTS_DOWN = ("mlp.experts.down",)
@@ -107,7 +110,9 @@ class GPTConfig(_Fields):
 
     def projections(self, depths: Collection[int]) -> set[str]:
         """The names, as in `Adapter.groups`, of the kinds of projection that the layers at these depths may have."""
-        names = set(ATTENTION_PROJECTIONS)
+        names: set[str] = set()
+        for mixer in {self.layers[depth].mixer for depth in depths}:
+            names.update(DELTA_NET_PROJECTIONS if isinstance(mixer, DeltaNetSpec) else ATTENTION_PROJECTIONS)
         for part in {self.layers[depth].feed_forward for depth in depths}:
             if isinstance(part, MoESpec):
                 names.update(EXPERTS_GATE_UP, EXPERTS_DOWN, SHARED_PROJECTIONS if part.shared else ())

@@ -1,6 +1,7 @@
 """Fills sharded tensors and stores them, in a form that does not depend on the layout."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any, Protocol
@@ -56,6 +57,9 @@ class RandomWeights:
         device = self.device or shard.data.device
         if shard.name.endswith(("bias", "lora_B")):
             shard.data.zero_()
+        elif shard.name.endswith("A_log"):
+            # A delta net's heads start with decay rates from 0.01 to 16, so that some remember and some forget.
+            shard.data.copy_(torch.linspace(math.log(0.01), math.log(16), shard.shape[0])[shard.index])
         elif len(shard.shape) == 1:
             shard.data.fill_(1)
         elif device.type != "meta":

@@ -2,9 +2,10 @@
 
 from mpt.models.layers.attention import AttentionSpec
 from mpt.models.layers.block import LayerSpec
+from mpt.models.layers.delta_net import DeltaNetSpec
 from mpt.models.layers.mlp import MLPSpec
 from mpt.models.layers.moe import MoESpec
 from mpt.models.layers.norm import NormSpec
 from mpt.models.layers.router import RouterSpec
 
-__all__ = ["AttentionSpec", "LayerSpec", "MLPSpec", "MoESpec", "NormSpec", "RouterSpec"]
+__all__ = ["AttentionSpec", "DeltaNetSpec", "LayerSpec", "MLPSpec", "MoESpec", "NormSpec", "RouterSpec"]

@@ -29,6 +29,8 @@ class Footprint(NamedTuple):
     """The result of the column-parallel linear with which the sublayer starts."""
     row_input: float
     """The input of the row-parallel linear with which it ends."""
+    scratch: float = 0
+    """What else it holds for a moment in either pass, such as the outputs of a token's experts before their sum."""
 
 
 class KVState(NamedTuple):
