@@ -23,6 +23,8 @@ MODELS = CASES | {
     "mistral": ("mistral", THETA),
     "qwen2": ("qwen2", THETA),
     "qwen3": ("qwen3", rope("yarn", original_max_position_embeddings=96)),
+    # transformers 4 reads no limit from the config, and always uses the published one.
+    "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0}),
     "linear": ("llama", rope("linear")),
     "dynamic": ("llama", rope("dynamic")),
     "llama3": ("llama", rope("llama3", original_max_position_embeddings=24, low_freq_factor=1.0, high_freq_factor=4.0)),

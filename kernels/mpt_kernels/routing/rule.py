@@ -1,5 +1,6 @@
 """How a mixture of experts turns its router's logits into experts and weights."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,8 +31,8 @@ class RoutingRule:
             raise ValueError(f"Unknown scoring {self.scoring!r}: choose softmax or sigmoid.")
         if self.top_k < 1:
             raise ValueError(f"top_k must be at least 1, not {self.top_k}.")
-        if not self.scale > 0:
-            raise ValueError(f"scale must be positive, not {self.scale}.")
+        if not 0 < self.scale < math.inf:
+            raise ValueError(f"scale must be positive and finite, not {self.scale}.")
         if not 1 <= self.top_groups <= self.groups:
             raise ValueError(f"top_groups must be from 1 to the {self.groups} groups, not {self.top_groups}.")
         if self.limits_groups and self.scoring != "sigmoid":
