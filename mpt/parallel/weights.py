@@ -4,8 +4,9 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -24,7 +25,8 @@ class WeightSource(Protocol):
 
 def fill_weights(model: nn.Module, layout: Layout, source: WeightSource, skip: Set[Tensor] = frozenset()) -> None:
     for part in model_parts(model, layout.tp):
-        if part.parameter not in skip:
+        # A meta tensor has no values, and a plan builds models with tens of thousands of experts' tensors.
+        if part.parameter not in skip and not part.parameter.is_meta:
             for shard in part.shards(part.parameter.data.view(-1)):
                 source.fill(shard)
 
@@ -107,31 +109,63 @@ def save_shards(shards: Iterable[Shard], path: Path) -> None:
     write_safetensors(tensors, path, {"shards": json.dumps(places)})
 
 
+class _StoredPiece(NamedTuple):
+    """A rectangle in a file."""
+
+    offset: list[int]
+    size: list[int]
+    path: Path
+    dtype: torch.dtype
+    file_bytes: range
+
+    def mapped(self) -> Tensor:
+        """Each read has a mapping of its own, so that the file's pages do not stay in this process.
+
+        safetensors would parse the whole header for each one, which is quadratic in the number of experts.
+        """
+        try:
+            raw = np.memmap(self.path, np.uint8, "c", self.file_bytes.start, len(self.file_bytes))
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{self.path} cannot be read: {error}") from None
+        return torch.from_numpy(raw).view(self.dtype).view(self.size)
+
+
+def _byte_ranges(path: Path) -> dict[str, range]:
+    """Where each tensor lies in a file that safetensors has accepted."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    header.pop("__metadata__", None)
+    return {key: range(*(data_start + at for at in entry["data_offsets"])) for key, entry in header.items()}
+
+
 class StoredShards:
     """Reads any rectangle out of files that `save_shards` wrote, on whichever layout."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._pieces: dict[str, list[tuple[Path, str, list[int], list[int]]]] = {}
+        self._pieces: dict[str, list[_StoredPiece]] = {}
         for path in paths:
             file = open_safetensors(path)
+            byte_ranges = _byte_ranges(path)
             for key, (name, shape, offset) in json.loads(file.metadata()["shards"]).items():
                 self.shapes[name] = tuple(shape)
-                self._pieces.setdefault(name, []).append((path, key, offset, file.get_slice(key).get_shape()))
+                stored = file.get_slice(key)
+                piece = _StoredPiece(offset, stored.get_shape(), path, stored[:0].dtype, byte_ranges[key])
+                self._pieces.setdefault(name, []).append(piece)
 
     def fill(self, shard: Shard) -> None:
         stored = self.shapes.get(shard.name)
         require(stored == shard.shape, f"The checkpoint's {shard.name} has shape {stored}, not {shard.shape}.")
         filled = 0
-        for path, key, offset, size in self._pieces[shard.name]:
+        for piece in self._pieces[shard.name]:
             bounds = [
                 (max(wanted.start, at), min(wanted.stop, at + length))
-                for wanted, at, length in zip(shard.index, offset, size, strict=True)
+                for wanted, at, length in zip(shard.index, piece.offset, piece.size, strict=True)
             ]
             if all(start < stop for start, stop in bounds):
                 target = shard.data[_relative(bounds, shard.offset)]
-                # A file is mapped for one read, so that its pages do not stay in this process.
-                target.copy_(open_safetensors(path).get_slice(key)[_relative(bounds, offset)])
+                target.copy_(piece.mapped()[_relative(bounds, piece.offset)])
                 filled += target.numel()
         require(filled == shard.data.numel(), f"The checkpoint holds only a part of {shard.name}.")
 
