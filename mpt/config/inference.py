@@ -81,6 +81,10 @@ class InferenceConfig:
         require(self.model.path, "Set model.path to a hub id or a folder.")
         require_choice("kernels", self.kernels, KERNELS)
         require_choice("train.precision", self.train.precision, PRECISIONS)
+        require(
+            self.parallel.ep == 1,
+            "parallel.ep splits experts over replicas, and this command runs only one. parallel.tp splits them too.",
+        )
 
 
 @dataclass

@@ -1,4 +1,7 @@
-"""Generation in one call. With several ranks, those of a replica make the same call and get the same result."""
+"""Generation in one call. With several ranks, those of a replica make the same call and get the same result.
+
+With expert parallelism, all replicas of an EP group make a call. Each gives its own prompts, which may be none.
+"""
 
 import dataclasses
 import sys
@@ -43,8 +46,7 @@ def generate(
     is_single = isinstance(input_ids, str) or any(isinstance(each, dict) for each in input_ids)
     prompts: Any = [input_ids] if is_single else input_ids
     engine, generations = start(actor, prompts, max_length=max_length, **options)
-    while not engine.is_idle:
-        engine.step()
+    engine.finish()
     texts = [
         _text_stream(engine, each, prompt).advance(len(each.tokens), each.finish_reason)
         for prompt, each in zip(prompts, generations, strict=True)
@@ -60,6 +62,7 @@ def stream(actor: Actor, prompt: str | Chat, **options: Any) -> Iterator[str]:
         engine.step()
         if piece := text.advance(len(generation.tokens), generation.finish_reason):
             yield piece
+    engine.serve_peers()
 
 
 def start(
@@ -123,8 +126,7 @@ def _generate_padded(
         options["max_new_tokens"] = _room(max_length, ids.shape[1])
     prompts = [row[kept] for row, kept in zip(ids.cpu(), mask.cpu().bool(), strict=True)]
     engine, generations = start(actor, prompts, **options)
-    while not engine.is_idle:
-        engine.step()
+    engine.finish()
     width = max((each.sampling.max_new_tokens for each in generations), default=0)
     pad_id = min(engine.eos_ids, default=0) if pad_id is None else pad_id
     rows = [each.tokens + [pad_id] * (width - len(each.tokens)) for each in generations]

@@ -109,7 +109,9 @@ class DecodeStep:
         positions = self.prompt_lens + written
         slots = pages.long() * PAGE_SIZE + written % PAGE_SIZE
         recorder = self.cache.recorder(slots)
-        batch = TokenBatch(self.tokens, positions, tables, cache=self.cache.layers, slots=slots, routing=recorder)
+        batch = TokenBatch(
+            self.tokens, positions, tables, is_decoding=True, cache=self.cache.layers, slots=slots, routing=recorder
+        )
         hidden = model.run_stage(
             batch, None if model.layout.starts_model(virtual_stage) else self.hidden, virtual_stage
         )

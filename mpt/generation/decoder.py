@@ -67,6 +67,9 @@ class Decoder:
     """The batch is cut into a lane for each stage, so that all stages work at once.
 
     With `new_capture`, shapes are rounded up to buckets, and each lane, stage and bucket is captured on first use.
+
+    The replicas of an EP group use the same shapes, and drop their graphs together. NCCL needs all ranks of a
+    collective to capture it in the same call, and to replay that same capture.
     """
 
     def __init__(self, model: GPTModel, cache: KVCache, new_capture: Callable[[], Capture] | None) -> None:
@@ -87,7 +90,7 @@ class Decoder:
         if self._capture:
             self._drop_stale_graphs(rows)
         shares = [rows[a:b] for a, b in pairwise(len(rows) * lane // pp.size for lane in range(pp.size + 1))]
-        lanes = [self._load(index, share) if share else None for index, share in enumerate(shares)]
+        lanes = [self._load(index, share) for index, share in enumerate(shares)]
         self.run_burst(lanes, steps)
         if pp.is_last:
             kept = [lane.history[:steps, :, : len(share)] for lane, share in zip(lanes, shares, strict=True) if lane]
@@ -130,23 +133,28 @@ class Decoder:
         if self._capture:
             self._replays[step, virtual_stage] = self._capture(functools.partial(step.run, virtual_stage))
 
-    def _load(self, lane: int, rows: list[Generation]) -> DecodeStep:
+    def _load(self, lane: int, rows: list[Generation]) -> DecodeStep | None:
+        """None if no replica of the EP group has a row in this lane."""
         samplings = [row.sampling for row in rows]
-        filters = (
+        own_filters = (
             any(each.top_k > 0 for each in samplings),
             any(each.top_p < 1 for each in samplings),
             any(each.min_p > 0 for each in samplings),
             any(each.has_penalties for each in samplings),
         )
+        count, *used = self.model.ep.largest([len(rows), *own_filters])
+        if not count:
+            return None
+        filters = map(bool, used)
         if self._capture:
-            key = lane, StepShape(bucket_rows(len(rows)), *self._widths, *filters)
+            key = lane, StepShape(bucket_rows(count), *self._widths, *filters)
             if key not in self.steps:
                 self.steps[key] = DecodeStep(self.model, self.cache, key[1])
             step = self.steps[key]
         else:
-            prompt_width = max(row.tile_pages for row in rows) or 1
-            own_width = max(len(row.tree_pages) + len(row.pages) - row.tile_pages for row in rows)
-            step = DecodeStep(self.model, self.cache, StepShape(len(rows), prompt_width, own_width, *filters))
+            prompt_width = max((row.tile_pages for row in rows), default=0) or 1
+            own_width = max((len(row.tree_pages) + len(row.pages) - row.tile_pages for row in rows), default=1)
+            step = DecodeStep(self.model, self.cache, StepShape(count, prompt_width, own_width, *filters))
         step.load(rows)
         return step
 
@@ -158,9 +166,11 @@ class Decoder:
         """A graph holds the addresses of the weights, the rotary table and the cache, and its page tables' width."""
         held = chain(self._weights, [self.model.rotary], self.cache.tensors)
         addresses = [self.cache.capacity, *(tensor.data_ptr() for tensor in held if tensor is not None)]
-        prompt_width = max(row.tile_pages for row in rows)
-        own_width = max(pages_for(row.length - 1 + row.tokens_left) - row.tile_pages for row in rows)
+        prompt_width = max((row.tile_pages for row in rows), default=1)
+        own_width = max((pages_for(row.length - 1 + row.tokens_left) - row.tile_pages for row in rows), default=1)
         widths = max(self._widths[0], power_of_two(prompt_width)), max(self._widths[1], power_of_two(own_width))
-        if (addresses, widths) != (self._addresses, self._widths):
+        is_stale = (addresses, widths) != (self._addresses, self._widths)
+        is_any_stale, prompt_width, own_width = self.model.ep.largest([is_stale, *widths])
+        if is_any_stale:
             self.reset()
-            self._addresses, self._widths = addresses, widths
+            self._addresses, self._widths = addresses, (prompt_width, own_width)

@@ -1,4 +1,7 @@
-"""Continuous batching on the training shards. A replica's ranks make the same calls and get the same results."""
+"""Continuous batching on the training shards. A replica's ranks make the same calls and get the same results.
+
+With EP, each replica steps through its own samples, and then calls `serve_peers`.
+"""
 
 import contextlib
 import hashlib
@@ -18,6 +21,7 @@ from mpt.errors import require
 from mpt.generation.cache import PAGE_SIZE, KVCache
 from mpt.generation.decode_step import MAX_BURST
 from mpt.generation.decoder import CudaGraphs, Decoder
+from mpt.generation.lockstep import Lockstep
 from mpt.generation.prefill import Unread, prefill
 from mpt.generation.prefix_tree import as_text
 from mpt.generation.scheduler import Generation, Prefix, Scheduler
@@ -52,8 +56,9 @@ class Engine:
         self.scheduler = Scheduler(self.cache, config.max_batch, config.prefix_cache)
         use_graphs = config.cuda_graphs and on_gpu and model.kernels == "triton"
         self.decoder = Decoder(model, self.cache, partial(CudaGraphs, model.layout.device) if use_graphs else None)
+        self.lockstep = Lockstep(model.ep)
         self.eos_ids = frozenset((*model.config.eos_ids, *(tokenizer.end_ids if tokenizer else ())))
-        self._has_newcomers = False
+        self._has_newcomers = True
         # So many samples at the end of the queue have arrived since the cache was last sized.
         self._unreserved = 0
         self._packed: dict[torch.Tensor, torch.Tensor] = {}
@@ -143,11 +148,22 @@ class Engine:
         try:
             for prompt, seed in zip(prompts, seeds, strict=True):
                 generations += self.add(prompt, sampling, seed)
-            while not self.is_idle:
-                self.step()
+            self.finish()
         finally:
             self.cancel(generations)
         return generations
+
+    def finish(self) -> None:
+        """Steps until all samples have ended, also those of the other replicas in the EP group."""
+        while not self.is_idle:
+            self.step()
+        self.serve_peers()
+
+    def serve_peers(self) -> None:
+        """Lends this replica's experts to the rest of its EP group, until all of them have called this."""
+        # A parameter may have been replaced since this replica last had samples.
+        self._has_newcomers = True
+        self.lockstep.serve_peers(self._run_filler)
 
     @contextlib.contextmanager
     def tracked_weights(self, grow_to_keep: bool = True) -> Iterator[None]:
@@ -169,12 +185,11 @@ class Engine:
     def step(self) -> list[Generation]:
         """Admits what fits and decodes one burst. Returns the samples that grew."""
         self._reserve_cache()
-        if self._has_newcomers:
-            self.decoder.find_weights()
-            self._has_newcomers = False
         try:
             unread = self.scheduler.schedule(self.burst)
             if not (rows := self.scheduler.batch()):
+                if steps := self.lockstep.agree_on_steps(0):
+                    self._run_filler(steps)
                 return []
             history = self._compute(unread, rows)
         except BaseException:
@@ -229,8 +244,20 @@ class Engine:
         self._steps_on_these_weights += steps
         self.prefill_tokens += unread.tokens
         with reading(self._packed):
-            prefill(self.model, self.cache, unread, self.config.prefill_tokens)
-            return self.decoder.decode(rows, steps)
+            return self._run_passes(unread, rows, self.lockstep.agree_on_steps(steps))
+
+    @torch.no_grad()
+    def _run_filler(self, steps: int) -> None:
+        # Filler rows write to the scratch page, which only a cache that has been made has.
+        self.cache.reserve(1)
+        self._run_passes(Unread(), [], steps)
+
+    def _run_passes(self, unread: Unread, rows: list[Generation], steps: int) -> np.ndarray:
+        if self._has_newcomers:
+            self.decoder.find_weights()
+            self._has_newcomers = False
+        prefill(self.model, self.cache, unread, self.config.prefill_tokens)
+        return self.decoder.decode(rows, steps)
 
     def _collect_routes(self, rows: list[Generation]) -> None:
         """Copies new routes out of the cache after every burst, since a sequence can lose its pages before the next."""

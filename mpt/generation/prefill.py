@@ -74,12 +74,21 @@ class Unread:
 
 def prefill(model: GPTModel, cache: KVCache, unread: Unread, max_tokens: int) -> None:
     cache.copy_pages(unread.copies_before)
-    if unread.reads:
-        # There is at least one pass per stage, so that all stages work at once.
-        size = min(max_tokens, ceil_div(unread.tokens, model.layout.pp.size))
+    # There is at least one pass per stage, so that all stages work at once.
+    size = min(max_tokens, ceil_div(unread.tokens, model.layout.pp.size))
+    passes = list(_passes(cache, unread.reads, size))
+    (count,) = model.ep.largest([len(passes)])
+    passes += [_filler_pass(cache) for _ in range(count - len(passes))]
+    if passes:
         # Only the cache matters, so the last stage keeps no pass's result.
-        model.run_batches(list(_passes(cache, unread.reads, size)), lambda _, hidden: hidden.new_empty(0))
+        model.run_batches(passes, lambda _, hidden: hidden.new_empty(0))
     cache.copy_pages(unread.copies_after)
+
+
+def _filler_pass(cache: KVCache) -> TokenBatch:
+    """One row that nothing reads, with which a replica serves a pass of another in its EP group."""
+    zero = np.zeros(1, np.int64)
+    return _paged_pass(cache, ids=zero, positions=zero, owners=zero, table=page_table([], (1, 1)))
 
 
 def _passes(cache: KVCache, reads: list[Read], size: int) -> Iterator[TokenBatch]:

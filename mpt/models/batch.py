@@ -32,6 +32,8 @@ class TokenBatch:
     visibility: AttentionPlan | PageTables
     sequence_parallel: bool = False
     """Splits the rows over TP between the matmuls, so TP must divide T. Any pass that trains does this."""
+    is_decoding: bool = False
+    """A decode step, in which the host may not wait for the device. All replicas of an EP group have T rows."""
     cache: Sequence[tuple[Tensor, Tensor]] = ()
     """Key and value pages for each of this stage's layers, when generating."""
     slots: Tensor | None = None

@@ -10,6 +10,7 @@ from mpt.errors import UsageError, require
 from mpt.models.layers import AttentionSpec, DeltaNetSpec, LayerSpec, MoESpec, NormSpec
 from mpt.models.layers.spec import SublayerSpec
 from mpt.models.shorthand import expand_shorthand
+from mpt.parallel.layout import Layout
 
 MLP_PROJECTIONS = ("mlp.gate", "mlp.up", "mlp.down")
 SHARED_PROJECTIONS = ("mlp.shared.gate", "mlp.shared.up", "mlp.shared.down")
@@ -135,6 +136,23 @@ class GPTConfig(_Fields):
                 workable = sorted(limit.sizes.intersection(*(other.sizes for other in limits)))
                 listed = ", ".join(map(str, workable))
                 raise UsageError(f"parallel.tp={tp} cannot split {limit.subject}. These would work: {listed}.")
+
+    def check_split(self, layout: Layout) -> None:
+        tp = layout.tp.size
+        self.check_tp(tp)
+        sizes = self.ep_sizes(tp, layout.dp.size)
+        if layout.ep.size not in sizes:
+            experts = " or ".join(dict.fromkeys(str(spec.experts) for spec in self.moe_specs.values()))
+            raise UsageError(
+                f"parallel.tp={tp} x parallel.ep={layout.ep.size} cannot split {experts} experts. With this TP and "
+                f"{layout.dp.size} data-parallel ranks, these values of parallel.ep would work: "
+                f"{', '.join(map(str, sizes))}."
+            )
+
+    def ep_sizes(self, tp: int, dp: int) -> list[int]:
+        """The EP sizes that divide `dp`, and that leave every rank the same number of experts."""
+        experts = math.gcd(*(spec.experts for spec in self.moe_specs.values()))
+        return [ep for ep in range(1, dp + 1) if dp % ep == 0 and experts % (tp * ep) == 0]
 
     def changed_fields(self, other: Mapping[str, Any], ignored: Collection[str]) -> list[str]:
         """The paths, such as `layers.norm.eps`, at which the `asdict` of another config differs from this one's."""

@@ -1,10 +1,22 @@
 """The memory per token that a block takes on its rank, from what its specs report."""
 
+from collections.abc import Set
+
 from torch import nn
 
 from mpt.models.gpt import GPTModel
 from mpt.models.layers.block import Block
+from mpt.models.layers.moe import MoESpec
+from mpt.models.layers.spec import Footprint, SublayerSpec
 from mpt.parallel.layers import ParallelLinear
+from mpt.parallel.layout import Layout
+
+
+def footprint_on(layout: Layout, spec: SublayerSpec, frozen: Set[str] = frozenset()) -> Footprint:
+    """Only experts depend on more of the layout than TP."""
+    if isinstance(spec, MoESpec):
+        return spec.footprint(layout.tp.size, frozen, layout.ep.size)
+    return spec.footprint(layout.tp.size, frozen)
 
 
 def saved_bytes(model: GPTModel, block: Block) -> float:
@@ -20,7 +32,7 @@ def saved_bytes(model: GPTModel, block: Block) -> float:
                     frozen.add(name)
                 else:
                     values += len(linear.lora_A)
-        values += block.spec.norm.saved_values(tp) + spec.footprint(tp, frozen).saved
+        values += block.spec.norm.saved_values(tp) + footprint_on(model.layout, spec, frozen).saved
     return values * model.dtype.itemsize
 
 

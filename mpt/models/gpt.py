@@ -17,6 +17,7 @@ from mpt.models.layers.block import Block
 from mpt.models.layers.norm import Norm, NormSpec
 from mpt.models.masks import PaddedBatch
 from mpt.models.stages import stage_chunks
+from mpt.parallel.axis import Axis
 from mpt.parallel.functions import embed, gather_rows
 from mpt.parallel.layers import VocabParallelEmbedding, padded_vocab_size, zero_parameter
 from mpt.parallel.layout import Layout
@@ -66,9 +67,11 @@ class GPTModel(nn.Module):
     ) -> None:
         super().__init__()
         layout = layout or Layout()
-        config.check_tp(layout.tp.size)
+        config.check_split(layout)
         self.config = config
         self.layout = layout
+        self.ep = layout.ep if config.moe_specs else Axis()
+        """The replicas that must make every pass of this model together. A dense model needs no others."""
         self.dtype = dtype
         self.recompute = recompute
         self.kernels: Backend = resolve_backend(kernels, layout.device)

@@ -179,7 +179,7 @@ class WeightHolders(NamedTuple):
 def weight_holders(model: GPTModel) -> WeightHolders:
     """One replica has all weights, unless some are split over DP ranks. Every stage gets the same answer."""
     layout = model.layout
-    if any(part.reduction is not None for part in _whole_parts(model.config)):
+    if model.ep.size > 1 or any(part.reduction is not None for part in _whole_parts(model.config)):
         return WeightHolders(layout.world, is_writer=True)
     return WeightHolders(layout.replica, is_writer=layout.dp.is_first)
 

@@ -44,7 +44,7 @@ class RoleModel(nn.Module):
     def from_pretrained(cls, path: str | Path | Pretrained, layout: Layout | None = None, **options: Any) -> Self:
         """Reads this rank's slices of a Hugging Face checkpoint. `options` are `GPTModel`'s."""
         origin = path if isinstance(path, Pretrained) else Pretrained(path)
-        origin.config.check_tp(layout.tp.size if layout else 1)
+        origin.config.check_split(layout or Layout())
         scores, weights = cls.read(origin)
         model = GPTModel(origin.config, layout, weights=weights, scores=scores, **options)
         return cls(model, origin, carried=CarriedRecord.of(origin))

@@ -86,9 +86,9 @@ def plan_schedule(
 def make_microbatches(
     samples: Sequence[Sample], tokens: int, layout: Layout, dropout: tuple[float, int] | None = None
 ) -> list[Microbatch]:
-    """Packs samples, in their order, for a pass that one replica makes by itself."""
+    """Packs samples, in their order, for a pass that one replica makes by itself, or with its EP group."""
     lengths = Lengths.of(samples)
-    count = count_microbatches(lengths, _limits(tokens, layout))
+    (count,) = layout.ep.largest([count_microbatches(lengths, _limits(tokens, layout))])
     return [Microbatch(samples[run], layout, dropout) for run in cut_microbatches(lengths, tokens, count)]
 
 

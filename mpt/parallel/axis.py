@@ -51,6 +51,14 @@ class Axis:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        """The largest of each number over the ranks. They travel over gloo, so no device is waited for."""
+        if self.size == 1:
+            return list(numbers)
+        largest = torch.tensor(numbers, dtype=torch.int64)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.group)
+        return largest.tolist()
+
     def broadcast_(self, tensor: Tensor, source: int) -> Tensor:
         if self.size > 1:
             dist.broadcast(tensor, group=self.group, group_src=source)
@@ -72,6 +80,12 @@ class Axis:
 
     def sum_scatter(self, whole: Tensor) -> Tensor:
         return whole if self.size == 1 else _finish(*self.start_sum_scatter(whole))
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Sends each rank in turn its number of `sent` rows. Returns the `received` rows of each rank in turn."""
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=self.group)
+        return arrived
 
     def shift(self, outgoing: Tensor | None, incoming: Tensor | None) -> None:
         """Sends to the next rank of the ring and receives from the one before, as one operation."""
@@ -117,13 +131,12 @@ class Axis:
         if self.size == 1:
             return list(outgoing)
         messages = [pickle.dumps(item) for item in outgoing]
-        sent_sizes = torch.tensor([len(message) for message in messages])
-        sizes = torch.empty_like(sent_sizes)
-        dist.all_to_all_single(sizes, sent_sizes, group=self.group)
+        sent_sizes = [len(message) for message in messages]
+        one_each = [1] * self.size
+        sizes = self.all_to_all(torch.tensor(sent_sizes), one_each, one_each).tolist()
         sent = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8)
-        received = sent.new_empty(int(sizes.sum()))
-        dist.all_to_all_single(received, sent, sizes.tolist(), sent_sizes.tolist(), group=self.group)
-        return [pickle.loads(message.numpy().data) for message in received.split(sizes.tolist())]
+        received = self.all_to_all(sent, sent_sizes, sizes)
+        return [pickle.loads(message.numpy().data) for message in received.split(sizes)]
 
 
 def _finish(tensor: Tensor, work: dist.Work) -> Tensor:

@@ -1,4 +1,4 @@
-"""The experts of a mixture-of-experts layer. Each TP rank holds a run of whole experts.
+"""The experts of a mixture-of-experts layer. Each of the TP x EP ranks holds a run of whole experts.
 
 Every projection of every expert is a whole tensor of its own, such as `experts.5.gate.weight`. So a rank reads, draws
 and saves only its own experts, and a checkpoint does not depend on who held them.
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from mpt.parallel.dispatch import join_routes, run_dispatched, run_gathered, split_routes
 from mpt.parallel.functions import gather_rows, sum_partials
 from mpt.parallel.layers import zero_parameter
 from mpt.parallel.layout import Layout
@@ -41,6 +42,7 @@ class GroupedLinear(nn.Module):
         super().__init__()
         self.own = own
         self.projections = projections
+        self.reduction = layout.expert_dp if layout.ep.size > 1 else None
         rows = len(own) * len(projections) * out_features
         self.weight = zero_parameter(layout, dtype, rows, in_features)
         self.bias = zero_parameter(layout, dtype, rows) if bias else None
@@ -67,7 +69,8 @@ class GroupedLinear(nn.Module):
         height = local.shape[0] // len(names)
         shape = (height, *local.shape[1:])
         for index, name in enumerate(names):
-            yield Part(name, shape, local.offset, local.parameter, range(index * height, (index + 1) * height))
+            rows = range(index * height, (index + 1) * height)
+            yield Part(name, shape, local.offset, local.parameter, rows, reduction=self.reduction)
 
 
 class ParallelExperts(nn.Module):
@@ -87,24 +90,51 @@ class ParallelExperts(nn.Module):
     ) -> None:
         """Without an `activation`, the experts use SwiGLU."""
         super().__init__()
-        self.tp = layout.tp
-        self.own = layout.tp.share(experts)
+        self.layout = layout
+        self.experts = experts
+        self.own = layout.expert_ranks.share(experts)
         self.activation = activation
         self.kernels = kernels
         self.up = GroupedLinear(self.own, ("gate", "up"), hidden_size, ffn_size, layout, bias=bias, dtype=dtype)
         self.down = GroupedLinear(self.own, ("down",), ffn_size, hidden_size, layout, bias=bias, dtype=dtype)
 
-    def forward(self, x: Tensor, indices: Tensor, weights: Tensor, sequence_parallel: bool) -> Tensor:
+    def forward(
+        self, x: Tensor, indices: Tensor, weights: Tensor, sequence_parallel: bool, is_decoding: bool = False
+    ) -> Tensor:
         """`indices` and `weights` are the router's for the rows of `x`, which are also the rows that come out.
 
-        With TP, gradients need `sequence_parallel`.
+        With TP, gradients need `sequence_parallel`. With `is_decoding`, all EP ranks have the same number of rows.
         """
-        if self.tp.size > 1 and sequence_parallel:
-            x = gather_rows(x, self.tp, partial_gradient=True)
-            indices, weights = self._gather_routes(indices, weights)
-        elif self.tp.size > 1:
+        tp = self.layout.tp
+        ep = self.layout.ep
+        if tp.size > 1 and not sequence_parallel:
             assert not x.requires_grad, "The gradient of rows that every TP rank holds would not be summed."
-        partial = expert_mlp(
+        if ep.size == 1:
+            return self._run_on_tp(x, indices, weights, sequence_parallel)
+        if is_decoding:
+            return tp.sum_(run_gathered(self._run_local, x, indices, weights, ep))
+        if sequence_parallel or tp.size == 1:
+            return self._dispatch(x, indices, weights)
+        # In prefill every TP rank has all rows, so each dispatches a share of them.
+        share = tp.share(len(x))
+        own = slice(share.start, share.stop)
+        partial = torch.zeros_like(x)
+        partial[own] = self._dispatch(x[own], indices[own], weights[own])
+        return tp.sum_(partial)
+
+    def _run_on_tp(self, x: Tensor, indices: Tensor, weights: Tensor, sequence_parallel: bool) -> Tensor:
+        """Every TP rank computes on all rows, so no size depends on the routes and the host never waits."""
+        tp = self.layout.tp
+        if tp.size > 1 and sequence_parallel:
+            x = gather_rows(x, tp, partial_gradient=True)
+            indices, weights = split_routes(gather_rows(join_routes(indices, weights), tp, partial_gradient=True))
+        return sum_partials(self._run_local(x, indices, weights), tp, sequence_parallel)
+
+    def _dispatch(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        return run_dispatched(self._run_local, x, indices, weights, self.layout.expert_ranks, self.experts)
+
+    def _run_local(self, x: Tensor, indices: Tensor, weights: Tensor, max_pairs: int | None = None) -> Tensor:
+        return expert_mlp(
             x,
             indices,
             weights,
@@ -112,12 +142,6 @@ class ParallelExperts(nn.Module):
             self.down.operands,
             first_expert=self.own.start,
             activation=self.activation,
+            max_pairs=max_pairs,
             backend=self.kernels,
         )
-        return sum_partials(partial, self.tp, sequence_parallel)
-
-    def _gather_routes(self, indices: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        # fp32 holds an index exactly, so one collective carries both.
-        routes = gather_rows(torch.cat((indices.float(), weights), 1), self.tp, partial_gradient=True)
-        all_indices, all_weights = routes.chunk(2, 1)
-        return all_indices.int(), all_weights

@@ -34,6 +34,24 @@ class Layout:
     """0 on the main ranks, and 1 on those that were set apart."""
     virtual_stages: int = 1
     """The chunks of a model on each pipeline rank. A micro-batch goes round the ranks once for each."""
+    ep: Axis = field(default_factory=Axis)
+    """Adjacent DP ranks that hold different experts. They must run every pass of a mixture of experts together."""
+    across_ep: Axis = field(default_factory=Axis)
+    """Set only with EP. Read it through `expert_dp`."""
+    tp_and_ep: Axis = field(default_factory=Axis)
+    """Set only with both TP and EP. Read it through `expert_ranks`."""
+
+    @property
+    def expert_ranks(self) -> Axis:
+        """The TP x EP ranks over which a layer's experts are split."""
+        if self.ep.size == 1:
+            return self.tp
+        return self.ep if self.tp.size == 1 else self.tp_and_ep
+
+    @property
+    def expert_dp(self) -> Axis:
+        """The DP ranks that hold the same experts as this one."""
+        return self.dp if self.ep.size == 1 else self.across_ep
 
     def starts_model(self, virtual_stage: int) -> bool:
         return virtual_stage == 0 and self.pp.is_first
@@ -56,10 +74,10 @@ class Layout:
             f"parallel.tp={config.tp} and parallel.pp={config.pp} need a multiple of {config.tp * config.pp} "
             f"processes, but have {max(main, 0)}. Start them with torchrun --nproc-per-node.",
         )
-        grids = [np.arange(main).reshape(config.pp, -1, config.tp)]
+        grids = [_grid(np.arange(main), config)]
         if apart:
             _, apart_config = apart
-            grids.append(np.arange(main, size).reshape(apart_config.pp, -1, apart_config.tp))
+            grids.append(_grid(np.arange(main, size), apart_config))
         _check_tp_stays_on_a_node(grids)
         device = device or _claim_device()
         if device.type == "cuda" and device.index is not None:
@@ -90,7 +108,17 @@ class Layout:
 
     def __str__(self) -> str:
         interleaving = f" ({self.virtual_stages} virtual stages each)" if self.virtual_stages > 1 else ""
-        return f"TP {self.tp.size} x PP {self.pp.size}{interleaving} x DP {self.dp.size} on {self.device.type}"
+        experts = f" (EP {self.ep.size})" if self.ep.size > 1 else ""
+        return f"TP {self.tp.size} x PP {self.pp.size}{interleaving} x DP {self.dp.size}{experts} on {self.device.type}"
+
+
+def check_ep_divides(ep: int, dp: int) -> None:
+    divisors = ", ".join(str(size) for size in range(1, dp + 1) if dp % size == 0)
+    require(
+        dp % ep == 0,
+        f"parallel.ep={ep} must divide the {dp} data-parallel ranks that parallel.tp and parallel.pp leave. "
+        f"These do: {divisors}.",
+    )
 
 
 def _claim_device() -> torch.device:
@@ -102,17 +130,29 @@ def _claim_device() -> torch.device:
     return torch.device("cuda", index)
 
 
+def _grid(ranks: np.ndarray, config: ParallelConfig) -> np.ndarray:
+    """The ranks as `[PP, DP / EP, EP, TP]`. TP ranks are adjacent, so that they share a node, and EP ranks are next."""
+    check_ep_divides(config.ep, len(ranks) // (config.tp * config.pp))
+    return ranks.reshape(config.pp, -1, config.ep, config.tp)
+
+
 def _group_table(grid: np.ndarray) -> dict[str, np.ndarray]:
-    """A row of ranks for each group. TP ranks are adjacent, so that they share a node; stages are furthest apart."""
-    pp, dp, tp = grid.shape
+    """A row of ranks for each group."""
+    pp, ep_groups, ep, tp = grid.shape
+    dp = ep_groups * ep
+    by_replica = grid.reshape(pp, dp, tp)
     stages = grid.reshape(pp, -1).T
     return {
         "tp": grid.reshape(-1, tp),
         "pp": stages,
-        "dp": grid.transpose(0, 2, 1).reshape(-1, dp),
-        "replica": grid.transpose(1, 0, 2).reshape(dp, -1),
+        "dp": by_replica.transpose(0, 2, 1).reshape(-1, dp),
+        "replica": by_replica.transpose(1, 0, 2).reshape(dp, -1),
         "tied": stages[:, sorted({0, pp - 1})],
         "world": grid.reshape(1, -1),
+        "ep": grid.transpose(0, 1, 3, 2).reshape(-1, ep),
+        # These two are left out where they would repeat another kind of group, since each costs NCCL memory.
+        "across_ep": grid.transpose(0, 2, 3, 1).reshape(-1, ep_groups if ep > 1 else 1),
+        "tp_and_ep": grid.reshape(-1, ep * tp if min(ep, tp) > 1 else 1),
     }
 
 
@@ -121,6 +161,6 @@ def _check_tp_stays_on_a_node(grids: list[np.ndarray]) -> None:
         for nodes in (grid // per_node for grid in grids):
             require(
                 (nodes == nodes[..., :1]).all(),
-                f"A TP group of {nodes.shape[2]} ranks would span nodes of {per_node}, and wait on the network in "
+                f"A TP group of {nodes.shape[-1]} ranks would span nodes of {per_node}, and wait on the network in "
                 "every layer. Choose a TP size that divides the ranks of a node, and use PP across nodes.",
             )

@@ -1,7 +1,8 @@
 """Estimates of the tensors that a pass makes with the Triton kernels, at their peak, in bytes."""
 
-from mpt.models.footprint import saved_bytes
+from mpt.models.footprint import footprint_on, saved_bytes
 from mpt.models.gpt import GPTModel
+from mpt.models.layers.moe import MoESpec
 from mpt.models.layers.spec import Footprint
 from mpt.parallel.layers import padded_vocab_size
 from mpt.parallel.layout import Layout
@@ -16,10 +17,21 @@ FP32_BYTES = 4
 def forward_bytes(model: GPTModel, batch: Pass, sequence_parallel: bool = True) -> int:
     whole_row, own_row = _row_bytes(model)
     residual_row = own_row if sequence_parallel else whole_row
-    widest = max((each.column_output + each.row_input for each in _footprints(model)), default=0)
+    widest = max((max(each.column_output, each.scratch) + each.row_input for each in _footprints(model)), default=0)
     in_block = batch.rows * (4 * residual_row + whole_row + widest * model.dtype.itemsize)
     in_head = (batch.rows + batch.scored) * whole_row + _logit_bytes(model, batch)
     return int(max(in_block, in_head))
+
+
+def generation_bytes(model: GPTModel, prefill: Pass) -> int:
+    """The larger of a prefill pass and a decode step, which has a row for each of `prefill.scored`."""
+    # In decoding, the experts of a rank get the rows of its whole EP group.
+    rows = prefill.scored * model.ep.size
+    specs = {block.spec.feed_forward for block in model.blocks}
+    footprints = [spec.footprint(model.layout.tp.size, frozenset()) for spec in specs if isinstance(spec, MoESpec)]
+    widest = max((each.scratch + each.row_input for each in footprints), default=0)
+    decoding = rows * (widest + 2 * model.config.hidden_size) * model.dtype.itemsize
+    return max(forward_bytes(model, prefill, sequence_parallel=False), int(decoding))
 
 
 def update_bytes(model: GPTModel, batch: Pass, recompute: bool) -> int:
@@ -39,7 +51,10 @@ def update_bytes(model: GPTModel, batch: Pass, recompute: bool) -> int:
     # The backward pass of one sublayer holds the gradients of its linears, and under TP the gathered rows.
     itemsize = model.dtype.itemsize
     gathered = 2 * whole_row if layout.tp.size > 1 else 0
-    peaks = [max(each.column_output * itemsize, gathered + each.row_input * itemsize) for each in _footprints(model)]
+    peaks = [
+        max((each.column_output + each.scratch) * itemsize, gathered + each.row_input * itemsize)
+        for each in _footprints(model)
+    ]
     in_block = own_row + max(peaks, default=0)
     if recompute:
         in_block += max(saved, default=0)
@@ -79,7 +94,7 @@ def _head_bytes(model: GPTModel, batch: Pass) -> float:
 def _footprints(model: GPTModel) -> list[Footprint]:
     """The footprint of each different sublayer on this rank."""
     specs = {spec for block in model.blocks for spec in block.spec.sublayers}
-    return [spec.footprint(model.layout.tp.size, frozen=set()) for spec in specs]
+    return [footprint_on(model.layout, spec) for spec in specs]
 
 
 def _row_bytes(model: GPTModel) -> tuple[int, float]:

@@ -17,7 +17,7 @@ from mpt.models.dtypes import DTYPES
 from mpt.models.pretrained import Pretrained
 from mpt.models.scoring import plan_schedule
 from mpt.parallel.axis import Axis
-from mpt.parallel.layout import Layout
+from mpt.parallel.layout import Layout, check_ep_divides
 
 ASSUMED_TOKENS = 512
 
@@ -34,11 +34,19 @@ class Grid(NamedTuple):
     pp: int = 1
     dp: int = 1
     virtual_stages: int = 1
+    ep: int = 1
 
     def layout(self, stage: int = 0) -> Layout:
         """The layout of a stage's first rank, on the meta device. The other ranks hold tensors of the same sizes."""
         axes = Axis(self.tp), Axis(self.pp, stage), _AbsentPeers(self.dp)
-        return Layout(torch.device("meta"), *axes, virtual_stages=self.virtual_stages)
+        return Layout(
+            torch.device("meta"),
+            *axes,
+            virtual_stages=self.virtual_stages,
+            ep=Axis(self.ep),
+            across_ep=_AbsentPeers(self.dp // self.ep),
+            tp_and_ep=Axis(self.tp * self.ep),
+        )
 
 
 @dataclass(frozen=True)
@@ -116,7 +124,7 @@ class Cluster:
     gpu_gib: float
     node_gpus: int = 8
 
-    def grid(self, ranks: int, tp: int, pp: int, virtual_stages: int = 1) -> Grid:
+    def grid(self, ranks: int, tp: int, pp: int, virtual_stages: int = 1, ep: int = 1) -> Grid:
         require(
             ranks > 0 and ranks % (tp * pp) == 0,
             f"TP {tp} x PP {pp} needs a multiple of {tp * pp} GPUs, but has {max(ranks, 0)}.",
@@ -125,4 +133,6 @@ class Cluster:
             self.gpus <= self.node_gpus or self.node_gpus % tp == 0,
             f"A TP group of {tp} ranks would span nodes of {self.node_gpus}.",
         )
-        return Grid(tp, pp, ranks // (tp * pp), virtual_stages)
+        dp = ranks // (tp * pp)
+        check_ep_divides(ep, dp)
+        return Grid(tp, pp, dp, virtual_stages, ep)

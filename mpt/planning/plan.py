@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mpt.generation.cache import GPU_BUDGET_SHARE, RESIDENT_SHARE
-from mpt.planning.activations import forward_bytes, update_bytes
+from mpt.planning.activations import forward_bytes, generation_bytes, update_bytes
 from mpt.planning.holdings import Holdings, build_holdings, cache_bytes
 from mpt.planning.job import Cluster, Grid, Job, Pass
+from mpt.planning.traffic import step_traffic
 from mpt.training.roles import FrozenRewardRole, ReferenceRole
 
 # The rest is left for CUDA's context, NCCL's buffers, fragmentation and the estimate's error.
@@ -19,15 +20,21 @@ class Choice(NamedTuple):
     tp: int
     pp: int
     virtual_stages: int
+    ep: int
     microbatch_tokens: int
     recompute: bool
     offload: bool | None
     """Only RL has this key."""
 
-    def keys(self) -> str:
-        sections = 3 * ["parallel"] + 3 * ["train"]
-        keyed = zip(sections, self._fields, self, strict=True)
-        return " ".join(f"{section}.{key}={value}".lower() for section, key, value in keyed if value is not None)
+    def keys(self, has_experts: bool) -> str:
+        """The keys to paste. Without `has_experts`, `parallel.ep=1` goes without saying."""
+        shown = self._asdict()
+        if self.offload is None:
+            del shown["offload"]
+        if self.ep == 1 and not has_experts:
+            del shown["ep"]
+        sections = dict(zip(self._fields, 4 * ["parallel"] + 3 * ["train"], strict=True))
+        return " ".join(f"{sections[key]}.{key}={value}".lower() for key, value in shown.items())
 
 
 @dataclass
@@ -61,13 +68,13 @@ class Planner:
         self.holdings = functools.cache(self._holdings)
         parallel, train = job.config.parallel, job.config.train
         offload = train.offload if job.is_rl else None
-        self.given = Choice(
-            parallel.tp, parallel.pp, parallel.virtual_stages, train.least_microbatch_tokens, train.recompute, offload
-        )
+        splits = parallel.tp, parallel.pp, parallel.virtual_stages, parallel.ep
+        self.given = Choice(*splits, train.least_microbatch_tokens, train.recompute, offload)
 
     def grid(self, choice: Choice) -> Grid:
         self.job.model.check_tp(choice.tp)
-        return self.cluster.grid(self.cluster.gpus - self.apart, choice.tp, choice.pp, choice.virtual_stages)
+        ranks = self.cluster.gpus - self.apart
+        return self.cluster.grid(ranks, choice.tp, choice.pp, choice.virtual_stages, choice.ep)
 
     def plan(self, choice: Choice) -> list[Ranks]:
         return [self._ranks(choice, self.grid(choice), False), *self.plan_apart(choice)]
@@ -90,7 +97,7 @@ class Planner:
         stages = [self._phases(held, choice, update, forward) for held in holdings]
         generates = "generate" in stages[0]
         share = self._add_caches(stages, holdings) if generates else 1.0
-        sent = [self._traffic(held, grid, choice.recompute, generates) for held in holdings]
+        sent = [step_traffic(job, held, grid, choice.recompute, generates) for held in holdings]
         return Ranks(grid, update, stages, {axis: max(each[axis] for each in sent) for axis in sent[0]}, share)
 
     def _add_caches(self, stages: list[dict[str, dict[str, int]]], holdings: list[Holdings]) -> float:
@@ -114,7 +121,7 @@ class Planner:
         if job.is_rl and "actor" in held.models and config.rollout.engine != "remote":
             rows = min(config.rollout.prefill_tokens, job.tokens * config.rollout.prompts_per_step)
             prefill = Pass(1, 1, rows, min(len(job.samples), config.rollout.max_batch))
-            passing["generate"] = forward_bytes(held.models["actor"], prefill, sequence_parallel=False)
+            passing["generate"] = generation_bytes(held.models["actor"], prefill)
         if (FrozenRewardRole.name, "weights") in held.sizes:
             model = held.models.get(FrozenRewardRole.name)
             passing["reward"] = forward_bytes(model, forward) if model else 0
@@ -131,35 +138,3 @@ class Planner:
             | {"activations": activations}
             for phase, activations in passing.items()
         }
-
-    def _traffic(self, held: Holdings, grid: Grid, recompute: bool, generates: bool) -> dict[str, float]:
-        """The bytes that one rank of a pipeline stage sends in a step, by axis."""
-        job = self.job
-        sent = dict.fromkeys(("TP", "PP", "DP"), 0.0)
-        tokens = job.samples.total / grid.dp
-        trained = {learner.name for learner in held.learners}
-        for role, model in held.models.items():
-            hidden_bytes = tokens * model.config.hidden_size * job.dtype.itemsize
-            # These count the passes over a step's tokens.
-            sampling = int(generates and role == "actor")
-            scoring = int(role not in trained or (job.is_rl and model.score is not None))
-            training = job.updates // job.minibatches if role in trained else 0
-
-            # A block gathers or scatters the rows 4 times going forward, and 6 times going back.
-            backward_moves = 6 + 4 if recompute else 6
-            moves = 4 * (sampling + scoring + training) * len(model.layers)
-            moves += backward_moves * training * len(model.backward_blocks)
-            sent["TP"] += hidden_bytes * moves * (grid.tp - 1) / grid.tp
-
-            onward = grid.virtual_stages - model.layout.pp.is_last
-            back = grid.virtual_stages - model.layout.pp.is_first
-            # Except in sampling, sequence parallelism leaves each TP rank only its share of the rows to send.
-            shared_sends = (scoring + training) * onward + training * back
-            sent["PP"] += hidden_bytes * (sampling * onward + shared_sends / grid.tp)
-        for learner in held.learners:
-            for bucket in learner.optimizer.buckets:
-                others_share = 1 - 1 / bucket.axis.size
-                sent["DP"] += job.updates * (bucket.gradients.nbytes + bucket.weights.nbytes) * others_share
-                if bucket.is_tied and grid.pp > 1:
-                    sent["PP"] += job.updates * bucket.state["gradient"].nbytes
-        return sent

@@ -19,7 +19,7 @@ MOST_GPUS = 1 << 14
 
 
 def recommend(planner: Planner) -> tuple[Choice, list[Ranks]] | None:
-    """Prefers the least waste, then no offload, then the fewest ranks per replica, then the largest micro-batches."""
+    """Prefers the least waste, and then the simplest choice."""
 
     # Many choices have the same micro-batches, and an estimate asks every layer.
     @functools.cache
@@ -32,14 +32,29 @@ def recommend(planner: Planner) -> tuple[Choice, list[Ranks]] | None:
         with contextlib.suppress(UsageError):
             grid = planner.grid(choice)
             if _least_bytes(planner, choice, grid, activations) <= planner.usable:
-                simplicity = bool(choice.offload), grid.tp * grid.pp, grid.virtual_stages, -choice.microbatch_tokens
-                ranked.append((round(_waste(planner, choice, grid), 1), simplicity, choice))
+                ranked.append((round(_waste(planner, choice, grid), 1), _complexity(planner, choice), choice))
     for *_, choice in sorted(ranked):
         # The other models may not split as the actor does.
         with contextlib.suppress(UsageError):
             if planner.fits(planner.plan_apart(choice)) and planner.fits(plans := planner.plan(choice)):
                 return choice, plans
     return None
+
+
+def _complexity(planner: Planner, choice: Choice) -> tuple[int, ...]:
+    """What to avoid, with the worst first."""
+    cluster = planner.cluster
+    # With experts on several nodes, rows cross the network in every layer.
+    spans_nodes = cluster.gpus > cluster.node_gpus and cluster.node_gpus % (choice.tp * choice.ep) > 0
+    replica = choice.tp * choice.pp
+    return (
+        bool(choice.offload),
+        spans_nodes,
+        replica,
+        choice.virtual_stages,
+        choice.ep,
+        -choice.microbatch_tokens,
+    )
 
 
 def enough_gpus(planner: Planner) -> tuple[int, Choice] | None:
@@ -63,7 +78,8 @@ def _critic_can_fit(planner: Planner) -> bool:
 
 
 def _choices(planner: Planner) -> Iterator[Choice]:
-    layers = planner.job.model.num_layers
+    model = planner.job.model
+    layers = model.num_layers
     gpus = planner.cluster.gpus - planner.apart
     given = planner.given.microbatch_tokens
     smaller = [given // divisor for divisor in (2, 4, 8) if given // divisor >= FEWEST_MICROBATCH_TOKENS]
@@ -74,15 +90,17 @@ def _choices(planner: Planner) -> Iterator[Choice]:
         # Virtual stages need a pipeline, and at least two layers in each model chunk.
         if virtual_stages > 1 and (pp == 1 or layers < 2 * pp * virtual_stages):
             continue
-        for tokens, recompute, offload in product([given, *smaller], (False, True), offloads):
-            yield Choice(tp, pp, virtual_stages, tokens, recompute, offload)
+        ep_sizes = model.ep_sizes(tp, gpus // (tp * pp)) if model.moe_specs else [1]
+        for ep, tokens, recompute, offload in product(ep_sizes, [given, *smaller], (False, True), offloads):
+            yield Choice(tp, pp, virtual_stages, ep, tokens, recompute, offload)
 
 
 def _least_bytes(planner: Planner, choice: Choice, grid: Grid, activations: Callable[[Pass, bool], int]) -> float:
     """A perfect split of one process's needs, which rules most layouts out without building them."""
     job = planner.job
     (whole,) = planner.holdings(Grid(), False)
-    held = sum(size / (grid.dp if kind == "optimizer" else 1) for (_, kind), size in whole.sizes.items())
+    # This takes all weights for experts, which most are wherever EP is of use.
+    held = sum(size / (grid.dp if kind == "optimizer" else grid.ep) for (_, kind), size in whole.sizes.items())
     update = job.share(grid, choice.microbatch_tokens, job.minibatches)
     passing = activations(update, choice.recompute)
     return (max(held, passing) if choice.offload else held + passing) / (grid.tp * grid.pp)

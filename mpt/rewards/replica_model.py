@@ -28,7 +28,7 @@ from mpt.rewards.scores import ModelScores
 
 
 class ShardedReward:
-    """A reward model of a supported family. All ranks of the replica make the same calls."""
+    """A reward model of a supported family. All ranks of the replica, and of its EP group, call it together."""
 
     def __init__(self, path: str, label: str | None, layout: Layout, microbatch_tokens: int, **options: Any) -> None:
         self.text = RewardText(path)
@@ -38,7 +38,7 @@ class ShardedReward:
         self.microbatch_tokens = microbatch_tokens
 
     def __call__(self, prompts: Sequence[str | Chat], completions: Sequence[str | Chat]) -> list[float]:
-        encoded = self.text.encode(prompts, completions)
+        encoded = self.text.encode(prompts, completions) if prompts else []
         samples = [Sample.for_last_token(np.array(ids), group) for group, ids in enumerate(encoded)]
         logits = forward_scores(self.model, make_microbatches(samples, self.microbatch_tokens, self.model.layout))
         return scores_from_logits(torch.from_numpy(logits), self.index)
@@ -55,6 +55,7 @@ class ReplicaRewardModel:
         else:
             self._reward = ClassifierReward(path, label, layout.device)
             grow_hf_embedding(self._reward.model, self._reward.text.tokenizer)
+        self._has_ep_peers = isinstance(self._reward, ShardedReward) and layout.ep.size > 1
         self.model = self._reward.model
         self.text = self._reward.text
 
@@ -67,7 +68,8 @@ class ReplicaRewardModel:
         return ModelScores([score for share in shares for score in share.scores], sum(share.cut for share in shares))
 
     def _score_here(self, completions: Sequence[Completion]) -> ModelScores:
-        if not completions:
+        # A replica with nothing to score still holds experts that the others need.
+        if not (completions or self._has_ep_peers):
             return ModelScores([], 0)
         cut_before = self.text.cut
         scores = self._reward([each.prompt.content for each in completions], [each.content for each in completions])

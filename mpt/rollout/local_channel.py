@@ -62,6 +62,7 @@ class LocalChannel(Channel):
         self._queued: deque[Order] = deque()
         self._starting: list[Order] = []
         self._generations: WeakSet[Generation] = WeakSet()
+        self._is_driven = False
 
     def start(self, turn: Turn) -> Future[None]:
         order = Order(turn, Future(), self)
@@ -69,11 +70,17 @@ class LocalChannel(Channel):
         return order.future
 
     def advance(self) -> None:
-        require(self._ranks.is_first, "With TP or PP, run the manager inside its drive().")
+        lockstep = self._engine.lockstep
+        can_step = self._ranks.is_first and (self._is_driven or not lockstep.has_peers)
+        require(can_step, "With TP, PP or EP, run the manager inside its drive().")
         queued = [self._queued.popleft() for _ in range(len(self._queued))]
         wanted = [order for order in queued if not order.future.cancelled()]
         if not wanted and self._engine.is_idle:
-            time.sleep(IDLE_SECONDS)
+            # The rest of an EP group goes on decoding while this replica's episodes are in their own code.
+            if lockstep.has_peers:
+                self._loop.step([])
+            if not (lockstep.has_peers and lockstep.is_anyone_decoding):
+                time.sleep(IDLE_SECONDS)
             return
         # In this order a group's samples are adjacent, and a resumed run fills its batches as the first run did.
         self._starting = sorted(wanted, key=lambda order: order.turn.key)
@@ -90,6 +97,7 @@ class LocalChannel(Channel):
         result = None
         # The cache serves all turns of this rollout, and is emptied at its end. So none depends on an earlier one.
         with self._engine.tracked_weights(grow_to_keep=self.has_episodes):
+            self._is_driven = True
             try:
                 if self._ranks.is_first:
                     result = work()
@@ -97,8 +105,10 @@ class LocalChannel(Channel):
                 else:
                     self._loop.follow()
             finally:
+                self._is_driven = False
                 self._leave_engine()
-        # This is skipped after an error: it can take a collective, and the other ranks would be waiting in another.
+        # These are skipped after an error: they take collectives, and the other ranks would be waiting in another.
+        self._engine.serve_peers()
         self._rest()
         return self._ranks.broadcast_object(result)  # type: ignore[return-value]
 

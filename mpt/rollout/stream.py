@@ -9,6 +9,7 @@ from mpt.config.rollout import RolloutConfig
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.prompts import Prompt
 from mpt.data.sample import Sample
+from mpt.errors import require
 from mpt.parallel.layout import Layout
 from mpt.plugins import load_callable
 from mpt.rollout.backend import Backend, require_backend
@@ -79,6 +80,15 @@ class RolloutStream:
     def has_episodes(self) -> bool:
         return self._function is not None
 
+    def check_batch_size(self, prompts: int, key: str) -> None:
+        """A user's engine is not called on a replica with no prompts, though it may need that replica's experts."""
+        replicas = self.layout.dp.size
+        require(
+            self.layout.ep.size == 1 or isinstance(self.engine, Backend) or prompts >= replicas,
+            f"With parallel.ep, each of the {replicas} replicas must call the engine {self.engine.name}, which may "
+            f"run the model. So {key} needs at least {replicas} prompts, but has {prompts}.",
+        )
+
     def sync_weights(self, step: int) -> None:
         if self._weight_version != step:
             self.engine.sync_weights(step)
@@ -108,7 +118,8 @@ class RolloutStream:
     ) -> list[Sample]:
         """Samples these prompts, given by their group ids, to the end. A group's samples are adjacent."""
         requests = [GroupRequest(group, each, sampling, derive_seed(seed, group)) for group, each in prompts.items()]
-        if not requests:
+        # A replica with no prompts still holds experts that the others need.
+        if not requests and self.layout.ep.size == 1:
             return []
         if isinstance(self.engine, Backend) or self.has_episodes:
             # A function runs on one rank only, because it may have side effects.

@@ -162,7 +162,7 @@ class ModelLoader:
             )
 
     def _check_fits(self, origin: Pretrained) -> None:
-        origin.config.check_tp(self.layout.tp.size)
+        origin.config.check_split(self.layout)
         if self.config.train.fp8:
             check_fp8(origin.config, self.layout)
 

@@ -16,8 +16,9 @@ from mpt.config.rl import PPOConfig, RLConfig
 from mpt.config.run import RunConfig
 from mpt.config.supervised import DPOConfig, RewardModelConfig
 from mpt.data.sample import Sample
+from mpt.errors import require
 from mpt.models.gpt import GPTModel
-from mpt.models.pretrained import Pretrained
+from mpt.models.pretrained import Pretrained, is_supported
 from mpt.models.roles import Actor, Critic, RewardModel
 from mpt.models.routing import with_routing
 from mpt.models.scoring import Microbatch, forward_scores, per_sample
@@ -161,9 +162,7 @@ class RoleSpec:
 
 def role_specs(config: RunConfig, loader: ModelLoader) -> list[RoleSpec]:
     """All roles of the job, in the order of loading. This reads no weights, so mistakes show before any load."""
-    if isinstance(config, RewardModelConfig):
-        return [RoleSpec(RewardRole, loader.origin)]
-    specs = [RoleSpec(ActorRole, loader.origin)]
+    specs = [RoleSpec(RewardRole if isinstance(config, RewardModelConfig) else ActorRole, loader.origin)]
     if isinstance(config, RLConfig) and config.reward.model:
         # It goes first, so that a wrong head or label shows before the policy's weights load.
         specs.insert(0, RoleSpec(FrozenRewardRole, loader.origin))
@@ -176,7 +175,19 @@ def role_specs(config: RunConfig, loader: ModelLoader) -> list[RoleSpec]:
         add(ReferenceRole, "reference.path", config.reference.path)
     if isinstance(config, PPOConfig) and not config.critic.on_actor:
         add(CriticRole, "critic.path", config.critic.path, placement=1 if config.critic.ranks else 0)
+    require(
+        loader.layout.ep.size == 1 or _has_experts(config, specs),
+        f"parallel.ep={loader.layout.ep.size} splits experts, but no model on those ranks has any. Remove it.",
+    )
     return specs
+
+
+def _has_experts(config: RunConfig, specs: Sequence[RoleSpec]) -> bool:
+    """Whether a model on the main ranks is a mixture of experts."""
+    origins = [spec.origin for spec in specs if spec.placement == 0]
+    if isinstance(config, RLConfig) and config.reward.model and is_supported(config.reward.model):
+        origins.append(Pretrained(config.reward.model))
+    return any(origin.config.moe_specs for origin in origins)
 
 
 def _needs_reference(config: RLConfig) -> bool:

@@ -14,10 +14,15 @@ from mpt.parallel.layout import Layout, _group_table
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 131072}
 _QWEN = {"model_type": "qwen2", "vocab_size": 151936, "max_position_embeddings": 32768, "tie_word_embeddings": True}
+_QWEN3_MOE = {"model_type": "qwen3_moe", "vocab_size": 151936, "max_position_embeddings": 40960, "head_dim": 128}
+_QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True, "tie_word_embeddings": False}
+_MOE_KEYS = (*_KEYS, "moe_intermediate_size")
 SHAPES = {
     "0.5b": _QWEN | dict(zip(_KEYS, (896, 4864, 24, 14, 2), strict=True)),
     "8b": _LLAMA | dict(zip(_KEYS, (4096, 14336, 32, 32, 8), strict=True)),
     "70b": _LLAMA | dict(zip(_KEYS, (8192, 28672, 80, 64, 8), strict=True)),
+    "30b-a3b": _QWEN3_MOE | dict(zip(_MOE_KEYS, (2048, 6144, 48, 32, 4, 768), strict=True)),
+    "235b-a22b": _QWEN3_MOE | dict(zip(_MOE_KEYS, (4096, 12288, 94, 64, 4, 1536), strict=True)),
 }
 
 
@@ -41,7 +46,7 @@ def lone_rank(grid, stage):
     dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=size)
     try:
         axes = {}
-        for name, rows in _group_table(torch.arange(size).reshape(grid.pp, grid.dp, grid.tp).numpy()).items():
+        for name, rows in _group_table(torch.arange(size).reshape(grid.pp, -1, grid.ep, grid.tp).numpy()).items():
             if len(own := next((row for row in rows.tolist() if rank in row), [])) > 1:
                 axes[name] = Axis(len(own), own.index(rank), dist.new_group(own))
         with _ReadsOne():

@@ -11,18 +11,20 @@ from triton.runtime.jit import KernelInterface
 
 from mpt import load_config
 from mpt.algorithms.losses import ppo_loss
+from mpt.config.generation import EngineConfig, SamplingConfig
 from mpt.data.sample import Sample
+from mpt.generation.engine import Engine
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import forward_scores, make_microbatches
 from mpt.parallel.layout import Layout
 from mpt.planning.activations import forward_bytes, update_bytes
 from mpt.planning.holdings import build_holdings
-from mpt.planning.job import Cluster, Grid, Job
-from mpt.planning.plan import Planner
+from mpt.planning.job import Grid, Job
+from mpt.planning.traffic import step_traffic
 from mpt.runtime import devices
 from mpt.training.minibatches import Minibatch
-from mpt.training.objectives import PolicyObjective, ValueObjective
-from tests.gpu_path.host_syncs import tensors_in
+from mpt.training.objectives import PolicyObjective, ValueObjective, with_value_head
+from tests.gpu_path.host_syncs import StrictDevice, tensors_in
 from tests.gpu_path.test_host_syncs import PER_TOKEN_FIELDS
 from tests.planning.shapes import SHAPES, config_folder, lone_rank
 
@@ -33,6 +35,7 @@ MODELS = {
     "qwen3": LLAMA | {"model_type": "qwen3", "hidden_size": 2048, "intermediate_size": 6144, "vocab_size": 4096},
     "gpt2": {"model_type": "gpt2", "n_layer": 3, "n_positions": 2048, "vocab_size": 4096},
     "opt": {"model_type": "opt", "num_hidden_layers": 3, "vocab_size": 4096},
+    "qwen3_moe": SHAPES["30b-a3b"] | {"num_hidden_layers": 3, "vocab_size": 4096, "num_experts": 32},
     "bloom": {"model_type": "bloom", "n_layer": 3, "hidden_size": 1024, "n_head": 16, "vocab_size": 4096},
 }
 
@@ -104,12 +107,15 @@ def pack(job, count, layout):
         ("llama", Grid(tp=2, pp=2), 0, {}),
         ("llama", Grid(pp=2, virtual_stages=2), 0, {}),
         ("llama", Grid(pp=2), 1, {"train__recompute": True}),
+        ("qwen3_moe", Grid(tp=2), 0, {"train__recompute": True}),
+        ("qwen3_moe", Grid(dp=8, ep=8), 0, {}),
+        ("qwen3_moe", Grid(tp=2, dp=4, ep=2), 0, {"train__recompute": True}),
     ],
     ids=str,
 )
 def test_activations_are_within_a_fifth_of_the_measured_peak(tmp_path, model, grid, stage, keys):
     count = 4 if grid.pp == 1 else 8 * grid.virtual_stages
-    job = make_job(tmp_path, MODELS[model], count, **keys)
+    job = make_job(tmp_path, MODELS[model], count * grid.dp, **keys)
     batch = job.share(grid, 4096)
     with lone_rank(grid, stage) as layout:
         microbatches, objectives = pack(job, count, layout)
@@ -123,8 +129,9 @@ def test_activations_are_within_a_fifth_of_the_measured_peak(tmp_path, model, gr
 
 def test_forward_passes_are_within_a_fifth_too(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros(0))
-    for name, grid in (("llama", Grid()), ("llama", Grid(tp=4)), ("qwen2", Grid()), ("gpt2", Grid(tp=2))):
-        job = make_job(tmp_path / name, MODELS[name], 4)
+    cases = [("llama", Grid()), ("llama", Grid(tp=4)), ("qwen2", Grid()), ("gpt2", Grid(tp=2))]
+    for name, grid in (*cases, ("qwen3_moe", Grid()), ("qwen3_moe", Grid(tp=2, dp=4, ep=4))):
+        job = make_job(tmp_path / name, MODELS[name], 4 * grid.dp)
         with lone_rank(grid, 0) as layout:
             for learner in build_holdings(job, layout).learners:
                 with Meter() as meter:
@@ -136,7 +143,6 @@ def test_forward_passes_are_within_a_fifth_too(tmp_path, monkeypatch):
 def test_one_of_512_ranks_updates_a_70b_model(tmp_path, stage):
     grid = Grid(tp=8, pp=16, dp=4)
     job = make_job(tmp_path, SHAPES["70b"], 64, critic__ranks=8, algorithm__kl_coef=0)
-    planner = Planner(job, Cluster(520, 80))
     with lone_rank(grid, stage) as layout:
         assert layout.world.size == 512
         (learner,) = (held := build_holdings(job, layout)).learners
@@ -148,7 +154,41 @@ def test_one_of_512_ranks_updates_a_70b_model(tmp_path, stage):
     assert learner.optimizer.counters.updates == 1
     assert len(learner.model.layers) == (4 if stage else 6)
     assert update_bytes(learner.model, job.share(grid, 4096), False) == pytest.approx(meter.peak, rel=0.2)
-    assert planner._traffic(held, grid, recompute=False, generates=False) == pytest.approx(sent, rel=0.06)
+    assert step_traffic(job, held, grid, recompute=False, generates=False) == pytest.approx(sent, rel=0.06)
+
+
+@pytest.mark.slow
+def test_one_of_128_ranks_trains_and_decodes_a_235b_mixture(tmp_path):
+    grid = Grid(tp=2, pp=8, dp=8, ep=4)
+    job = make_job(tmp_path, SHAPES["235b-a22b"], 64, critic__on_actor=True, algorithm__kl_coef=0)
+    with lone_rank(grid, 7) as layout:
+        assert layout.world.size == 128
+        (learner,) = (held := build_holdings(job, layout)).learners
+        model = learner.model
+        microbatches, objectives = pack(job, 8, layout)
+        with Meter() as meter:
+            learner.backward(microbatches, with_value_head(objectives["actor"], objectives["critic"]))
+            learner.optimizer.step(1e-6)
+
+        engine = Engine(model, config=EngineConfig(cache_gib=1))
+        engine.add(np.arange(40), SamplingConfig(4, n_samples_per_prompt=3), seed=0)
+        engine.scheduler.schedule(1)
+        step = engine.decoder._load(0, engine.scheduler.running)
+        with torch.no_grad(), StrictDevice(), Meter() as decoding:
+            step.run()
+
+    def sent(meter, *axes):
+        return sum(meter.sent[axis.group.group_name] for axis in axes)
+
+    assert learner.optimizer.counters.updates == 1
+    assert model.blocks[0].mlp.experts.up.weight.shape == (16 * 2 * 1536, 4096)
+    assert update_bytes(model, job.share(grid, 4096), False) == pytest.approx(meter.peak, rel=0.2)
+    planned = step_traffic(job, held, grid, recompute=False, generates=False)
+    assert planned["DP"] == pytest.approx(sent(meter, layout.dp, layout.expert_dp), rel=0.01)
+    # The plan also has the value head's scoring pass, which adds one forward pass to the update's two.
+    assert planned["EP"] * 2 / 3 == pytest.approx(sent(meter, layout.expert_ranks), rel=0.02)
+    # Each layer gathers and scatters three rows of bf16 to each of three peers.
+    assert sent(decoding, layout.ep) == pytest.approx(len(model.blocks) * 2 * 3 * 3 * 4096 * 2, rel=0.01)
 
 
 @pytest.mark.parametrize(

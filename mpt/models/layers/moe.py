@@ -11,6 +11,7 @@ from mpt.models.batch import TokenBatch
 from mpt.models.layers.mlp import MLPSpec
 from mpt.models.layers.router import RouterSpec
 from mpt.models.layers.spec import Footprint, TPLimit
+from mpt.parallel.dispatch import even_reach
 from mpt.parallel.experts import ParallelExperts
 from mpt.parallel.layout import Layout
 from mpt_kernels.backend import Backend
@@ -56,19 +57,29 @@ class MoESpec:
     def matmul_sizes(self, tp: int) -> dict[str, int]:
         return {"expert width": self.ffn_size} | (self.shared.matmul_sizes(tp) if self.shared else {})
 
-    def footprint(self, tp: int, frozen: Set[str]) -> Footprint:
-        # The kernels' buffers have a row for each of a token's experts, whichever rank holds it.
-        activated = self.top_k * self.ffn_size
+    def footprint(self, tp: int, frozen: Set[str], ep: int = 1) -> Footprint:
+        """With EP, this holds where all experts are chosen equally often."""
+        if ep == 1:
+            # The kernels' buffers have a row for each of a token's experts, whichever rank holds it.
+            pairs: float = self.top_k
+            rows = 1.0
+        else:
+            pairs = self.top_k / tp
+            rows = ep * even_reach(self.experts, self.top_k, tp * ep)
+        activated = pairs * self.ffn_size
         projected = 2 * activated
-        # The experts keep all of the rows, even when they are frozen. Under TP the router keeps its own share too.
-        saved: float = projected + self.hidden_size
-        if tp > 1:
+        # The experts keep all rows that reach them, even when frozen. If those are copies, the router keeps its own.
+        saved = projected + rows * self.hidden_size
+        if tp * ep > 1:
             saved += self.hidden_size / tp
         if self.shared:
             # The shared experts' input is the tensor that is counted above.
             shared_frozen = {"up", "down"} if "shared.down" in frozen else {"up"}
             saved += self.shared.footprint(tp, shared_frozen).saved
-        return Footprint(saved, column_output=projected, row_input=activated)
+        scratch = pairs * self.hidden_size
+        if ep > 1:
+            scratch += 2 * rows * self.hidden_size
+        return Footprint(saved, column_output=projected, row_input=activated, scratch=scratch)
 
     def build(self, layout: Layout, dtype: torch.dtype, kernels: Backend) -> "MoE":
         return MoE(self, layout, dtype, kernels)
@@ -93,7 +104,7 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, batch: TokenBatch, depth: int, rows: Tensor | None) -> Tensor:
         indices, weights = self.router(x, batch, depth, rows)
-        output = self.experts(x, indices, weights, batch.sequence_parallel)
+        output = self.experts(x, indices, weights, batch.sequence_parallel, batch.is_decoding)
         if self.shared is not None:
             output = output + self.shared(x, batch, depth, rows)
         return output

@@ -54,6 +54,9 @@ class RolloutSource:
             records_routes=self._route_shape is not None,
         )
         self._route_intake = RouteIntake(self._route_shape, engine, actor.replays_routes, task.console.say)
+        self.stream.check_batch_size(config.rollout.prompts_per_step, "rollout.prompts_per_step")
+        for prompts in task.evaluator.sets.values():
+            self.stream.check_batch_size(len(prompts), "each set of data.eval")
         self._stopwatch = stopwatch
         self._notices = SignalNotices(config, task.console)
         self._slow_rewards = SlowRewardNotice(config.reward, task.console)
