@@ -5,7 +5,7 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from mpt import Layout, PPOTrainer
+from mpt import GRPOConfig, Layout, PPOTrainer, load_config
 from mpt.cli.main import build_app
 from mpt.config.parallel import ParallelConfig
 from mpt.planning.job import Cluster, Job
@@ -88,15 +88,22 @@ def test_weights_optimizer_and_cache_are_exact(settings, changes):
     assert_exact(config, [measure(config)])
 
 
-def test_they_are_exact_on_every_rank(settings):
+def test_they_are_exact_on_every_rank(settings, tmp_path):
+    experts = SHARED | {"model.path": save_model(tmp_path, "qwen3_moe", moe_intermediate_size=64)}
     layouts = [
         {"parallel.pp": 2, "parallel.virtual_stages": 2},
         SHARED | {"parallel.tp": 2, "parallel.pp": 2, "lora.rank": 2},
         {"critic.ranks": 2, "critic.tp": 2, "train.offload": True},
+        *(experts | {"parallel.ep": ep} for ep in (1, 2, 4)),
     ]
     configs = [ppo_config(settings | layout) for layout in layouts]
-    for config, results in zip(configs, zip(*run_ranks(4, measure_all, configs), strict=True), strict=True):
+    by_layout = list(zip(*run_ranks(4, measure_all, configs), strict=True))
+    for config, results in zip(configs, by_layout, strict=True):
         assert_exact(config, results)
+    # Three models have three layers of eight experts, each with three bf16 matrices.
+    expert_bytes = 3 * 3 * 8 * 3 * 32 * 64 * 2
+    whole, half, quarter = (results[0][2]["update"]["weights"] for results in by_layout[-3:])
+    assert (whole - half, half - quarter) == (expert_bytes / 2, expert_bytes / 4)
 
 
 def plan(folder, shape, *words):
@@ -113,6 +120,22 @@ def test_recipes_fit_the_gpus_that_they_name(tmp_path, recipe, shape, gpus):
     text = plan(tmp_path, shape, recipe, f"--gpus={gpus}", "--gpu-gib=79")
     assert text.count("Fits:") and "Does not fit" not in text and "cannot run" not in text, text
     assert ("critic weights" in text) == ("ppo" in recipe)
+
+
+@pytest.mark.parametrize(("recipe", "gpus"), [("grpo_30b_a3b_lora", 1), ("grpo_30b_a3b", 16)])
+def test_the_recipes_for_a_mixture_fit_too(tmp_path, recipe, gpus):
+    config = load_config(recipe, {"model.path": config_folder(tmp_path, SHAPES["30b-a3b"])}, GRPOConfig)
+    planner = Planner(Job(config), Cluster(gpus, 79))
+    plans = planner.plan(planner.given)
+    assert planner.fits(plans) and plans[0].cache_share == 1
+
+
+def test_the_search_splits_experts_and_names_the_splits_that_work(tmp_path):
+    fields = SHAPES["30b-a3b"] | {"num_hidden_layers": 2, "num_experts": 12, "moe_intermediate_size": 16384}
+    words = "plan", "--job=sft", "--gpus=8", "--gpu-gib=16", f"model.path={config_folder(tmp_path, fields)}"
+    text = CliRunner().invoke(build_app(), [*words, "parallel.ep=8"]).output
+    assert "cannot split 12 experts" in text and "would work: 1, 2, 4." in text
+    assert re.search(r"Recommended: .* parallel.ep=[24] .*\nTP .* \(EP [24]\)", text) and "Fits:" in text, text
 
 
 def test_a_classifier_of_another_family_is_whole_on_every_rank(tmp_path):
