@@ -7,6 +7,7 @@ carries on past a failure, and ends with a table. To add a row, add a `Job` to `
 import argparse
 import importlib.util
 import json
+import math
 import os
 import random
 import re
@@ -75,6 +76,7 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
     if not toy:
         checks.append(ppo_job(1, 1, 1, toy, scratch, has_experts=True))
     parallel = [ppo_job(*layout, toy, scratch) for layout in layouts] or [shared_gpu_job()]
+    parallel += expert_parallel_jobs(gpus, toy, scratch)
     arguments = ["-m", "tools.benchmarks.decode", *size, "--out", out / "decode_step.json"]
     decode = [Job("benchmark decode step", arguments, 80, lambda _: describe_decode(out / "decode_step.json"))]
     # TRL is the peer where it is installed.
@@ -123,6 +125,18 @@ def shared_gpu_job() -> Job:
     return Job("NCCL on one GPU", [*pytest_arguments(3), *selection], 120, environment={"SHARE_GPU": "1"})
 
 
+def expert_parallel_jobs(gpus: int, toy: bool, scratch: Path) -> list[Job]:
+    """All-to-all over NCCL, and CUDA graphs that hold an EP group's collectives. The tests' ranks can share a GPU."""
+    if toy:
+        return [ppo_job(1, 1, 2, toy, scratch, has_experts=True)]
+    arguments = [*pytest_arguments(0), "tests/training/test_expert_parallelism.py"]
+    jobs = [Job("tests of EP over NCCL", arguments, 200, environment={"SHARE_GPU": "1"})]
+    # The model has 32 experts.
+    if (ep := math.gcd(gpus, 32)) > 1:
+        jobs.append(ppo_job(1, 1, ep, toy, scratch, has_experts=True))
+    return jobs
+
+
 def pytest_arguments(workers: int) -> list[str]:
     arguments = ["-m", "pytest", "-v", "--tb=short", "--continue-on-collection-errors"]
     if workers and importlib.util.find_spec("xdist"):
@@ -146,11 +160,12 @@ def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path, has_experts: bo
         "train.steps": 3,
         "parallel.tp": tp,
         "parallel.pp": pp,
+        "parallel.ep": dp if has_experts else 1,
     }
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     arguments = [*(torchrun if ranks > 1 else []), "-m", "mpt", "ppo", *(f"{k}={v}" for k, v in settings.items())]
-    name = "PPO with experts" if has_experts else f"PPO, TP {tp} x PP {pp} x DP {dp}"
+    name = f"PPO with experts, EP {dp}" if has_experts else f"PPO, TP {tp} x PP {pp} x DP {dp}"
     return Job(name, arguments, 120 if ranks > 1 else 180, lambda _: judge_ppo(output))
 
 
