@@ -32,6 +32,8 @@ class RolloutConfig(SamplingKeys):
     """file.py:name of a class with reset, tool methods and perhaps get_reward; or a mapping of names to those."""
     max_turns: int | None = None
     """The most assistant turns of an episode with rollout.tools or rollout.environment."""
+    max_episodes: int | None = None
+    """The most episodes that a replica runs at once, for scarce sandboxes. The others wait, without timing out."""
     max_failure_share: float = 0.25
     """Episodes that raise, exit or time out are excluded. Above this share of a step, the run saves and stops."""
     max_staleness: int = 0
@@ -48,7 +50,7 @@ class RolloutConfig(SamplingKeys):
     """How often a failed request is tried again, on another server if there is one."""
 
     def __post_init__(self) -> None:
-        require_at_least(1, "rollout", self, "prompts_per_step", "new_tokens_per_chunk", "max_turns")
+        require_at_least(1, "rollout", self, "prompts_per_step", "new_tokens_per_chunk", "max_turns", "max_episodes")
         require_at_least(0, "rollout", self, "max_staleness", "retries")
         require_at_least(0, "rollout", self, "temperature", "timeout", inclusive=False)
         share = self.max_failure_share

@@ -8,6 +8,9 @@ import numpy as np
 Appended = tuple[int, int, list[dict[str, Any]]]
 """The start and stop in a completion of messages that an episode added, and those messages."""
 
+TURN_REWARDS = "episode"
+"""The name of the reward term that sums what `Episode.reward` gave."""
+
 
 @dataclass
 class EpisodeRecord:

@@ -12,6 +12,7 @@ from typing import Any
 from mpt.config.reward import RewardConfig
 from mpt.rewards.call import Attempt, CallResult, RewardCall
 from mpt.rewards.pending import Pending, exited, overdue, pause_before
+from mpt.threads import new_event_loop
 
 GRACE_SECONDS = 2.0
 """How long a call gets to react to its cancellation."""
@@ -30,7 +31,7 @@ class EventLoop:
     ) -> Pending:
         """`begun` is an attempt that a plain function left unfinished, after that many `retries`."""
         if self._loop is None:
-            self._loop = asyncio.new_event_loop()
+            self._loop = new_event_loop()
             self._thread = threading.Thread(target=_serve, args=(self._loop,), name="reward loop", daemon=True)
             self._thread.start()
         return _AsyncCall(self._loop, function, call, self._config, begun, retries)

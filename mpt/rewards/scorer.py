@@ -8,11 +8,12 @@ import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mpt import heartbeat
+from mpt.data.sample import TURN_REWARDS
 from mpt.errors import UsageError
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
@@ -113,11 +114,17 @@ class Scorer:
             cut_shares = [model.cut / len(usable)] * len(usable)
             parts.append(Part(self._model_term, usable, CallResult([*model.scores], {"model_cut_share": cut_shares})))
 
-        counted = self._counts_episode_rewards
-        episode_rewards = [each.episode_rewards if counted and not each.has_failed else {} for each in completions]
-        scores = combine(self._weights, parts, episode_rewards)
+        scores = combine(self._weights, parts, list(map(self._episode_rewards, completions)))
         scores.waits = dict(waits)
         return scores
+
+    def _episode_rewards(self, completion: Completion) -> Mapping[str, float | None]:
+        if completion.has_failed or not self._counts_episode_rewards:
+            return {}
+        if completion.finish_reason == "length" and not (completion.episode_rewards or self._weights):
+            # The budget ended it before it could give its reward. Excluding it would spare the longest episodes.
+            return {TURN_REWARDS: 0.0}
+        return completion.episode_rewards
 
     def _run_own_share(
         self, groups: Sequence[StartedGroup], places: list[list[int]], completions: list[Completion]

@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpt.data.chat.messages import Message
+from mpt.errors import UsageError
 
 
 class BudgetSpent(BaseException):
     """The episode has no tokens left. It is no `Exception`, so that an agent's own error handling lets it through."""
+
+
+class PromptTooLong(UsageError):
+    """The episode's first request leaves the model no position for an answer."""
 
 
 @dataclass(frozen=True)

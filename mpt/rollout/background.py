@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from mpt.rollout.threads import stack_of_thread
+from mpt.rollout.user_code import stack_of_thread
+from mpt.threads import new_event_loop
 
 T = TypeVar("T")
 # A function that blocks the loop, or that ignores its cancellation, must not keep the process from ending.
@@ -21,7 +22,7 @@ class BackgroundLoop:
     def __init__(self, clean_up: Callable[[], Awaitable[None]] | None = None) -> None:
         """`clean_up` runs on the loop as it closes, which is at exit at the latest."""
         self._clean_up = clean_up
-        self._loop = asyncio.new_event_loop()
+        self._loop = new_event_loop()
         # The loop holds its tasks only weakly, and one that is collected while it waits never gets to clean up.
         self._unfinished: set[Future[Any]] = set()
         self._thread = threading.Thread(target=self._run_until_stopped, name="rollouts", daemon=True)

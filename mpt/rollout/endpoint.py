@@ -28,7 +28,7 @@ from mpt.generation.server.protocol.responses_request import ResponsesRequest
 from mpt.generation.server.protocol.responses_writer import ResponsesWriter
 from mpt.generation.server.transport import Transport
 from mpt.generation.text import TokenTexts
-from mpt.rollout.answer import Answer, BudgetSpent
+from mpt.rollout.answer import Answer, BudgetSpent, PromptTooLong
 
 MODEL_NAME = "policy"
 # The clients share this process's interpreter, so a busy trainer can hold one up for a long time.
@@ -230,6 +230,8 @@ async def _call(agent: Agent, chat: ChatRequest) -> Answer:
         )
     except BudgetSpent:
         raise ApiError(400, "context_length_exceeded", "The episode has no tokens left.") from None
+    except PromptTooLong as error:
+        raise ApiError(400, "context_length_exceeded", str(error)) from None
     except (UsageError, asyncio.CancelledError):
         raise
     except BaseException as error:  # Even SystemExit, which would stop the loop of all episodes.

@@ -13,25 +13,26 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mpt.config.generation import SamplingConfig
+from mpt.data.chat.conversation import Conversation
 from mpt.data.chat.messages import Message, normalized_chat, opens_turn
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.chat.responses import ResponseParser
 from mpt.data.long_text import clipped, token_count
 from mpt.data.prompts import Prompt
-from mpt.data.sample import EpisodeRecord
+from mpt.data.sample import TURN_REWARDS, EpisodeRecord
 from mpt.data.tokenizer import Chat
 from mpt.errors import UsageError, require
 from mpt.rewards.private_copies import lazy_dict
-from mpt.rollout.answer import Answer, BudgetSpent
+from mpt.rollout.answer import Answer, BudgetSpent, PromptTooLong
 from mpt.rollout.chat_recorder import ChatRecorder, Request
 from mpt.rollout.completion_text import as_appended, written_text
+from mpt.rollout.notices import Notices
 from mpt.rollout.turn import Piece, Progress
 
 if TYPE_CHECKING:
     from mpt.rollout.endpoint import EpisodeEndpoint
 
-TURN_REWARDS = "episode"
-"""The name of the reward term that sums what `Episode.reward` gave."""
+TOOL_TEMPLATE_ADVICE = "Set data.chat_template to a template with tool calls, such as Qwen2.5's for a ChatML model."
 SampleTurn = Callable[[np.ndarray, SamplingConfig, str | None, int], Awaitable[Piece]]
 """Samples one turn after the given ids. Turns with different names get independent random numbers.
 
@@ -49,8 +50,7 @@ class SharedByEpisodes:
     ) -> None:
         self.max_positions = max_positions
         self._renderer = renderer
-        self._say = say
-        self._said: set[str] = set()
+        self.notices = Notices(say)
         self._endpoint: EpisodeEndpoint | None = None
         self._lock = threading.Lock()
 
@@ -79,13 +79,8 @@ class SharedByEpisodes:
         if endpoint:
             endpoint.close()
 
-    def say_once(self, text: str) -> None:
-        if self._say and text not in self._said:
-            self._said.add(text)
-            self._say(text)
-
     def _note_ignored(self, field: str) -> None:
-        self.say_once(f"The agent's {field} is ignored: training samples with the keys under rollout and eval.")
+        self.notices.say_once(f"The agent's {field} is ignored: training samples with the keys under rollout and eval.")
 
 
 class Episode:
@@ -104,8 +99,10 @@ class Episode:
         self.progress = progress
         self.record = progress.episode = EpisodeRecord()
         self.was_cut = False
-        """Whether a limit, and not the model, ended the last thing that was added."""
+        """Whether the budget or the model's context ended the last thing that was added."""
         self.is_out_of_budget = False
+        """Whether either of them has ended anything so far."""
+        self.notices = shared.notices
         self._prompt = prompt
         self._sampling = sampling
         self._shared = shared
@@ -174,6 +171,8 @@ class Episode:
             recorder = self._recorder = self._recorder or ChatRecorder(renderer, self.progress)
             request = recorder.prepare(chat, conversation, self._shared.max_positions)
             room = self._room_for_answer(request)
+        if tools:
+            self._check_tools(conversation)
         sampling = self._turn_sampling(stop, min(max_new_tokens or room, room))
         if not sampling.ignore_eos:
             # A base model's EOS is often not the token that ends a turn.
@@ -185,8 +184,7 @@ class Episode:
             message = self._with_call_ids(parsed.message)
             self._require_running()
             recorder.record(request, piece, message)
-            self._note_turn(piece)
-            self.is_out_of_budget |= self.was_cut and len(piece.tokens) == room
+            self._note_turn(piece, room)
         reason = "stop" if piece.has_stopped else "length"
         return Answer(
             copy.deepcopy(message), piece.tokens, piece.logprobs, len(request.context), reason, parsed.problem
@@ -196,7 +194,6 @@ class Episode:
         """Samples until EOS, a stop string or the limit, and returns the new text, stop string included."""
         require(self._recorder is None, _ONE_FORM)
         require(not self._is_generating, "An episode can await only one generate() at a time.")
-        self.was_cut = True
         room = self.tokens_left
         if not room:
             raise self._budget_spent()
@@ -212,7 +209,7 @@ class Episode:
         with self._lock:
             self._require_running()
             self.progress.extend(piece, sampled=True)
-            self._note_turn(piece)
+            self._note_turn(piece, room)
         return written_text(self._shared.renderer.tokenizer, piece.tokens, is_new_message)
 
     def append(self, text: str) -> None:
@@ -222,7 +219,7 @@ class Episode:
         ids = renderer.encode_after(self._last_added_token(), clipped(text, self.tokens_left, renderer.encode))
         with self._lock:
             self._require_running()
-            self.was_cut = len(ids) > self.tokens_left
+            self._note_cut(len(ids) > self.tokens_left)
             self.progress.extend(Piece.unsampled(ids[: self.tokens_left]), sampled=False)
 
     def append_messages(self, messages: Chat) -> None:
@@ -252,33 +249,44 @@ class Episode:
     def _require_running(self) -> None:
         require(not self._has_ended, _HAS_ENDED)
 
+    def _check_tools(self, conversation: Conversation) -> None:
+        try:
+            self._shared.parser.check_tools(conversation, TOOL_TEMPLATE_ADVICE)
+        except UsageError as error:
+            # The agent may swallow the error.
+            self.notices.say_once(f"Warning: a request with tools was refused. {error}")
+            raise
+
     def _template_row(self, tools: Any, arguments: Mapping[str, Any] | None) -> dict[str, Any]:
         of_row = self._shared.renderer.template_arguments(self._prompt.template_row)
         return {"tools": list(tools or ()), "chat_template_kwargs": of_row | dict(arguments or {})}
 
     def _room_for_answer(self, request: Request) -> int:
         length, positions = len(request.context), self._shared.max_positions
-        require(
-            length < positions or self.record.turns,
-            f"The episode's first request has {token_count(length, positions)}; the model has {positions} positions.",
-        )
+        if length >= positions and not self.record.turns:
+            size = token_count(length, positions)
+            raise PromptTooLong(f"The episode's first request has {size}; the model has {positions} positions.")
         room = min(self.tokens_left - request.new_tokens, positions - length)
         if room <= 0:
             raise self._budget_spent()
         return room
 
     def _budget_spent(self) -> BudgetSpent:
-        self.was_cut = True
-        self.is_out_of_budget = True
+        self._note_cut(True)
         return BudgetSpent()
+
+    def _note_cut(self, is_cut: bool) -> None:
+        self.was_cut = is_cut
+        self.is_out_of_budget |= is_cut
 
     def _turn_sampling(self, stop: Sequence[str] | None, limit: int) -> SamplingConfig:
         return replace(self._sampling, max_new_tokens=limit, stop=self._sampling.stop if stop is None else stop)
 
-    def _note_turn(self, piece: Piece) -> None:
+    def _note_turn(self, piece: Piece, room: int) -> None:
+        """A turn that ends at the agent's own limit, before it has filled `room`, is not cut."""
         self.record.turns += 1
         self._end_of_last_turn = len(self.progress.tokens) - 1
-        self.was_cut = not piece.has_stopped
+        self._note_cut(not piece.has_stopped and len(piece.tokens) == room)
 
     def _with_call_ids(self, message: Message) -> Message:
         if "tool_calls" not in message:

@@ -6,15 +6,16 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from mpt.errors import require
 from mpt.generation.engine import Engine
 from mpt.generation.leader import LeaderLoop
 from mpt.generation.scheduler import Generation
 from mpt.parallel.axis import Axis
-from mpt.rollout.turn import Channel, Chunk, Piece, Turn
+from mpt.rollout.turn import Channel, Chunk, Key, Piece, Turn
 
 T = TypeVar("T")
 IDLE_SECONDS = 0.001
@@ -58,14 +59,16 @@ class LocalChannel(Channel):
         self._ranks = ranks
         self._running = running
         self._rest = rest
-        self._loop = LeaderLoop(engine, ranks, self._add_to_engine)
+        self._loop = LeaderLoop(engine, ranks, self._carry_out)
         self._queued: deque[Order] = deque()
+        self._abandoned: deque[Key] = deque()
         self._starting: list[Order] = []
-        self._generations: WeakSet[Generation] = WeakSet()
         self._is_driven = False
+        self._generations: WeakValueDictionary[Key, Generation] = WeakValueDictionary()
 
     def start(self, turn: Turn) -> Future[None]:
         order = Order(turn, Future(), self)
+        order.future.add_done_callback(partial(self._note_if_abandoned, turn.key))
         self._queued.append(order)
         return order.future
 
@@ -87,7 +90,8 @@ class LocalChannel(Channel):
         self.chunk_requests += len(wanted)
         read_before = self._engine.prefill_tokens
         chunks = [order.turn.next_chunk(self.chunk_size, self.records_routes) for order in self._starting]
-        grown = self._loop.step(chunks)
+        abandoned = [self._abandoned.popleft() for _ in range(len(self._abandoned))]
+        grown = self._loop.step([*chunks, *abandoned])
         self.prefill_tokens += self._engine.prefill_tokens - read_before
         for generation in grown or ():
             if order := self._running.get(generation):
@@ -112,8 +116,21 @@ class LocalChannel(Channel):
         self._rest()
         return self._ranks.broadcast_object(result)  # type: ignore[return-value]
 
+    def _note_if_abandoned(self, key: Key, future: Future[None]) -> None:
+        if future.cancelled():
+            self._abandoned.append(key)
+
+    def _carry_out(self, orders: list[Chunk | Key]) -> None:
+        """Runs on every rank. A chunk starts a turn, and a key cancels one."""
+        self._add_to_engine([order for order in orders if isinstance(order, Chunk)])
+        keys = [order for order in orders if not isinstance(order, Chunk)]
+        abandoned = [generation for key in keys if (generation := self._generations.pop(key, None))]
+        self._engine.cancel(abandoned)
+        for generation in abandoned:
+            self._running.pop(generation, None)
+
     def _add_to_engine(self, chunks: list[Chunk]) -> None:
-        """Runs on every rank. Only the first rank knows the turns behind the chunks."""
+        """Only the first rank knows the turns behind the chunks."""
         generations = []
         # A group's new samples are added together, so that their prompt is checked and copied once.
         for _, entries in itertools.groupby(enumerate(chunks), key=_run_of_siblings):
@@ -122,7 +139,7 @@ class LocalChannel(Channel):
             generations += self._engine.add(first.ids, sampling, first.seed, first.index, first.generated)
         for generation, chunk in zip(generations, chunks, strict=True):
             generation.routes_from = chunk.routes_from
-        self._generations.update(generations)
+            self._generations[chunk.key] = generation
         if self._ranks.is_first:
             self._running.update(zip(generations, self._starting, strict=True))
 
@@ -140,7 +157,7 @@ class LocalChannel(Channel):
 
     def _leave_engine(self) -> None:
         """The weights may change next. Unfinished turns get all their tokens, for a checkpoint, and queue again."""
-        generations = list(self._generations)
+        generations = list(self._generations.values())
         self._generations.clear()
         self._engine.cancel(generations)
         for generation in generations:

@@ -3,10 +3,11 @@
 import asyncio
 import itertools
 import json
+import math
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Coroutine
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,8 +22,8 @@ from mpt.errors import UsageError
 from mpt.rollout.answer import BudgetSpent
 from mpt.rollout.background import BackgroundLoop
 from mpt.rollout.episode import Episode, SharedByEpisodes
-from mpt.rollout.threads import call_without_blocking, stack_of, traceback_of
 from mpt.rollout.turn import Channel, Piece, Turn
+from mpt.rollout.user_code import call_without_blocking, stack_of, traceback_of
 from mpt.seeds import derive_seed
 
 EpisodeFunction = Callable[[Episode], Any]
@@ -38,6 +39,8 @@ class _Play:
     whole: Turn
     """The single turn that the episode takes the place of. Its `output` receives all the episode's tokens."""
     on_end: Callable[[Exception | None], None]
+    on_engine_error: Callable[[Exception], None]
+    data_columns: Collection[str]
     episode: Episode = field(init=False)
     coroutine: Coroutine[Any, Any, None] | None = None
     task: Future[None] | None = None
@@ -56,7 +59,9 @@ class Player:
         channel: Channel,
         background: Callable[[], BackgroundLoop],
         timeout: float,
+        max_running: int | None = None,
     ) -> None:
+        """Episodes beyond `max_running` wait in line, and their time limit does not run."""
         self._function = function
         self._shared = shared
         self._channel = channel
@@ -67,6 +72,8 @@ class Player:
         # When each episode that is not waiting for the engine began its current work, oldest first.
         self._working_since: OrderedDict[_Play, float] = OrderedDict()
         self._waiting_turns = 0
+        self._free_places = max_running or math.inf
+        self._in_line: deque[_Play] = deque()
         self._ping: Future[None] | None = None
         self._pinged_at = 0.0
 
@@ -75,12 +82,23 @@ class Player:
         """Whether the engine has nothing to do, because every episode is at work in its own code."""
         return bool(self._working_since) and not self._waiting_turns
 
-    def start(self, prompt: Prompt, whole: Turn, on_end: Callable[[Exception | None], None]) -> Callable[[], object]:
-        """`on_end` gets the error of an episode that fails, on any thread. Returns a function that abandons it."""
-        play = _Play(whole, on_end)
+    def start(
+        self,
+        prompt: Prompt,
+        whole: Turn,
+        on_end: Callable[[Exception | None], None],
+        on_engine_error: Callable[[Exception], None],
+    ) -> Callable[[], object]:
+        """Returns a function that abandons the episode. The callbacks run on any thread.
+
+        `on_end` gets the error of an episode that fails. An error of the engine is not the episode's doing, and goes
+        to `on_engine_error` before the function can catch it.
+        """
+        play = _Play(whole, on_end, on_engine_error, prompt.columns)
         play.episode = Episode(prompt, whole.sampling, self._shared, partial(self._sample_turn, play), whole.output)
-        play.coroutine = self._run(play)
-        play.task = self._background().spawn(play.coroutine)
+        with self._lock:
+            self._in_line.append(play)
+            self._fill_places()
         return partial(self._abandon, play)
 
     def let_functions_run(self) -> None:
@@ -97,6 +115,15 @@ class Player:
                 f"An async function has blocked all episodes for rollout.timeout={self._timeout:g} seconds. "
                 f"Make it a plain function, or use asyncio.to_thread. It is here:\n{self._background().stack()}"
             )
+
+    def _fill_places(self) -> None:
+        """The caller holds the lock."""
+        while self._in_line and self._free_places:
+            play = self._in_line.popleft()
+            if not play.has_ended:
+                self._free_places -= 1
+                play.coroutine = self._run(play)
+                play.task = self._background().spawn(play.coroutine)
 
     def _loop_answers(self, ping: Future[None]) -> bool:
         try:
@@ -121,6 +148,7 @@ class Player:
             self._working_since[play] = time.monotonic()
         try:
             await self._call_function(play.episode)
+            self._warn_of_mistakes(play)
         except Exception as error:
             self._end(play, error)
         except BaseException as error:
@@ -134,15 +162,29 @@ class Player:
     async def _call_function(self, episode: Episode) -> None:
         returned = None
         try:
-            returned = await call_without_blocking(self._function, episode)
+            returned = await call_without_blocking(partial(self._function, episode))
         except (Exception, BudgetSpent, BaseExceptionGroup) as error:
             # An agent may raise anything when its answer is cut or refused. Excluding it would spare long episodes.
             if not episode.is_out_of_budget:
                 raise
             if isinstance(error, Exception):
                 raised = f"An episode raised {type(error).__name__} after rollout.max_new_tokens had ended it."
-                self._shared.say_once(f"{raised} Such episodes count as cut, and are trained on.")
+                episode.notices.say_once(f"{raised} Such episodes count as cut, and are trained on.")
         episode.results = _checked_columns(episode.results, returned)
+
+    def _warn_of_mistakes(self, play: _Play) -> None:
+        episode = play.episode
+        if not (episode.record.turns or episode.is_out_of_budget):
+            episode.notices.say_once(
+                "Warning: an episode ended without a turn, so nothing of it is trained. "
+                "An agent must send its requests to its own episode.base_url, with its own episode.api_key."
+            )
+        for name in episode.results:
+            if name in play.data_columns:
+                episode.notices.say_once(
+                    f"Warning: reward functions get an episode's result {name!r:.60} instead of the data's column "
+                    "of that name. If they need the column, rename the result."
+                )
 
     async def _sample_turn(
         self, play: _Play, context: np.ndarray, sampling: SamplingConfig, name: str | None, unrouted: int
@@ -154,6 +196,9 @@ class Player:
         self._count_waiting(play, +1)
         try:
             await asyncio.wrap_future(self._channel.start(turn))
+        except Exception as error:
+            play.on_engine_error(error)
+            raise
         finally:
             self._count_waiting(play, -1)
         return turn.output.as_piece()
@@ -182,6 +227,9 @@ class Player:
         with self._lock:
             had_ended, play.has_ended = play.has_ended, True
             self._working_since.pop(play, None)
+            if play.task and not had_ended:
+                self._free_places += 1
+                self._fill_places()
         play.episode.end()
         return not had_ended
 

@@ -45,7 +45,8 @@ class _Group:
     id: Hashable
     prompt: Prompt
     completions: list[Progress]
-    unfinished: int = 0
+    unfinished: set[int]
+    """The episodes whose end the runner has not yet seen, by their places in `completions`."""
     cancellers: list[Callable[[], object]] = field(default_factory=list)
     """For each episode, a function that abandons it."""
 
@@ -66,7 +67,7 @@ class EpisodeRunner:
         self._groups: dict[Hashable, _Group] = {}
         self._serials = itertools.count()
         # Any thread adds an entry when an episode ends, with the error if it failed.
-        self._ended: deque[tuple[_Group, BaseException | None]] = deque()
+        self._ended: deque[tuple[_Group, int, BaseException | None]] = deque()
 
     @property
     def is_idle(self) -> bool:
@@ -112,13 +113,13 @@ class EpisodeRunner:
     def finished_groups(self) -> Iterator[GroupReply]:
         """Yields each group once, when its last episode has ended. Raises the error of an episode that failed."""
         while self._ended:
-            group, error = self._ended.popleft()
+            group, index, error = self._ended.popleft()
             if self._groups.get(group.id) is not group:
                 continue
             if error:
                 self._forget(group)
                 raise error
-            group.unfinished -= 1
+            group.unfinished.remove(index)
             if not group.unfinished:
                 del self._groups[group.id]
                 # These refer back to the group. Without that cycle, its tokens are freed at once.
@@ -128,23 +129,35 @@ class EpisodeRunner:
 
     def progress(self) -> dict[Hashable, list[dict[str, Any]]]:
         """What the unfinished groups have so far, as JSON."""
-        return {group.id: list(map(self.saved_form, group.completions)) for group in self._groups.values()}
+        return {group.id: self._saved_group(group) for group in self._groups.values()}
 
     def saved_form(self, completion: Progress) -> dict[str, Any]:
-        """Neither a running function nor a live environment can be saved, so such an episode starts again."""
-        if self._player and (not completion.finish_reason or (completion.episode and completion.episode.lease)):
+        """Of a finished episode. It starts again if it failed, or if a reward still needs its live environment."""
+        record = completion.episode
+        if record and (record.failure or record.lease):
             return Progress().as_json()
         return completion.as_json()
 
     def cancel(self) -> None:
         """Forgets the unfinished groups."""
-        for group in list(self._groups.values()):
+        # The newest go first, so that no episode that waits in line starts in a place that this frees.
+        for group in reversed(list(self._groups.values())):
             self._forget(group)
+
+    def _saved_group(self, group: _Group) -> list[dict[str, Any]]:
+        """A running function cannot be saved, so its episode starts again.
+
+        So does one that ended while the trainer was busy. A stop signal may have killed the processes of its tools.
+        """
+        return [
+            Progress().as_json() if self._player and index in group.unfinished else self.saved_form(completion)
+            for index, completion in enumerate(group.completions)
+        ]
 
     def _start_group(self, request: GroupRequest) -> None:
         require(request.id not in self._groups, f"A request with the id {request.id!r} is still running.")
         completions = list(request.progress) or [Progress() for _ in range(request.sampling.n_samples_per_prompt)]
-        group = _Group(request.id, request.prompt, completions, unfinished=len(completions))
+        group = _Group(request.id, request.prompt, completions, unfinished=set(range(len(completions))))
         self._groups[request.id] = group
         serial = next(self._serials)
         sampling = replace(request.sampling, n_samples_per_prompt=1)
@@ -155,24 +168,26 @@ class EpisodeRunner:
         if not turn.output.finish_reason and turn.tokens_left <= 0:
             # The run has resumed with a lower max_new_tokens.
             turn.output.finish_reason = "length"
+        _, index, _ = turn.key
+        note_end = functools.partial(self._note_end, group, index)
         if turn.output.finish_reason:
-            self._ended.append((group, None))
+            note_end(None)
         elif self._player:
-            on_end = functools.partial(self._note_end_of_episode, group)
-            group.cancellers.append(self._player.start(group.prompt, turn, on_end))
+            on_end = (lambda _: note_end(None)) if self._keeps_failures else note_end
+            group.cancellers.append(self._player.start(group.prompt, turn, on_end, on_engine_error=note_end))
         else:
             future = self.channel.start(turn)
-            future.add_done_callback(functools.partial(self._note_end_of_turn, group))
+            future.add_done_callback(functools.partial(self._note_end_of_turn, group, index))
             group.cancellers.append(future.cancel)
 
-    def _note_end_of_turn(self, group: _Group, future: Future[None]) -> None:
-        if not future.cancelled():
-            self._ended.append((group, future.exception()))
+    def _note_end(self, group: _Group, index: int, error: BaseException | None) -> None:
+        self._ended.append((group, index, error))
 
-    def _note_end_of_episode(self, group: _Group, error: Exception | None) -> None:
-        self._ended.append((group, None if self._keeps_failures else error))
+    def _note_end_of_turn(self, group: _Group, index: int, future: Future[None]) -> None:
+        if not future.cancelled():
+            self._note_end(group, index, future.exception())
 
     def _forget(self, group: _Group) -> None:
         del self._groups[group.id]
-        for cancel in group.cancellers:
+        for cancel in reversed(group.cancellers):
             cancel()

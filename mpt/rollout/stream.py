@@ -185,7 +185,7 @@ class RolloutStream:
         channel.records_routes = records_routes
         if self._function is None:
             return EpisodeRunner(channel)
-        player = Player(self._function, self._shared, channel, backend.background, config.timeout)
+        player = Player(self._function, self._shared, channel, backend.background, config.timeout, config.max_episodes)
         return EpisodeRunner(channel, player, keeps_failures=True)
 
     def _add_costs_of(self, runner: EpisodeRunner) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from mpt.config.rollout import RolloutConfig
@@ -17,9 +18,9 @@ from mpt.errors import UsageError, require, suggestion
 from mpt.plugins import load_callable
 from mpt.rollout.answer import BudgetSpent
 from mpt.rollout.environments import EnvironmentFactory, EnvironmentPool
-from mpt.rollout.episode import Episode
-from mpt.rollout.threads import call_without_blocking
+from mpt.rollout.episode import TOOL_TEMPLATE_ADVICE, Episode
 from mpt.rollout.tools import Tool, Toolbox, error_text, schemas_of
+from mpt.rollout.user_code import call_without_blocking
 
 Environments = EnvironmentFactory | Mapping[str, EnvironmentFactory]
 
@@ -74,12 +75,8 @@ class ToolAgent:
         """Refuses a chat template through which the tools could never be called."""
         for schemas in filter(None, self._schemas.values()):
             conversation = renderer.read([QUESTION], {"tools": schemas})
-            text = conversation.prompt()
-            advice = "Set data.chat_template to a template with tool calls, such as Qwen2.5's for a ChatML model."
-            is_shown = all(schema["function"]["name"] in text for schema in schemas)
-            require(is_shown, f"The chat template does not show tools to the model. {advice}")
-            is_read = ResponseParser(renderer).parses_calls(conversation)
-            require(is_read, f"Neither transformers nor TRL can read this chat template's tool calls. {advice}")
+            conversation.prompt()
+            ResponseParser(renderer).check_tools(conversation, TOOL_TEMPLATE_ADVICE)
             # Some templates take a tool's message only after a call.
             template = conversation.template
             if RESULT["content"] not in template.attempt(template.dialect.translate([QUESTION, ANSWER, RESULT])):
@@ -91,21 +88,22 @@ class ToolAgent:
         name = self._checked_name(episode.columns.get(ENVIRONMENT_COLUMN))
         pool = self._pools.get(name)
         if pool is None:
-            await self._converse(episode, messages, Toolbox(self._tools), self._schemas[name])
+            await self._converse(episode, messages, Toolbox(self._tools, episode.notices), self._schemas[name])
             return
 
         lease = await pool.lease()
         row = {"prompt": messages, **episode.columns}
         if self._is_chosen_by_row:
             del row[ENVIRONMENT_COLUMN]
-        messages = _with_observation(messages, await call_without_blocking(lease.instance.reset, **row))
+        observation = await call_without_blocking(partial(lease.instance.reset, **row), lease.thread)
+        messages = _with_observation(messages, observation)
         episode.record.prompt = messages
-        toolbox = Toolbox([*self._tools, *pool.tools_of(lease.instance)])
+        toolbox = Toolbox([*self._tools, *pool.tools_of(lease.instance)], episode.notices, lease.thread)
         await self._converse(episode, messages, toolbox, self._schemas[name])
         if pool.has_reward:
             # What goes wrong from here on is a failure, and not the budget's doing.
             episode.is_out_of_budget = False
-            reward = await call_without_blocking(lease.instance.get_reward)
+            reward = await call_without_blocking(lease.instance.get_reward, lease.thread)
             episode.record.rewards[pool.name] = _checked_reward(reward, pool.name)
         if self.keeps_environments:
             episode.record.lease = lease

@@ -3,11 +3,14 @@
 import asyncio
 import json
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from mpt.data.chat.messages import Message
 from mpt.errors import UsageError, require
-from mpt.rollout.threads import call_without_blocking, is_async
+from mpt.rollout.notices import Notices
+from mpt.rollout.user_code import call_without_blocking, is_async
+from mpt.threads import CallThread
 
 Tool = Callable[..., Any]
 
@@ -35,7 +38,10 @@ def schemas_of(tools: Iterable[Tool]) -> list[dict[str, Any]]:
 
 
 class Toolbox:
-    def __init__(self, tools: Iterable[Tool]) -> None:
+    def __init__(self, tools: Iterable[Tool], notices: Notices, thread: CallThread | None = None) -> None:
+        """Plain tools run on `thread`, if there is one."""
+        self._notices = notices
+        self._thread = thread
         self._tools = {tool.__name__: tool for tool in tools}
 
     async def run(self, calls: list[dict[str, Any]]) -> list[ToolResult]:
@@ -52,10 +58,13 @@ class Toolbox:
             problem = f"There is no tool named {name!r:.80}. The tools are: {', '.join(self._tools)}."
             return ToolResult(message | {"content": error_text(problem)}, is_error=True)
         try:
-            result = await call_without_blocking(self._tools[name], **arguments)
+            result = await call_without_blocking(partial(self._tools[name], **arguments), self._thread)
             return ToolResult(message | {"content": _as_content(result)}, is_error=False)
         except Exception as error:
-            return ToolResult(message | {"content": error_text(f"{type(error).__name__}: {error}")}, is_error=True)
+            problem = f"{type(error).__name__}: {error}"
+            notice = f"The tool {name} raised, and the model reads this: {problem:.300}"
+            self._notices.say_once(notice, topic=(name, type(error)))
+            return ToolResult(message | {"content": error_text(problem)}, is_error=True)
 
 
 def error_text(problem: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sqlite3
 import threading
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from mpt.config.rollout import RolloutConfig
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.errors import UsageError
+from mpt.rollout.notices import Notices
 from mpt.rollout.tool_agent import ToolAgent
 from mpt.rollout.tools import Toolbox
 from tests.agents.scripted import Script, assert_each_token_is_trained_once_in_its_context
@@ -70,6 +72,33 @@ def play(agent, *turns, **options):
     return script.sample()
 
 
+class Database:
+    def __init__(self):
+        self.connection = sqlite3.connect(":memory:")
+
+    def reset(self, **_):
+        self.connection.execute("SELECT 1")
+
+    def query(self, sql: str) -> str:
+        """Runs a query.
+
+        Args:
+            sql: The query.
+        """
+        return self.connection.execute(sql).fetchone()[0]
+
+    def get_reward(self):
+        return self.query("SELECT 2")
+
+
+def test_an_environment_stays_on_one_thread():
+    agent = ToolAgent([], Database, None)
+    # The first episode keeps the first instance, so the second gets a new one.
+    for _ in range(2):
+        record = play(agent, call("query", sql="SELECT 7"), "Done.").episode
+        assert (record.messages[1]["content"], record.rewards) == ("7", {"Database": 2})
+
+
 def test_results_errors_and_malformed_calls_all_reach_the_model():
     sample = play(
         ToolAgent([divide, shout], None, None),
@@ -114,7 +143,7 @@ def test_blocking_tools_all_run_at_once():
 
     async def run_all():
         calls = [{"id": "", "function": {"name": "meet", "arguments": {}}}]
-        return await asyncio.gather(*(Toolbox([meet]).run(calls) for _ in range(100)))
+        return await asyncio.gather(*(Toolbox([meet], Notices()).run(calls) for _ in range(100)))
 
     assert {result.message["content"] for (result,) in asyncio.run(run_all())} == set(map(str, range(100)))
 

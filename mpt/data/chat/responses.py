@@ -19,7 +19,7 @@ from mpt.data.chat.response_text import ControlTokens, ResponseDecoder
 from mpt.data.chat.template import ChatTemplate
 from mpt.data.chat.turn import render_turn, turn_writer
 from mpt.data.tokenizer import token_pattern
-from mpt.errors import UsageError
+from mpt.errors import UsageError, require
 
 Ids = Sequence[int] | np.ndarray
 # The assistant's header and what a generation prompt writes after it fit into this many tokens.
@@ -36,6 +36,15 @@ class ResponseParser:
         self.renderer = renderer
         self._skips_special_tokens = skip_special_tokens
         self._templates: dict[ChatTemplate, _TemplateResponses] = {}
+
+    def check_tools(self, conversation: Conversation, remedy: str) -> None:
+        """Refuses a chat whose tools the model could never call. Its prompt must have been rendered."""
+        are_shown = not any(note.startswith("the tools") for note in conversation.unused)
+        require(are_shown, f"The chat template does not show tools to the model. {remedy}")
+        require(
+            self.parses_calls(conversation),
+            f"Neither the tokenizer nor TRL has a response template that reads this model's tool calls. {remedy}",
+        )
 
     def parses_calls(self, conversation: Conversation) -> bool:
         form = self._responses_of(conversation).form

@@ -114,17 +114,9 @@ class JobMaker:
         require(len(ids) <= limit, f"The prompt has {token_count(len(ids), limit)}, over the limit of {limit}.")
         assert prompt.conversation
         if request.offered_tools:
-            self._check_tools(prompt.conversation)
+            remedy = "Leave out tools, or start the server with another data.chat_template."
+            self._parser.check_tools(prompt.conversation, remedy)
         return prompt.conversation, self._checked_ids(ids)
-
-    def _check_tools(self, conversation: Conversation) -> None:
-        remedy = "Leave out tools, or start the server with another data.chat_template."
-        are_shown = not any(note.startswith("the tools") for note in conversation.unused)
-        require(are_shown, f"The chat template does not show tools to the model. {remedy}")
-        require(
-            self._parser.parses_calls(conversation),
-            f"Neither the tokenizer nor TRL has a response template that reads this model's tool calls. {remedy}",
-        )
 
     def _check_routes(self, job: Job, routes_from: int) -> None:
         require(self.engine.cache.routes, "routes_from needs a mixture of experts, and this model has no router.")

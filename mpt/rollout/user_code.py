@@ -1,44 +1,34 @@
 """Calls users' functions from the event loop, plain and async ones alike, and tells where one is stuck."""
 
 import asyncio
-import contextvars
+import functools
 import inspect
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
 from itertools import dropwhile
 from typing import Any
 
+from mpt import threads
+from mpt.threads import CallThread
 
-async def call_without_blocking(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """A plain function gets a thread of its own. Hung calls would fill a pool, and keep the process from ending."""
-    if is_async(function):
-        return await function(*arguments, **keywords)
-    future: Future[Any] = Future()
 
-    def run() -> None:
-        if not future.set_running_or_notify_cancel():
-            return
-        try:
-            future.set_result(function(*arguments, **keywords))
-        except StopIteration as error:
-            # asyncio refuses to pass this one on, and its waiter would never wake.
-            future.set_exception(RuntimeError("StopIteration").with_traceback(error.__traceback__))
-        except BaseException as error:
-            future.set_exception(error)
-
+async def call_without_blocking(call: Callable[[], Any], thread: CallThread | None = None) -> Any:
+    """A plain function runs on `thread`, or else on a thread of its own."""
+    if is_async(call):
+        return await call()
     # `stack_of` looks for this variable.
-    worker_thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
-    worker_thread.start()
-    result = await asyncio.wrap_future(future)
+    thread = thread or CallThread()
+    result = await asyncio.wrap_future(thread.submit(call))
     # A plain decorator or a lambda can hide an async function.
     return await result if inspect.isawaitable(result) else result
 
 
 def is_async(function: Callable[..., Any]) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
@@ -56,8 +46,8 @@ def stack_of(coroutine: Any) -> str:
         coroutine = coroutine.cr_await
     stack = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames)
     is_in_thread = frames and frames[-1].f_code is call_without_blocking.__code__
-    thread = frames[-1].f_locals.get("worker_thread") if is_in_thread else None
-    return "".join(_from_users_code(stack).format()) + (stack_of_thread(thread) if thread else "")
+    caller = frames[-1].f_locals["thread"] if is_in_thread else None
+    return "".join(_from_users_code(stack).format()) + (stack_of_thread(caller.thread) if caller else "")
 
 
 def stack_of_thread(thread: threading.Thread) -> str:
@@ -67,5 +57,5 @@ def stack_of_thread(thread: threading.Thread) -> str:
 
 def _from_users_code(stack: traceback.StackSummary) -> traceback.StackSummary:
     """Without the outer frames that only call it."""
-    callers = (os.path.dirname(__file__), os.path.dirname(asyncio.__file__), threading.__file__)
+    callers = (os.path.dirname(__file__), os.path.dirname(asyncio.__file__), threading.__file__, threads.__file__)
     return traceback.StackSummary.from_list(list(dropwhile(lambda frame: frame.filename.startswith(callers), stack)))
