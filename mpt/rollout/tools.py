@@ -63,7 +63,7 @@ class Toolbox:
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
             notice = f"The tool {name} raised, and the model reads this: {problem:.300}"
-            self._notices.say_once(notice, topic=(name, type(error)))
+            self._notices.say_once(notice, topic=f"{name} {type(error).__name__}")
             return ToolResult(message | {"content": error_text(problem)}, is_error=True)
 
 

@@ -58,4 +58,5 @@ def stack_of_thread(thread: threading.Thread) -> str:
 def _from_users_code(stack: traceback.StackSummary) -> traceback.StackSummary:
     """Without the outer frames that only call it."""
     callers = (os.path.dirname(__file__), os.path.dirname(asyncio.__file__), threading.__file__, threads.__file__)
-    return traceback.StackSummary.from_list(list(dropwhile(lambda frame: frame.filename.startswith(callers), stack)))
+    frames = list(dropwhile(lambda frame: frame.filename.startswith(callers), stack))
+    return traceback.StackSummary.from_list(frames)
