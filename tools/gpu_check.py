@@ -33,6 +33,8 @@ TOTAL_SECONDS = 455
 GRACE_SECONDS = 5
 # In bf16 the sampler and the training pass round differently. A real disagreement is far larger.
 MAX_SAMPLER_KL = 0.01
+# Rounding changes the experts of some tokens. Routes that were recorded in the wrong place differ for nearly all.
+MAX_ROUTE_MISMATCH = 0.5
 LIBRARY_TESTS = ROOT / "tests/interop/test_libraries_on_gpu.py"
 
 
@@ -174,9 +176,14 @@ def judge_ppo(output: Path) -> str:
     for row in rows:
         if not (row["kl/sampler"] < MAX_SAMPLER_KL and row["actor/grad_norm"] > 0 and row["critic/grad_norm"] > 0):
             raise ValueError(f"the sampler disagrees with training, or a gradient is zero: {row}")
+        if row.get("moe/route_mismatch", 0) > MAX_ROUTE_MISMATCH:
+            raise ValueError(f"the recorded routes are not those of the routers: {row}")
     last = rows[-1]
     speed = f"{last['time/step']:.2f} s per step, {last['perf/tokens_per_second']:.0f} tokens/s"
-    return f"{speed}, {last['perf/peak_memory_gib']:.1f} GiB, kl/sampler {last['kl/sampler']:.1e}"
+    note = f"{speed}, {last['perf/peak_memory_gib']:.1f} GiB, kl/sampler {last['kl/sampler']:.1e}"
+    if "moe/load_imbalance" in last:
+        note += f", route mismatch {last['moe/route_mismatch']:.1%}"
+    return note
 
 
 def count_timings(folder: Path) -> str:

@@ -12,6 +12,7 @@ from mpt.config.parallel import OptimConfig
 from mpt.generation.decoder import CudaGraphs, Decoder
 from mpt.generation.engine import Engine
 from mpt.parallel.optimizer import ShardedAdam
+from tests.generation.oracle import drain
 from tests.gpu_path.models import FAMILIES, PENALTIES, build
 from tests.gpu_path.replays import CheckedGraph
 
@@ -66,6 +67,20 @@ def test_later_turns_from_the_prefix_cache_give_the_same_tokens(family, device):
         first = engine.generate(PROMPTS[1:], SHORT, range(2))
         assert_same_as_eager(engine, SHORT, [[*row.all_ids, *range(19)] for row in first])
     assert engine.prefill_tokens <= 4 + 34 + 4 * 19
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_graphs_record_the_same_routes(device):
+    graphed, _ = graphed_engine(build("experts", device))
+    routes = []
+    for engine in (graphed, Engine(graphed.model, config=EngineConfig(cuda_graphs=False))):
+        rows = [row for seed, prompt in enumerate(PROMPTS) for row in engine.add(prompt, SHORT, seed)]
+        for row in rows:
+            row.routes_from = 0
+        drain(engine)
+        routes.append(np.concatenate([row.routes.rows() for row in rows]))
+    np.testing.assert_array_equal(*routes)
+    assert (routes[0][:, 0, 0] != routes[0][:, 0, 1]).all(), "a slot was never written"
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")

@@ -10,6 +10,7 @@ from mpt.config.parallel import OptimConfig
 from mpt.data.sample import Sample
 from mpt.generation.engine import Engine
 from mpt.generation.prefill import prefill
+from mpt.models.routing import Balancing, RouteShape, Tally, with_routing
 from mpt.models.scoring import make_microbatches
 from mpt.training.learner import Learner
 from mpt.training.minibatches import Minibatch
@@ -27,7 +28,7 @@ OBJECTIVES = {
 }
 
 
-def micro_steps(family, device, make_objective, **options):
+def micro_steps(family, device, make_objective, prepare=lambda model, microbatches: microbatches, **options):
     """Packs two micro-batches and runs both passes. Returns the launches."""
     model = build(family, device, torch.bfloat16, layers=1, kernels="triton", **options)
     learner = Learner("model", model, OptimConfig())
@@ -40,7 +41,7 @@ def micro_steps(family, device, make_objective, **options):
     objective = make_objective(Minibatch(samples, 22, len(samples)))
     with no_syncs(device) as launches:
         microbatches = make_microbatches(samples, 20, model.layout)
-        shares = learner.backward(microbatches, objective)
+        shares = learner.backward(prepare(model, microbatches), objective)
     assert len(microbatches) == 2 and shares["loss"].device.type == device
     return launches
 
@@ -56,6 +57,18 @@ def test_training(family, objective, device):
     options = {"scores": 1, "recompute": True} if objective == "value" else {}
     launches = micro_steps(family, device, OBJECTIVES[objective], **options)
     assert_launched(launches, "attention_backward_keys", "norm_backward", *(() if options else ["_row_gradients"]))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_training_with_replay_and_load_balancing(device):
+    def routed(model, microbatches):
+        shape = RouteShape.of(model.config)
+        tally = Tally(shape, model.layout.device, counts_all_rows=True)
+        for sample in (sample for microbatch in microbatches for sample in microbatch.samples):
+            sample.routes = np.tile(np.int8([5, 1]), (len(sample.completion_ids), 1, 1))
+        return with_routing(model, microbatches, True, tally, Balancing(tally.loads + 1.0, 1.0))
+
+    assert_launched(micro_steps("experts", device, OBJECTIVES["token-level"], routed, recompute=True), "route_tokens")
 
 
 @pytest.mark.parametrize("device", DEVICES)
