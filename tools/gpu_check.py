@@ -131,7 +131,8 @@ def expert_parallel_jobs(gpus: int, toy: bool, scratch: Path) -> list[Job]:
     """All-to-all over NCCL, and CUDA graphs that hold an EP group's collectives. The tests' ranks can share a GPU."""
     if toy:
         return [ppo_job(1, 1, 2, toy, scratch, has_experts=True)]
-    arguments = [*pytest_arguments(0), "tests/training/test_expert_parallelism.py"]
+    routing = "tests/routing/test_updates.py::test_any_layout_equals_transformers"
+    arguments = [*pytest_arguments(0), "tests/training/test_expert_parallelism.py", routing]
     jobs = [Job("tests of EP over NCCL", arguments, 200, environment={"SHARE_GPU": "1"})]
     # The model has 32 experts.
     if (ep := math.gcd(gpus, 32)) > 1:

@@ -108,7 +108,7 @@ def updates_on_layouts(path, layouts):
 
 @pytest.mark.slow
 def test_any_layout_equals_transformers(path, expected):
-    layouts = [ParallelConfig(tp=2, pp=2), ParallelConfig(pp=2, virtual_stages=2)]
+    layouts = [ParallelConfig(tp=2, pp=2), ParallelConfig(pp=2, virtual_stages=2, ep=2)]
     for case, actual in run_ranks(4, updates_on_layouts, path, layouts)[0]:
         assert_same_update(actual, expected[case])
 
