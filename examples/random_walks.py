@@ -1,19 +1,28 @@
 """Shortest paths in a random graph: a small model first imitates random walks, and PPO then teaches it to reach node a.
 
-Run it as `python examples/random_walks.py OUTPUT`. The task comes from the Decision Transformer paper, by way of trlx.
+Run it as `python examples/random_walks.py OUTPUT [--architecture NAME] [key=value ...]`, where the keys are PPO's.
+The task comes from the Decision Transformer paper, by way of trlx.
 """
 
+import argparse
+import os
 import string
-import sys
 from pathlib import Path
 
 import numpy as np
 import tokenizers
 import transformers
+import yaml
 
 import mpt
 
 NODES, MAX_LENGTH = string.ascii_lowercase[:21], 10
+SIZES = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 16}
+# For each of transformers' model types, the fields that its config needs besides those sizes.
+ARCHITECTURES = {
+    "gpt2": {},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True},
+}
 
 
 def make_graph(rng):
@@ -34,16 +43,16 @@ def random_walk(edges, rng):
     return str(walk)
 
 
-def save_architecture(folder):
+def save_architecture(folder, architecture):
     vocabulary = {token: index for index, token in enumerate(["<eos>", *NODES])}
     letters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     letters.decoder = tokenizers.decoders.Fuse()
     transformers.PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<eos>").save_pretrained(folder)
-    size = {"n_layer": 2, "n_embd": 64, "n_head": 4, "n_positions": 16, "vocab_size": len(vocabulary)}
-    transformers.GPT2Config(**size, bos_token_id=0, eos_token_id=0).save_pretrained(folder)
+    fields = SIZES | ARCHITECTURES[architecture] | {"vocab_size": len(vocabulary), "bos_token_id": 0, "eos_token_id": 0}
+    transformers.AutoConfig.for_model(architecture, **fields).save_pretrained(folder)
 
 
-def main(output):
+def main(output, architecture="gpt2", overrides=()):
     rng = np.random.default_rng(0)
     edges, shortest = make_graph(rng)
 
@@ -55,7 +64,9 @@ def main(output):
     def optimality(prompts, completions, **_):
         return list(map(score, prompts, completions))
 
-    save_architecture(output / "architecture")
+    # Under torchrun, the other ranks wait for the first when they build their trainers.
+    if os.environ.get("RANK", "0") == "0":
+        save_architecture(output / "architecture", architecture)
     imitation = {
         "output": output / "walks",
         "model": {"path": output / "architecture", "random_init": True},
@@ -74,9 +85,16 @@ def main(output):
         "train": {"steps": 40, "precision": "fp32"},
         "eval": {"every": 10, "samples_per_prompt": 16},
     }
+    for override in overrides:
+        key, _, value = override.partition("=")
+        ppo[key] = yaml.safe_load(value)
     starts = list(edges)
     mpt.PPOTrainer(mpt.load_config(None, ppo), prompts=starts, eval_prompts=starts, reward_fn=optimality).train()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--architecture", choices=ARCHITECTURES, default="gpt2")
+    main(**vars(parser.parse_intermixed_args()))
