@@ -243,8 +243,8 @@ class RLTrainer(Trainer[RLConfig]):
 
     def _update(self, learner: Learner, microbatches: Sequence[Microbatch], objective: Objective) -> Metrics:
         step = self.step + 1
-        # The recorded routes are the actor's, so a separate critic routes for itself.
-        if learner.name == CriticRole.name:
+        # The recorded routes are the actor's, so any other model routes for itself.
+        if learner.name != ActorRole.name:
             return learner.update(microbatches, objective, step)
         return routed_update(learner, microbatches, objective, step, replays=self.config.algorithm.routing_replay)
 
