@@ -92,6 +92,8 @@ def _trainer(work: Workload, model: Any, rows: list[Any], common: dict[str, Any]
             max_completion_length=work.new_tokens,
             generation_kwargs=None if work.honours_eos else {"min_new_tokens": work.new_tokens},
             beta=work.kl_coef,
+            # mpt has no load-balancing loss in RL, so TRL is spared its own.
+            router_aux_loss_coef=0.0 if work.peer_experts else None,
             shuffle_dataset=False,
             model_init_kwargs={"dtype": model.dtype},
             **common,

@@ -76,7 +76,7 @@ CPU = {
     "grpo-eos": Workload("grpo", SMOL, 4, 4, (0, 0), 128, 2, honours_eos=True),
     "grpo-lora": Workload("grpo", SMOL, 4, 4, (48, 96), 64, 2, lora_rank=16),
     "grpo-moe": Workload(
-        "grpo", "moe-70m", 4, 8, (48, 96), 64, 2, precision="fp32", peer_experts="grouped_mm", peer_microbatch=16
+        "grpo", "moe-70m", 4, 8, (48, 96), 64, 2, precision="fp32", peer_experts="grouped_mm", peer_microbatch=8
     ),
     **{
         job: Workload(job, SMOL, 8 if job != "sft" else 16, 1, (16, 96), 160, 1.5, peer_microbatch=1)
