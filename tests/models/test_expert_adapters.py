@@ -76,6 +76,7 @@ def test_an_imported_adapter_trains_and_exports_as_in_peft(root, tmp_path, name)
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_new_adapter_starts_at_the_base_and_exports(root, tmp_path, family, changes, adapted):
     job = Job(root / family, lora__rank=2, **changes)
     start = load_hf(root / family)(IDS).logits
