@@ -107,7 +107,9 @@ def test_its_state_dict_loads_into_ours(megatron, tmp_path):
 EXPERTS = GROUPED | {"head_dim": 12, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
 
 
-@pytest.mark.parametrize("fields", [{"norm_topk_prob": True}, pytest.param({"mlp_only_layers": [0]}, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{"norm_topk_prob": True}, pytest.param({"mlp_only_layers": [0]}, marks=pytest.mark.slow)], ids=str
+)
 def test_experts_go_to_megatron_and_back(fields, megatron, tmp_path):
     hf = save_hf(tmp_path / "hf", "qwen3_moe", **EXPERTS, **fields)
     local = read_tensors(export(tmp_path / "hf", tmp_path / "local", format="megatron", megatron__spec="local"))
