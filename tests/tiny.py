@@ -65,6 +65,46 @@ MOE_ARCHITECTURES["glm4_moe"] |= {
     "topk_group": 2,
     "routed_scaling_factor": 2.5,
 }
+_UNPADDED = _LLAMA_SIZES | {"pad_token_id": None}
+_WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 1, 0]},
+}
+_GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 50.0,
+    "short_factor": [1.1, 1.5, 2.0],
+    "long_factor": [2.0, 5.0, 9.0],
+}
+# Tests that run on every entry of `ARCHITECTURES` leave these out.
+MORE_ARCHITECTURES = {
+    "qwen3_5_text": _LLAMA_SIZES | _HYBRID,
+    "qwen3_5_moe_text": _MOE_SIZES | _HYBRID | {"num_experts": 8, "moe_intermediate_size": 12},
+    "gemma3_text": _UNPADDED | _WINDOWS | {"head_dim": 16, "query_pre_attn_scalar": 9, "rope_parameters": _GEMMA_ROPE},
+    "olmo3": _UNPADDED | _WINDOWS | {"num_key_value_heads": 1, "rope_parameters": {"full_attention": _YARN}},
+    "smollm3": _UNPADDED | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 4},
+    "phi3": _UNPADDED | {"sliding_window": 4, "partial_rotary_factor": 0.75, "rope_parameters": LONGROPE},
+}
+MORE_ARCHITECTURES["qwen3_5_moe_text"] |= {"shared_expert_intermediate_size": 9}
+MORE_ARCHITECTURES["phi3"] |= {"original_max_position_embeddings": 96, "max_position_embeddings": 384}
+_VISION = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "patch_size": 2}
+_QWEN_VISION = _VISION | {"out_hidden_size": 32, "num_position_embeddings": 4}
+# These hold the text model of the same name and `_text`.
+WRAPPERS = {
+    "qwen3_5": {"vision_config": _QWEN_VISION},
+    "qwen3_5_moe": {"vision_config": _QWEN_VISION},
+    "gemma3": {"vision_config": _VISION | {"image_size": 4, "vision_use_head": False}, "mm_tokens_per_image": 4},
+}
 PROMPTS = ["a", "the dog", "one two three four", "why?", "cats and dogs and more cats", "x<eos>y", "hello there"]
 
 
@@ -78,33 +118,49 @@ def make_tokenizer(vocab=VOCAB):
 
 
 def classifier_class(config):
-    if config.model_type != "glm4_moe":
+    if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
 
     from transformers.modeling_layers import GenericForSequenceClassification
 
-    # transformers has none for this family.
-    class Glm4MoeForSequenceClassification(GenericForSequenceClassification, transformers.Glm4MoePreTrainedModel):
-        pass
+    # transformers has none for these families.
+    base = getattr(transformers, type(config).__name__.replace("Text", "").replace("Config", "PreTrainedModel"))
+    fields = {"config_class": type(config), "__module__": __name__}
+    return type("Classifier", (GenericForSequenceClassification, base), fields)
 
-    return Glm4MoeForSequenceClassification
+
+def language_model_class(config):
+    is_wrapper = config.model_type in WRAPPERS
+    return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+
+
+def make_config(family, **fields):
+    """For a multimodal wrapper, `fields` are those of its text model."""
+    if family in WRAPPERS:
+        text = make_config(f"{family}_text", **fields)
+        fields = WRAPPERS[family] | {"text_config": text.to_dict(), "tie_word_embeddings": text.tie_word_embeddings}
+    else:
+        special = {"vocab_size": len(VOCAB), "bos_token_id": EOS, "eos_token_id": EOS}
+        fields = special | (ARCHITECTURES | MOE_ARCHITECTURES | MORE_ARCHITECTURES)[family] | fields
+    # transformers edits the rope parameters that it is given.
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(fields))
 
 
 def make_model(family="llama", seed=0, labels=0, **fields):
     """A transformers language model in eval mode or, with `labels`, a sequence classifier."""
-    special = {"vocab_size": len(VOCAB), "bos_token_id": EOS, "eos_token_id": EOS}
-    # transformers edits the rope parameters that it is given.
-    fields = copy.deepcopy(special | (ARCHITECTURES | MOE_ARCHITECTURES)[family] | fields)
-    config = transformers.AutoConfig.for_model(family, **fields)
+    config = make_config(family, **fields)
     if labels:
         config.num_labels = labels
-    build = classifier_class(config)._from_config if labels else transformers.AutoModelForCausalLM.from_config
+    build = classifier_class(config)._from_config if labels else language_model_class(config).from_config
     model = build(config).eval()
     choice_biases = [each for each in model.named_buffers() if each[0].endswith("e_score_correction_bias")]
     for name, parameter in [*model.named_parameters(), *choice_biases]:
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}{name}".encode()))
-        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        is_gain = parameter.ndim == 1 and name.endswith("weight") and bool(parameter.any())
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_gain
+        if name.endswith("A_log"):
+            # Some of a delta net's heads then remember a hundred tokens.
+            parameter.data -= torch.linspace(1, 5, len(parameter))
     return model
 
 

@@ -10,9 +10,9 @@ from mpt.checkpoint.frozen import FrozenBase
 from mpt.checkpoint.reading import Checkpoint
 from mpt.errors import UsageError, require, require_choice
 from mpt.models.carried import CarriedRecord, CarriedTensors
+from mpt.models.dtypes import stays_fp32
 from mpt.models.export import MergedWeights
 from mpt.models.families.stored import Shapes
-from mpt.models.layers.router import is_choice_bias
 from mpt.models.pretrained import Pretrained, whole_shapes
 from mpt.parallel.weights import RandomWeights, WeightSource
 
@@ -57,7 +57,7 @@ class SavedModel:
 
     def starting_weights(self) -> tuple[WeightSource, Shapes]:
         """The weights before training, and the tensors that they cover. A UsageError says why they are not at hand."""
-        shapes = {name: shape for name, shape in self.weights.shapes.items() if not is_choice_bias(name)}
+        shapes = {name: shape for name, shape in self.weights.shapes.items() if not stays_fp32(name)}
         shapes.pop("score.weight", None)
         if self.base:
             return self.weights.base, shapes

@@ -164,7 +164,7 @@ class Decoder:
 
     def _drop_stale_graphs(self, rows: list[Generation]) -> None:
         """A graph holds the addresses of the weights, the rotary table and the cache, and its page tables' width."""
-        held = chain(self._weights, [self.model.rotary], self.cache.tensors)
+        held = chain(self._weights, self.model.rotary_tables, self.cache.tensors)
         addresses = [self.cache.capacity, *(tensor.data_ptr() for tensor in held if tensor is not None)]
         prompt_width = max((row.tile_pages for row in rows), default=1)
         own_width = max((pages_for(row.length - 1 + row.tokens_left) - row.tile_pages for row in rows), default=1)

@@ -101,7 +101,11 @@ def check_expressible(origin: Pretrained) -> None:
     features = {
         "ALiBi": config.alibi,
         "a norm on the embeddings": config.embedding_norm is not None,
-        "norms after the branches": config.layers[0].post_norm,
+        "norms after the branches": config.layers[0].post_norm or config.layers[0].output_norms,
+        "norms with a gain of one plus their weight": config.layers[0].norm.zero_centered,
+        "a gate on attention": attention.gated,
+        "layers without rotary embeddings": not all(each.rotary for each in config.attention_specs),
+        "longrope": (getattr(origin.hf_config, "rope_parameters", None) or {}).get("rope_type") == "longrope",
         "no final norm": config.final_norm is None,
         "projected embeddings": config.embedding_size not in (None, config.hidden_size),
         "attention scaled by depth": len(scales) > 1,

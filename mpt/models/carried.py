@@ -5,17 +5,20 @@ They never load, and a checkpoint leaves them out. An export copies them from th
 
 import json
 import math
+import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from mpt.data.hub_files import fetch
 from mpt.errors import UsageError, require
 from mpt.models.fingerprint import hash_first_rows
 from mpt.models.pretrained import Pretrained
 
 RECORD_FILE = "carried.json"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 class CarriedTensors:
@@ -40,6 +43,14 @@ class CarriedTensors:
         everything = slice(None) if self.origin.files.shapes[name] else ...
         # A copy owns its memory, which the tensors of a pickled file may share.
         return self._read(name, everything, dtype).clone(memory_format=torch.contiguous_format)
+
+    def copy_processor_files(self, folder: Path) -> None:
+        """These say how to prepare an image or a video for the vision tower."""
+        if not self.origin.is_multimodal:
+            return
+        for name in PROCESSOR_FILES:
+            if file := fetch(self.origin.path, name, required=False):
+                shutil.copyfile(file, folder / name)
 
     def _read(self, name: str, index: object, dtype: torch.dtype) -> Tensor:
         values = self.origin.files.open(name)[index]

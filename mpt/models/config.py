@@ -9,12 +9,13 @@ from typing import Any
 from mpt.errors import UsageError, require
 from mpt.models.layers import AttentionSpec, DeltaNetSpec, LayerSpec, MoESpec, NormSpec
 from mpt.models.layers.spec import SublayerSpec
+from mpt.models.rotary import RotarySpec
 from mpt.models.shorthand import expand_shorthand
 from mpt.parallel.layout import Layout
 
 MLP_PROJECTIONS = ("mlp.gate", "mlp.up", "mlp.down")
 SHARED_PROJECTIONS = ("mlp.shared.gate", "mlp.shared.up", "mlp.shared.down")
-ATTENTION_PROJECTIONS = ("attention.query", "attention.key", "attention.value", "attention.out")
+ATTENTION_PROJECTIONS = ("attention.query", "attention.key", "attention.value", "attention.gate", "attention.out")
 DELTA_NET_PROJECTIONS = tuple(
     f"attention.delta_{name}" for name in ("query", "key", "value", "gate", "beta", "decay", "out")
 )
@@ -22,7 +23,6 @@ PROJECTIONS = (*ATTENTION_PROJECTIONS, *DELTA_NET_PROJECTIONS, *MLP_PROJECTIONS,
 # Each expert has factors of its own for these two groups.
 EXPERTS_GATE_UP = ("mlp.experts.gate", "mlp.experts.up")
 EXPERTS_DOWN = ("mlp.experts.down",)
-MAX_ROTARY_VALUES = 1 << 29
 _POSITIONAL = ("vocab_size", "num_layers", "hidden_size", "ffn_size", "num_heads", "max_positions")
 
 
@@ -41,6 +41,10 @@ class _Fields:
     rotary_frequencies: tuple[float, ...] | None = None
     """Radians per position, for each pair of a head's features. None is a model without rotary embeddings."""
     rotary_amplitude: float = 1.0
+    window_rotary: RotarySpec | None = None
+    """The rotary embedding of the layers with a window, if it is not that of the others."""
+    embedding_scale: float = 1.0
+    """The factor on the embedding's rows as they enter the model. A tied head does not use it."""
     position_offset: int = 0
     """The number of unused rows at the start of a learned table of positions."""
     hidden_dropout: float = 0.0
@@ -89,6 +93,10 @@ class GPTConfig(_Fields):
     @property
     def windows(self) -> tuple[int | None, ...]:
         return tuple(attention.window for attention in self.attention_specs)
+
+    @property
+    def rotary(self) -> RotarySpec | None:
+        return None if self.rotary_frequencies is None else RotarySpec(self.rotary_frequencies, self.rotary_amplitude)
 
     @property
     def learns_positions(self) -> bool:
@@ -172,19 +180,9 @@ class GPTConfig(_Fields):
         require(0 <= std < math.inf, f"A model's init_std must be finite and at least 0, not {std}.")
         for rate in (self.hidden_dropout, self.attention_dropout):
             require(0 <= rate < 1, f"A model's dropout rates must be at least 0 and below 1, not {rate}.")
-        if self.rotary_frequencies is not None:
+        for rotary in filter(None, (self.rotary, self.window_rotary)):
             for head_dim in {attention.head_dim for attention in self.attention_specs}:
-                self._check_rotary(self.rotary_frequencies, head_dim)
-
-    def _check_rotary(self, frequencies: tuple[float, ...], head_dim: int) -> None:
-        require(head_dim % 2 == 0, f"Rotary embeddings need an even head size, not {head_dim}.")
-        is_finite = all(map(math.isfinite, (*frequencies, self.rotary_amplitude)))
-        require(is_finite, "The model's rope parameters give frequencies that are not finite.")
-        require(
-            self.max_positions * head_dim <= MAX_ROTARY_VALUES,
-            f"A rotary table of {self.max_positions:,} positions x {head_dim} features is over the limit of "
-            f"{MAX_ROTARY_VALUES:,} values. Lower max_position_embeddings or the rope factor in config.json.",
-        )
+                rotary.check(self.max_positions, head_dim)
 
 
 def _differences(path: str, own: Any, other: Any) -> Iterator[str]:

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from mpt.models.carried import CarriedTensors
 from mpt.models.config import Adapter
+from mpt.models.dtypes import stays_fp32
 from mpt.models.families.stored import Shapes
-from mpt.models.layers.router import is_choice_bias
+from mpt.models.hf_config import text_config_of
 from mpt.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
 from mpt.parallel.weights import StoredShards, WeightSource, read_whole, write_safetensors
 
@@ -68,12 +69,13 @@ def export_model(
         config.architectures = [origin.family.classifier_class]
         config.num_labels = shapes["score.weight"][0]
     if pad_id is not None:
-        config.pad_token_id = pad_id
-        config.vocab_size = max(config.vocab_size, pad_id + 1)
-        shapes["embedding.weight"] = (config.vocab_size, shapes["embedding.weight"][1])
+        text = text_config_of(config)
+        config.pad_token_id = text.pad_token_id = pad_id
+        text.vocab_size = max(text.vocab_size, pad_id + 1)
+        shapes["embedding.weight"] = (text.vocab_size, shapes["embedding.weight"][1])
 
     def dtype_of(name: str) -> torch.dtype:
-        return torch.float32 if is_choice_bias(name) else dtype
+        return torch.float32 if stays_fp32(name) else dtype
 
     def read_member(name: str) -> Tensor:
         tensor = weights.whole(name, dtype_of(name))
@@ -85,12 +87,14 @@ def export_model(
             return carried.whole(name, dtype)
         return stored[name].join(list(map(read_member, stored[name].members)))
 
-    stored = {tensor.name: tensor for tensor in origin.family.stored_tensors(shapes, origin.config)}
+    stored = {tensor.name: tensor for tensor in origin.family.exported_tensors(shapes, origin.config)}
     sizes = {name: math.prod(each.shape(shapes)) * dtype_of(each.members[0]).itemsize for name, each in stored.items()}
     if carried:
         sizes |= {name: carried.nbytes(name, dtype) for name in carried.names}
     _write_weights(sizes, read, folder)
     origin.save_configs(folder, config, end_ids)
+    if carried:
+        carried.copy_processor_files(folder)
 
 
 def _write_weights(sizes: dict[str, int], read: Callable[[str], Tensor], folder: Path) -> None:

@@ -32,7 +32,8 @@ def saved_bytes(model: GPTModel, block: Block) -> float:
                     frozen.add(name)
                 else:
                     values += len(linear.lora_A)
-        values += block.spec.norm.saved_values(tp) + footprint_on(model.layout, spec, frozen).saved
+        values += block.spec.norms_per_sublayer * block.spec.norm.saved_values(tp)
+        values += footprint_on(model.layout, spec, frozen).saved
     return values * model.dtype.itemsize
 
 

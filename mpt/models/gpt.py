@@ -13,6 +13,7 @@ from mpt import heartbeat
 from mpt.errors import require
 from mpt.models.batch import TokenBatch
 from mpt.models.config import Adapter, GPTConfig
+from mpt.models.layers.attention import AttentionSpec
 from mpt.models.layers.block import Block
 from mpt.models.layers.norm import Norm, NormSpec
 from mpt.models.masks import PaddedBatch
@@ -26,8 +27,6 @@ from mpt.parallel.shards import complete_copied_gradients
 from mpt.parallel.weights import RandomWeights, WeightSource, fill_weights
 from mpt_kernels.backend import Backend, resolve_backend
 from mpt_kernels.head import linear_logprobs
-
-ROTARY_BLOCK = 1 << 16
 
 
 class ReplicatedMatrix(nn.Module):
@@ -45,6 +44,7 @@ class GPTModel(nn.Module):
     """
 
     rotary: Tensor | None
+    window_rotary: Tensor | None
     adapter: Adapter | None = None
     frozen_layers: int | None = None
     """In a partly frozen model, the number of first blocks in which nothing trains."""
@@ -111,8 +111,13 @@ class GPTModel(nn.Module):
         self.project_out = matrix(width, hidden) if last and width != hidden else None
         self.head = vocabulary() if last and self.has_vocabulary and not self.is_tied else None
         self.score = matrix(scores, width) if last and scores else None
-        # This is not a buffer, because `Module.to` would round a buffer to 16 bits.
-        self.rotary = _rotary_table(config, layout.device)
+        # These are not buffers, because `Module.to` would round a buffer to 16 bits.
+        self.rotary, self.window_rotary = (
+            spec.table(config.max_positions, layout.device) if spec else None
+            for spec in (config.rotary, config.window_rotary)
+        )
+        # Gemma was trained with its factor rounded to the weights' type, and transformers rounds it too.
+        self._embedding_scale = torch.tensor(config.embedding_scale, dtype=dtype, device="cpu").item()
         fill_weights(self, layout, weights or RandomWeights(std=config.init_std))
         complete_copied_gradients(self, layout.tp)
 
@@ -120,6 +125,10 @@ class GPTModel(nn.Module):
     def blocks(self) -> list[Block]:
         """This rank's blocks, in order of depth."""
         return cast(list[Block], list(self.layers.values()))
+
+    @property
+    def rotary_tables(self) -> list[Tensor]:
+        return [table for table in (self.rotary, self.window_rotary) if table is not None]
 
     @property
     def num_weights(self) -> int:
@@ -174,11 +183,11 @@ class GPTModel(nn.Module):
         # equal, or with dropout, whose masks are for all rows.
         can_drop_rows = is_end and self.layout.tp.size == 1 and not batch.dropout
         rows = None
-        for index, block in islice(enumerate(self.layers.values()), start, stop):
+        for index, block in islice(enumerate(self.blocks), start, stop):
             if can_drop_rows and index == stop - 1:
                 rows = batch.read_rows
             cache = batch.cache[index] if batch.cache else None
-            arguments = (x, residual, batch, self.rotary, cache, rows)
+            arguments = (x, residual, batch, self._rotary_of(block), cache, rows)
             if self.recompute and torch.is_grad_enabled():
                 x, residual = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
             else:
@@ -269,11 +278,18 @@ class GPTModel(nn.Module):
         result = padded.unpack(head(ends[0])).cpu() if pp.is_last else torch.empty(0)
         return pp.broadcast_object(result, pp.size - 1).to(self.layout.device)
 
+    def _rotary_of(self, block: Block) -> Tensor | None:
+        mixer = block.spec.mixer
+        has_window = isinstance(mixer, AttentionSpec) and mixer.window is not None
+        return self.window_rotary if has_window and self.window_rotary is not None else self.rotary
+
     def _embed(self, batch: TokenBatch) -> tuple[Tensor, Tensor | None]:
         """Returns the first block's `x` and `residual`, whose sum is the hidden state."""
         assert self.embedding is not None
         tp = self.layout.tp
         x = self.embedding(batch.ids, batch.sequence_parallel)
+        if self._embedding_scale != 1:
+            x = x * self._embedding_scale
         if self.project_in is not None:
             x = F.linear(x, self.project_in.weight)
         if self.embedding_norm is not None:
@@ -289,16 +305,3 @@ class GPTModel(nn.Module):
         if position_embedding is not None:
             x = x + position_embedding
         return batch.dropout(x, 0), None
-
-
-def _rotary_table(config: GPTConfig, device: torch.device) -> Tensor | None:
-    if config.rotary_frequencies is None:
-        return None
-    frequencies = torch.tensor(config.rotary_frequencies, dtype=torch.float64, device=device)
-    table = torch.empty(config.max_positions, 2 * len(frequencies), dtype=torch.float32, device=device)
-    # It is filled in blocks, since the fp64 steps of a long context would take six times the table's memory.
-    for start in range(0, len(table), ROTARY_BLOCK):
-        block = table[start : start + ROTARY_BLOCK]
-        angles = torch.arange(start, start + len(block), dtype=torch.float64, device=device)[:, None] * frequencies
-        block.copy_(torch.cat((angles.cos(), angles.sin()), dim=1) * config.rotary_amplitude)
-    return table

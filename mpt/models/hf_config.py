@@ -7,6 +7,7 @@ from typing import Any
 from mpt.data.hub_files import SIZE_LIMITS, loading, read_json
 from mpt.errors import require
 from mpt.models.families import FAMILIES
+from mpt.models.families.rope import FULL
 
 GENERATION_FILE = "generation_config.json"
 
@@ -25,6 +26,11 @@ def build_hf_config(path: str, fields: dict[str, Any]) -> Any:
         # A config that cannot be written should fail now, and not at the first checkpoint.
         _portable_fields(config)
     return config
+
+
+def text_config_of(config: Any) -> Any:
+    """The part of a multimodal wrapper's config that describes the text model, or else the config itself."""
+    return config.text_config if FAMILIES[config.model_type].vision_prefixes else config
 
 
 def read_generation_config(path: str, fields: dict[str, Any], config: Any) -> dict[str, Any]:
@@ -58,6 +64,12 @@ def read_token_ids(path: str, field: object) -> tuple[int, ...]:
 def _check_supported(path: str, fields: dict[str, Any]) -> None:
     model_type = str(fields.get("model_type"))
     require(model_type in FAMILIES, f"{path} has model_type={model_type}; mpt supports {', '.join(FAMILIES)}.")
+    _check_section(path, fields)
+    if isinstance(fields.get("text_config"), dict):
+        _check_section(path, fields["text_config"])
+
+
+def _check_section(path: str, fields: dict[str, Any]) -> None:
     require(fields.get("is_causal", True), f"{path} has is_causal=false; mpt supports only causal models.")
     require(not fields.get("per_layer_config"), f"{path} has a per_layer_config, which mpt does not support.")
     for name in SIZE_LIMITS:
@@ -67,17 +79,16 @@ def _check_supported(path: str, fields: dict[str, Any]) -> None:
 
 
 def _portable_fields(config: Any) -> dict[str, Any]:
-    """The fields under the names of transformers 4, which transformers 5 reads too.
-
-    transformers 4 would ignore `rope_parameters` without a word, and use a rotary base of 10,000.
-    """
+    """The fields under the names of transformers 4, which transformers 5 reads too."""
+    family = FAMILIES[config.model_type]
     fields = json.loads(config.to_json_string())
-    published = FAMILIES[config.model_type].published_fields
-    fields = {published.get(name, name): value for name, value in fields.items()}
+    fields = {family.published_fields.get(name, name): value for name, value in fields.items()}
+    text_fields = fields["text_config"] if family.vision_prefixes else fields
     if "dtype" in fields:
-        fields["torch_dtype"] = fields["dtype"]
-    if "rope_theta" in (fields.get("rope_parameters") or {}):
-        scaling = fields.pop("rope_parameters")
-        fields |= {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
-        fields["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
+        # A reader that takes the text model out of its wrapper sees only `text_config`.
+        for section in (fields, text_fields):
+            section["dtype"] = section["torch_dtype"] = fields["dtype"]
+    rope = text_fields.get("rope_parameters")
+    if isinstance(rope, dict) and rope.keys() & {"rope_theta", FULL}:
+        text_fields.update(family.rope_fields(text_fields.pop("rope_parameters")))
     return fields

@@ -47,7 +47,11 @@ class PeftAdapter:
 
     def __init__(self, path: str, base: Pretrained) -> None:
         fields = _read_config(path)
-        self.files = TensorFiles(path, (WEIGHTS_FILE, "adapter_model.bin"), lambda key: key.removeprefix(PREFIX))
+
+        def rename(key: str) -> str:
+            return base.family.name_in_memory(key.removeprefix(PREFIX))
+
+        self.files = TensorFiles(path, (WEIGHTS_FILE, "adapter_model.bin"), rename)
         self.files.require_floats()
         self.adapter = _describe_adapter(self.files, fields, base)
         self.scores = self.files.rows("score.weight")
@@ -131,6 +135,9 @@ def _target_fields(adapter: Adapter, origin: Pretrained) -> dict[str, Any]:
     fields: dict[str, Any] = {"target_modules": modules, "layers_to_transform": None}
     if modules and not is_everywhere:
         fields["layers_to_transform"] = adapter.layers
+    if origin.is_multimodal:
+        # A vision tower can have projections of the same names.
+        fields["exclude_modules"] = f"({'|'.join(map(re.escape, family.vision_prefixes))}).*"
     parameters = [name for name, members in EXPERT_PARAMETERS.items() if members in adapter.groups]
     if parameters and not is_everywhere:
         # `layers_to_transform` does not apply to parameters.

@@ -19,7 +19,7 @@ from mpt.models.families import FAMILIES
 from mpt.models.files import StoredReader, TensorFiles, Tensors
 from mpt.models.fingerprint import Fingerprint, take_fingerprint
 from mpt.models.gpt import GPTModel
-from mpt.models.hf_config import build_hf_config, read_generation_config, read_token_ids, write_configs
+from mpt.models.hf_config import build_hf_config, read_generation_config, read_token_ids, text_config_of, write_configs
 from mpt.models.quantized import DequantizedFiles, read_quantization
 from mpt.models.tuning import add_adapter
 from mpt.models.vocabulary import ResizedVocabulary, rows_needed
@@ -49,14 +49,26 @@ class Pretrained:
         self.quantization = read_quantization(self.path, fields)
         self.generation_config = read_generation_config(self.path, fields, self.hf_config)
         self.family = FAMILIES[self.hf_config.model_type]
-        eos = self.generation_config.get("eos_token_id", fields.get("eos_token_id"))
+        own_eos = fields.get("eos_token_id")
+        if own_eos is None and self.is_multimodal:
+            own_eos = self.text_config.eos_token_id
+        eos = self.generation_config.get("eos_token_id", own_eos)
         with loading("config.json", self.path):
             config = self.family.read_config(self.hf_config)
         self.config = replace(config, eos_ids=read_token_ids(self.path, eos))
         self.stored_config = self.config
         """Describes the weight files, whose vocabulary may differ from that of `config`."""
-        self.carried_prefixes = self.family.carried(self.hf_config) if self.family.carried else ()
+        self.carried_prefixes = self.family.carried_prefixes(self.hf_config)
         self._fingerprint: Fingerprint | None = None
+
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether the text model, which is all that mpt runs, lies inside a wrapper that also reads images."""
+        return bool(self.family.vision_prefixes)
+
+    @property
+    def text_config(self) -> Any:
+        return text_config_of(self.hf_config)
 
     @property
     def absolute_path(self) -> str:
@@ -72,8 +84,8 @@ class Pretrained:
         resized = copy.copy(self)
         resized.config = config
         resized.hf_config = copy.deepcopy(self.hf_config)
-        resized.hf_config.vocab_size = vocab_size
-        resized.hf_config.tie_word_embeddings = is_tied
+        resized.text_config.vocab_size = vocab_size
+        resized.hf_config.tie_word_embeddings = resized.text_config.tie_word_embeddings = is_tied
         return resized
 
     def fitted_to(self, tokenizer: Tokenizer) -> "Pretrained":
@@ -91,7 +103,9 @@ class Pretrained:
 
     def _generation_config_with(self, end_ids: Set[int]) -> dict[str, Any]:
         # Without the file, transformers takes the special tokens from config.json.
-        special_ids = {key: getattr(self.hf_config, key, None) for key in SPECIAL_ID_FIELDS}
+        special_ids = {
+            key: getattr(self.hf_config, key, getattr(self.text_config, key, None)) for key in SPECIAL_ID_FIELDS
+        }
         fields = dict(self.generation_config or special_ids)
         if end_ids <= set(read_token_ids(self.path, fields.get("eos_token_id"))):
             return self.generation_config
@@ -106,7 +120,10 @@ class Pretrained:
         prefix = self.family.trunk_prefix
 
         def rename(key: str) -> str:
-            return key if key.startswith((prefix, "lm_head.", "score.", *self.carried_prefixes)) else prefix + key
+            if key.startswith(self.carried_prefixes):
+                return key
+            name = self.family.name_in_memory(key)
+            return name if name.startswith((prefix, "lm_head.", "score.")) else prefix + name
 
         return TensorFiles(self.path, WEIGHT_FILES, rename)
 
@@ -149,7 +166,9 @@ class Pretrained:
             del shapes["score.weight"]
         # A language model ignores a stored score head, and a classifier ignores a stored vocabulary head.
         ignored = ("lm_head.weight", "score.weight", *self._unused_names(self.files))
-        is_fused = any(name.endswith("experts.gate_up_proj") for name in self.files.shapes)
+        # A carried layer may store its experts in the other form.
+        own_names = (name for name in self.files.shapes if not name.startswith(self.carried_prefixes))
+        is_fused = any(name.endswith("experts.gate_up_proj") for name in own_names)
         reader = StoredReader(self.files, self.family.stored_tensors(shapes, stored, is_fused), shapes, ignored)
         if stored.tied_embeddings and not scores and "lm_head.weight" in self.files.shapes:
             self._check_tie(reader.owners["embedding.weight"].name)

@@ -134,7 +134,7 @@ def starting_point(model: GPTModel, source: WeightSource, keep_adapter: bool) ->
     """A frozen language model that shares what `model` has frozen, and reads the rest from `source` again."""
     shared = set(_frozen(model).values())
     # `deepcopy` does not copy what is in its memo already.
-    memo = {id(each): each for each in (*shared, model.rotary, model.layout, model.config)}
+    memo = {id(each): each for each in (*shared, *model.rotary_tables, model.layout, model.config)}
     start = copy.deepcopy(model, memo)
     start.score = None
     if not keep_adapter:

@@ -13,6 +13,8 @@ BUCKET_ELEMENTS = 1 << 25
 # Matmul kernels are fastest on aligned addresses.
 ALIGNMENT = 128
 
+_Kind = tuple[Axis | None, torch.dtype]
+
 
 def _align(count: int, multiple: int = ALIGNMENT) -> int:
     return -(-count // multiple) * multiple
@@ -64,7 +66,7 @@ class Bucket:
 
 
 def make_buckets(parts: list[Part], tied: nn.Parameter | None, layout: Layout) -> list[Bucket]:
-    """Buckets of one reduction axis each, in the order in which the backward pass completes them.
+    """Buckets of one reduction axis and one type each, in the order in which the backward pass completes them.
 
     The tied embedding has its own, so that both stages that hold it cut it in the same places.
     """
@@ -74,17 +76,18 @@ def make_buckets(parts: list[Part], tied: nn.Parameter | None, layout: Layout) -
     tied_parts = by_parameter.pop(tied, []) if tied is not None else []
 
     runs: list[list[Part]] = []
-    open_runs: dict[Axis | None, list[Part]] = {}
-    room: dict[Axis | None, int] = {}
-    for own_parts in by_parameter.values():
+    open_runs: dict[_Kind, list[Part]] = {}
+    room: dict[_Kind, int] = {}
+    for parameter, own_parts in by_parameter.items():
         (reduction,) = {part.reduction for part in own_parts}
-        if room.get(reduction, 0) <= 0:
-            room[reduction] = BUCKET_ELEMENTS
-            open_runs[reduction] = []
-            runs.append(open_runs[reduction])
-        open_runs[reduction].extend(own_parts)
-        room[reduction] -= sum(len(part.rows) * part.row_size for part in own_parts)
-    # Runs of different axes overlap, and each is complete when its last parameter is.
+        kind = (reduction, parameter.dtype)
+        if room.get(kind, 0) <= 0:
+            room[kind] = BUCKET_ELEMENTS
+            open_runs[kind] = []
+            runs.append(open_runs[kind])
+        open_runs[kind].extend(own_parts)
+        room[kind] -= sum(len(part.rows) * part.row_size for part in own_parts)
+    # Runs of different kinds overlap, and each is complete when its last parameter is.
     order = {parameter: index for index, parameter in enumerate(by_parameter)}
     runs.sort(key=lambda run: order[run[-1].parameter])
 

@@ -57,7 +57,7 @@ class RandomWeights:
 
     def fill(self, shard: Shard) -> None:
         device = self.device or shard.data.device
-        if shard.name.endswith(("bias", "lora_B")):
+        if shard.name.endswith(("bias", "lora_B", "centered_weight")):
             shard.data.zero_()
         elif shard.name.endswith("A_log"):
             # A delta net's heads start with decay rates from 0.01 to 16, so that some remember and some forget.

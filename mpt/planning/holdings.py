@@ -63,7 +63,7 @@ class Holdings:
         self._count(role, "weights", model.parameters())
         if isinstance(model, GPTModel):
             self.models[role] = model
-            self._count("rotary", "tables", [] if model.rotary is None else [model.rotary])
+            self._count("rotary", "tables", model.rotary_tables)
         if learner:
             self.learners.append(learner)
             buckets = learner.optimizer.buckets

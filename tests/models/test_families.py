@@ -10,17 +10,18 @@ from safetensors.torch import load_file
 from mpt import Actor, Layout, ParallelConfig, RewardModel, UsageError
 from mpt.config.generation import SamplingConfig
 from mpt.generation.engine import Engine
+from mpt.models import GPTModel
 from mpt.models.layers.attention import alibi_slopes
 from mpt.models.pretrained import Pretrained
 from tests.models.oracle import IDS, Job, hf_gradients
 from tests.ranks import rank_device, run_ranks
-from tests.tiny import make_model, save_model
+from tests.tiny import LONGROPE, make_config, make_model, save_model
 from tests.training.recording import assert_gradients_close
 
 CASES = {name: (name, {}) for name in ("gpt2", "llama", "opt", "bloom", "mistral", "qwen2", "qwen3")}
 CASES["opt-350m"] = ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 16})
 CASES["qwen3_moe"] = ("qwen3_moe", {"mlp_only_layers": [1]})
-CASES |= {name: (name, {}) for name in ("mixtral", "glm4_moe", "gpt_oss")}
+CASES |= {name: (name, {}) for name in ("mixtral", "glm4_moe", "gpt_oss", "gemma3_text", "olmo3", "smollm3", "phi3")}
 PROMPTS = [IDS[0].tolist(), IDS[1, :3].tolist()]
 NEW_TOKENS = 7
 
@@ -115,6 +116,13 @@ def rope(kind, **fields):
         ("glm4_moe", {"norm_topk_prob": False, "n_shared_experts": 2, "partial_rotary_factor": 0.25}),
         ("glm4_moe", rope("yarn", original_max_position_embeddings=24)),
         ("gpt_oss", {"swiglu_alpha": 0.5, "attention_bias": False, "layer_types": ["full_attention"] * 3}),
+        ("qwen3_5_text", {"attention_bias": True, "linear_conv_kernel_dim": 2, "rms_norm_eps": 0.1}),
+        ("qwen3_5_text", rope("yarn", original_max_position_embeddings=24, mrope_section=[1, 1, 0])),
+        ("gemma3_text", {"attention_bias": True, "hidden_activation": "silu", "rope_parameters": None}),
+        ("gemma3_text", {"layer_types": ["sliding_attention"] * 3, "tie_word_embeddings": False}),
+        ("olmo3", {"attention_bias": True, "num_key_value_heads": 4, "rms_norm_eps": 0.1}),
+        ("smollm3", {"no_rope_layers": [0, 0, 1], "use_sliding_window": False, "mlp_bias": True}),
+        ("phi3", {"rope_parameters": None, "sliding_window": None, "tie_word_embeddings": False}),
     ],
     ids=str,
 )
@@ -146,19 +154,51 @@ def test_fields_off_their_defaults(tmp_path, family, fields):
         ("glm4_moe", "n_group", 3, "3 equal groups"),
         ("glm4_moe", "n_shared_experts", 0, ""),
         ("gpt_oss", "swiglu_limit", -1.0, ""),
+        ("qwen3_5_text", "hidden_act", "gelu", ""),
+        ("qwen3_5_text", "attn_output_gate", False, ""),
+        ("qwen3_5_text", "layer_types", ["sliding_attention"] * 3, ""),
+        ("qwen3_5_text", "linear_num_value_heads", 3, "key heads must divide"),
+        ("qwen3_5_moe_text", "mlp_only_layers", [1], ""),
+        ("gemma3_text", "final_logit_softcapping", 30.0, ""),
+        ("gemma3_text", "attn_logit_softcapping", 50.0, ""),
+        ("gemma3_text", "use_bidirectional_attention", True, ""),
+        ("olmo3", "sliding_window", None, ""),
+        ("smollm3", "use_sliding_window", False, ""),
+        ("smollm3", "no_rope_layers", [1], ""),
+        ("llama", "rope_parameters", LONGROPE, "rope_type"),
     ],
 )
-def test_fields_that_are_refused_by_name(root, tmp_path, family, field, value, named):
-    fields = json.loads((root / family / "config.json").read_text())
+def test_fields_that_are_refused_by_name(tmp_path, family, field, value, named):
+    fields = json.loads(make_config(family).to_json_string())
     (tmp_path / "config.json").write_text(json.dumps(fields | {field: value}))
     with pytest.raises(UsageError, match=named or field):
         Pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+def test_longrope_has_one_table_for_sequences_of_any_allowed_length(tmp_path, is_long):
+    factors = LONGROPE | {"short_factor": LONGROPE["long_factor"]} if is_long else LONGROPE
+    hf = make_model("phi3", rope_parameters=factors, original_max_position_embeddings=8)
+    hf.save_pretrained(tmp_path)
+    actor = Actor.from_pretrained(tmp_path)
+    ids = IDS if is_long else IDS[:, :8]
+    torch.testing.assert_close(actor(ids), hf(ids).logits, rtol=1e-4, atol=2e-5)
+    assert actor.model.config.max_positions == (384 if is_long else 8)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+def test_a_zero_centered_norm_starts_with_a_gain_of_one(tmp_path, family):
+    make_config(family).save_pretrained(tmp_path)
+    x = torch.randn(3, 32)
+    normed = GPTModel(Pretrained(tmp_path).config).final_norm(x, None)[0]
+    torch.testing.assert_close(normed, torch.nn.functional.rms_norm(x, [32], eps=1e-6))
 
 
 @pytest.mark.parametrize(
     ("family", "hidden", "attention"),
     [
         ("gpt2", "resid_pdrop", "attn_pdrop"),
+        ("phi3", "resid_pdrop", "attention_dropout"),
         ("opt", "dropout", "attention_dropout"),
         ("bloom", "hidden_dropout", "attention_dropout"),
     ],
@@ -175,9 +215,9 @@ def test_alibi_slopes(heads):
     torch.testing.assert_close(torch.tensor(alibi_slopes(heads)), expected[:, 0, 1])
 
 
-@pytest.mark.parametrize("family", ["bloom", "qwen3"])
+@pytest.mark.parametrize("family", ["bloom", "qwen3", "gemma3_text"])
 def test_triton_kernels(tmp_path, device, family):
-    fields = {"n_layer": 1, "n_head": 3} if family == "bloom" else {"num_hidden_layers": 1}
+    fields = {"n_layer": 1, "n_head": 3} if family == "bloom" else {"num_hidden_layers": 1, "layer_types": None}
     hf = make_model(family, **fields)
     hf.save_pretrained(tmp_path)
     logits = Actor.from_pretrained(tmp_path, Layout(device), kernels="triton")(IDS[:1, :5])

@@ -26,10 +26,19 @@ def _standardise(x, mask, eps, SIZE: tl.constexpr, RMS: tl.constexpr):
     return x * scale, scale
 
 
+@triton.jit
+def _load_gain(Weight, mask, ZERO_CENTERED: tl.constexpr):
+    gain = tl.load(Weight, mask, 0.0).to(tl.float32)
+    if ZERO_CENTERED:
+        gain += 1.0
+    return gain
+
+
 # fmt: off
 @triton.jit(do_not_specialize=["rows"])
 def norm_forward(
-    X, x_strides, Residual, residual_strides, Weight, Bias, Normed, Total, rows, eps, RMS: tl.constexpr,
+    X, x_strides, Residual, residual_strides, Weight, Bias, Normed, Total, rows, eps,
+    RMS: tl.constexpr, ZERO_CENTERED: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
@@ -42,7 +51,7 @@ def norm_forward(
         tl.store(Total + row * SIZE + column, total, mask)
         x = total.to(tl.float32)
     normed, _ = _standardise(x, mask, eps, SIZE, RMS)
-    normed *= tl.load(Weight + column, column < SIZE, 0.0).to(tl.float32)
+    normed *= _load_gain(Weight + column, column < SIZE, ZERO_CENTERED)
     if Bias is not None:
         normed += tl.load(Bias + column, column < SIZE, 0.0).to(tl.float32)
     tl.store(Normed + row * SIZE + column, normed, mask)
@@ -51,11 +60,12 @@ def norm_forward(
 @triton.jit(do_not_specialize=["rows"])
 def norm_backward(
     DNormed, d_normed_strides, DTotal, d_total_strides, Total, total_strides, Weight, DX, DWeight, DBias, rows, eps,
-    RMS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    RMS: tl.constexpr, ZERO_CENTERED: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):
     program = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)[None, :]
-    weight = tl.load(Weight + column, column < SIZE, 0.0).to(tl.float32)
+    weight = _load_gain(Weight + column, column < SIZE, ZERO_CENTERED)
     d_weight = tl.zeros([BLOCK_ROWS, BLOCK], tl.float32)
     d_bias = tl.zeros([BLOCK_ROWS, BLOCK], tl.float32)
     for first in range(program * BLOCK_ROWS, rows, tl.num_programs(0) * BLOCK_ROWS):
@@ -104,16 +114,15 @@ def _tiling(x: Tensor) -> tuple[int, int, dict[str, int]]:
 
 
 def forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, rms: bool
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, rms: bool, zero_centered: bool
 ) -> tuple[Tensor, Tensor]:
     rows, blocks, options = _tiling(x)
     normed = x.new_empty(x.shape)
     total = None if residual is None else x.new_empty(x.shape)
     parameters = weight.contiguous(), None if bias is None else bias.contiguous()
     with torch.cuda.device_of(x):
-        norm_forward[(blocks,)](
-            *_strided(x), *_strided(residual), *parameters, normed, total, rows, eps, rms, **options, **early_launch(x)
-        )
+        inputs = *_strided(x), *_strided(residual), *parameters
+        norm_forward[(blocks,)](*inputs, normed, total, rows, eps, rms, zero_centered, **options, **early_launch(x))
     return normed, x if total is None else total
 
 
@@ -124,6 +133,7 @@ def backward(
     weight: Tensor,
     eps: float,
     rms: bool,
+    zero_centered: bool,
     for_weight: bool,
     for_bias: bool,
 ) -> tuple[Tensor | None, ...]:
@@ -136,5 +146,5 @@ def backward(
     ]
     inputs = *_strided(d_normed), *_strided(d_total), *_strided(total), weight.contiguous()
     with torch.cuda.device_of(total):
-        norm_backward[(programs,)](*inputs, dx, *shares, rows, eps, rms, **options)
+        norm_backward[(programs,)](*inputs, dx, *shares, rows, eps, rms, zero_centered, **options)
     return dx, *(None if share is None else share.sum(0) for share in shares)

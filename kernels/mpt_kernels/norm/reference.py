@@ -6,9 +6,11 @@ from torch import Tensor
 
 
 def forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, rms: bool
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, rms: bool, zero_centered: bool
 ) -> tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
+    if zero_centered:
+        weight = weight.float() + 1
     if not rms and weight.dtype == x.dtype:
         return F.layer_norm(total, weight.shape, weight, bias, eps), total
     wide = total.float()
@@ -30,13 +32,14 @@ def backward(
     weight: Tensor,
     eps: float,
     rms: bool,
+    zero_centered: bool,
     for_weight: bool,
     for_bias: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     # Everything is cast to fp32. Given 16-bit tensors, torch's CPU kernel sums the parameters' gradients in 16 bits.
     wide = total.float().contiguous()
     d_normed = d_normed.float().contiguous()
-    weight = weight.float()
+    weight = weight.float() + 1 if zero_centered else weight.float()
     mean = wide.new_zeros(*wide.shape[:-1], 1) if rms else wide.mean(-1, keepdim=True)
     scale = _inverse_rms(wide if rms else wide - mean, eps)
     dx, d_weight, d_bias = torch.ops.aten.native_layer_norm_backward.default(

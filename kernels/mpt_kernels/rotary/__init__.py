@@ -63,7 +63,7 @@ def rotary_qkv(
         q, k, v = qkv.split_with_sizes(heads, 1)
     elif needs_grad(qkv, *weights):
         # Autograd sees only tensors that are passed directly, so the norms' fields are passed one by one.
-        norm_fields = norms or (None, None, None)
+        norm_fields = norms or (None,) * len(HeadNorms._fields)
         q, k, v = _Rotary.apply(ops, qkv, heads, table, positions, *norm_fields)
     else:
         q, k, v = ops.forward(qkv, heads, table, positions, norms, cache, slots).split_with_sizes(heads, 1)
@@ -93,4 +93,4 @@ class _Rotary(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         table, positions, qkv = ctx.saved_tensors
         d_qkv, *d_weights = ctx.ops.backward(grads, table, positions, ctx.norms, qkv)
-        return None, d_qkv, None, None, None, *d_weights, None
+        return None, d_qkv, None, None, None, *d_weights, None, None

@@ -33,11 +33,14 @@ def _inverse_rms(first, second, eps, HALF: tl.constexpr):
 
 
 @triton.jit
-def _norm_weights(QNorm, KNorm, is_q, place):
+def _norm_weights(QNorm, KNorm, is_q, place, ZERO_CENTERED: tl.constexpr):
     dim, gap, in_half = place
     first = tl.where(is_q, tl.load(QNorm + dim, in_half, 0.0), tl.load(KNorm + dim, in_half, 0.0))
     second = tl.where(is_q, tl.load(QNorm + gap + dim, in_half, 0.0), tl.load(KNorm + gap + dim, in_half, 0.0))
-    return first.to(tl.float32), second.to(tl.float32)
+    first, second = first.to(tl.float32), second.to(tl.float32)
+    if ZERO_CENTERED:
+        first, second = first + 1.0, second + 1.0
+    return first, second
 
 
 @triton.jit
@@ -59,7 +62,7 @@ def rotate_heads(
     Q, K, V, q_strides, k_strides, v_strides, Out, Table, Positions, KCache, VCache, Slots, table_rows, cache_slots,
     QNorm, KNorm, eps, Inputs, DNorms,
     SIGN: tl.constexpr, QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, ANGLES: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, ZERO_CENTERED: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
     token = tl.program_id(0).to(tl.int64)
@@ -84,7 +87,7 @@ def rotate_heads(
     second = _load_one_of(q + gap, k + gap, v + gap, is_q, is_k, is_v)
 
     if QNorm is not None:
-        first_weight, second_weight = _norm_weights(QNorm, KNorm, is_q, place)
+        first_weight, second_weight = _norm_weights(QNorm, KNorm, is_q, place, ZERO_CENTERED)
         if Inputs is None:
             scale = _inverse_rms(first, second, eps, HALF)
             first = tl.where(is_q | is_k, first * scale * first_weight, first)
@@ -177,6 +180,7 @@ def _launch(
             0 if table is None else table.shape[0], 0 if cache is None else cache[0].shape[:2].numel(),
             *((norms.query.contiguous(), norms.key.contiguous(), norms.eps) if norms else (None, None, None)),
             inputs, shares, sign, query_heads, kv_heads, head_dim // 2, angles, block_heads, block_half,
+            ZERO_CENTERED=bool(norms and norms.zero_centered),
             num_warps=max(1, block_heads * block_half // in_warp), **early_launch(out),
         )  # fmt: skip
     return out, shares

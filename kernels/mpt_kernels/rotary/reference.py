@@ -15,6 +15,8 @@ class HeadNorms(NamedTuple):
     query: Tensor
     key: Tensor
     eps: float
+    zero_centered: bool = False
+    """The gains are one plus the weights."""
 
 
 def forward(
@@ -29,8 +31,8 @@ def forward(
     """A new `qkv`, with q and k normed and then rotated."""
     q, k, v = qkv.split_with_sizes(heads, 1)
     if norms:
-        q, _ = norm.forward(q, None, norms.query, None, norms.eps, rms=True)
-        k, _ = norm.forward(k, None, norms.key, None, norms.eps, rms=True)
+        q, _ = norm.forward(q, None, norms.query, None, norms.eps, rms=True, zero_centered=norms.zero_centered)
+        k, _ = norm.forward(k, None, norms.key, None, norms.eps, rms=True, zero_centered=norms.zero_centered)
     out = _join_and_rotate((q, k, v), 1, table, positions)
     if cache is not None and slots is not None:
         for pages, new in zip(cache, out.split_with_sizes(heads, 1)[1:], strict=True):
@@ -49,7 +51,17 @@ def backward(
     d_weights = []
     # v has no norm, so the loop stops after q and k.
     for grad, x, weight in zip(d_qkv.split(heads, 1), qkv.split(heads, 1), (norms.query, norms.key), strict=False):
-        dx, d_weight, _ = norm.backward(grad, None, x, weight, norms.eps, rms=True, for_weight=True, for_bias=False)
+        dx, d_weight, _ = norm.backward(
+            grad,
+            None,
+            x,
+            weight,
+            norms.eps,
+            rms=True,
+            zero_centered=norms.zero_centered,
+            for_weight=True,
+            for_bias=False,
+        )
         grad.copy_(dx)
         d_weights.append(d_weight)
     return d_qkv, *d_weights

@@ -20,6 +20,8 @@ class ExpertNames:
     """Whether the fused matrices are `[experts, in, out]`, with alternating gate and up features."""
     published_module: str = "mlp"
     """What published checkpoints call the module that holds the router and the experts."""
+    exports_fused: bool = False
+    """Whether an export has the fused matrices, though some checkpoints store each expert by itself."""
 
     def published(self, name: str) -> str:
         return name.replace(".mlp.", f".{self.published_module}.")

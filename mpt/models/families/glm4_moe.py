@@ -8,6 +8,7 @@ from mpt.models.config import GPTConfig
 from mpt.models.families.experts import ExpertNames, require_swiglu
 from mpt.models.families.llama import read_attention, read_decoder, read_norm
 from mpt.models.families.llama_variants import QWEN3
+from mpt.models.families.rope import read_rope
 from mpt.models.layers import MLPSpec, MoESpec, RouterSpec
 from mpt_kernels.routing import RoutingRule
 
@@ -22,7 +23,7 @@ def read_config(hf: Any) -> GPTConfig:
     attention = read_attention(hf, qkv_bias=hf.attention_bias, out_bias=False)
     if hf.use_qk_norm:
         attention = replace(attention, qk_norm=read_norm(hf, attention.head_dim))
-    dense = read_decoder(hf, [attention] * hf.num_hidden_layers, partial_rotary=True)
+    dense = read_decoder(hf, [attention] * hf.num_hidden_layers, rope=read_rope(hf, partial=True))
 
     weighing = {"normalize": hf.norm_topk_prob, "scale": hf.routed_scaling_factor}
     rule = RoutingRule(hf.num_experts_per_tok, "sigmoid", groups=hf.n_group, top_groups=hf.topk_group, **weighing)

@@ -7,19 +7,31 @@ from mpt.data.hub_files import MAX_POSITIONS
 from mpt.errors import require, require_choice
 from mpt.models.config import GPTConfig
 from mpt.models.families.llama import LLAMA, read_attention, read_decoder, read_norm
+from mpt.models.families.rope import FULL, SLIDING
+from mpt.models.layers import AttentionSpec
+
+
+def read_layer_types(hf: Any, choices: tuple[str, ...]) -> list[str]:
+    kinds = getattr(hf, "layer_types", None) or [SLIDING] * hf.num_hidden_layers
+    for kind in kinds:
+        require_choice("layer_types", kind, choices)
+    require(len(kinds) == hf.num_hidden_layers, "layer_types must have one entry per layer.")
+    return kinds
 
 
 def read_windows(hf: Any) -> list[int | None]:
     """The sliding window of each layer, or None where a layer sees the whole context."""
-    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * hf.num_hidden_layers
-    for kind in kinds:
-        require_choice("layer_types", kind, ("full_attention", "sliding_attention"))
-    require(len(kinds) == hf.num_hidden_layers, "layer_types must have one entry per layer.")
+    kinds = read_layer_types(hf, (FULL, SLIDING))
     window = hf.sliding_window
     if window is not None:
         # Kernels hold the window in 32 bits. No sequence is longer than this.
         window = min(window, MAX_POSITIONS)
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [window if kind == SLIDING else None for kind in kinds]
+
+
+def with_windows(hf: Any, attention: AttentionSpec) -> list[AttentionSpec]:
+    """This attention for each layer, with the layer's window."""
+    return [replace(attention, window=window) for window in read_windows(hf)]
 
 
 def require_one_window(hf: Any) -> None:
@@ -40,7 +52,7 @@ def read_windowed(
     attention = read_attention(hf, qkv_bias=attention_bias, out_bias=out_bias, scale=attention_scale)
     if qk_norm:
         attention = replace(attention, qk_norm=read_norm(hf, attention.head_dim))
-    return read_decoder(hf, [replace(attention, window=window) for window in read_windows(hf)])
+    return read_decoder(hf, with_windows(hf, attention))
 
 
 MISTRAL = replace(

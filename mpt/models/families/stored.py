@@ -53,6 +53,22 @@ class Stored:
         return lazy[index[::-1]].T if self.transposed else lazy[index]
 
 
+@dataclass(frozen=True)
+class StoredConvolution(Stored):
+    """The weight of a depthwise convolution, `[channels, 1, width]`. Its members are `[channels, width]`."""
+
+    def shape(self, shapes: Shapes) -> tuple[int, ...]:
+        channels, width = super().shape(shapes)
+        return channels, 1, width
+
+    def join(self, members: Sequence[Tensor]) -> Tensor:
+        return super().join(members).unsqueeze(1)
+
+    def _read_stacked(self, lazy: Any, index: Index) -> Tensor:
+        channels, taps = index
+        return lazy[channels, :, taps].squeeze(1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class StoredExperts(Stored):
     """A tensor `[experts, ...]`. Its members are listed expert by expert, and each expert is laid out as a `Stored`."""

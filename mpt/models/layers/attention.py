@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mpt.errors import require
 from mpt.models.batch import TokenBatch
-from mpt.models.layers.norm import NormSpec
+from mpt.models.layers.norm import Norm, NormSpec, SplitRMSNorm
 from mpt.models.layers.spec import Footprint, KVState, TPLimit
 from mpt.parallel.layers import ColumnParallelLinear, Projection, RowParallelLinear, zero_parameter
 from mpt.parallel.layout import Layout
@@ -38,12 +38,20 @@ class AttentionSpec:
     """A norm on each head of the queries, and another on each head of the keys."""
     sinks: bool = False
     """A trained logit for each query head, which joins the softmax like a key whose value is zero."""
+    qk_norm_spans_heads: bool = False
+    """Each of the two norms takes all of a token's heads as one vector, and has a weight for each of its features."""
+    gated: bool = False
+    """The sigmoid of a further projection of the input scales each feature of the result."""
+    rotary: bool = True
+    """False leaves the queries and keys unrotated, even if the model has rotary embeddings."""
 
     def __post_init__(self) -> None:
         sizes = (self.heads, self.kv_heads, self.head_dim)
         require(min(sizes) > 0, f"A model's sizes must be above 0, but its heads, KV heads and head size are {sizes}.")
         require(self.heads % self.kv_heads == 0, "The number of KV heads must divide that of the query heads.")
         require(self.window is None or self.window > 0, "A sliding_window must be above 0.")
+        is_plain_rms = self.qk_norm and self.qk_norm.rms and not self.qk_norm.zero_centered
+        require(is_plain_rms or not self.qk_norm_spans_heads, "A norm that spans the heads must be a plain RMSNorm.")
 
     @staticmethod
     def multi_head(hidden_size: int, heads: int, **fields: Any) -> "AttentionSpec":
@@ -62,6 +70,8 @@ class AttentionSpec:
     def flops_per_token(self) -> int:
         # The query and output projections have one size, and the key and value projections another.
         features = 2 * (self.heads + self.kv_heads) * self.head_dim
+        if self.gated:
+            features += self.heads * self.head_dim
         return 2 * self.hidden_size * features
 
     @property
@@ -92,7 +102,17 @@ class AttentionSpec:
             saved += self.hidden_size / tp
         if self.qk_norm:
             saved += qkv
-        return Footprint(saved, column_output=qkv, row_input=queries)
+        if self.qk_norm_spans_heads and tp > 1:
+            # The split norms keep their unweighted results in fp32.
+            saved += 2 * (queries + keys)
+        gates = queries if self.gated else 0
+        # The gate's sigmoid is kept, and so is the gated result. The norms' input shares its storage with the gate.
+        saved += gates
+        if "out" not in frozen:
+            saved += gates
+        if self.qk_norm:
+            saved += gates
+        return Footprint(saved, column_output=qkv + gates, row_input=queries)
 
     def build(self, layout: Layout, dtype: torch.dtype, kernels: Backend) -> "Attention":
         return Attention(self, layout, dtype, kernels)
@@ -130,9 +150,11 @@ class Attention(nn.Module):
         queries = Projection(spec.heads * spec.head_dim)
         keys = Projection(spec.kv_heads * spec.head_dim, copies=max(1, layout.tp.size // spec.kv_heads))
         projections = {"query": queries, "key": keys, "value": keys}
+        if spec.gated:
+            projections["gate"] = queries
         self.qkv = ColumnParallelLinear(spec.hidden_size, projections, layout, bias=spec.qkv_bias, dtype=dtype)
-        self.query_norm = spec.qk_norm.build(layout, dtype, kernels) if spec.qk_norm else None
-        self.key_norm = spec.qk_norm.build(layout, dtype, kernels) if spec.qk_norm else None
+        self.query_norm = self._build_norm(queries, layout, dtype)
+        self.key_norm = self._build_norm(keys, layout, dtype)
         self.out = RowParallelLinear(queries.features, spec.hidden_size, layout, bias=spec.out_bias, dtype=dtype)
 
     def forward(
@@ -144,7 +166,11 @@ class Attention(nn.Module):
         rows: Tensor | None = None,
     ) -> Tensor:
         """Writes the keys and values into `cache`, if there is one. With `rows`, only those rows come out."""
-        q, k, v = self._project(x, batch, rotary, cache)
+        qkv = self.qkv(x, batch.sequence_parallel)
+        gate = None
+        if self.spec.gated:
+            qkv, gate = qkv.split(sum(self.qkv.widths[:3]), 1)
+        q, k, v = self._split_heads(qkv, batch, rotary if self.spec.rotary else None, cache)
         if cache and isinstance(batch.visibility, PageTables):
             mixed = decode_attention(q, *cache, batch.visibility, sinks=self.sinks, **self.options)
         else:
@@ -154,6 +180,8 @@ class Attention(nn.Module):
                 v = torch.cat((cache[1].flatten(0, 1)[batch.earlier_slots], v))
             mixed = attention(q, k, v, batch.visibility, sinks=self.sinks, **self.options)
         mixed = mixed.flatten(1)
+        if gate is not None:
+            mixed = mixed * gate.sigmoid()
         if rows is not None:
             mixed = mixed.index_select(0, rows)
         return self.out(mixed, batch.sequence_parallel)
@@ -162,16 +190,28 @@ class Attention(nn.Module):
         """The sinks are this module's only parameter of its own."""
         yield replace(local, shape=(self.spec.heads,), offset=(self.own_heads.start,), copies=1)
 
-    def _project(
-        self, x: Tensor, batch: TokenBatch, rotary: Tensor | None, cache: tuple[Tensor, Tensor] | None
+    def _build_norm(self, projection: Projection, layout: Layout, dtype: torch.dtype) -> Norm | SplitRMSNorm | None:
+        norm = self.spec.qk_norm
+        if norm is None:
+            return None
+        if self.spec.qk_norm_spans_heads:
+            return SplitRMSNorm(projection.features, norm.eps, projection.copies, layout, dtype, self.kernels)
+        return norm.build(layout, dtype, self.kernels)
+
+    def _split_heads(
+        self, qkv: Tensor, batch: TokenBatch, rotary: Tensor | None, cache: tuple[Tensor, Tensor] | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         heads, kv_heads, head_dim = self.local
-        qkv = self.qkv(x, batch.sequence_parallel).unflatten(1, (-1, head_dim))
+        if isinstance(self.query_norm, SplitRMSNorm) and isinstance(self.key_norm, SplitRMSNorm):
+            q, k, v = qkv.split(self.qkv.widths[:3], 1)
+            qkv = torch.cat((self.query_norm(q), self.key_norm(k), v), 1)
+        qkv = qkv.unflatten(1, (-1, head_dim))
         norms = None
-        if self.query_norm is not None and self.key_norm is not None:
+        if isinstance(self.query_norm, Norm) and isinstance(self.key_norm, Norm):
+            spec = self.query_norm.spec
             # The rotary kernel can apply an RMSNorm on its way, but not a LayerNorm.
-            if self.query_norm.spec.rms:
-                norms = HeadNorms(self.query_norm.weight, self.key_norm.weight, self.query_norm.spec.eps)
+            if spec.rms:
+                norms = HeadNorms(self.query_norm.stored_gain, self.key_norm.stored_gain, spec.eps, spec.zero_centered)
             else:
                 q, k, v = qkv.split_with_sizes((heads, kv_heads, kv_heads), 1)
                 qkv = torch.cat((self.query_norm(q, None)[0], self.key_norm(k, None)[0], v), 1)

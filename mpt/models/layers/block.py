@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mpt.errors import require
 from mpt.models.batch import TokenBatch
-from mpt.models.layers.norm import NormSpec
+from mpt.models.layers.norm import Norm, NormSpec
 from mpt.models.layers.spec import MixerSpec, SublayerSpec
 from mpt.parallel.layout import Layout
 from mpt_kernels.backend import Backend
@@ -18,13 +18,22 @@ class LayerSpec:
     mixer: MixerSpec
     feed_forward: SublayerSpec
     norm: NormSpec
-    """Each of the two sublayers has a norm of this kind, with its own weights."""
+    """Each of the layer's norms is of this kind, with its own weights."""
     post_norm: bool = False
     """The norms follow the residual additions instead of opening the sublayers."""
+    input_norms: bool = True
+    """False feeds each sublayer the hidden state as it is."""
+    output_norms: bool = False
+    """A norm on each sublayer's result, before the residual addition."""
 
     def __post_init__(self) -> None:
         sizes = (self.mixer.hidden_size, self.feed_forward.hidden_size, self.norm.size)
         require(len(set(sizes)) == 1, f"A layer's mixer, feed-forward part and norm must have one size, not {sizes}.")
+        require(self.input_norms or not self.post_norm, "post_norm moves the input norms, so it needs input_norms.")
+
+    @property
+    def norms_per_sublayer(self) -> int:
+        return self.input_norms + self.output_norms
 
     @property
     def sublayers(self) -> tuple[SublayerSpec, SublayerSpec]:
@@ -43,11 +52,17 @@ class Block(nn.Module):
         super().__init__()
         self.spec = spec
         self.depth = depth
-        # Checkpoints hold tensors under these four names, whatever the kinds of the sublayers.
-        self.attention_norm = spec.norm.build(layout, dtype, kernels)
+
+        def norm(is_present: bool) -> Norm | None:
+            return spec.norm.build(layout, dtype, kernels) if is_present else None
+
+        # Checkpoints hold tensors under these names, whatever the kinds of the sublayers.
+        self.attention_norm = norm(spec.input_norms)
         self.attention = spec.mixer.build(layout, dtype, kernels)
-        self.mlp_norm = spec.norm.build(layout, dtype, kernels)
+        self.attention_output_norm = norm(spec.output_norms)
+        self.mlp_norm = norm(spec.input_norms)
         self.mlp = spec.feed_forward.build(layout, dtype, kernels)
+        self.mlp_output_norm = norm(spec.output_norms)
 
     def forward(
         self,
@@ -63,25 +78,29 @@ class Block(nn.Module):
         With `rows`, only those rows come out.
         """
         post_norm = self.spec.post_norm
-        if post_norm:
-            if residual is not None:
-                x = x + residual
-            residual = x
-        else:
-            x, residual = self.attention_norm(x, residual)
-
+        x, residual = _add_and_norm(None if post_norm else self.attention_norm, x, residual)
         x = self.attention(x, batch, rotary, cache, rows)
+        x, _ = _add_and_norm(self.attention_output_norm, x, None)
         if rows is not None:
             residual = residual.index_select(0, rows)
         if batch.dropout:
             x = batch.dropout(x, 2 * self.depth + 1)
 
         middle_norm = self.attention_norm if post_norm else self.mlp_norm
-        normed, residual = middle_norm(x, residual)
+        normed, residual = _add_and_norm(middle_norm, x, residual)
         x = self.mlp(normed, batch, self.depth, rows)
+        x, _ = _add_and_norm(self.mlp_output_norm, x, None)
         if batch.dropout:
             x = batch.dropout(x, 2 * self.depth + 2)
 
         if post_norm:
-            return self.mlp_norm(x, normed)[0], None
+            return _add_and_norm(self.mlp_norm, x, normed)[0], None
         return x, residual
+
+
+def _add_and_norm(norm: Norm | None, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Returns the norm of `x + residual`, and that sum. Either the norm or the residual may be missing."""
+    if norm is not None:
+        return norm(x, residual)
+    total = x if residual is None else x + residual
+    return total, total

@@ -148,9 +148,10 @@ class DeltaNet(nn.Module):
         projections = {f"delta_{name}": Projection(features) for name, features in spec.projections.items()}
         self.delta_in = ColumnParallelLinear(spec.hidden_size, projections, layout, bias=False, dtype=dtype)
         self.conv = Convolution(spec.channels, spec.conv_width, layout, dtype)
-        self.A_log = zero_parameter(layout, dtype, spec.value_heads // self.tp.size)
+        # Published checkpoints keep `A_log` and the norm's weight in fp32.
+        self.A_log = zero_parameter(layout, torch.float32, spec.value_heads // self.tp.size)
         self.dt_bias = zero_parameter(layout, dtype, spec.value_heads // self.tp.size)
-        self.delta_norm = NormSpec(spec.value_dim, spec.norm_eps, rms=True).build(layout, dtype, kernels)
+        self.delta_norm = NormSpec(spec.value_dim, spec.norm_eps, rms=True).build(layout, torch.float32, kernels)
         self.delta_out = RowParallelLinear(spec.value_features, spec.hidden_size, layout, bias=False, dtype=dtype)
 
     def parts(self, local: Part) -> Iterator[Part]:

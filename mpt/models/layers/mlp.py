@@ -56,6 +56,9 @@ class MLPSpec:
         # ReLU keeps its result instead of its input, and the down projection shares that tensor.
         if "down" not in frozen and self.activation != "relu":
             saved += activated
+        # Only SwiGLU is one kernel. Any other gate keeps its activated half for the product.
+        if self.gated and self.activation != "silu":
+            saved += activated
         return Footprint(saved, column_output=projected, row_input=activated)
 
     def build(self, layout: Layout, dtype: torch.dtype, kernels: Backend) -> "MLP":

@@ -4,6 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpt.errors import require
@@ -13,6 +14,7 @@ from mpt.models.layers.router import RouterSpec
 from mpt.models.layers.spec import Footprint, TPLimit
 from mpt.parallel.dispatch import even_reach
 from mpt.parallel.experts import ParallelExperts
+from mpt.parallel.layers import zero_parameter
 from mpt.parallel.layout import Layout
 from mpt_kernels.backend import Backend
 from mpt_kernels.experts import ClampedGLU
@@ -28,9 +30,12 @@ class MoESpec:
     """None is SwiGLU."""
     shared: MLPSpec | None = None
     """The experts that every token goes through, as one MLP."""
+    gated_shared: bool = False
+    """The sigmoid of one trained logit per token scales the shared experts' result."""
 
     def __post_init__(self) -> None:
         require(self.ffn_size > 0, f"A model's sizes must be above 0, but its experts' is {self.ffn_size}.")
+        require(self.shared or not self.gated_shared, "gated_shared needs shared experts.")
 
     @property
     def hidden_size(self) -> int:
@@ -76,6 +81,8 @@ class MoESpec:
             # The shared experts' input is the tensor that is counted above.
             shared_frozen = {"up", "down"} if "shared.down" in frozen else {"up"}
             saved += self.shared.footprint(tp, shared_frozen).saved
+        if self.gated_shared:
+            saved += self.hidden_size / tp
         scratch = pairs * self.hidden_size
         if ep > 1:
             scratch += 2 * rows * self.hidden_size
@@ -101,10 +108,14 @@ class MoE(nn.Module):
             kernels=kernels,
         )
         self.shared = spec.shared.build(layout, dtype, kernels) if spec.shared else None
+        self.shared_gate = zero_parameter(layout, dtype, 1, spec.hidden_size) if spec.gated_shared else None
 
     def forward(self, x: Tensor, batch: TokenBatch, depth: int, rows: Tensor | None) -> Tensor:
         indices, weights = self.router(x, batch, depth, rows)
         output = self.experts(x, indices, weights, batch.sequence_parallel, batch.is_decoding)
-        if self.shared is not None:
-            output = output + self.shared(x, batch, depth, rows)
-        return output
+        if self.shared is None:
+            return output
+        shared = self.shared(x, batch, depth, rows)
+        if self.shared_gate is None:
+            return output + shared
+        return output.addcmul(shared, F.linear(x, self.shared_gate).sigmoid())

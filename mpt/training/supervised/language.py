@@ -57,7 +57,7 @@ class LanguageTrainer(SupervisedTrainer[Config]):
             require(not coef, f"train.load_balancing_coef={coef} has no effect on a model without experts.")
             return 0.0
         if coef is None:
-            return getattr(origin.hf_config, "router_aux_loss_coef", USUAL_BALANCING_COEF)
+            return getattr(origin.text_config, "router_aux_loss_coef", USUAL_BALANCING_COEF)
         return coef
 
 
