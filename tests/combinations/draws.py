@@ -53,11 +53,14 @@ class Drawer:
         self.keys["eval.every"] = 1
         parts = 1 if self.keys.get("data.split") == WITH_TEST_PART else self.pick(1, 1, 2)
         spreads = [self.draw_spread() for _ in range(parts)]
+        self.draw_routing()
         return Draw(self.seed, self.job, self.keys, spreads, all(map(self.repeats_one_process, spreads)))
 
     def repeats_one_process(self, spread):
         if self.keys["train.precision"] != "fp32":
             return False
+        if "algorithm.routing_replay" in self.keys:
+            return False  # Without replay, a near tie between experts can fall either way in an update.
         if "rollout.max_staleness" not in self.keys:
             return True
         if "rollout.function" in self.keys:
@@ -111,6 +114,15 @@ class Drawer:
             self.keys["lora.path"] = self.inputs.adapter(self.keys["model.path"])
         if "lora.path" not in self.keys:
             self.maybe(0.3, "model.num_layers_unfrozen", 1, min(layers, 2), min(layers, 3))
+
+    def draw_routing(self):
+        is_dense = self.families[0] in ARCHITECTURES
+        if is_dense:
+            return
+        if self.job in ("ppo", "grpo"):
+            self.maybe(0.25, "algorithm.routing_replay", False)
+        elif self.job in ("sft", "pretrain"):
+            self.maybe(0.7, "train.load_balancing_coef", 0.0, 0.5, 0.5, None)
 
     def draw_optimizer(self):
         self.maybe(0.3, "optim.weight_decay", 0.1)
