@@ -1,21 +1,28 @@
-"""The paged KV cache of one rank."""
+"""The cache of one rank: pages of keys and values, and the pools of windowed and recurrent layers."""
 
+import math
+from bisect import bisect_right
+from dataclasses import replace
 from itertools import chain
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mpt.generation.pools import SCRATCH, Entry, Pool, StatePool, WindowPool
 from mpt.generation.route_cache import RouteCache
-from mpt.models.batch import Routing, upload
+from mpt.models.batch import Routing, TokenBatch
 from mpt.models.gpt import GPTModel
+from mpt.models.layers.spec import KVState, RecurrentState
 from mpt.models.routing import RouteShape
-from mpt_kernels.decode import rows_per_tile
+from mpt_kernels.attention import AttentionPlan
+from mpt_kernels.decode import PageTables, rows_per_tile
 from mpt_kernels.operands import ceil_div
 
 PAGE_SIZE = 16
 # Rows that only fill a batch, or that have used up their budget, write here.
-SCRATCH_PAGE = 0
+SCRATCH_PAGE = SCRATCH
 CPU_BUDGET_BYTES = 4 << 30
 GPU_BUDGET_SHARE = 0.8
 # Until a training phase has been seen, a cache stays for it only below this share of its default budget.
@@ -45,58 +52,175 @@ def free_gpu_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + idle
 
 
-class KVCache:
-    """Grows with demand, up to its budget. All ranks of a replica count the same pages, so they schedule alike."""
+def _entry(state: KVState | RecurrentState, dtype: torch.dtype) -> Entry:
+    if isinstance(state, RecurrentState):
+        return ((state.conv_width - 1, state.channels), dtype), (state.shape, torch.float32)
+    page = (PAGE_SIZE, state.kv_heads, state.head_dim), dtype
+    return page, page
+
+
+class KVCache(Pool):
+    """The pool of the prefix tree's pages, which hold the layers with full attention. It owns the other pools."""
 
     def __init__(self, model: GPTModel, budget_gib: float | None) -> None:
         self.model = model
         self.budget_gib = budget_gib
         states = [layer.mixer.cache_state(model.layout.tp.size) for layer in model.config.layers]
-        self._states = [states[block.depth] for block in model.blocks]
-        by_stage = [sum(states[depth].values_per_token for depth in chain(*chunks)) for chunks in model.stage_chunks]
-        self.page_bytes = PAGE_SIZE * max(by_stage) * model.dtype.itemsize
-        """The size of a page on the pipeline stage where it is largest, so that all stages count the same pages."""
+        attention = {depth: state for depth, state in enumerate(states) if isinstance(state, KVState)}
+        recurrent = {depth: state for depth, state in enumerate(states) if isinstance(state, RecurrentState)}
+        windows = {
+            depth: state.window
+            for depth, state in attention.items()
+            if state.window and state.window < model.config.max_positions
+        }
+
+        def pool_of(depths: set[int]) -> tuple:
+            entries = {depth: _entry(states[depth], model.dtype) for depth in depths}
+            sizes = {
+                depth: sum(math.prod(shape) * dtype.itemsize for shape, dtype in entry)
+                for depth, entry in entries.items()
+            }
+            largest = max(sum(sizes.get(depth, 0) for depth in chain(*chunks)) for chunks in model.stage_chunks)
+            own = {index: entries[block.depth] for index, block in enumerate(model.blocks) if block.depth in depths}
+            return own, largest, model.layout.device, self.budget_bytes
+
+        super().__init__(*pool_of(attention.keys() - windows.keys()))
+        self.window = WindowPool(max(windows.values()), *pool_of(set(windows))) if windows else None
+        self.window_pages = pages_for(self.window.window - 1) if self.window else 0
+        """The whole pages before its own that a token of a windowed layer can see."""
+        self.states = StatePool(*pool_of(set(recurrent))) if recurrent else None
+        self.conv_widths = {state.conv_width for state in recurrent.values()}
         shape = RouteShape.of(model.config)
         self.routes = RouteCache(model, shape, PAGE_SIZE) if shape else None
         """Only a mixture of experts has routes."""
         if self.routes:
-            self.page_bytes += self.routes.page_bytes
-        # All layers read one set of page tables, so its tiles must fit each of them.
-        self.rows_per_tile = min(rows_per_tile(state.query_heads, state.kv_heads) for state in states)
+            self.entry_bytes += self.routes.page_bytes
+        # All layers read one set of tiles, so those must fit each of them.
+        tiles = (rows_per_tile(state.query_heads, state.kv_heads) for state in attention.values())
+        self.rows_per_tile = min(tiles, default=1)
         self._room_beside_training: int | None = None
         self._known_peak = 0
         self.release()
 
     def release(self) -> None:
-        self.layers: list[tuple[Tensor, Tensor]] = []
-        self.capacity = 0
-        self.free: list[int] = []
+        for pool in self.pools:
+            pool.drop_tensors()
+            pool.quota = None
         self._room: int | None = None
+
+    def drop_tensors(self) -> None:
+        super().drop_tensors()
         if self.routes:
             self.routes.release()
 
     @property
-    def limit(self) -> int:
-        """The most pages that the cache may hold."""
-        budget = self._default_budget() if self.budget_gib is None else int(self.budget_gib * 2**30)
-        return budget // self.page_bytes
+    def pools(self) -> list[Pool]:
+        return [pool for pool in (self, self.window, self.states) if pool]
+
+    @property
+    def layers(self) -> list[tuple[Tensor, Tensor]]:
+        """The tensors of each of this stage's layers."""
+        by_layer = {index: tensors for pool in self.pools for index, tensors in pool.by_layer.items()}
+        return cast(list[tuple[Tensor, Tensor]], [by_layer[index] for index in sorted(by_layer)])
+
+    @property
+    def own_tensors(self) -> list[Tensor]:
+        return super().own_tensors + ([self.routes.pages] if self.routes else [])
 
     @property
     def tensors(self) -> list[Tensor]:
-        """Everything that is stored by page."""
-        routes = [self.routes.pages] if self.routes else []
-        return [*chain(*self.layers), *routes]
+        """Everything that is stored, in all pools."""
+        return [tensor for pool in self.pools for tensor in pool.own_tensors]
+
+    @property
+    def page_bytes(self) -> int:
+        """The size of a page's tokens in all layers with attention."""
+        return self.entry_bytes + (self.window.entry_bytes if self.window else 0)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(pool.capacity * pool.entry_bytes for pool in self.pools)
 
     @property
     def used_pages(self) -> int:
-        return self.capacity - len(self.free)
+        return self.used
+
+    @property
+    def max_pages(self) -> int:
+        """The most pages that one sequence can have, if it has the budget to itself."""
+        if len(self.pools) == 1:
+            return self.limit
+        counts = range(1, pages_for(self.model.config.max_positions) + 2)
+        return bisect_right(counts, self.budget_bytes(), key=self.least_bytes)
 
     @property
     def fits_beside_training(self) -> bool:
         room = self._room_beside_training
         if room is None:
             room = int(RESIDENT_SHARE * self._default_budget())
-        return self.capacity * self.page_bytes <= room
+        return self.size_bytes <= room
+
+    def budget_bytes(self) -> int:
+        return self._default_budget() if self.budget_gib is None else int(self.budget_gib * 2**30)
+
+    def first_window_page(self, position: int) -> int:
+        """The first page that the windowed layers keep for a token at this position."""
+        return max(0, position // PAGE_SIZE - self.window_pages)
+
+    def needs(self, pages: int) -> dict[Pool, int]:
+        """The entries with which a sequence of so many pages can run alone."""
+        needs: dict[Pool, int] = {self: pages}
+        if self.window:
+            # A read holds the windows at its start and its end, and passes two more from chunk to chunk.
+            needs[self.window] = min(pages, 4 * self.window_pages + 3)
+        if self.states:
+            needs[self.states] = 1
+        return needs
+
+    def least_bytes(self, pages: int) -> int:
+        """The smallest budget for a sequence of so many pages."""
+        return _bytes_of(self.needs(pages)) + self._zero_state_bytes
+
+    def divide_budget(self, needs: dict[Pool, int], demands: dict[Pool, int]) -> dict[Pool, int]:
+        """Each pool's quota: what the longest sequence needs, and a share of the rest that follows the demand."""
+        spare = max(0, self.budget_bytes() - self._zero_state_bytes - _bytes_of(needs))
+        further = {pool: max(0, demands[pool] - needs[pool]) for pool in needs}
+        quotas = dict(needs)
+        if _bytes_of(further) <= spare:
+            # The budget meets every demand, and what is left over keeps finished sequences.
+            spare -= _bytes_of(further)
+            quotas = {pool: needs[pool] + further[pool] for pool in needs}
+            further = dict(quotas)
+        elif self.states:
+            # A sequence has its slot from the start, but on average at most half of its pages. So slots count double.
+            slots = further.pop(self.states)
+            slot_bytes = self.states.entry_bytes
+            slots = min(slots, 2 * slots * spare // (2 * slots * slot_bytes + _bytes_of(further)))
+            quotas[self.states] += slots
+            spare -= slots * slot_bytes
+        total = max(_bytes_of(further), 1)
+        for pool, count in further.items():
+            quotas[pool] += spare * count // total
+        return {pool: quota for pool, quota in quotas.items() if pool.entry_bytes}
+
+    def set_quotas(self, quotas: dict[Pool, int]) -> None:
+        """The cache must be empty."""
+        for pool, quota in quotas.items():
+            pool.quota = quota
+            if pool.capacity > quota:
+                pool.drop_tensors()
+
+    def with_window(
+        self,
+        batch: TokenBatch,
+        visibility: AttentionPlan | PageTables,
+        slots: Tensor,
+        earlier_slots: Tensor | None = None,
+    ) -> TokenBatch:
+        """The batch, with the view of it that the windowed layers have."""
+        assert self.window
+        view = replace(batch, visibility=visibility, slots=slots, earlier_slots=earlier_slots)
+        return replace(batch, views=dict.fromkeys(self.window.entries, view))
 
     def note_rollout_peak(self) -> None:
         if (device := self.model.layout.device).type == "cuda":
@@ -109,46 +233,22 @@ class KVCache:
             return
         if (peak := torch.cuda.max_memory_allocated(layout.device)) > self._known_peak or room is None:
             usable = torch.cuda.mem_get_info(layout.device)[0] + torch.cuda.memory_reserved(layout.device)
-            room = int(SHARED_LIMIT * usable) - (peak - self.capacity * self.page_bytes)
+            room = int(SHARED_LIMIT * usable) - (peak - self.size_bytes)
         self._room_beside_training = min(layout.replica.gather_objects(room))
-
-    def reserve(self, pages: int) -> None:
-        """Makes room for `pages`, or for as many as the budget allows. Contents are kept, but they move."""
-        if min(pages, self.limit) <= self.capacity:
-            return
-        capacity = min(max(pages, self.capacity * 3 // 2), self.limit)
-        for index, state in enumerate(self._states):
-            shape = (2, capacity + 1, PAGE_SIZE, state.kv_heads, state.head_dim)
-            # The pages start as zeros, because kernels may read an unused slot before they mask it.
-            keys, values = torch.zeros(shape, dtype=self.model.dtype, device=self.model.layout.device)
-            if self.capacity:
-                keys[: self.capacity + 1], values[: self.capacity + 1] = self.layers[index]
-                # Replacing one layer at a time keeps only that layer in memory twice.
-                self.layers[index] = (keys, values)
-            else:
-                self.layers.append((keys, values))
-        if self.routes:
-            self.routes.grow(capacity + 1)
-        self.free[:0] = range(capacity, self.capacity, -1)
-        self.capacity = capacity
 
     def recorder(self, slots: Tensor) -> Routing | None:
         """Writes the routes of a pass whose rows have these slots."""
         return self.routes.recorder(slots) if self.routes else None
 
-    def take(self, count: int) -> list[int]:
-        return [self.free.pop() for _ in range(count)]
+    @property
+    def _zero_state_bytes(self) -> int:
+        """Unlike a scratch page, the slot of zeros is large enough to count."""
+        return self.states.entry_bytes if self.states else 0
 
-    def free_all(self) -> None:
-        self.free = list(range(self.capacity, SCRATCH_PAGE, -1))
-
-    def copy_pages(self, sources: dict[int, int]) -> None:
-        """Fills each page from its source. All sources are read before any page is written."""
-        if not sources:
-            return
-        targets, origins = upload(np.array([list(sources), list(sources.values())]), self.model.layout.device)
-        for pages in self.tensors:
-            pages.index_copy_(0, targets, pages.index_select(0, origins))
+    def _grow(self, capacity: int) -> None:
+        super()._grow(capacity)
+        if self.routes:
+            self.routes.grow(capacity + 1)
 
     def _default_budget(self) -> int:
         """Measured while there is no cache, and the same on all ranks of the replica."""
@@ -158,3 +258,7 @@ class KVCache:
                 room = int(GPU_BUDGET_SHARE * free_gpu_bytes(device))
             self._room = min(self.model.layout.replica.gather_objects(room))
         return self._room
+
+
+def _bytes_of(counts: dict[Pool, int]) -> int:
+    return sum(pool.entry_bytes * count for pool, count in counts.items())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from mpt.generation.cache import PAGE_SIZE, SCRATCH_PAGE, KVCache, page_table
-from mpt.generation.scheduler import Generation
+from mpt.generation.scheduler import DEVICE_STOP_IDS, Generation
 from mpt.models.batch import TokenBatch
 from mpt.models.gpt import GPTModel
 from mpt_kernels.decode import PageTables, group_tiles
@@ -15,6 +15,8 @@ from mpt_kernels.head import head_logits
 from mpt_kernels.sampling import Penalties, sample
 
 MAX_BURST = 16
+NO_SLOT = -1
+NO_TOKEN = -1
 
 
 class StepShape(NamedTuple):
@@ -53,7 +55,20 @@ class DecodeStep:
         self.min_p = buffer(torch.float32)
         self.prompt_pages = buffer(torch.int32, shape.rows, shape.prompt_pages)
         self.own_pages = buffer(torch.int32, shape.rows, shape.own_pages)
-        self.hidden = buffer(model.dtype, shape.rows, model.config.hidden_size)
+        if cache.window:
+            self.window_prompt_pages = torch.zeros_like(self.prompt_pages)
+            self.window_own_pages = torch.zeros_like(self.own_pages)
+        hidden_values = shape.rows * model.config.hidden_size
+        self.message = buffer(model.dtype, hidden_values + (shape.rows if cache.states else 0))
+        """What a pipeline stage sends to the next."""
+        self.hidden = self.message[:hidden_values].view(shape.rows, -1)
+        if cache.states:
+            self.state_slots = buffer(torch.int32)
+            self.stop_ids = buffer(torch.int64, shape.rows, DEVICE_STOP_IDS)
+            self.has_sampled = buffer(torch.bool, 1)
+            self.has_stopped = buffer(torch.bool)
+            self.sent_stops = self.message[hidden_values:]
+            """`has_stopped`, for the stages after the first, which do not see the tokens."""
         self.steps_done = buffer(torch.int64, 1)
         self.history = buffer(torch.float64, MAX_BURST, 2, shape.rows)
         """Each step's tokens and log-probs, on the last stage."""
@@ -87,8 +102,15 @@ class DecodeStep:
         _write(self.tile_rows, group_tiles(tiles, self.cache.rows_per_tile))
         prompt_pages = [row.tree_pages[: row.tile_pages] for row in rows]
         own_pages = [row.tree_pages[row.tile_pages :] + row.pages for row in rows]
-        _write(self.prompt_pages, page_table(prompt_pages, self.prompt_pages.shape))
-        _write(self.own_pages, page_table(own_pages, self.own_pages.shape))
+        prompt_table = page_table(prompt_pages, self.prompt_pages.shape)
+        own_table = page_table(own_pages, self.own_pages.shape)
+        _write(self.prompt_pages, prompt_table)
+        _write(self.own_pages, own_table)
+        if window := self.cache.window:
+            _write(self.window_prompt_pages, window.places(prompt_table))
+            _write(self.window_own_pages, window.places(own_table))
+        if self.cache.states:
+            self._load_states(rows)
         if self.shape.uses_min_p:
             _write_rows(self.min_p, [row.sampling.min_p for row in rows], 0)
         if self.penalties:
@@ -100,18 +122,23 @@ class DecodeStep:
         if virtual_stage == 0:
             torch.minimum(self.own_counts.add_(1), self.own_limits, out=self.own_lens)
         written = self.own_lens - 1
-        pages = self.own_pages.gather(1, (written // PAGE_SIZE).long()[:, None]).squeeze(1)
-        # A row that has used up its budget leaves its pages alone; what it samples from then on is discarded.
-        pages.masked_fill_(self.own_counts > self.own_limits, SCRATCH_PAGE)
-        tables = PageTables(
-            self.prompt_pages, self.prompt_lens, self.own_pages, self.own_lens, self.tile_rows, self.cache.rows_per_tile
-        )
         positions = self.prompt_lens + written
-        slots = pages.long() * PAGE_SIZE + written % PAGE_SIZE
-        recorder = self.cache.recorder(slots)
+        # A row that has used up its budget leaves the cache alone; what it samples from then on is discarded.
+        is_spent = self.own_counts > self.own_limits
+        tables, slots = self._view(self.prompt_pages, self.own_pages, written, is_spent)
         batch = TokenBatch(
-            self.tokens, positions, tables, is_decoding=True, cache=self.cache.layers, slots=slots, routing=recorder
+            self.tokens,
+            positions,
+            tables,
+            is_decoding=True,
+            cache=self.cache.layers,
+            slots=slots,
+            routing=self.cache.recorder(slots),
+            state_slots=self._live_slots(virtual_stage, is_spent) if self.cache.states else None,
         )
+        if self.cache.window:
+            view = self._view(self.window_prompt_pages, self.window_own_pages, written, is_spent)
+            batch = self.cache.with_window(batch, *view)
         hidden = model.run_stage(
             batch, None if model.layout.starts_model(virtual_stage) else self.hidden, virtual_stage
         )
@@ -137,6 +164,36 @@ class DecodeStep:
         self.tokens.copy_(tokens)
         self.history.index_copy_(0, self.steps_done, torch.stack((tokens.double(), logprobs.double()))[None])
         self.steps_done.add_(1)
+
+    def _view(
+        self, prompt_pages: torch.Tensor, own_pages: torch.Tensor, written: torch.Tensor, is_spent: torch.Tensor
+    ) -> tuple[PageTables, torch.Tensor]:
+        """The tables of one pool of pages, and the slot in it that each row writes."""
+        pages = own_pages.gather(1, (written // PAGE_SIZE).long()[:, None]).squeeze(1)
+        pages.masked_fill_(is_spent, SCRATCH_PAGE)
+        tables = PageTables(
+            prompt_pages, self.prompt_lens, own_pages, self.own_lens, self.tile_rows, self.cache.rows_per_tile
+        )
+        return tables, pages.long() * PAGE_SIZE + written % PAGE_SIZE
+
+    def _load_states(self, rows: list[Generation]) -> None:
+        _write_rows(self.state_slots, [row.slot for row in rows], NO_SLOT)
+        stop_ids = np.full(self.stop_ids.shape, NO_TOKEN)
+        for index, row in enumerate(rows):
+            own = row.device_stop_ids
+            stop_ids[index, : len(own)] = own
+        _write(self.stop_ids, stop_ids)
+        self.has_sampled.zero_()
+        self.has_stopped.zero_()
+
+    def _live_slots(self, virtual_stage: int, is_spent: torch.Tensor) -> torch.Tensor:
+        """A row that has ended sits out the rest of the burst, so that its next turn can continue from its state."""
+        if self.model.layout.starts_model(virtual_stage):
+            # The first token of a burst may be a prompt's, which stops nothing.
+            self.has_stopped |= (self.tokens[:, None] == self.stop_ids).any(1) & self.has_sampled
+            self.has_sampled.fill_(True)
+            self.sent_stops.copy_(self.has_stopped)
+        return self.state_slots.masked_fill(is_spent | (self.sent_stops != 0), NO_SLOT)
 
 
 def _load_penalties(penalties: Penalties, rows: list[Generation]) -> None:

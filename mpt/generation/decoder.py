@@ -109,7 +109,7 @@ class Decoder:
             if not lane or layout.pp.size == 1:
                 return None
             if not layout.starts_model(virtual_stage):
-                return lane.hidden
+                return lane.message
             return lane.tokens if turn >= len(lanes) else None
 
         def work(turn: int, _: torch.Tensor | None) -> torch.Tensor | None:
@@ -119,7 +119,7 @@ class Decoder:
             if not lane or layout.pp.size == 1:
                 return None
             if not layout.ends_model(virtual_stage):
-                return lane.hidden
+                return lane.message
             return lane.tokens if turn < len(turns) - len(lanes) else None
 
         run_ring(layout.pp, len(turns), inbox, work)
@@ -165,7 +165,8 @@ class Decoder:
     def _drop_stale_graphs(self, rows: list[Generation]) -> None:
         """A graph holds the addresses of the weights, the rotary table and the cache, and its page tables' width."""
         held = chain(self._weights, self.model.rotary_tables, self.cache.tensors)
-        addresses = [self.cache.capacity, *(tensor.data_ptr() for tensor in held if tensor is not None)]
+        addresses = [pool.capacity for pool in self.cache.pools]
+        addresses += [tensor.data_ptr() for tensor in held if tensor is not None]
         prompt_width = max((row.tile_pages for row in rows), default=1)
         own_width = max((pages_for(row.length - 1 + row.tokens_left) - row.tile_pages for row in rows), default=1)
         widths = max(self._widths[0], power_of_two(prompt_width)), max(self._widths[1], power_of_two(own_width))

@@ -22,9 +22,9 @@ from mpt.generation.cache import PAGE_SIZE, KVCache
 from mpt.generation.decode_step import MAX_BURST
 from mpt.generation.decoder import CudaGraphs, Decoder
 from mpt.generation.lockstep import Lockstep
-from mpt.generation.prefill import Unread, prefill
+from mpt.generation.mixed_scheduler import MixedScheduler
 from mpt.generation.prefix_tree import as_text
-from mpt.generation.scheduler import Generation, Prefix, Scheduler
+from mpt.generation.scheduler import Generation, Prefix, Reads, Scheduler
 from mpt.models.gpt import GPTModel
 from mpt.parallel.layers import ParallelLinear
 from mpt.seeds import derive_seed
@@ -53,7 +53,8 @@ class Engine:
         # A burst spares host time and pipeline bubbles, but a row that ends early idles until the burst does.
         self.burst = MAX_BURST if on_gpu else 4 if model.layout.pp.size > 1 else 1
         self.cache = KVCache(model, config.cache_gib)
-        self.scheduler = Scheduler(self.cache, config.max_batch, config.prefix_cache)
+        scheduler = MixedScheduler if self.cache.window or self.cache.states else Scheduler
+        self.scheduler: Scheduler = scheduler(self.cache, config.max_batch, config.prefix_cache)
         use_graphs = config.cuda_graphs and on_gpu and model.kernels == "triton"
         self.decoder = Decoder(model, self.cache, partial(CudaGraphs, model.layout.device) if use_graphs else None)
         self.lockstep = Lockstep(model.ep)
@@ -82,7 +83,7 @@ class Engine:
     @property
     def max_length(self) -> int:
         """The most tokens that a prompt and its continuation can have together."""
-        return min(self.model.config.max_positions, (self.cache.limit - 1) * PAGE_SIZE)
+        return min(self.model.config.max_positions, (self.cache.max_pages - 1) * PAGE_SIZE)
 
     def check(self, prompt_ids: Sequence[int] | np.ndarray, new_tokens: int) -> None:
         config, length = self.model.config, len(prompt_ids)
@@ -192,13 +193,13 @@ class Engine:
                     self._run_filler(steps)
                 return []
             history = self._compute(unread, rows)
+            tokens, logprobs = history[:, 0].T.astype(np.int64).tolist(), history[:, 1].T.tolist()
+            for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):
+                self._extend(row, new_tokens[: row.tokens_left], new_logprobs)
         except BaseException:
-            # The prefix tree already lists the tokens that this step should have written.
+            # The prefix tree already lists the tokens that this step should have written, and states have moved on.
             self.weights_changed(self.version)
             raise
-        tokens, logprobs = history[:, 0].T.astype(np.int64).tolist(), history[:, 1].T.tolist()
-        for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):
-            self._extend(row, new_tokens[: row.tokens_left], new_logprobs)
         self._collect_routes(rows)
         self._retire()
         heartbeat.beat()
@@ -234,7 +235,7 @@ class Engine:
             salt.update(text)
         return Prefix(salt.digest(), text)
 
-    def _compute(self, unread: Unread, rows: list[Generation]) -> np.ndarray:
+    def _compute(self, unread: Reads, rows: list[Generation]) -> np.ndarray:
         """Prefills, then decodes one burst. Returns the decoder's history."""
         most_left = max(row.tokens_left for row in rows)
         # Short turns never have many steps ahead of them, so the steps so far count too.
@@ -249,14 +250,15 @@ class Engine:
     @torch.no_grad()
     def _run_filler(self, steps: int) -> None:
         # Filler rows write to the scratch page, which only a cache that has been made has.
-        self.cache.reserve(1)
-        self._run_passes(Unread(), [], steps)
+        for pool in self.cache.pools:
+            pool.reserve(1)
+        self._run_passes(self.scheduler.nothing_unread(), [], steps)
 
-    def _run_passes(self, unread: Unread, rows: list[Generation], steps: int) -> np.ndarray:
+    def _run_passes(self, unread: Reads, rows: list[Generation], steps: int) -> np.ndarray:
         if self._has_newcomers:
             self.decoder.find_weights()
             self._has_newcomers = False
-        prefill(self.model, self.cache, unread, self.config.prefill_tokens)
+        unread.prefill(self.cache, self.config.prefill_tokens)
         return self.decoder.decode(rows, steps)
 
     def _collect_routes(self, rows: list[Generation]) -> None:
@@ -294,11 +296,13 @@ class Engine:
             self._packed = {weight: pack(weight) for weight in weights}
 
     def _extend(self, row: Generation, tokens: list[int], logprobs: list[float]) -> None:
+        steps = len(tokens)
         if not row.stop_ids.isdisjoint(tokens):
             tokens = tokens[: 1 + next(index for index, token in enumerate(tokens) if token in row.stop_ids)]
             row.finish_reason = "stop"
         if row.sampling.stop and (count := self._tokens_to_stop_string(row, tokens)):
             tokens, row.finish_reason = tokens[:count], "stop"
+        row.has_overrun = len(tokens) < steps and tokens[-1] not in row.device_stop_ids
         logprobs = logprobs[: len(tokens)]
         require(not math.isnan(sum(logprobs)), "The model's logits are not finite. In fp16, try bf16 instead.")
         row.tokens += tokens

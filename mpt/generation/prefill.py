@@ -1,6 +1,6 @@
 """Reads text into the KV cache, in passes of a bounded size. Tokens that sequences share are computed once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
@@ -10,7 +10,6 @@ import numpy as np
 from mpt.generation.cache import PAGE_SIZE, KVCache, page_table, pages_for, slots_of
 from mpt.generation.prefix_tree import as_text
 from mpt.models.batch import TokenBatch, upload
-from mpt.models.gpt import GPTModel
 from mpt_kernels.attention import AttentionPlan
 from mpt_kernels.decode import PageTables, group_tiles
 from mpt_kernels.operands import ceil_div
@@ -71,18 +70,33 @@ class Unread:
             self._writers.update(dict.fromkeys(read.pages[matched_pages:], read))
         return start
 
+    def prefill(self, cache: KVCache, max_tokens: int) -> None:
+        cache.copy(self.copies_before)
+        size = pass_size(cache, self.tokens, max_tokens)
+        run_passes(cache, list(_passes(cache, self.reads, size)), _filler_pass)
+        cache.copy(self.copies_after)
 
-def prefill(model: GPTModel, cache: KVCache, unread: Unread, max_tokens: int) -> None:
-    cache.copy_pages(unread.copies_before)
-    # There is at least one pass per stage, so that all stages work at once.
-    size = min(max_tokens, ceil_div(unread.tokens, model.layout.pp.size))
-    passes = list(_passes(cache, unread.reads, size))
+
+def pass_size(cache: KVCache, tokens: int, max_tokens: int) -> int:
+    """There is at least one pass per pipeline stage, so that all stages work at once."""
+    return min(max_tokens, ceil_div(tokens, cache.model.layout.pp.size))
+
+
+def most_paged_tokens(cache: KVCache) -> int:
+    return MOST_PAGED_TOKENS_ON_CPU if cache.device.type == "cpu" else MOST_PAGED_TOKENS
+
+
+def most_paged_rows(size: int, longest: int) -> int:
+    return max(1, min(size, MOST_PAGED_ROWS, MOST_PAGED_PAIRS // longest))
+
+
+def run_passes(cache: KVCache, passes: list[TokenBatch], filler: Callable[[KVCache], TokenBatch]) -> None:
+    model = cache.model
     (count,) = model.ep.largest([len(passes)])
-    passes += [_filler_pass(cache) for _ in range(count - len(passes))]
+    passes = passes + [filler(cache) for _ in range(count - len(passes))]
     if passes:
         # Only the cache matters, so the last stage keeps no pass's result.
         model.run_batches(passes, lambda _, hidden: hidden.new_empty(0))
-    cache.copy_pages(unread.copies_after)
 
 
 def _filler_pass(cache: KVCache) -> TokenBatch:
@@ -96,13 +110,12 @@ def _passes(cache: KVCache, reads: list[Read], size: int) -> Iterator[TokenBatch
     trees: dict[int, list[Read]] = {}
     for read in reads:
         trees.setdefault(read.pages[read.computed // PAGE_SIZE], []).append(read)
-    most_paged = MOST_PAGED_TOKENS_ON_CPU if cache.model.layout.device.type == "cpu" else MOST_PAGED_TOKENS
     without_context = []
     short: list[Read] = []
     for tree in trees.values():
         if not tree[0].computed:
             without_context.append(tree)
-        elif sum(len(read.ids) - read.start for read in tree) <= most_paged:
+        elif sum(len(read.ids) - read.start for read in tree) <= most_paged_tokens(cache):
             short += tree
         else:
             yield from _packed_passes(cache, [tree], size)
@@ -163,7 +176,7 @@ def _packed_passes(cache: KVCache, trees: list[list[Read]], size: int) -> Iterat
 def _paged_passes(cache: KVCache, reads: list[Read], size: int) -> Iterator[TokenBatch]:
     """Each token is a row of decode attention. Rows see each other, since a layer writes its keys before it attends."""
     longest = max(len(read.ids) for read in reads)
-    size = max(1, min(size, MOST_PAGED_ROWS, MOST_PAGED_PAIRS // longest))
+    size = most_paged_rows(size, longest)
     ids = np.concatenate([read.ids[read.start :] for read in reads])
     positions = np.concatenate([np.arange(read.start, len(read.ids)) for read in reads])
     owners = np.repeat(np.arange(len(reads)), [len(read.ids) - read.start for read in reads])
@@ -177,6 +190,21 @@ def _paged_passes(cache: KVCache, reads: list[Read], size: int) -> Iterator[Toke
 def _paged_pass(
     cache: KVCache, ids: np.ndarray, positions: np.ndarray, owners: np.ndarray, table: np.ndarray
 ) -> TokenBatch:
+    device = cache.device
+    slots = table[owners, positions // PAGE_SIZE].astype(np.int64) * PAGE_SIZE + positions % PAGE_SIZE
+    new_slots = upload(slots, device)
+    return TokenBatch(
+        upload(ids, device),
+        upload(positions, device),
+        paged_tables(cache, positions, owners, table),
+        cache=cache.layers,
+        slots=new_slots,
+        read_rows=upload(ids[:0], device),
+        routing=cache.recorder(new_slots),
+    )
+
+
+def paged_tables(cache: KVCache, positions: np.ndarray, owners: np.ndarray, table: np.ndarray) -> PageTables:
     """`owners` names each token's row in the page table."""
     device = cache.model.layout.device
     tile_rows = group_tiles(owners, cache.rows_per_tile)
@@ -185,22 +213,11 @@ def _paged_pass(
     prompt_lens = prompt_pages * PAGE_SIZE
     own_columns = prompt_pages[:, None] + np.arange(pages_for(cache.rows_per_tile) + 1)
     own_pages = table[owners[:, None], np.minimum(own_columns, table.shape[1] - 1)]
-    slots = table[owners, positions // PAGE_SIZE].astype(np.int64) * PAGE_SIZE + positions % PAGE_SIZE
-    tables = PageTables(
+    return PageTables(
         upload(table, device).index_select(0, upload(owners, device)),
         upload(prompt_lens.astype(np.int32), device),
         upload(own_pages, device),
         upload((positions + 1 - prompt_lens).astype(np.int32), device),
         upload(tile_rows, device),
         cache.rows_per_tile,
-    )
-    new_slots = upload(slots, device)
-    return TokenBatch(
-        upload(ids, device),
-        upload(positions, device),
-        tables,
-        cache=cache.layers,
-        slots=new_slots,
-        read_rows=upload(ids[:0], device),
-        routing=cache.recorder(new_slots),
     )

@@ -6,22 +6,35 @@ how far the cache has grown before, so a resumed run decides as the first one di
 
 import sys
 from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from mpt.config.generation import SamplingConfig
 from mpt.data.routes import RouteLog
 from mpt.generation.cache import PAGE_SIZE, SCRATCH_PAGE, KVCache, pages_for
+from mpt.generation.pools import SCRATCH, Pool
 from mpt.generation.prefill import Unread
-from mpt.generation.prefix_tree import TOKEN_BYTES, Node, PrefixTree, as_text
+from mpt.generation.prefix_tree import TOKEN_BYTES, Match, Node, PrefixTree, as_text
 
 # A small model's budget holds so many pages that it would not bound what the tree keeps on the host.
 MAX_UNUSED_NODES = 1 << 16
 MAX_UNUSED_PAGES = 1 << 20
 # Rows read their common pages together if those are at least this share of the pages that they have in the tree.
 LEAST_TILE_SHARE = 0.25
+# The decode step stops a row's recurrent state at so many of its stop ids. The host finds any others after the burst.
+DEVICE_STOP_IDS = 8
+
+
+class Reads(Protocol):
+    """What prefill must do before the next burst."""
+
+    @property
+    def tokens(self) -> int: ...
+
+    def prefill(self, cache: KVCache, max_tokens: int) -> None: ...
 
 
 class Prefix(NamedTuple):
@@ -64,6 +77,12 @@ class Generation:
     """Its own pages, which follow those."""
     tile_pages: int = 0
     """So many of `tree_pages` are the decode kernel's shared prompt."""
+    window_start: int = 0
+    """The windowed layers keep its pages from this one on."""
+    slot: int = SCRATCH
+    """Its place among the recurrent states."""
+    has_overrun: bool = False
+    """It ended inside a burst at a token that the device did not know to be its last, so its state has moved on."""
     routes_from: int | None = None
     """Set this before the next step to get `routes` from this position on. It must be a position in the prompt."""
     routes: RouteLog = field(default_factory=RouteLog, repr=False)
@@ -84,6 +103,10 @@ class Generation:
     @property
     def tokens_left(self) -> int:
         return self.sampling.max_new_tokens - len(self.tokens)
+
+    @property
+    def device_stop_ids(self) -> list[int]:
+        return sorted(token for token in self.stop_ids if 0 <= token < 2**31)[:DEVICE_STOP_IDS]
 
     @property
     def tile(self) -> int:
@@ -137,35 +160,29 @@ class Scheduler:
         self.grows_to_keep = False
         """Whether the cache grows to keep finished sequences. Otherwise they get only the room that is left over."""
         self._keeps_tokens = keeps_tokens
-        # The largest demand since the tree was last emptied. The cache may be larger, from earlier work.
-        self._reserved_pages = 0
 
-    def demand(self) -> int:
-        """Pages with which nothing would wait for memory."""
+    def nothing_unread(self) -> Reads:
+        return Unread()
+
+    def demands(self) -> dict[Pool, int]:
+        """The entries of each pool with which nothing would wait for memory."""
         live = [*self.running, *self.waiting]
-        prefixes = sorted((prefix.page_count for prefix in {each.prefix for each in live}), reverse=True)
-        own = sorted((each.most_pages - each.prefix.page_count for each in live), reverse=True)
-        return sum(prefixes[: self.max_batch]) + sum(own[: self.max_batch])
+        prefixes = self._largest_batch(prefix.page_count for prefix in {each.prefix for each in live})
+        own = self._largest_batch(each.most_pages - each.prefix.page_count for each in live)
+        return {self.cache: prefixes + own}
 
     def reserve(self) -> None:
         """Grows the cache ahead of need, since each growth moves it and drops the CUDA graphs."""
-        self._reserved_pages = max(self._reserved_pages, self.demand())
-        self.cache.reserve(self._reserved_pages)
+        for pool, demand in self.demands().items():
+            pool.reserved = max(pool.reserved, demand)
+            pool.reserve(pool.reserved)
 
-    def schedule(self, steps: int) -> Unread:
+    def schedule(self, steps: int) -> Reads:
         """Gives the running sequences pages for `steps` tokens and admits more. Returns what must be read first."""
-        served = 0
-        while served < len(self.running):
-            generation = self.running[served]
-            if not (missing := generation.pages_missing(steps)):
-                served += 1
-            elif self._has_room(missing):
-                generation.pages += self._take(missing)
-                served += 1
-            else:
-                self._preempt_newest()
-                self.preemptions += 1
-        return self._admit(steps) if self.waiting else Unread()
+        self._serve_running(steps)
+        unread = Unread()
+        self._admit(lambda generation, headroom: self._place(generation, steps, headroom, unread))
+        return unread
 
     def batch(self) -> list[Generation]:
         """The running sequences, with those that share a prompt adjacent."""
@@ -188,8 +205,29 @@ class Scheduler:
                 self.waiting.appendleft(generation)
         self.running = []
         self.tree.clear()
-        self.cache.free_all()
-        self._reserved_pages = 0
+        for pool in self.cache.pools:
+            pool.free_all()
+
+    def _largest_batch(self, sizes: Iterable[int]) -> int:
+        return sum(sorted(sizes, reverse=True)[: self.max_batch])
+
+    def _serve_running(self, steps: int) -> None:
+        served = 0
+        while served < len(self.running):
+            generation = self.running[served]
+            missing = generation.pages_missing(steps)
+            if not missing or self._add_pages(generation, missing):
+                served += 1
+            else:
+                self._preempt_newest()
+                self.preemptions += 1
+
+    def _add_pages(self, generation: Generation, count: int) -> bool:
+        """Returns whether there was room."""
+        if not self._has_room(count):
+            return False
+        generation.pages += self._take(count)
+        return True
 
     def _preempt_newest(self) -> None:
         generation = self.running.pop()
@@ -201,37 +239,39 @@ class Scheduler:
 
     def _take(self, pages: int) -> list[int]:
         cache = self.cache
-        allowed = cache.limit if self.grows_to_keep else min(self._reserved_pages, cache.limit)
+        allowed = cache.allowance(self.grows_to_keep)
         while self.tree.unused_pages and (excess := cache.used_pages + pages - allowed) > 0:
-            cache.free += self.tree.evict(excess)
-        cache.reserve(cache.used_pages + pages)
+            self._free(self.tree.evict(excess))
         return cache.take(pages)
+
+    def _free(self, pages: list[int]) -> None:
+        self.cache.free += pages
 
     def _evict_down_to(self, nodes: int, pages: int) -> None:
         while self.tree.unused_nodes > nodes or self.tree.unused_pages > pages:
-            self.cache.free += self.tree.evict(sys.maxsize)
+            self._free(self.tree.evict(sys.maxsize))
 
-    def _admit(self, steps: int) -> Unread:
-        unread = Unread()
+    def _admit(self, place: Callable[[Generation, int], bool]) -> None:
+        """`place` takes a sequence and the pages to leave free, and returns whether there was room."""
+        if not self.waiting:
+            return
         count_before = len(self.running)
         # A page in hand for each sequence that will still grow, so that a newcomer is not preempted at once.
         headroom = sum(each.pages_missing(each.tokens_left) > 0 for each in self.running)
         while self.waiting and len(self.running) < self.max_batch:
             generation = self.waiting[0]
-            if not self._place(generation, steps, headroom, unread):
+            if not place(generation, headroom):
                 break
             headroom += generation.pages_missing(generation.tokens_left) > 0
             self.running.append(self.waiting.popleft())
         if len(self.running) > count_before:
             self._choose_tiles()
-        return unread
 
     def _place(self, generation: Generation, steps: int, headroom: int, unread: Unread) -> bool:
-        """Gives a sequence its pages, if there is room. Its tokens enter the tree now, for the next one to match."""
-        tree = self.tree
+        """Gives a sequence its pages, if there is room."""
         ids = generation.all_ids[:-1]
         text = as_text(ids)
-        match = tree.match(generation.prefix.salt, text)
+        match = self.tree.match(generation.prefix.salt, text)
         missing = generation.pages_missing(steps) - match.node.depth
         if not self._has_room(missing + headroom):
             self._unpin(match.node)
@@ -239,17 +279,22 @@ class Scheduler:
         matched_pages = match.node.path_pages()
         pages = matched_pages + self._take(missing)
         found = unread.add(ids, pages, len(matched_pages), match.extra_tokens, match.extra_page)
-        generation.prefill_tokens += len(ids) - found
+        self._enter_tree(generation, text, match, pages, found)
+        return True
+
+    def _enter_tree(self, generation: Generation, text: bytes, match: Match, pages: list[int], found: int) -> None:
+        """A sequence's tokens enter the tree before they are read, for the next one to match."""
+        tree, length = self.tree, len(text) // TOKEN_BYTES
+        generation.prefill_tokens += length - found
         if not generation.tokens:
             generation.cached_tokens = found
 
-        whole = len(ids) // PAGE_SIZE
+        whole = length // PAGE_SIZE
         generation.tree_pages = pages[:whole]
         generation.pages = pages[whole:]
-        generation.node, spare = tree.extend(match.node, text, pages[len(matched_pages) : whole])
+        generation.node, spare = tree.extend(match.node, text, pages[match.node.depth : whole])
         generation.lent_leaf, replaced = tree.add_partial_page(generation.node, text, pages[whole], is_lent=True)
-        self.cache.free += spare + replaced
-        return True
+        self._free(spare + replaced)
 
     def _choose_tiles(self) -> None:
         for generation in self.running:
@@ -266,7 +311,7 @@ class Scheduler:
         spare = generation.pages
         if self._keeps_tokens:
             node, spare = self._store(node, generation)
-        self.cache.free += spare
+        self._free(spare)
         generation.forget_pages()
         self._unpin(node)
 

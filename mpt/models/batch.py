@@ -1,7 +1,7 @@
 """What a forward pass needs to know about its rows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from mpt.models.dropout import Dropout
 from mpt_kernels.attention import AttentionPlan
 from mpt_kernels.decode import PageTables
+from mpt_kernels.recurrence import RecurrentPlan
 
 if TYPE_CHECKING:
     from mpt.models.layers.router import Router
@@ -35,7 +36,7 @@ class TokenBatch:
     is_decoding: bool = False
     """A decode step, in which the host may not wait for the device. All replicas of an EP group have T rows."""
     cache: Sequence[tuple[Tensor, Tensor]] = ()
-    """Key and value pages for each of this stage's layers, when generating."""
+    """For each of this stage's layers, when generating: key and value pages, or convolution inputs and states."""
     slots: Tensor | None = None
     """Where each token's key and value are written in the cache."""
     earlier_slots: Tensor | None = None
@@ -44,6 +45,12 @@ class TokenBatch:
     read_rows: Tensor | None = None
     """The only rows of the model's result that will be read, each named once. The others may come out as zeros."""
     routing: Routing | None = None
+    views: Mapping[int, "TokenBatch"] = field(default_factory=dict)
+    """What the layers at these indices get in place of this batch. Windowed layers have pages of their own."""
+    state_slots: Tensor | None = None
+    """In a decode step, the slot of each row's recurrent state. A row with a negative one changes nothing."""
+    recurrent_plans: Mapping[int, RecurrentPlan] = field(default_factory=dict)
+    """In prefill, the plan that reads and writes the slots, for each width of a convolution."""
 
     @staticmethod
     def packed(ids: np.ndarray, positions: np.ndarray, end: np.ndarray, device: torch.device) -> "TokenBatch":

@@ -187,7 +187,7 @@ class GPTModel(nn.Module):
             if can_drop_rows and index == stop - 1:
                 rows = batch.read_rows
             cache = batch.cache[index] if batch.cache else None
-            arguments = (x, residual, batch, self._rotary_of(block), cache, rows)
+            arguments = (x, residual, batch.views.get(index, batch), self._rotary_of(block), cache, rows)
             if self.recompute and torch.is_grad_enabled():
                 x, residual = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
             else:

@@ -85,15 +85,16 @@ def build_holdings(job: Job, layout: Layout, is_apart: bool = False) -> Holdings
 
 
 def cache_bytes(job: Job, actor: GPTModel, budget: float) -> tuple[int, float]:
-    """The KV cache that the engine makes within `budget` bytes, and the share of its demand that this meets."""
+    """The cache that the engine makes within `budget` bytes, and the share of its demand that this meets."""
     rollout = job.config.rollout
     engine = Engine(actor, config=EngineConfig(cache_gib=2**20, max_batch=rollout.max_batch))
     prompts = min(-(-rollout.prompts_per_step // actor.layout.dp.size), rollout.max_batch)
     for prompt in range(prompts):
         ids = np.resize(divmod(prompt, actor.config.vocab_size), job.tokens)
         engine.add(ids, rollout.sampling(stop=()), 0)
-    cache, demand = engine.cache, engine.scheduler.demand()
+    cache, scheduler = engine.cache, engine.scheduler
     # No budget is less than one sample needs.
-    cache.budget_gib = max(budget, engine.scheduler.waiting[0].most_pages * cache.page_bytes) / 2**30
-    cache.reserve(demand)
-    return sum(tensor.nbytes for layer in cache.layers for tensor in layer), cache.capacity / demand
+    cache.budget_gib = max(budget, cache.least_bytes(scheduler.waiting[0].most_pages)) / 2**30
+    scheduler.reserve()
+    share = min(min(1, pool.capacity / demand) for pool, demand in scheduler.demands().items())
+    return sum(tensor.nbytes for layer in cache.layers for tensor in layer), share

@@ -276,7 +276,7 @@ def test_impossible_requests_are_refused(tiny, prompt, budget, message):
 
 def test_the_caches_room_follows_training_and_not_an_earlier_larger_cache(monkeypatch):
     cache, peaks = KVCache(GPTModel(GPTConfig(16, 1, 16, 16, num_heads=1, max_positions=16)), 1), [0]
-    cache.model.layout, cache.page_bytes = Layout(torch.device("cuda")), 1
+    cache.model.layout, cache.entry_bytes = Layout(torch.device("cuda")), 1
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: max(peaks))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (100, 100))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)

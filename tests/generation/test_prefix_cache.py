@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -67,14 +68,31 @@ def check_accounts(engine):
     assert tree.unused_pages == sum(len(node.pages) for node in tree._unused)
     assert tree.tokens == sum(len(node.text) for node in nodes) // TOKEN_BYTES
     assert all(row.tree_pages == row.node.path_pages() for row in running)
+    assert cache.size_bytes <= cache.budget_bytes()
+    if window := cache.window:
+        holds = Counter(page for row in running for page in (row.tree_pages + row.pages)[row.window_start :])
+        assert window.holders == holds and not holds.keys() & window.idle
+        assert {*window.idle} <= set(held)
+        places = window.places(np.array([*holds, *window.idle], np.int64)).tolist()
+        assert sorted(places + window.free) == list(range(1, window.capacity + 1))
+    if states := cache.states:
+        assert {each for found in states._snapshots.values() for each in found.values()} == set(states.idle)
+        assert {anchor for anchor in states._snapshots if isinstance(anchor, int)} <= set(held)
+        slots = [holder.slot for holder in (*running, *states.idle)]
+        assert sorted(slots + states.free) == list(range(1, states.capacity + 1))
 
 
 def random_traffic(paths, seed, layout=None, actions=120):
-    """Returns each request with its salt. Weights of version v are those of `paths[v % 2]`."""
+    """Returns the samples. Weights of version v are those of `paths[v % 2]`."""
     rng = random.Random(seed)
     options = {"pages": rng.choice([8, 12, 20, 200]), "burst": rng.choice([1, 2, 5, 16])}
     options |= {"max_batch": rng.choice([2, 6, 30]), "prefill_tokens": rng.choice([7, 40, 8192])}
-    engine, made = make_engine(paths[0], layout, prefix_cache=seed % 8 != 7, **options), []
+    engine = make_engine(paths[0], layout, prefix_cache=seed % 8 != 7, **options)
+    return drive_traffic(engine, rng, lambda version: Pretrained(paths[version % 2]).weights(), actions)
+
+
+def drive_traffic(engine, rng, weights_of, actions, stop_ids=range(5, 10)):
+    made = []
 
     def add():
         prompt, salt = [], rng.choice([None, None, "a"])
@@ -85,7 +103,7 @@ def random_traffic(paths, seed, layout=None, actions=120):
         # Few distinct tokens make texts agree for a while, and then part in the middle of a page.
         prompt = (prompt + rng.choices([3, 4], k=rng.choice([0, 1, 5, 20, 40])) or [3])[:75]
         sampling = SamplingConfig(
-            rng.randint(1, 20), rng.choice([0, 1, 1]), n_samples_per_prompt=rng.randint(1, 3), stop_ids=range(5, 10)
+            rng.randint(1, 20), rng.choice([0, 1, 1]), n_samples_per_prompt=rng.randint(1, 3), stop_ids=stop_ids
         )
         made.extend((each, salt) for each in engine.add(prompt, sampling, len(made), cache_salt=salt))
 
@@ -99,7 +117,7 @@ def random_traffic(paths, seed, layout=None, actions=120):
             elif action < 0.22:
                 engine.cancel([each for each, _ in made[-5:] if rng.random() < 0.3])
             elif action < 0.24:
-                fill_weights(engine.model, engine.model.layout, Pretrained(paths[1 - engine.version % 2]).weights())
+                fill_weights(engine.model, engine.model.layout, weights_of(engine.version + 1))
                 engine.weights_changed(engine.version + 1)
             elif action < 0.25:
                 engine.free_memory()

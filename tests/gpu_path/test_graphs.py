@@ -48,7 +48,8 @@ def assert_same_as_eager(engine, sampling=SHORT, prompts=PROMPTS):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("family", "filters"), [("gpt2", {}), ("llama", {"top_k": 40, "top_p": 0.95}), ("gpt2", PENALTIES)]
+    ("family", "filters"),
+    [("gpt2", {}), ("llama", {"top_k": 40, "top_p": 0.95}), ("gpt2", PENALTIES), ("hybrid", {"temperature": 3})],
 )
 def test_buckets_give_the_same_tokens(family, filters, device):
     # Rows wait for a place, cross a page and end early, so that buckets are part empty and get reloaded.
@@ -86,11 +87,16 @@ def test_graphs_record_the_same_routes(device):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("llama", {}), ("llama", PENALTIES), pytest.param("experts", {}, marks=pytest.mark.slow)],
-    ids=["plain", "penalized", "experts"],
+    [
+        ("llama", {}),
+        ("llama", PENALTIES),
+        pytest.param("experts", {}, marks=pytest.mark.slow),
+        pytest.param("hybrid", {}, marks=pytest.mark.slow),
+    ],
+    ids=["plain", "penalized", "experts", "hybrid"],
 )
 def test_replays_repeat_every_launch_and_address(family, options):
-    model = build(family, layers=1, kernels="triton")
+    model = build(family, layers=1 + (family == "hybrid"), kernels="triton")
     engine, graphs = graphed_engine(model)
     engine.burst = 2
     for prompts in (PROMPTS[2:], [PROMPTS[2][:20]]):

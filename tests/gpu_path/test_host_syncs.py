@@ -9,7 +9,6 @@ from mpt.config.generation import EngineConfig, SamplingConfig
 from mpt.config.parallel import OptimConfig
 from mpt.data.sample import Sample
 from mpt.generation.engine import Engine
-from mpt.generation.prefill import prefill
 from mpt.models.routing import Balancing, RouteShape, Tally, with_routing
 from mpt.models.scoring import make_microbatches
 from mpt.training.learner import Learner
@@ -30,7 +29,7 @@ OBJECTIVES = {
 
 def micro_steps(family, device, make_objective, prepare=lambda model, microbatches: microbatches, **options):
     """Packs two micro-batches and runs both passes. Returns the launches."""
-    model = build(family, device, torch.bfloat16, layers=1, kernels="triton", **options)
+    model = build(family, device, torch.bfloat16, layers=1 + (family == "hybrid"), kernels="triton", **options)
     learner = Learner("model", model, OptimConfig())
     samples = [
         Sample(np.arange(5 + group), np.arange(length), np.arange(length) != 1, group)
@@ -79,14 +78,35 @@ def test_generation(family, filters, device):
     engine = Engine(build(family, device, torch.bfloat16, kernels="triton"), config=EngineConfig(cuda_graphs=False))
     for length in (1, 7, 40):
         engine.add(np.arange(length), SamplingConfig(4, n_samples_per_prompt=2, **filters), seed=length)
-    engine.cache.reserve(engine.scheduler.demand())
+    engine.scheduler.reserve()
     with no_syncs(device) as launches:
         # The longest prompt is cut, so its later chunks read the cache.
-        prefill(engine.model, engine.cache, engine.scheduler.schedule(4), max_tokens=16)
+        engine.scheduler.schedule(4).prefill(engine.cache, max_tokens=16)
         engine.decoder.run_burst([engine.decoder._load(0, engine.scheduler.running)], steps=2)
     assert_launched(launches, "attention_forward", "rotate_heads", "attend_parts", "_draw")
     if family == "experts":
         assert_launched(launches, "sort_few_pairs", "project_rows", "combine_rows")
+    if family == "hybrid":
+        assert_launched(launches, "delta_states_forward", "delta_step")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["alibi", "hybrid"])
+@torch.no_grad()
+def test_later_turns_of_windowed_and_recurrent_layers(family, device, monkeypatch):
+    monkeypatch.setattr("mpt.generation.prefill.MOST_PAGED_TOKENS", 20)
+    engine = Engine(build(family, device, torch.bfloat16, kernels="triton"), config=EngineConfig(cuda_graphs=False))
+    sampling = SamplingConfig(4, n_samples_per_prompt=2)
+    engine.add(np.arange(20), sampling, 0)
+    engine.scheduler.schedule(4)
+    engine.add(np.arange(30), sampling, 1)
+    engine.add([*range(19), *[0] * 80], sampling, 2)
+    engine.scheduler.reserve()
+    with no_syncs(device) as launches:
+        unread = engine.scheduler.schedule(4)
+        unread.prefill(engine.cache, max_tokens=16)
+    assert unread.tokens == 10 + 79
+    assert_launched(launches, "attention_forward", "attend_parts")
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -102,7 +122,7 @@ def test_generation_from_the_prefix_cache(device, monkeypatch):
     engine.add([*range(19), *[0] * 30], sampling, 2)
     with no_syncs(device) as launches:
         unread = engine.scheduler.schedule(4)
-        prefill(engine.model, engine.cache, unread, max_tokens=16)
+        unread.prefill(engine.cache, max_tokens=16)
     assert unread.copies_before and unread.copies_after
     assert_launched(launches, "attention_forward", "attend_parts")
 

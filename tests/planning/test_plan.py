@@ -88,6 +88,16 @@ def test_weights_optimizer_and_cache_are_exact(settings, changes):
     assert_exact(config, [measure(config)])
 
 
+@pytest.mark.parametrize(
+    ("family", "cache_gib"), [("qwen3_5_text", None), ("qwen3_5_text", 2e-5), ("gemma3_text", None)]
+)
+def test_the_pools_of_recurrent_and_windowed_layers_are_exact(settings, tmp_path, family, cache_gib):
+    config = ppo_config(
+        settings | SHARED | {"model.path": save_model(tmp_path, family), "rollout.cache_gib": cache_gib}
+    )
+    assert_exact(config, [measure(config)])
+
+
 def test_they_are_exact_on_every_rank(settings, tmp_path):
     experts = SHARED | {"model.path": save_model(tmp_path, "qwen3_moe", moe_intermediate_size=64)}
     layouts = [

@@ -87,7 +87,7 @@ class AttentionSpec:
         return TPLimit(sizes, f"{self.heads} query heads and {self.kv_heads} KV heads")
 
     def cache_state(self, tp: int) -> KVState:
-        return KVState(self.heads // tp, max(1, self.kv_heads // tp), self.head_dim)
+        return KVState(self.heads // tp, max(1, self.kv_heads // tp), self.head_dim, self.window)
 
     def matmul_sizes(self, tp: int) -> dict[str, int]:
         queries, keys = self._local_features(tp)
@@ -201,7 +201,7 @@ class Attention(nn.Module):
     def _split_heads(
         self, qkv: Tensor, batch: TokenBatch, rotary: Tensor | None, cache: tuple[Tensor, Tensor] | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        heads, kv_heads, head_dim = self.local
+        heads, kv_heads, head_dim, _ = self.local
         if isinstance(self.query_norm, SplitRMSNorm) and isinstance(self.key_norm, SplitRMSNorm):
             q, k, v = qkv.split(self.qkv.widths[:3], 1)
             qkv = torch.cat((self.query_norm(q), self.key_norm(k), v), 1)

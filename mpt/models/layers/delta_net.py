@@ -2,24 +2,23 @@
 
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, replace
-from typing import NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpt.errors import UsageError, require
+from mpt.errors import require
 from mpt.models.batch import TokenBatch
 from mpt.models.layers.norm import NormSpec
-from mpt.models.layers.spec import Footprint, TPLimit
+from mpt.models.layers.spec import Footprint, RecurrentState, TPLimit
 from mpt.parallel.layers import ColumnParallelLinear, Projection, RowParallelLinear, zero_parameter
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Part
 from mpt_kernels.attention import AttentionPlan
 from mpt_kernels.backend import Backend
 from mpt_kernels.checks import check_delta_rule
-from mpt_kernels.convolution import causal_conv
-from mpt_kernels.delta import DeltaGates, delta_rule
+from mpt_kernels.convolution import causal_conv, causal_conv_step
+from mpt_kernels.delta import DeltaGates, delta_rule, delta_rule_step
 from mpt_kernels.recurrence import CHUNK, RecurrentPlan
 
 
@@ -75,8 +74,9 @@ class DeltaNetSpec:
         sizes = frozenset(tp for tp in range(1, self.key_heads + 1) if self.key_heads % tp == 0)
         return TPLimit(sizes, f"the {self.key_heads} key heads of a delta net")
 
-    def cache_state(self, tp: int) -> NoReturn:
-        raise UsageError("mpt can train and score a model with gated delta net layers, but cannot generate with it.")
+    def cache_state(self, tp: int) -> RecurrentState:
+        shape = (self.value_heads // tp, self.key_dim, self.value_dim)
+        return RecurrentState(self.conv_width, sum(self.channels.values()) // tp, shape)
 
     def matmul_sizes(self, tp: int) -> dict[str, int]:
         projected = sum(self.projections.values())
@@ -167,18 +167,28 @@ class DeltaNet(nn.Module):
         cache: tuple[Tensor, Tensor] | None,
         rows: Tensor | None = None,
     ) -> Tensor:
-        """With `rows`, only those rows come out."""
-        assert cache is None and isinstance(batch.visibility, AttentionPlan)
-        plan = batch.visibility.derive(RecurrentPlan, self.spec.conv_width)
+        """Advances the states in `cache`, if there is one. With `rows`, only those rows come out."""
         widths = self.delta_in.widths
         qkv, gate, beta, decay = self.delta_in(x, batch.sequence_parallel).split([sum(widths[:3]), *widths[3:]], 1)
-        qkv = causal_conv(qkv, self.conv.weight, plan, backend=self.kernels)
-        gates = DeltaGates(decay, beta, self.A_log, self.dt_bias)
-        mixed = delta_rule(*self._split_heads(qkv), gates, plan, backend=self.kernels)
+        mixed = self._mix(qkv, DeltaGates(decay, beta, self.A_log, self.dt_bias), batch, cache)
         mixed = self.delta_norm(mixed, None)[0].flatten(1) * F.silu(gate)
         if rows is not None:
             mixed = mixed.index_select(0, rows)
         return self.delta_out(mixed, batch.sequence_parallel)
+
+    def _mix(self, qkv: Tensor, gates: DeltaGates, batch: TokenBatch, cache: tuple[Tensor, Tensor] | None) -> Tensor:
+        weight, width = self.conv.weight, self.spec.conv_width
+        if cache and batch.state_slots is not None:
+            qkv = causal_conv_step(qkv, weight, cache[0], batch.state_slots, backend=self.kernels)
+            return delta_rule_step(*self._split_heads(qkv), gates, cache[1], batch.state_slots, backend=self.kernels)
+        if cache:
+            plan = batch.recurrent_plans[width]
+        else:
+            assert isinstance(batch.visibility, AttentionPlan)
+            plan = batch.visibility.derive(RecurrentPlan, width)
+        windows, states = cache or (None, None)
+        qkv = causal_conv(qkv, weight, plan, windows=windows, backend=self.kernels)
+        return delta_rule(*self._split_heads(qkv), gates, plan, states=states, backend=self.kernels)
 
     def _split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = qkv.split(self.delta_in.widths[:3], 1)

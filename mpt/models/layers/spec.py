@@ -39,10 +39,16 @@ class KVState(NamedTuple):
     query_heads: int
     kv_heads: int
     head_dim: int
+    window: int | None = None
+    """How many positions a query sees, its own included. None is all of them."""
 
-    @property
-    def values_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_dim
+
+class RecurrentState(NamedTuple):
+    """What a recurrent layer keeps per sequence on one TP rank: its convolution's last inputs, and a state in fp32."""
+
+    conv_width: int
+    channels: int
+    shape: tuple[int, ...]
 
 
 class SublayerSpec(Protocol):
@@ -80,5 +86,5 @@ class MixerSpec(SublayerSpec, Protocol):
     def flops_per_pair(self) -> int:
         """The FLOPs per pair of a query and a key that it sees, in a forward pass."""
 
-    def cache_state(self, tp: int) -> KVState:
+    def cache_state(self, tp: int) -> KVState | RecurrentState:
         """What generation keeps of earlier tokens."""
