@@ -112,10 +112,15 @@ class Progress:
 
     def as_json(self) -> dict[str, Any]:
         """Later tokens do not change the result. Any routes stay arrays, for the caller to store apart."""
+        # A remote engine's thread may be in `extend`. That lengthens `sampled` last, and the finish reason follows.
+        finish_reason = self.finish_reason
+        length = len(self.sampled)
         fields = {name: list(value) if isinstance(value, list) else value for name, value in vars(self).items()}
+        fields |= {name: fields[name][:length] for name in ("tokens", "logprobs", "versions", "sampled")}
+        fields["finish_reason"] = finish_reason
         fields["prompt_ids"] = None if self.prompt_ids is None else self.prompt_ids.tolist()
         fields["episode"] = self.episode and self.episode.__getstate__()
-        fields["routes"] = self.routes.rows(stop=len(fields["tokens"]))
+        fields["routes"] = self.routes.rows(stop=length)
         for name in ROUTE_FIELDS:
             if fields[name] is None:
                 del fields[name]
