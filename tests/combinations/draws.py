@@ -3,13 +3,17 @@
 import random
 from dataclasses import dataclass
 
-from tests.tiny import ARCHITECTURES, WIDE_VOCAB
+from tests.tiny import ARCHITECTURES, MOE_ARCHITECTURES, WIDE_VOCAB
 
 # RL has the most keys, so it gets half of the draws.
 JOB_ORDER = ("ppo", "grpo", "sft", "ppo", "reward", "grpo", "dpo", "pretrain")
 FUNCTIONS = "tests.combinations.inputs"
 # The test part is evaluated wherever a run ends, so such a run cannot stop after step 1.
 WITH_TEST_PART = "6,2,2"
+MIXTURE = "qwen3_moe"
+# Any number of ranks that a block of draws has can split these.
+EXPERTS = 24
+FIELDS = ARCHITECTURES | MOE_ARCHITECTURES
 LORA_TARGETS = {"gpt2": ["c_attn"], "bloom": ["query_key_value", "dense_4h_to_h"], "opt": ["v_proj", "fc1"]}
 
 
@@ -88,13 +92,17 @@ class Drawer:
         others = [family for family in ARCHITECTURES if family != "qwen2"]
         family = "qwen2" if self.families[0] == "qwen2" else self.pick(self.families[0], self.pick(*others))
         self.families.append(family)
-        return self.inputs.model(family, seed, labels)
+        return self.inputs.model(family, seed, labels, **{"num_experts": EXPERTS} if family == MIXTURE else {})
 
     def draw_model(self):
         family, layers = self.pick(*ARCHITECTURES), self.pick(1, 3, 3, 5)
+        if self.chance(0.3):
+            family = MIXTURE
         self.families.append(family)
-        depth = "n_layer" if "n_layer" in ARCHITECTURES[family] else "num_hidden_layers"
+        depth = "n_layer" if "n_layer" in FIELDS[family] else "num_hidden_layers"
         fields = {depth: layers, "tie_word_embeddings": self.chance(0.5)}
+        if family == MIXTURE:
+            fields |= {"num_experts": EXPERTS, "mlp_only_layers": self.pick([], [1])}
         if family == "opt" and self.chance(0.5):
             fields |= {"do_layer_norm_before": False, "word_embed_proj_dim": 16}
         self.keys["model.path"] = self.inputs.model(family, **fields)
@@ -243,6 +251,10 @@ class Drawer:
             ranks -= spread["critic.ranks"]
         tp, pp = self.draw_grid(ranks)
         spread |= {"parallel.tp": tp, "parallel.pp": pp, "parallel.virtual_stages": self.pick(1, 2) if pp > 1 else 1}
+        dp = ranks // (tp * pp)
+        ep_sizes = [size for size in range(2, dp + 1) if dp % size == 0 and EXPERTS % (tp * size) == 0]
+        if self.families[0] == MIXTURE and ep_sizes and self.chance(0.8):
+            spread["parallel.ep"] = self.pick(*ep_sizes)
         spread |= {"train.microbatch_tokens": self.pick(1, 24, 64, 4096), "train.recompute": self.chance(0.4)}
         spread["checkpoint.background"] = self.chance(0.5)
         if self.job in ("ppo", "grpo"):
@@ -256,7 +268,10 @@ class Drawer:
 
     def draw_grid(self, ranks):
         """TP and PP. DP takes the ranks that remain."""
-        heads = [ARCHITECTURES[family].get("n_head", 4) for family in self.families]
+        heads = [FIELDS[family].get("n_head", 4) for family in self.families]
         sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
         grids = [(tp, pp) for tp in sizes for pp in sizes if ranks % (tp * pp) == 0]
+        if self.families[0] == MIXTURE and self.chance(0.7):
+            # EP needs DP ranks.
+            grids = [(tp, pp) for tp, pp in grids if tp * pp < ranks] or grids
         return self.pick(*[(tp, pp) for tp, pp in grids if all(count % tp == 0 for count in heads)])

@@ -54,7 +54,8 @@ def naming(case):
 @contextlib.contextmanager
 def layout_of(spread):
     """Its process groups end with it, since each has threads that poll."""
-    parallel = ParallelConfig(spread["parallel.tp"], spread["parallel.pp"], spread["parallel.virtual_stages"])
+    keys = {key.removeprefix("parallel."): value for key, value in spread.items() if key.startswith("parallel.")}
+    parallel = ParallelConfig(**keys)
     apart = None
     if "critic.ranks" in spread:
         apart = spread["critic.ranks"], ParallelConfig(spread["critic.tp"], spread["critic.pp"])
