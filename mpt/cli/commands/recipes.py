@@ -19,9 +19,10 @@ def recipes(
     from mpt.config.settings import RECIPES, recipe_names
 
     if name is None:
+        width = max(map(len, recipe_names()))
         for each in recipe_names():
             first_line = (RECIPES / f"{each}.yaml").read_text().splitlines()[0]
-            print(f"{each:12} {first_line.removeprefix('# ')}")
+            print(f"{each:{width}} {first_line.removeprefix('# ')}")
         return
     require_choice("recipe", name, recipe_names())
     recipe = RECIPES / f"{name}.yaml"
