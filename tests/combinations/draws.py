@@ -10,11 +10,18 @@ JOB_ORDER = ("ppo", "grpo", "sft", "ppo", "reward", "grpo", "dpo", "pretrain")
 FUNCTIONS = "tests.combinations.inputs"
 # The test part is evaluated wherever a run ends, so such a run cannot stop after step 1.
 WITH_TEST_PART = "6,2,2"
-MIXTURE = "qwen3_moe"
 # Any number of ranks that a block of draws has can split these.
 EXPERTS = 24
+MIXTURES = {
+    "qwen3_moe": {"num_experts": EXPERTS},
+    "mixtral": {"num_local_experts": EXPERTS},
+    "gpt_oss": {"num_local_experts": EXPERTS},
+    "glm4_moe": {"n_routed_experts": EXPERTS, "first_k_dense_replace": 0},
+}
 FIELDS = ARCHITECTURES | MOE_ARCHITECTURES
 LORA_TARGETS = {"gpt2": ["c_attn"], "bloom": ["query_key_value", "dense_4h_to_h"], "opt": ["v_proj", "fc1"]}
+# With adapters on the experts alone, no gradient returns to the first layer's rows.
+LORA_TARGETS |= {family: ["experts.down_proj"] for family in MIXTURES}
 
 
 @dataclass(frozen=True)
@@ -92,17 +99,18 @@ class Drawer:
         others = [family for family in ARCHITECTURES if family != "qwen2"]
         family = "qwen2" if self.families[0] == "qwen2" else self.pick(self.families[0], self.pick(*others))
         self.families.append(family)
-        return self.inputs.model(family, seed, labels, **{"num_experts": EXPERTS} if family == MIXTURE else {})
+        return self.inputs.model(family, seed, labels, **MIXTURES.get(family, {}))
 
     def draw_model(self):
         family, layers = self.pick(*ARCHITECTURES), self.pick(1, 3, 3, 5)
         if self.chance(0.3):
-            family = MIXTURE
+            family = self.pick(*MIXTURES)
         self.families.append(family)
         depth = "n_layer" if "n_layer" in FIELDS[family] else "num_hidden_layers"
         fields = {depth: layers, "tie_word_embeddings": self.chance(0.5)}
-        if family == MIXTURE:
-            fields |= {"num_experts": EXPERTS, "mlp_only_layers": self.pick([], [1])}
+        fields |= MIXTURES.get(family, {})
+        if family == "qwen3_moe":
+            fields["mlp_only_layers"] = self.pick([], [1])
         if family == "opt" and self.chance(0.5):
             fields |= {"do_layer_norm_before": False, "word_embed_proj_dim": 16}
         self.keys["model.path"] = self.inputs.model(family, **fields)
@@ -253,7 +261,7 @@ class Drawer:
         spread |= {"parallel.tp": tp, "parallel.pp": pp, "parallel.virtual_stages": self.pick(1, 2) if pp > 1 else 1}
         dp = ranks // (tp * pp)
         ep_sizes = [size for size in range(2, dp + 1) if dp % size == 0 and EXPERTS % (tp * size) == 0]
-        if self.families[0] == MIXTURE and ep_sizes and self.chance(0.8):
+        if self.families[0] in MIXTURES and ep_sizes and self.chance(0.8):
             spread["parallel.ep"] = self.pick(*ep_sizes)
         spread |= {"train.microbatch_tokens": self.pick(1, 24, 64, 4096), "train.recompute": self.chance(0.4)}
         spread["checkpoint.background"] = self.chance(0.5)
@@ -271,7 +279,7 @@ class Drawer:
         heads = [FIELDS[family].get("n_head", 4) for family in self.families]
         sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
         grids = [(tp, pp) for tp in sizes for pp in sizes if ranks % (tp * pp) == 0]
-        if self.families[0] == MIXTURE and self.chance(0.7):
+        if self.families[0] in MIXTURES and self.chance(0.7):
             # EP needs DP ranks.
             grids = [(tp, pp) for tp, pp in grids if tp * pp < ranks] or grids
         return self.pick(*[(tp, pp) for tp, pp in grids if all(count % tp == 0 for count in heads)])

@@ -9,7 +9,7 @@ import transformers
 
 from mpt.algorithms import ppo_loss
 from tests.supervised.runs import CHAT_PAIRS, COMPLETIONS, PAIRS, TEXTS, make_tokens, write_rows
-from tests.tiny import PROMPTS, WIDE_VOCAB, save_model
+from tests.tiny import MOE_ARCHITECTURES, PROMPTS, WIDE_VOCAB, save_model
 
 CHATS = [
     {"messages": row["prompt"] + row["chosen"] + [{"role": "user", "content": "and?"}] + row["rejected"]}
@@ -41,6 +41,9 @@ class Inputs:
         if not path.exists():
             base = transformers.AutoModelForCausalLM.from_pretrained(model)
             options = {"init_lora_weights": False, "fan_in_fan_out": base.config.model_type == "gpt2"}
+            if base.config.model_type in MOE_ARCHITECTURES:
+                # PEFT has no default targets for most of these.
+                options |= {"target_modules": ["v_proj"], "target_parameters": ["mlp.experts.down_proj"]}
             with torch.random.fork_rng():
                 torch.manual_seed(0)
                 peft.get_peft_model(base, peft.LoraConfig(r=3, lora_alpha=2, **options)).save_pretrained(path)
