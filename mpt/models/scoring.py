@@ -110,8 +110,11 @@ def scored_values(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Te
 
 def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperature: float = 1.0) -> np.ndarray:
     """For all scored tokens, on every rank: a column of log-probs, the score head's columns, or both in that order."""
-    # Stages wait least for each other when neighbouring micro-batches have similar lengths.
-    order = sorted(range(len(microbatches)), key=lambda index: -len(microbatches[index].batch.ids))
+    order = list(range(len(microbatches)))
+    # With EP, the order decides whose rows share a matmul. It stays that of an update, so that both round alike.
+    if model.ep.size == 1:
+        # Stages wait least for each other when neighbouring micro-batches have similar lengths.
+        order.sort(key=lambda index: -len(microbatches[index].batch.ids))
 
     def head(turn: int, hidden: Tensor) -> Tensor:
         microbatch = microbatches[order[turn]]
