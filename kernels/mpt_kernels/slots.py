@@ -1,5 +1,6 @@
 """Pools that hold one recurrent state per slot. In decoding each row names its slot, or a negative one to sit out."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +36,14 @@ def write_slots(pool: Tensor, slots: Tensor, states: Tensor) -> None:
     spare_slot = slots[first].clamp(min=0)
     spare_state = select_rows(is_live[first], states[first], pool[spare_slot])
     pool.index_copy_(0, torch.where(is_live, slots, spare_slot).long(), select_rows(is_live, states, spare_state))
+
+
+def slot_runs(slots: Tensor) -> tuple[Tensor, list[slice]]:
+    """The rows that are not idle, in the order of their slots, and those slots as runs. It reads them on the host."""
+    numbers = slots.numpy(force=True)
+    rows = numbers.argsort()[np.count_nonzero(numbers < 0) :]
+    runs = np.split(numbers[rows], np.flatnonzero(np.diff(numbers[rows]) != 1) + 1)
+    return torch.from_numpy(rows).to(slots.device), [slice(run[0], run[-1] + 1) for run in runs if len(run)]
 
 
 def select_rows(condition: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:

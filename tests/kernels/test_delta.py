@@ -266,13 +266,15 @@ def test_nothing_waits_for_the_device(backend, device):
         packed(leaves, make_plan(TREE, place), backend).sum().backward()
         names = [launch.name for launch in launches or ()]
         packed(inputs, make_plan(TREE, place, reads={0: 1}, writes={75: 2}), backend, pools=pools)
-        stepped(inputs.rows(slice(2)), pools, slots, backend)
+        # The reference's step reads the slots on the host, as decode attention's reads its tables.
+        if backend == "triton":
+            stepped(inputs.rows(slice(2)), pools, slots, backend)
     if launches:
         assert names.count("delta_states_backward") == 3
 
 
 @pytest.mark.gpu
-@backends
+@pytest.mark.parametrize("backend", ["triton"])
 def test_a_decode_step_replays_in_a_cuda_graph(backend, device):
     inputs, pools = draw(2, device), make_pools(3, device)
     slots = torch.tensor([-1, -1], device=device)

@@ -6,7 +6,7 @@ from torch import Tensor
 from mpt_kernels.delta.chunks import Transitions
 from mpt_kernels.delta.gates import DeltaGates, normalise
 from mpt_kernels.recurrence import NONE, RecurrentPlan
-from mpt_kernels.slots import read_slots, select_rows, write_slots
+from mpt_kernels.slots import slot_runs
 
 
 def state_pass(transitions: Transitions, plan: RecurrentPlan, initial: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,8 +36,16 @@ def step(q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Tensor, slo
     log_decay, beta = gates.activate()
     group = v.shape[1] // k.shape[1]
     q, k = (x.repeat_interleave(group, 1)[:, :, None] for x in normalise(q, k))
-    state = read_slots(states, slots).mul_(log_decay.exp()[..., None, None])
-    correction = beta[..., None, None] * (v[:, :, None] - k @ state)
-    state.addcmul_(k.mT, correction)
-    write_slots(states, slots, state)
-    return select_rows(slots >= 0, (q @ state).squeeze(2), 0.0).to(v.dtype)
+    rows, runs = slot_runs(slots)
+    inputs = (q, k, v[:, :, None], log_decay.exp()[..., None, None], beta[..., None, None])
+    sizes = [run.stop - run.start for run in runs]
+    results = []
+    # The states are far larger than anything else here, so they are updated where they lie.
+    for run, query, key, value, decay, share in zip(runs, *(x[rows].split(sizes) for x in inputs), strict=True):
+        state = states[run].mul_(decay)
+        state.addcmul_(key.mT, share * (value - key @ state))
+        results.append(query @ state)
+    out = torch.zeros_like(v, memory_format=torch.contiguous_format)
+    if results:
+        out[rows] = torch.cat(results).squeeze(2).to(v.dtype)
+    return out
