@@ -76,9 +76,11 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
     checks = [Job("doctor", ["-m", "mpt", "doctor"], 150), tests_job(toy), ppo_job(1, 1, 1, toy, scratch)]
     checks += [library_job("apex"), library_job("fp8")]
     if not toy:
-        checks.append(ppo_job(1, 1, 1, toy, scratch, has_experts=True))
+        checks += [ppo_job(1, 1, 1, toy, scratch, model) for model in ("experts", "hybrid")]
     parallel = [ppo_job(*layout, toy, scratch) for layout in layouts] or [shared_gpu_job()]
     parallel += expert_parallel_jobs(gpus, toy, scratch)
+    if not toy:
+        parallel += [ppo_job(*layout, toy, scratch, "hybrid") for layout in layouts[:2]]
     arguments = ["-m", "tools.benchmarks.decode", *size, "--out", out / "decode_step.json"]
     decode = [Job("benchmark decode step", arguments, 80, lambda _: describe_decode(out / "decode_step.json"))]
     # TRL is the peer where it is installed.
@@ -130,13 +132,13 @@ def shared_gpu_job() -> Job:
 def expert_parallel_jobs(gpus: int, toy: bool, scratch: Path) -> list[Job]:
     """All-to-all over NCCL, and CUDA graphs that hold an EP group's collectives. The tests' ranks can share a GPU."""
     if toy:
-        return [ppo_job(1, 1, 2, toy, scratch, has_experts=True)]
+        return [ppo_job(1, 1, 2, toy, scratch, "experts")]
     routing = "tests/routing/test_updates.py::test_any_layout_equals_transformers"
     arguments = [*pytest_arguments(0), "tests/training/test_expert_parallelism.py", routing]
     jobs = [Job("tests of EP over NCCL", arguments, 200, environment={"SHARE_GPU": "1"})]
     # The model has 32 experts.
     if (ep := math.gcd(gpus, 32)) > 1:
-        jobs.append(ppo_job(1, 1, ep, toy, scratch, has_experts=True))
+        jobs.append(ppo_job(1, 1, ep, toy, scratch, "experts"))
     return jobs
 
 
@@ -147,9 +149,9 @@ def pytest_arguments(workers: int) -> list[str]:
     return arguments
 
 
-def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path, has_experts: bool = False) -> Job:
+def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path, model: str = "dense") -> Job:
     """Its decode steps run in CUDA graphs, and `judge_ppo` compares their log-probs with those of training."""
-    inputs = scratch / ("experts" if has_experts else "dense")
+    inputs = scratch / model
     output, ranks = scratch / "runs" / f"{inputs.name}_{tp}x{pp}x{dp}", tp * pp * dp
     settings = {
         "output": output,
@@ -163,12 +165,13 @@ def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path, has_experts: bo
         "train.steps": 3,
         "parallel.tp": tp,
         "parallel.pp": pp,
-        "parallel.ep": dp if has_experts else 1,
+        "parallel.ep": dp if model == "experts" else 1,
     }
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     arguments = [*(torchrun if ranks > 1 else []), "-m", "mpt", "ppo", *(f"{k}={v}" for k, v in settings.items())]
-    name = f"PPO with experts, EP {dp}" if has_experts else f"PPO, TP {tp} x PP {pp} x DP {dp}"
+    names = {"experts": f"PPO with experts, EP {dp}", "hybrid": f"PPO with delta nets, TP {tp} x PP {pp} x DP {dp}"}
+    name = names.get(model, f"PPO, TP {tp} x PP {pp} x DP {dp}")
     return Job(name, arguments, 120 if ranks > 1 else 180, lambda _: judge_ppo(output))
 
 
@@ -274,6 +277,7 @@ def main() -> int:
         scratch = Path(folder)
         write_inputs(scratch / "dense", *(("toy", 12) if args.toy else ("Qwen2.5-0.5B", 512)))
         write_inputs(scratch / "experts", "moe-70m", 128)
+        write_inputs(scratch / "hybrid", "hybrid-50m", 128)
         for stage in stages(gpus, args.toy, out, scratch):
             jobs = [job for job in stage if args.only in job.name]
             rows += pool.map(lambda job: run(job, out, environment, deadline), jobs)

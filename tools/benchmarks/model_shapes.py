@@ -13,6 +13,8 @@ SHAPES = {
     "Llama-3.1-8B": (128256, 32, 4096, 14336, 32, 8, 128, False),
     "moe-70m": (16384, 8, 384, 192, 6, 2, 64, False),
     "moe-2b": (151936, 16, 1024, 512, 16, 4, 128, False),
+    "hybrid-50m": (16384, 8, 512, 1792, 4, 1, 256, True),
+    "hybrid-0.8b": (248320, 24, 1024, 3584, 8, 2, 256, True),
 }
 # Qwen2.5 is built as a Llama with biases: under its own name, transformers would replace the made-up tokenizer.
 _VARIANTS: dict[str, dict[str, Any]] = {"Qwen2.5-0.5B": {"attention_bias": True}, "Qwen3-1.7B": {"model_type": "qwen3"}}
@@ -20,6 +22,10 @@ _VARIANTS: dict[str, dict[str, Any]] = {"Qwen2.5-0.5B": {"attention_bias": True}
 _QWEN3_MOE = {"model_type": "qwen3_moe", "norm_topk_prob": True}
 _VARIANTS["moe-70m"] = _QWEN3_MOE | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
 _VARIANTS["moe-2b"] = _QWEN3_MOE | {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+# These are Qwen3.5's text model, with a delta net in three layers of four. The smaller has half the other's width.
+_QWEN3_5 = {"model_type": "qwen3_5_text", "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_VARIANTS["hybrid-50m"] = _QWEN3_5 | {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
+_VARIANTS["hybrid-0.8b"] = _QWEN3_5 | {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
 
 
 def write_config(folder: Path, shape: str) -> Path:

@@ -40,11 +40,13 @@ class Workload:
     precision: str = "bf16"
     peer_experts: str | None = None
     """For a mixture of experts, transformers' implementation of them: on a CPU, the fastest of those tried."""
+    shares_weights: bool = False
+    """Both sides read the same random weights from a file. They always do with experts."""
 
     @property
     def draws_own_weights(self) -> bool:
-        """With experts, the weights decide the work, so both sides read the same random ones from a file."""
-        return self.model in SHAPES and not self.peer_experts
+        """The weights can decide the work: a router's choices, or how fast a recurrent state decays to denormals."""
+        return self.model in SHAPES and not (self.peer_experts or self.shares_weights)
 
     def has_reached_goal(self, rewards: list[Any]) -> bool:
         return self.is_sentiment and rewards[-1] >= GOOD_SENTIMENT
@@ -78,6 +80,7 @@ CPU = {
     "grpo-moe": Workload(
         "grpo", "moe-70m", 4, 8, (48, 96), 64, 2, precision="fp32", peer_experts="grouped_mm", peer_microbatch=8
     ),
+    "grpo-hybrid": Workload("grpo", "hybrid-50m", 4, 8, (48, 96), 64, 2, precision="fp32", shares_weights=True),
     **{
         job: Workload(job, SMOL, 8 if job != "sft" else 16, 1, (16, 96), 160, 1.5, peer_microbatch=1)
         for job in ("sft", "reward", "dpo")
@@ -89,6 +92,9 @@ GPU = {
     "grpo-0.5b": Workload("grpo", "Qwen2.5-0.5B", 16, 8, (64, 256), 256, 5, peer_microbatch=32),
     "grpo-1.7b": Workload("grpo", "Qwen3-1.7B", 16, 8, (64, 256), 256, 5, peer_microbatch=16),
     "grpo-moe-2b": Workload("grpo", "moe-2b", 16, 8, (64, 256), 256, 5, peer_microbatch=16, peer_experts="grouped_mm"),
+    "grpo-hybrid-0.8b": Workload(
+        "grpo", "hybrid-0.8b", 16, 8, (64, 256), 256, 5, peer_microbatch=16, shares_weights=True
+    ),
     "grpo-8b-lora": Workload("grpo", "Llama-3.1-8B", 8, 8, (64, 256), 128, 2, lora_rank=16, peer_microbatch=8),
     **{
         f"{job}-1.7b": Workload(
