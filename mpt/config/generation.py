@@ -62,7 +62,7 @@ class SamplingConfig:
 @dataclass
 class EngineConfig:
     cache_gib: float | None = None
-    """Limit of each rank's KV cache. By default, 80% of the GPU's free memory, or 4 on a CPU."""
+    """Limit of each rank's KV cache and recurrent states. By default, 80% of the GPU's free memory, or 4 on a CPU."""
     max_batch: int = 512
     """Sequences that one replica decodes at a time."""
     prefill_tokens: int = 8192
