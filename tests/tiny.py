@@ -167,7 +167,9 @@ def make_model(family="llama", seed=0, labels=0, **fields):
 def save_model(folder, family="llama", seed=0, labels=0, vocab=VOCAB, **fields):
     """Saves `make_model`'s model with its tokenizer, and returns the folder as a string."""
     transformers.utils.logging.disable_progress_bar()
-    make_model(family, seed, labels, **{"vocab_size": max(len(vocab), len(VOCAB))} | fields).save_pretrained(folder)
+    model = make_model(family, seed, labels, **{"vocab_size": max(len(vocab), len(VOCAB))} | fields)
+    # Qwen3.5's experts are published fused, but transformers would save each by itself.
+    model.save_pretrained(folder, save_original_format=not family.startswith("qwen3_5_moe"))
     make_tokenizer(vocab).save_pretrained(folder)
     return str(folder)
 

@@ -219,9 +219,11 @@ def _lone_set(tables: list[Table], tokenizer: Tokenizer, config: DataConfig, max
     return PromptSet(renamed_tables({"": tables}, config.columns)[""], tokenizer, config, max_tokens)
 
 
-def renamed_tables(sets: Mapping[str, list[Table]], columns: Mapping[str, str]) -> dict[str, list[Table]]:
+def renamed_tables(
+    sets: Mapping[str, list[Table]], columns: Mapping[str, str], refuses_media: bool = False
+) -> dict[str, list[Table]]:
     """Applies `data.columns` to the tables of each set. A name that no table has is refused."""
-    renames = Renames(columns)
+    renames = Renames(columns, refuses_media)
     renamed = {key: [renames.apply(table) for table in tables] for key, tables in sets.items()}
     if any(len(table) for tables in sets.values() for table in tables):
         renames.require_all_used()

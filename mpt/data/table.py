@@ -14,6 +14,7 @@ from mpt.errors import UsageError
 from mpt.nesting import is_nested_deeper
 
 _KNOWN_COLUMNS = ("prompt", "text", "messages", "completion", "chosen", "rejected", "tools", "chat_template_kwargs")
+_MEDIA_COLUMNS = ("image", "images", "video", "videos")
 
 
 @dataclass
@@ -146,8 +147,10 @@ class Table:
 class Renames:
     """Applies `data.columns` to all the data of a run. A file may lack a column, as long as some file has it."""
 
-    def __init__(self, wanted: Mapping[str, str]) -> None:
+    def __init__(self, wanted: Mapping[str, str], refuses_media: bool = False) -> None:
+        """`refuses_media` is for a multimodal model, whose user may expect it to see a column of images."""
         self._wanted = wanted
+        self._refuses_media = refuses_media
         self._unused = dict(wanted)
         self._first: Table | None = None
 
@@ -156,12 +159,27 @@ class Renames:
             self._first = Table(table.name, {name: [] for name in table.columns}, ())
         present = {name: given for name, given in self._wanted.items() if table.source_of(name, given) is not None}
         self._unused = {name: given for name, given in self._unused.items() if name not in present}
-        return table.renamed(present)
+        table = table.renamed(present)
+        if self._refuses_media:
+            _require_no_media(table)
+        return table
 
     def require_all_used(self) -> None:
         """Refuses a column name that no file had. Call it after the last table."""
         if self._first is not None:
             self._first.renamed(self._unused)
+
+
+def _require_no_media(table: Table) -> None:
+    for column in filter(None, (find_column(name, table.columns) for name in _MEDIA_COLUMNS)):
+        for row, value in enumerate(table.columns[column]):
+            is_empty = value is None or (isinstance(value, str | list) and not value)
+            if not is_empty:
+                raise UsageError(
+                    f"{table.where(row)}: the column {column!r} holds an image or a video, but mpt trains only this "
+                    f"model's text part. Remove such rows, or train on their text alone with "
+                    f"data.columns.unused_{column.lower()}={column}."
+                )
 
 
 def find_column(name: str, columns: Iterable[str]) -> str | None:

@@ -205,6 +205,25 @@ def test_partial_rotary_matches_transformers(head_dim, rotated, normed, dtype, b
     assert torch.equal(cache[:, 0, slots], torch.stack((k, v)))
 
 
+def test_a_zero_centered_weight_keeps_the_digits_that_its_gain_would_lose_in_bf16(backend, randn, device):
+    x, weight = randn(3, 4, 256), (randn(256) / 1000).bfloat16()
+    positions = torch.zeros(3, dtype=torch.long, device=device)
+
+    def reference(x):
+        return F.rms_norm(x, (256,), 1 + weight.to(x), 1e-3)
+
+    def in_rotary(x):
+        norms = HeadNorms(weight, weight, 1e-3, zero_centered=True)
+        return rotary_qkv(x, 2, None, positions, norms=norms, backend=backend)[:2]
+
+    check(
+        lambda x: add_norm(x, None, weight, None, eps=1e-3, rms=True, zero_centered=True, backend=backend)[0],
+        reference,
+        x,
+    )
+    check(in_rotary, lambda x: reference(x).split((2, 1, 1), 1)[:2], x)
+
+
 def test_no_table_means_no_rotation(backend, randn, device):
     check(*rotary_pair(4, 16, torch.arange(3, device=device), backend, rotate=False), randn(3, 8, 16))
 

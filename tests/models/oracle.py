@@ -50,7 +50,7 @@ def hf_gradients(model):
     targets = torch.tensor(np.concatenate([sample.completion_ids for sample in samples]))
     model.zero_grad()
     (hf_logprobs(model, samples) * token_weights(targets)).sum().backward()
-    return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+    return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
 
 
 class Job(Trainer):

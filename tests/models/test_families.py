@@ -1,5 +1,6 @@
 """Every family equals transformers, alone and sharded, and each config field is honoured or refused."""
 
+import copy
 import json
 
 import pytest
@@ -15,13 +16,15 @@ from mpt.models.layers.attention import alibi_slopes
 from mpt.models.pretrained import Pretrained
 from tests.models.oracle import IDS, Job, hf_gradients
 from tests.ranks import rank_device, run_ranks
-from tests.tiny import LONGROPE, make_config, make_model, save_model
+from tests.tiny import LONGROPE, language_model_class, make_config, make_model, save_model
 from tests.training.recording import assert_gradients_close
 
 CASES = {name: (name, {}) for name in ("gpt2", "llama", "opt", "bloom", "mistral", "qwen2", "qwen3")}
 CASES["opt-350m"] = ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 16})
 CASES["qwen3_moe"] = ("qwen3_moe", {"mlp_only_layers": [1]})
-CASES |= {name: (name, {}) for name in ("mixtral", "glm4_moe", "gpt_oss", "gemma3_text", "olmo3", "smollm3", "phi3")}
+CASES |= {name: (name, {}) for name in ("mixtral", "glm4_moe", "gpt_oss", "gemma3", "olmo3", "smollm3", "phi3")}
+HYBRID_CASES = {name: (name, {}) for name in ("qwen3_5", "qwen3_5_moe")}
+CASES |= HYBRID_CASES
 PROMPTS = [IDS[0].tolist(), IDS[1, :3].tolist()]
 NEW_TOKENS = 7
 
@@ -58,6 +61,10 @@ def sharded(root):
 @pytest.mark.parametrize("where", ["alone", "sharded"])
 def test_logits_gradients_greedy_output_and_export(root, request, case, where):
     seen = request.getfixturevalue("sharded")[case] if where == "sharded" else observe(root / case, where, Layout())
+    assert_equals_transformers(seen, root, case, where)
+
+
+def assert_equals_transformers(seen, root, case, where):
     hf = make_model(CASES[case][0], **CASES[case][1])
     torch.testing.assert_close(seen["logits"], hf(IDS).logits, rtol=1e-4, atol=2e-5)
     assert_gradients_close(seen["gradients"], hf_gradients(hf))
@@ -67,9 +74,9 @@ def test_logits_gradients_greedy_output_and_export(root, request, case, where):
         torch.testing.assert_close(torch.tensor(logprobs), best.values, rtol=0, atol=2e-5)
     original, exported = (load_file(root / case / name / "model.safetensors") for name in ("", where))
     torch.testing.assert_close(exported, original, rtol=0, atol=0)
-    assert torch.equal(
-        transformers.AutoModelForCausalLM.from_pretrained(root / case / where)(IDS).logits, hf(IDS).logits
-    )
+    # Weights that are mapped from a file lie at other alignments, which changes the rounding of some products.
+    loaded = copy.deepcopy(language_model_class(hf.config).from_pretrained(root / case / where))
+    assert torch.equal(loaded(IDS).logits, hf(IDS).logits)
 
 
 @pytest.mark.parametrize("case", CASES)

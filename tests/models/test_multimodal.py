@@ -9,12 +9,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from mpt import Actor, RewardModel
+from mpt import Actor, GRPOConfig, GRPOTrainer, RewardModel, SFTConfig, SFTTrainer, UsageError, load_config
 from mpt.models.pretrained import Pretrained
-from tests.models.oracle import IDS, Job, hf_gradients
+from tests.models.oracle import IDS, Job
 from tests.models.test_tuning import CLOSE, export
+from tests.supervised.runs import write_rows
 from tests.tiny import VOCAB, WRAPPERS, classifier_class, language_model_class, make_model, make_tokenizer, save_model
-from tests.training.recording import assert_gradients_close
 
 QWEN = "model.language_model.layers."
 # Some tensors of each family, as the published checkpoints name and shape them.
@@ -36,7 +36,6 @@ def publish(folder, family):
     tensors = load_file(folder / "model.safetensors")
     if family != "gemma3":
         # The published experts are fused, but those of the multi-token prediction layer are not.
-        tensors = dict(hf.named_parameters())
         tensors["mtp.layers.0.mlp.experts.0.up_proj.weight"] = torch.randn(12, 32).bfloat16()
         save_file(tensors, folder / "model.safetensors")
     (folder / PROCESSOR_FILE).write_text('{"size": 4}')
@@ -54,8 +53,6 @@ def test_the_text_model_trains_and_the_rest_is_exported_unchanged(tmp_path, fami
     hf, untrained = publish(tmp_path / "base", family)
     job = Job(tmp_path / "base")
     assert job.model.config.eos_ids == (0,)
-    expected = {name: gradient for name, gradient in hf_gradients(hf).items() if gradient is not None}
-    assert_gradients_close(job.hf_named(job.gradients()), expected)
     job.train_step()
     folder = export(job, tmp_path)
     exported = load_file(folder / "model.safetensors")
@@ -96,8 +93,8 @@ def test_a_reward_model_with_added_tokens_exports_as_the_wrappers_classifier(tmp
     torch.testing.assert_close(RewardModel.from_pretrained(folder)(IDS), job.role(IDS), **CLOSE)
 
 
-def test_a_text_model_that_transformers_took_out_of_its_wrapper_loads(tmp_path):
-    save_model(tmp_path / "base", "qwen3_5_moe")
+def test_what_transformers_saves_loads_with_and_without_the_wrapper(tmp_path):
+    make_model("qwen3_5_moe").save_pretrained(tmp_path / "base")
     text = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     text.save_pretrained(tmp_path / "text")
     assert not Pretrained(tmp_path / "text").is_multimodal
@@ -120,3 +117,17 @@ def test_the_delta_nets_fp32_tensors_lose_nothing_in_a_bf16_run(tmp_path):
     job.train_step()
     moved = job.model.blocks[0].attention.A_log - tensors[f"{QWEN}0.linear_attn.A_log"]
     torch.testing.assert_close(moved.abs(), torch.full((4,), 1e-4), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize(("job", "column"), [("sft", "image"), ("grpo", "images"), ("sft", "Videos")])
+def test_a_row_with_an_image_is_refused_by_name(tmp_path, job, column):
+    rows = [{"prompt": "a", "completion": "b", column: value} for value in (None, [], ["cat.png"])]
+    settings = {"output": str(tmp_path / "run"), "data.train": write_rows(tmp_path / "rows.jsonl", rows)}
+    trainer, schema = (SFTTrainer, SFTConfig) if job == "sft" else (GRPOTrainer, GRPOConfig)
+    if job == "grpo":
+        settings |= {"reward.function": "tests.tiny:vowel_share", "rollout.max_new_tokens": 4}
+    settings["model.path"] = save_model(tmp_path / "base", "gemma3")
+    with pytest.raises(UsageError, match=f"line 3: the column '{column}' holds an image or a video") as refusal:
+        trainer(load_config(None, settings, schema))
+    key, value = str(refusal.value).split()[-1].removesuffix(".").split("=")
+    trainer(load_config(None, settings | {key: value}, schema))

@@ -5,20 +5,23 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from mpt import Actor, RewardModel
 from mpt.checkpoint.export import export_checkpoint
 from mpt.data.tokenizer import Tokenizer
 from tests.data.sentencepieces import train_sentencepiece
 from tests.models.oracle import IDS, Job
-from tests.models.test_families import CASES, rope
+from tests.models.test_families import CASES, HYBRID_CASES, rope
 from tests.tiny import CHAT_TEMPLATE, make_tokenizer, save_model
 from tests.transformers_4 import run_in_transformers_4
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 THETA = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
-MODELS = CASES | {
+# transformers 4 has no Qwen3.5.
+MODELS = {name: case for name, case in CASES.items() if name not in HYBRID_CASES} | {
+    "gemma3_text": ("gemma3_text", {}),
     "llama": ("llama", THETA),
     "mistral": ("mistral", THETA),
     "qwen2": ("qwen2", THETA),
@@ -93,6 +96,12 @@ def make_tokenizers(folder):
     }
 
 
+def restore_published_vision_names(file):
+    """transformers 5 saves the vision tower under names that version 4 does not know."""
+    tensors = load_file(file).items()
+    save_file({name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in tensors}, file)
+
+
 def export_after_a_step(job, folder, target):
     job.train_step()
     job.save_checkpoint(folder)
@@ -105,7 +114,10 @@ def written(tmp_path_factory):
     """The folder, what mpt's own models and tokenizers give, and what transformers 4 gives."""
     root, logits = tmp_path_factory.mktemp("portable"), {}
     for name, (family, fields) in MODELS.items():
-        actor = Actor.from_pretrained(save_model(root / name, family, **fields))
+        save_model(root / name, family, **fields)
+        if family == "gemma3":
+            restore_published_vision_names(root / name / "model.safetensors")
+        actor = Actor.from_pretrained(root / name)
         actor.save_pretrained(root / "models" / name)
         logits[name] = actor(IDS)
     jobs = {"lora": Job(root / "qwen2", lora__rank=2), "reward": Job(root / "qwen3", role=RewardModel)}

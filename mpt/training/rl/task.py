@@ -57,6 +57,7 @@ class Task:
         self.config = config
         self.layout = loader.layout
         self.tokenizer = loader.tokenizer
+        self._is_multimodal = loader.origin.is_multimodal
         self.positions = positions
         self.console = console
 
@@ -127,7 +128,7 @@ class Task:
         evaluation_tokens = config.eval.sampling(config.rollout).max_new_tokens
         tables = {key: read() for key, read in self._readers.items()}
         sets = {}
-        for key, own_tables in renamed_tables(tables, config.data.columns).items():
+        for key, own_tables in renamed_tables(tables, config.data.columns, self._is_multimodal).items():
             new_tokens = config.rollout.max_new_tokens if key == "data.train" else evaluation_tokens
             room = self.positions - new_tokens
             sets[key] = PromptSet(own_tables, self.tokenizer, config.data, room, renderer, self.agent)

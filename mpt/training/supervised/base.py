@@ -138,7 +138,8 @@ class SupervisedTrainer(Trainer[Config]):
         def read(renderer: ChatRenderer) -> dict[str, BatchSource]:
             tables: dict[str, Iterable[Table]] = {key: stream_tables(each, BATCH_ROWS) for key, each in files.items()}
             tables |= {key: [Table.from_python("examples", each, "text")] for key, each in given.items()}
-            renames, sets = Renames(data.columns), dict[str, BatchSource]()
+            renames = Renames(data.columns, refuses_media=self.loader.origin.is_multimodal)
+            sets: dict[str, BatchSource] = {}
             for key, own in tables.items():
                 sets[key] = ExampleSet(map(renames.apply, own), form_of(renderer), self._seed_of(key))
             renames.require_all_used()
