@@ -21,9 +21,14 @@ def footprint_on(layout: Layout, spec: SublayerSpec, frozen: Set[str] = frozense
 
 def saved_bytes(model: GPTModel, block: Block) -> float:
     """The bytes per token that the block keeps for its backward pass."""
-    tp = model.layout.tp.size
-    values = 0.0
+    return sum(saved_bytes_by_sublayer(model, block))
+
+
+def saved_bytes_by_sublayer(model: GPTModel, block: Block) -> list[float]:
+    """The shares of `saved_bytes` of the token mixer and of the feed-forward part, each with its norms."""
+    shares = []
     for spec, module in zip(block.spec.sublayers, (block.attention, block.mlp), strict=True):
+        values = block.spec.norms_per_sublayer * block.spec.norm.saved_values(model.layout.tp.size)
         frozen: set[str] = set()
         if model.adapter:
             # With an adapter, only the linears that have its factors train. They also keep the result of `lora_A`.
@@ -32,9 +37,9 @@ def saved_bytes(model: GPTModel, block: Block) -> float:
                     frozen.add(name)
                 else:
                     values += len(linear.lora_A)
-        values += block.spec.norms_per_sublayer * block.spec.norm.saved_values(tp)
         values += footprint_on(model.layout, spec, frozen).saved
-    return values * model.dtype.itemsize
+        shares.append(values * model.dtype.itemsize)
+    return shares
 
 
 def _linears(sublayer: nn.Module) -> dict[str, ParallelLinear]:

@@ -1,6 +1,6 @@
 """Estimates of the tensors that a pass makes with the Triton kernels, at their peak, in bytes."""
 
-from mpt.models.footprint import footprint_on, saved_bytes
+from mpt.models.footprint import footprint_on, saved_bytes, saved_bytes_by_sublayer
 from mpt.models.gpt import GPTModel
 from mpt.models.layers.moe import MoESpec
 from mpt.models.layers.spec import Footprint
@@ -37,7 +37,7 @@ def generation_bytes(model: GPTModel, prefill: Pass) -> int:
 def update_bytes(model: GPTModel, batch: Pass, recompute: bool) -> int:
     layout = model.layout
     virtual_stages = layout.virtual_stages
-    whole_row, own_row = _row_bytes(model)
+    _, own_row = _row_bytes(model)
     saved = [saved_bytes(model, block) for block in model.backward_blocks]
     microbatches = max(map(len, schedule_calls(batch.count, layout)))
 
@@ -48,17 +48,28 @@ def update_bytes(model: GPTModel, batch: Pass, recompute: bool) -> int:
     receives = 2 * virtual_stages - layout.pp.is_first - layout.pp.is_last
     kept += microbatches * receives * min(virtual_stages, 2) * own_row
 
-    # The backward pass of one sublayer holds the gradients of its linears, and under TP the gathered rows.
-    itemsize = model.dtype.itemsize
-    gathered = 2 * whole_row if layout.tp.size > 1 else 0
-    peaks = [
-        max((each.column_output + each.scratch) * itemsize, gathered + each.row_input * itemsize)
-        for each in _footprints(model)
-    ]
-    in_block = own_row + max(peaks, default=0)
-    if recompute:
-        in_block += max(saved, default=0)
+    in_block = own_row + _sublayer_peak(model, recompute)
     return int(batch.rows * kept + max(batch.rows * in_block, _head_bytes(model, batch)))
+
+
+def _sublayer_peak(model: GPTModel, recompute: bool) -> float:
+    """The most bytes per token that a sublayer's backward pass adds to those that the forward pass kept."""
+    itemsize = model.dtype.itemsize
+    gathered = 2 * _row_bytes(model)[0] if model.layout.tp.size > 1 else 0
+    peak = change = 0.0
+    for block in reversed(model.backward_blocks):
+        sublayers = list(zip(block.spec.sublayers, saved_bytes_by_sublayer(model, block), strict=True))
+        if recompute:
+            change = sum(saved for _, saved in sublayers)
+        elif any(block.depth == chunk.stop - 1 for chunk in model.chunks):
+            change = 0
+        for spec, saved in reversed(sublayers):
+            # It holds the gradients of its linears, and under TP the gathered rows. Then it frees what it kept.
+            each = footprint_on(model.layout, spec)
+            own = max((each.column_output + each.scratch) * itemsize, gathered + each.row_input * itemsize)
+            peak = max(peak, change + own)
+            change -= saved
+    return peak
 
 
 def _chunks_in_flight(layout: Layout, microbatches: int) -> int:

@@ -23,6 +23,8 @@ SHAPES = {
     "70b": _LLAMA | dict(zip(_KEYS, (8192, 28672, 80, 64, 8), strict=True)),
     "30b-a3b": _QWEN3_MOE | dict(zip(_MOE_KEYS, (2048, 6144, 48, 32, 4, 768), strict=True)),
     "235b-a22b": _QWEN3_MOE | dict(zip(_MOE_KEYS, (4096, 12288, 94, 64, 4, 1536), strict=True)),
+    # transformers' defaults are the other sizes of Qwen3.5-9B.
+    "qwen3.5-9b": {"model_type": "qwen3_5", "text_config": {"max_position_embeddings": 262144}},
 }
 
 

@@ -132,9 +132,17 @@ def test_recipes_fit_the_gpus_that_they_name(tmp_path, recipe, shape, gpus):
     assert ("critic weights" in text) == ("ppo" in recipe)
 
 
-@pytest.mark.parametrize(("recipe", "gpus"), [("grpo_30b_a3b_lora", 1), ("grpo_30b_a3b", 16)])
-def test_the_recipes_for_a_mixture_fit_too(tmp_path, recipe, gpus):
-    config = load_config(recipe, {"model.path": config_folder(tmp_path, SHAPES["30b-a3b"])}, GRPOConfig)
+@pytest.mark.parametrize(
+    ("recipe", "shape", "gpus"),
+    [
+        ("grpo_30b_a3b_lora", "30b-a3b", 1),
+        ("grpo_30b_a3b", "30b-a3b", 16),
+        ("grpo_qwen3_5_lora", "qwen3.5-9b", 1),
+        ("grpo_qwen3_5", "qwen3.5-9b", 8),
+    ],
+)
+def test_the_recipes_for_mixtures_and_hybrids_fit_too(tmp_path, recipe, shape, gpus):
+    config = load_config(recipe, {"model.path": config_folder(tmp_path, SHAPES[shape])}, GRPOConfig)
     planner = Planner(Job(config), Cluster(gpus, 79))
     plans = planner.plan(planner.given)
     assert planner.fits(plans) and plans[0].cache_share == 1

@@ -36,6 +36,9 @@ MODELS = {
     "gpt2": {"model_type": "gpt2", "n_layer": 3, "n_positions": 2048, "vocab_size": 4096},
     "opt": {"model_type": "opt", "num_hidden_layers": 3, "vocab_size": 4096},
     "qwen3_moe": SHAPES["30b-a3b"] | {"num_hidden_layers": 3, "vocab_size": 4096, "num_experts": 32},
+    "qwen3_5": {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "vocab_size": 4096},
+    "gemma3": {"model_type": "gemma3_text", "num_hidden_layers": 3, "vocab_size": 4096},
+    "olmo3": {"model_type": "olmo3", "num_hidden_layers": 3, "vocab_size": 4096},
     "bloom": {"model_type": "bloom", "n_layer": 3, "hidden_size": 1024, "n_head": 16, "vocab_size": 4096},
 }
 
@@ -108,6 +111,8 @@ def pack(job, count, layout):
         ("llama", Grid(pp=2, virtual_stages=2), 0, {}),
         ("llama", Grid(pp=2), 1, {"train__recompute": True}),
         ("qwen3_moe", Grid(tp=2), 0, {"train__recompute": True}),
+        ("qwen3_5", Grid(tp=2), 0, {"lora__rank": 16, "train__recompute": True}),
+        ("olmo3", Grid(tp=2), 0, {}),
         ("qwen3_moe", Grid(dp=8, ep=8), 0, {}),
         ("qwen3_moe", Grid(tp=2, dp=4, ep=2), 0, {"train__recompute": True}),
     ],
