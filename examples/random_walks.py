@@ -22,6 +22,12 @@ SIZES = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "m
 ARCHITECTURES = {
     "gpt2": {},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "intermediate_size": 128,
+        **dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 16),
+        **dict.fromkeys(("num_key_value_heads", "linear_num_key_heads", "linear_num_value_heads"), 4),
+    },
 }
 
 
