@@ -14,9 +14,8 @@ from mpt.data.hub_files import fetch, read_json
 from mpt.errors import UsageError, require
 from mpt.models.families.stored import Shapes, Stored
 from mpt.parallel.shards import Shard
-from mpt.parallel.weights import open_safetensors
+from mpt.parallel.tensor_file import FLOAT_TYPES, TensorFile
 
-FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 BLOCK_ELEMENTS = 1 << 24
 
 
@@ -78,7 +77,7 @@ class TensorFiles(Tensors):
 
     def __init__(self, path: str, filenames: tuple[str, ...], rename: Callable[[str], str]) -> None:
         super().__init__(path)
-        self._sources: dict[str, tuple[Path, str] | Tensor] = {}
+        self._sources: dict[str, tuple[TensorFile, str] | Tensor] = {}
         """Each tensor's safetensors file and key. A pickled file is loaded at once, so there it is the tensor."""
         for file in _find_files(path, filenames):
             if file.suffix == ".safetensors":
@@ -87,13 +86,12 @@ class TensorFiles(Tensors):
                 self._add_pickled(file, rename)
 
     def _add_safetensors(self, file: Path, rename: Callable[[str], str]) -> None:
-        opened = open_safetensors(file)
-        for key in opened.keys():  # noqa: SIM118
+        opened = TensorFile(file)
+        for key, shape in opened.shapes.items():
             name = rename(key)
-            lazy = opened.get_slice(key)
-            self._sources[name] = (file, key)
-            self.shapes[name] = tuple(lazy.get_shape())
-            if lazy.get_dtype() not in FLOAT_TYPES:
+            self._sources[name] = (opened, key)
+            self.shapes[name] = shape
+            if not opened.is_float(key):
                 self.non_floats.add(name)
 
     def _add_pickled(self, file: Path, rename: Callable[[str], str]) -> None:
@@ -109,8 +107,7 @@ class TensorFiles(Tensors):
         if isinstance(source, Tensor):
             return source
         file, key = source
-        # The file is mapped anew for each read, so that its pages do not stay in this process.
-        return open_safetensors(file).get_slice(key)
+        return file.open(key)
 
 
 class StoredReader:

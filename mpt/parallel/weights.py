@@ -4,17 +4,17 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from mpt.errors import UsageError, require
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Shard, model_parts
+from mpt.parallel.tensor_file import TensorFile
 from mpt.seeds import derive_seed
 
 
@@ -85,13 +85,6 @@ class PatchedWeights:
         source.fill(shard)
 
 
-def open_safetensors(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        raise UsageError(f"{path} cannot be read: {error}") from None
-
-
 def write_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
     try:
         save_file(tensors, path, metadata)
@@ -113,30 +106,8 @@ class _StoredPiece(NamedTuple):
     """A rectangle in a file."""
 
     offset: list[int]
-    size: list[int]
-    path: Path
-    dtype: torch.dtype
-    file_bytes: range
-
-    def mapped(self) -> Tensor:
-        """Each read has a mapping of its own, so that the file's pages do not stay in this process.
-
-        safetensors would parse the whole header for each one, which is quadratic in the number of experts.
-        """
-        try:
-            raw = np.memmap(self.path, np.uint8, "c", self.file_bytes.start, len(self.file_bytes))
-        except (OSError, ValueError) as error:
-            raise UsageError(f"{self.path} cannot be read: {error}") from None
-        return torch.from_numpy(raw).view(self.dtype).view(self.size)
-
-
-def _byte_ranges(path: Path) -> dict[str, range]:
-    """Where each tensor lies in a file that safetensors has accepted."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
-    header.pop("__metadata__", None)
-    return {key: range(*(data_start + at for at in entry["data_offsets"])) for key, entry in header.items()}
+    file: TensorFile
+    key: str
 
 
 class StoredShards:
@@ -146,13 +117,10 @@ class StoredShards:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._pieces: dict[str, list[_StoredPiece]] = {}
         for path in paths:
-            file = open_safetensors(path)
-            byte_ranges = _byte_ranges(path)
-            for key, (name, shape, offset) in json.loads(file.metadata()["shards"]).items():
+            file = TensorFile(path)
+            for key, (name, shape, offset) in json.loads(file.metadata["shards"]).items():
                 self.shapes[name] = tuple(shape)
-                stored = file.get_slice(key)
-                piece = _StoredPiece(offset, stored.get_shape(), path, stored[:0].dtype, byte_ranges[key])
-                self._pieces.setdefault(name, []).append(piece)
+                self._pieces.setdefault(name, []).append(_StoredPiece(offset, file, key))
 
     def fill(self, shard: Shard) -> None:
         stored = self.shapes.get(shard.name)
@@ -161,11 +129,11 @@ class StoredShards:
         for piece in self._pieces[shard.name]:
             bounds = [
                 (max(wanted.start, at), min(wanted.stop, at + length))
-                for wanted, at, length in zip(shard.index, piece.offset, piece.size, strict=True)
+                for wanted, at, length in zip(shard.index, piece.offset, piece.file.shapes[piece.key], strict=True)
             ]
             if all(start < stop for start, stop in bounds):
                 target = shard.data[_relative(bounds, shard.offset)]
-                target.copy_(piece.mapped()[_relative(bounds, piece.offset)])
+                target.copy_(piece.file.open(piece.key)[_relative(bounds, piece.offset)])
                 filled += target.numel()
         require(filled == shard.data.numel(), f"The checkpoint holds only a part of {shard.name}.")
 

@@ -12,6 +12,7 @@ from mpt import Actor, Layout, RewardModel, UsageError
 from mpt.models import export
 from mpt.models.files import TensorFiles
 from mpt.models.pretrained import Pretrained
+from mpt.parallel import tensor_file
 from mpt.parallel.axis import Axis
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import read_whole
@@ -115,3 +116,33 @@ def test_any_rectangle_of_a_fused_tensor(tmp_path, family):
         shard = Shard(name, shape, (top, left), torch.empty(bottom - top + 1, right - left + 1))
         source.fill(shard)
         assert torch.equal(shard.data, whole[shard.index])
+
+
+def test_loading_parses_each_header_once(tmp_path, monkeypatch):
+    """Qwen3-30B-A3B has 18,867 tensors, and transformers puts most of them into one file."""
+    make_model("qwen3_moe").save_pretrained(tmp_path)
+    opened, original = [], tensor_file.safe_open
+    monkeypatch.setattr(tensor_file, "safe_open", lambda *place: opened.append(place) or original(*place))
+    Actor.from_pretrained(tmp_path).origin.fingerprint()
+    assert len(opened) == 1
+
+
+def test_any_tensor_reads_as_safetensors_gives_it_even_after_a_rewrite(tmp_path):
+    path, values = tmp_path / "model.safetensors", torch.arange(24.0).view(2, 3, 4)
+    types = (torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.int32, torch.int8, torch.bool)
+    tensors = {str(dtype): values.to(dtype) for dtype in types} | {"scalar": torch.tensor(3.0), "empty": values[:0]}
+    save_file(tensors, path)
+    file = tensor_file.TensorFile(path)
+
+    def assert_reads(expected):
+        for key, wanted in expected.items():
+            index = (slice(None), slice(1, 3)) if wanted.numel() > 1 else ...
+            found = file.open(key)[index]
+            assert found.dtype == wanted.dtype and torch.equal(found.float(), wanted[index].float())
+
+    assert_reads(tensors)
+    save_file(tensors | {"first": torch.ones(9, dtype=torch.float64)}, path)
+    assert_reads(tensors)
+    path.unlink()
+    with pytest.raises(UsageError, match="cannot be read"):
+        file.open("scalar")
