@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mpt.checkpoint.folders import publish_checkpoint
+from mpt.checkpoint.folders import SHARD_FILES, publish_checkpoint
 from mpt.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest
 from mpt.files.atomic import link_or_copy, staging
 from mpt.files.ownership import file_facts
 from mpt.parallel.axis import Axis
-from mpt.parallel.weights import StoredShards
+from mpt.parallel.weights import StoredPiece, StoredShards, read_pieces
 
 __all__ = ["MANIFEST", "RANK_STATE", "Checkpoint", "DamagedCheckpoint"]
 
@@ -20,18 +20,27 @@ RANK_STATE = "rank_state"
 
 
 class Checkpoint(Manifest):
+    def __init__(self, folder: str | Path) -> None:
+        super().__init__(folder)
+        self._headers: dict[Path, list[StoredPiece]] = {}
+
     def check_files(self, ranks: Axis | None = None) -> None:
         """Each file is read by one of `ranks`. If any is damaged, all raise."""
         ranks = ranks or Axis()
-        largest_first = sorted(self.files, key=lambda name: -self.files[name]["bytes"])
-        own_files = largest_first[ranks.rank :: ranks.size]
-        own_damage = next(filter(None, map(self._damage, own_files)), None)
+        own_damage = next(filter(None, map(self._damage, self._own_files(ranks))), None)
         for damage in ranks.gather_objects(own_damage):
             if damage:
                 raise DamagedCheckpoint(damage)
 
+    def share_headers(self, ranks: Axis) -> None:
+        """Each rank tells the others what is in the files that it has checked, so that none opens a file to look."""
+        paths = [self.folder / name for name in self._own_files(ranks) if Path(name).match(SHARD_FILES)]
+        for headers in ranks.gather_objects({path: read_pieces(path) for path in paths}):
+            self._headers |= headers
+
     def tensors(self, group: str) -> StoredShards:
-        return StoredShards(self.folder / name for name in self.files if name.startswith(f"{group}."))
+        paths = [self.folder / name for name in self.files if name.startswith(f"{group}.")]
+        return StoredShards(paths, self._pieces_of)
 
     def rank_states(self) -> list[Callable[[], Any]]:
         """A reader for what each rank that had a state of its own saved."""
@@ -41,6 +50,13 @@ class Checkpoint(Manifest):
     def copy_to(self, target: Path) -> None:
         shutil.copytree(self.folder, staging(target), copy_function=link_or_copy)
         publish_checkpoint(target, staging(target))
+
+    def _own_files(self, ranks: Axis) -> list[str]:
+        largest_first = sorted(self.files, key=lambda name: -self.files[name]["bytes"])
+        return largest_first[ranks.rank :: ranks.size]
+
+    def _pieces_of(self, path: Path) -> list[StoredPiece]:
+        return self._headers.get(path) or read_pieces(path)
 
     def _damage(self, name: str) -> str | None:
         path = self.folder / name

@@ -49,6 +49,7 @@ def open_checked(folder: str | Path, job: Axis) -> Checkpoint:
         raise opened
     assert opened
     opened.check_files(job)
+    opened.share_headers(job)
     return opened
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -102,25 +102,34 @@ def save_shards(shards: Iterable[Shard], path: Path) -> None:
     write_safetensors(tensors, path, {"shards": json.dumps(places)})
 
 
-class _StoredPiece(NamedTuple):
-    """A rectangle in a file."""
+class StoredPiece(NamedTuple):
+    """A rectangle in a file. `name` and `shape` are those of the whole tensor."""
 
+    name: str
+    shape: tuple[int, ...]
     offset: list[int]
     file: TensorFile
     key: str
 
 
+def read_pieces(path: Path) -> list[StoredPiece]:
+    """What the header of a file from `save_shards` lists."""
+    file = TensorFile(path)
+    places = json.loads(file.metadata["shards"])
+    return [StoredPiece(name, tuple(shape), offset, file, key) for key, (name, shape, offset) in places.items()]
+
+
 class StoredShards:
     """Reads any rectangle out of files that `save_shards` wrote, on whichever layout."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, paths: Iterable[Path], pieces_of: Callable[[Path], list[StoredPiece]] = read_pieces) -> None:
+        """If `pieces_of` knows the headers already, a file is opened only for a rectangle that it holds."""
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._pieces: dict[str, list[_StoredPiece]] = {}
+        self._pieces: dict[str, list[StoredPiece]] = {}
         for path in paths:
-            file = TensorFile(path)
-            for key, (name, shape, offset) in json.loads(file.metadata["shards"]).items():
-                self.shapes[name] = tuple(shape)
-                self._pieces.setdefault(name, []).append(_StoredPiece(offset, file, key))
+            for piece in pieces_of(path):
+                self.shapes[piece.name] = piece.shape
+                self._pieces.setdefault(piece.name, []).append(piece)
 
     def fill(self, shard: Shard) -> None:
         stored = self.shapes.get(shard.name)
