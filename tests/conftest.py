@@ -1,6 +1,9 @@
 import atexit
 import gc
 import os
+import shutil
+import tempfile
+import uuid
 
 import pytest
 import torch
@@ -12,6 +15,16 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+# No test, and no process that one starts, touches the user's own cache.
+if "MPT_TEST_CACHES" not in os.environ:
+    os.environ["MPT_TEST_CACHES"] = os.environ["MPT_CACHE_DIR"] = tempfile.mkdtemp(prefix="mpt-test-caches-")
+    atexit.register(shutil.rmtree, os.environ["MPT_TEST_CACHES"], ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def empty_token_cache(monkeypatch):
+    monkeypatch.setenv("MPT_CACHE_DIR", os.path.join(os.environ["MPT_TEST_CACHES"], uuid.uuid4().hex))
 
 
 @pytest.fixture

@@ -38,11 +38,14 @@ class RowConfig(SourceConfig):
     """What happens to a row over the length limit: error, drop, cut_left or cut_right."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, such as enable_thinking. A row's own column of this name overrides them."""
+    cache_gib: float = 20.0
+    """The size of the cache of tokenised data, in MPT_CACHE_DIR or ~/.cache/mpt. 0 neither reads nor writes it."""
 
     def __post_init__(self) -> None:
         for key, source in self.sources().items():
             source_names(source, key)
         require_choice("data.overlong", self.overlong, OVERLONG_CHOICES)
+        require_at_least(0, "data", self, "cache_gib")
 
 
 @dataclass

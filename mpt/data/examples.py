@@ -1,6 +1,5 @@
 """The examples of a supervised run: checked and tokenised before the first step, and kept only as tokens."""
 
-import functools
 import hashlib
 from array import array
 from collections import Counter
@@ -15,31 +14,26 @@ from mpt.data.order import rows_at
 from mpt.data.row_layouts import CHAT_COLUMNS, naming_row
 from mpt.data.schedule import Batch, Lengths
 from mpt.data.table import Table
+from mpt.data.token_cache import TokenisedSet
 from mpt.errors import UsageError, require
 
 BATCH_ROWS = 1024
 
 
 class ExampleSet:
-    def __init__(self, tables: Iterable[Table], form: ExampleFormat, seed: int | None) -> None:
-        """The tables have had `data.columns` applied. Without a seed, the rows keep their order."""
+    def __init__(self, tokenised: TokenisedSet, form: ExampleFormat, seed: int | None) -> None:
+        """`tokenised` is from `tokenise_examples`. Without a seed, the rows keep their order."""
         self.form, self.seed = form, seed
-        self.dropped = self.cut = 0
-        self.unused: Counter[str] = Counter()
+        arrays, facts = tokenised
+        self._tokens, self._trained, self._omitted = arrays["tokens"], arrays["trained"], arrays["omitted"]
+        self._offsets, self._sides = arrays["offsets"], arrays["sides"]
+        self.dropped: int = facts["dropped"]
+        self.cut: int = facts["cut"]
+        self.without_prompt: int = facts["without_prompt"]
+        self.unused: Counter[str] = Counter(facts["unused"])
         """What has no effect on training, with the number of rows that have it."""
-        self._tokens, self._trained = array("i"), bytearray()
-        # A sequence is stored without its first tokens, if those are untrained and the one before it has them too.
-        self._omitted = array("i")
-        self._token_hash, self._trained_hash = hashlib.sha256(), hashlib.sha256()
-        # Where each sequence starts in the tokens, and where each side starts in the sequences.
-        self._offsets, self._sides = array("q", [0]), array("q", [0])
-        names: dict[str, None] = {}
-        for table in tables:
-            names[table.name] = None
-            if len(table):
-                self._add(form.renderer.with_decoded_chats(form.renderer.without_padding(table, *CHAT_COLUMNS)))
-        cause = f"all {self.dropped} are over {form.limit} tokens" if self.dropped else "there are no rows"
-        require(len(self), f"No examples in {', '.join(names)}: {cause}.")
+        self.fingerprint: str = facts["fingerprint"]
+        """Twenty digits each for the tokens, for which are trained, and for where whole sequences start."""
 
     def __len__(self) -> int:
         return (len(self._sides) - 1) // self.form.sides_per_row
@@ -51,16 +45,7 @@ class ExampleSet:
     @property
     def lengths(self) -> np.ndarray:
         """The number of tokens in each sequence."""
-        return np.diff(self._offsets) + np.array(self._omitted, np.int64)
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """Twenty digits each for the tokens, for which are trained, and for where whole sequences start."""
-        starts = np.append(0, self.lengths.cumsum())
-        hashes = [self._token_hash, self._trained_hash, hashlib.sha256(starts.data)]
-        if len(self._sides) != len(self._offsets):
-            hashes.append(hashlib.sha256(self._sides))
-        return "".join(each.hexdigest()[:20] for each in hashes)
+        return np.diff(self._offsets) + self._omitted
 
     @staticmethod
     def text_fingerprint(fingerprint: str) -> str:
@@ -73,7 +58,66 @@ class ExampleSet:
         samples = [sample for position, row in rows for sample in self.form.samples(self[row], position)]
         return Batch(Lengths.of(samples), samples.__getitem__)
 
-    def _add(self, table: Table) -> None:
+    def _side(self, index: int) -> Side:
+        side: Side = []
+        for number in range(self._sides[index], self._sides[index + 1]):
+            run = slice(self._offsets[number], self._offsets[number + 1])
+            ids, trained = self._tokens[run], self._trained[run]
+            if omitted := self._omitted[number]:
+                ids = np.concatenate((side[-1].ids[:omitted], ids))
+                trained = np.concatenate((np.zeros(omitted, bool), trained))
+            side.append(Tokens(ids, trained))
+        return side
+
+
+def tokenise_examples(tables: Iterable[Table], form: ExampleFormat) -> TokenisedSet:
+    """The tables have had `data.columns` applied."""
+    encoder = _ExampleEncoder(form)
+    names: dict[str, None] = {}
+    for table in tables:
+        names[table.name] = None
+        if len(table):
+            encoder.add(form.renderer.with_decoded_chats(form.renderer.without_padding(table, *CHAT_COLUMNS)))
+    tokenised = encoder.result()
+    cause = f"all {encoder.dropped} are over {form.limit} tokens" if encoder.dropped else "there are no rows"
+    require(len(tokenised.arrays["tokens"]), f"No examples in {', '.join(names)}: {cause}.")
+    return tokenised
+
+
+class _ExampleEncoder:
+    def __init__(self, form: ExampleFormat) -> None:
+        self.form = form
+        self.dropped = self.cut = 0
+        self.unused: Counter[str] = Counter()
+        self._tokens, self._trained = array("i"), bytearray()
+        # A sequence is stored without its first tokens, if those are untrained and the one before it has them too.
+        self._omitted = array("i")
+        self._token_hash, self._trained_hash = hashlib.sha256(), hashlib.sha256()
+        # Where each sequence starts in the tokens, and where each side starts in the sequences.
+        self._offsets, self._sides = array("q", [0]), array("q", [0])
+
+    def result(self) -> TokenisedSet:
+        arrays: dict[str, np.ndarray] = {
+            "tokens": np.frombuffer(self._tokens, np.int32),
+            "trained": np.frombuffer(self._trained, bool),
+            "omitted": np.frombuffer(self._omitted, np.int32),
+            "offsets": np.frombuffer(self._offsets, np.int64),
+            "sides": np.frombuffer(self._sides, np.int64),
+        }
+        starts = np.append(0, (np.diff(arrays["offsets"]) + arrays["omitted"]).cumsum())
+        hashes = [self._token_hash, self._trained_hash, hashlib.sha256(starts.data)]
+        if len(self._sides) != len(self._offsets):
+            hashes.append(hashlib.sha256(self._sides))
+        facts = {
+            "dropped": self.dropped,
+            "cut": self.cut,
+            "without_prompt": self.form.without_prompt,
+            "unused": dict(self.unused),
+            "fingerprint": "".join(each.hexdigest()[:20] for each in hashes),
+        }
+        return TokenisedSet(arrays, facts)
+
+    def add(self, table: Table) -> None:
         for batch in self._batches(table):
             for row, sides in zip(batch, self._encoded(list(batch.values())), strict=True):
                 with naming_row(table, row):
@@ -134,18 +178,6 @@ class ExampleSet:
                 self._trained += trained[omitted:].tobytes()
                 self._offsets.append(len(self._tokens))
             self._sides.append(len(self._offsets) - 1)
-
-    def _side(self, index: int) -> Side:
-        all_ids, all_trained = np.frombuffer(self._tokens, np.int32), np.frombuffer(self._trained, bool)
-        side: Side = []
-        for number in range(self._sides[index], self._sides[index + 1]):
-            run = slice(self._offsets[number], self._offsets[number + 1])
-            ids, trained = all_ids[run], all_trained[run]
-            if omitted := self._omitted[number]:
-                ids = np.concatenate((side[-1].ids[:omitted], ids))
-                trained = np.concatenate((np.zeros(omitted, bool), trained))
-            side.append(Tokens(ids, trained))
-        return side
 
     def _fit(self, sides: list[Side]) -> list[Side]:
         """Applies `data.overlong`. Returns no sides if the example is dropped, or if a cut leaves nothing to learn."""

@@ -21,6 +21,7 @@ from mpt.data.prompt_encoder import PromptEncoder, RenderedPrompt
 from mpt.data.readers import read_tables
 from mpt.data.row_layouts import CHAT_COLUMNS, chat_in_layout, has_layout, message_list, naming_row
 from mpt.data.table import Renames, Table
+from mpt.data.token_cache import TokenisedSet
 from mpt.data.tokenizer import Chat, Tokenizer
 from mpt.errors import UsageError, require
 
@@ -58,8 +59,12 @@ class PromptSet:
         max_tokens: int,
         renderer: ChatRenderer | None = None,
         agent: ToolUser | None = None,
+        tokenised: TokenisedSet | None = None,
     ) -> None:
-        """The tables have had `data.columns` applied. With an `agent`, each prompt is a chat that shows its tools."""
+        """The tables have had `data.columns` applied. With an `agent`, each prompt is a chat that shows its tools.
+
+        `tokenised` spares the tokenising. It is from a set that was made with the same arguments.
+        """
         if max_tokens < 1:
             raise UsageError("The model's context leaves no room for a prompt. Lower rollout.max_new_tokens.")
         is_cut = config.overlong.startswith("cut")
@@ -77,11 +82,18 @@ class PromptSet:
         self._columns: dict[str, list[Any]] = {}
         self._prompt_columns = set(TEMPLATE_COLUMNS)
         self._template_rows: dict[int, dict[str, Any]] = {}
-        # All ids lie in one array: a million small ones would cost more than their tokens.
-        self._tokens, self._offsets = array("i"), array("q", [0])
         encoder = PromptEncoder(tokenizer, config, renderer)
-        for table in filter(len, tables):
-            self._add(encoder.renderer.with_decoded_chats(table), encoder)
+        decoded = [encoder.renderer.with_decoded_chats(table) for table in tables if len(table)]
+        # Reward functions get the rows as they were read, and only the template gets them without padding.
+        unpadded = [encoder.renderer.without_padding(table, *CHAT_COLUMNS) for table in decoded]
+        self._arrays = tokenised.arrays if tokenised else self._tokenise(unpadded, encoder)
+        self._tokens, self._offsets = self._arrays["tokens"], self._arrays["offsets"]
+        for number, table in enumerate(decoded):
+            self._add(table, unpadded[number], self._arrays[f"rows of table {number}"].tolist())
+        if tokenised:
+            facts = tokenised.facts
+            self.dropped, self.cut, self.unused = facts["dropped"], facts["cut"], Counter(facts["unused"])
+            self.fingerprint = facts["fingerprint"]
         if not self._contents:
             cause = f"all {self.dropped} are over {self._limit} tokens" if self.dropped else "there are no rows"
             raise UsageError(f"No prompts in {', '.join(table.name for table in tables)}: {cause}.")
@@ -111,25 +123,35 @@ class PromptSet:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Changes with any prompt, token or column value, but not with the path, the format or the process."""
-        digest = hashlib.sha256(self._tokens)
-        digest.update(self._offsets)
+        digest = hashlib.sha256(self._tokens.data)
+        digest.update(self._offsets.data)
         for name, values in [("", self._contents), *sorted(self._columns.items(), key=lambda item: str(item[0]))]:
             for start in range(0, len(self), _BATCH_ROWS):
                 batch = [name, values[start : start + _BATCH_ROWS]]
                 digest.update(json.dumps(batch, default=_stable_form, skipkeys=True).encode())
         return digest.hexdigest()
 
-    def _add(self, table: Table, encoder: PromptEncoder) -> None:
+    def tokenised(self) -> TokenisedSet:
+        facts = {"dropped": self.dropped, "cut": self.cut, "unused": dict(self.unused), "fingerprint": self.fingerprint}
+        return TokenisedSet(self._arrays, facts)
+
+    def _tokenise(self, tables: list[Table], encoder: PromptEncoder) -> dict[str, np.ndarray]:
+        """The tokens, where each prompt starts in them, and the rows of each table that are kept."""
+        # All ids lie in one array: a million small ones would cost more than their tokens.
+        tokens, offsets = array("i"), array("q", [0])
+        arrays = {"tokens": tokens, "offsets": offsets}
+        for number, table in enumerate(tables):
+            kept = arrays[f"rows of table {number}"] = array("q")
+            for row, ids in self._fitting_ids(table, encoder):
+                kept.append(row)
+                tokens.extend(ids)
+                offsets.append(len(tokens))
+        return {name: np.frombuffer(values, values.typecode) for name, values in arrays.items()}
+
+    def _add(self, table: Table, unpadded: Table, kept: list[int]) -> None:
         contents, columns = self._split_off_prompts(table)
-        kept = array("q")
-        # Reward functions get the rows as they were read, and only the template gets them without padding.
-        unpadded = encoder.renderer.without_padding(table, *CHAT_COLUMNS)
-        for row, ids in self._fitting_ids(unpadded, encoder):
-            if template_row := _template_row(unpadded, row):
-                self._template_rows[len(self) + len(kept)] = template_row
-            kept.append(row)
-            self._tokens.extend(ids)
-            self._offsets.append(len(self._tokens))
+        if unpadded.columns.keys() & set(TEMPLATE_COLUMNS):
+            self._template_rows |= {index: _template_row(unpadded, row) for index, row in enumerate(kept, len(self))}
         self._columns |= {name: [None] * len(self) for name in columns if name not in self._columns}
         for name, values in self._columns.items():
             values += [columns[name][row] for row in kept] if name in columns else [None] * len(kept)

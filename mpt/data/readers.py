@@ -38,14 +38,31 @@ def read_tables(source: Any) -> list[Table]:
 
 def stream_tables(source: Any, max_rows: int) -> Iterator[Table]:
     """Yields the rows of `read_tables` in smaller tables. Only a `.json` file that is one object is held whole."""
+    for name in _expanded(source):
+        if isinstance(name, str):
+            yield from _stream_file(name, max_rows)
+        else:
+            yield from _read_hub(name, max_rows)
+
+
+def source_files(source: Any) -> Iterator[tuple[str, list[str]]]:
+    """For each file or hub dataset of a config value: what decides how it is read, and the files that hold its rows."""
+    for name in _expanded(source):
+        if isinstance(name, str):
+            yield "".join(Path(name).suffixes), [name]
+        else:
+            yield name.string, [each["filename"] for each in _load_hub(name).cache_files]
+
+
+def _expanded(source: Any) -> Iterator[str | re.Match[str]]:
+    """Each file's path, and each hub id in its parts."""
     for name in source_names(source, "A data source"):
         files = _matching_files(name)
         hub_id = _HUB_ID.fullmatch(name)
         if files:
-            for file in files:
-                yield from _stream_file(file, max_rows)
+            yield from files
         elif hub_id and _suffix(name) not in _READERS:
-            yield from _read_hub(name, max_rows, **hub_id.groupdict())
+            yield hub_id
         else:
             raise UsageError(f"No file matches {name} (the working folder is {Path.cwd()}).")
 
@@ -307,18 +324,22 @@ def _read_parquet(path: str, max_rows: int) -> Iterator[Table]:
     return read_parquet(path, max_rows, _max_table_characters(max_rows))
 
 
-def _read_hub(name: str, max_rows: int, repo: str, subset: str | None, split: str | None) -> Iterator[Table]:
+def _load_hub(hub_id: re.Match[str]) -> Any:
     import datasets
 
     try:
-        dataset = datasets.load_dataset(repo, subset, split=split or "train")
+        return datasets.load_dataset(hub_id["repo"], hub_id["subset"], split=hub_id["split"] or "train")
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UsageError(
-            f"{name} is no file, and the hub did not give it: {error}\n"
+            f"{hub_id.string} is no file, and the hub did not give it: {error}\n"
             "A hub dataset is written owner/name, owner/name:split or owner/name:subset:split."
         ) from None
+
+
+def _read_hub(hub_id: re.Match[str], max_rows: int) -> Iterator[Table]:
+    dataset = _load_hub(hub_id)
     for start in range(0, max(1, len(dataset)), max_rows):
-        yield Table.from_dataset(name, dataset, slice(start, min(start + max_rows, len(dataset))))
+        yield Table.from_dataset(hub_id.string, dataset, slice(start, min(start + max_rows, len(dataset))))
 
 
 _READERS: dict[str, Callable[[str, int], Iterable[Table]]] = {

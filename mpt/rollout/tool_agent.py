@@ -64,6 +64,11 @@ class ToolAgent:
         return [*self._tools, *(type(pool.example) for pool in self._pools.values())]
 
     @property
+    def description(self) -> list[Any]:
+        """All of it that decides the prompts' tokens."""
+        return [self._schemas, self.has_environments, self._is_chosen_by_row]
+
+    @property
     def reward_names(self) -> list[str]:
         return [pool.name for pool in self._pools.values() if pool.has_reward]
 

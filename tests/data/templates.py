@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from mpt.config.data import ExampleConfig
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.example_formats import SFTFormat
-from mpt.data.examples import ExampleSet
+from mpt.data.examples import ExampleSet, tokenise_examples
 from mpt.data.table import Table
 from mpt.data.tokenizer import Tokenizer
 from mpt.data.tree import paths
@@ -64,7 +64,8 @@ def examples_of(rows, tokenizer, form=SFTFormat, context=100_000, **keys):
     config = ExampleConfig(**keys)
     renderer = ChatRenderer(tokenizer, config.chat_template, config.chat_template_kwargs)
     tables = rows if isinstance(next(iter(rows)), Table) else [Table.from_python("examples", rows, "text")]
-    return ExampleSet(tables, form(renderer, config, context), None)
+    made = form(renderer, config, context)
+    return ExampleSet(tokenise_examples(tables, made), made, None)
 
 
 def shown(examples):

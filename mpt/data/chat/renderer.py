@@ -53,6 +53,16 @@ class ChatRenderer:
         """Whether the template of any chat that has been read does."""
         return any(template.mentions("strftime_now") for template in self._templates.values())
 
+    @property
+    def templates_read(self) -> list[str]:
+        """The source of each template that a chat has needed."""
+        return list(dict.fromkeys(source for source, _ in self._templates))
+
+    def note_templates(self, sources: Sequence[str]) -> None:
+        """Takes up another renderer's `templates_read`, as if its chats had been read here."""
+        for source in sources:
+            self._escaper_of(self._template_of(source))
+
     def read(
         self, messages: Any, row: Row | None = None, what: str = "the prompt", prompt_length: int = 0
     ) -> Conversation:
@@ -67,7 +77,7 @@ class ChatRenderer:
             template = self._template_for(arguments)
             if isinstance(arguments.get("tools"), list) and not template.takes_bare_tools:
                 arguments["tools"] = list(map(_wrapped_tool, arguments["tools"]))
-            escaper = self._escapers.get(template) or self._escapers.setdefault(template, Escaper(template))
+            escaper = self._escaper_of(template)
             unused = set(_unused(template, chat, arguments))
             conversation = Conversation(
                 list(map(escaper.message, chat)), template, escaper.arguments(arguments), unused
@@ -143,6 +153,12 @@ class ChatRenderer:
             source = self.source or self.tokenizer.hf.get_chat_template(tools=arguments.get("tools"))
         except ValueError as error:
             raise UsageError(f"the tokenizer has no default chat template. Set data.chat_template. {error}") from None
+        return self._template_of(source)
+
+    def _escaper_of(self, template: ChatTemplate) -> Escaper:
+        return self._escapers.get(template) or self._escapers.setdefault(template, Escaper(template))
+
+    def _template_of(self, source: str) -> ChatTemplate:
         if (source, self.date) not in self._templates:
             self._templates[source, self.date] = ChatTemplate(source, self.tokenizer, self.arguments, self.date)
         return self._templates[source, self.date]

@@ -12,6 +12,7 @@ from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.prompts import Prompt, PromptSet, renamed_tables
 from mpt.data.readers import read_tables
 from mpt.data.table import Table
+from mpt.data.token_cache import TokenisedSet
 from mpt.errors import printable, require
 from mpt.reporting.console import Console
 from mpt.reporting.preview import CLOSE, OPEN, epochs_line, size_line
@@ -24,6 +25,7 @@ from mpt.training.data_sets import DataSets
 from mpt.training.loader import ModelLoader
 from mpt.training.rl.evaluation import Evaluator
 from mpt.training.rl.failures import FailurePolicy
+from mpt.training.tokenising import Sets, tokenise_once
 
 Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
 
@@ -126,13 +128,21 @@ class Task:
         if self.agent:
             self.agent.fit_to(renderer)
         evaluation_tokens = config.eval.sampling(config.rollout).max_new_tokens
-        tables = {key: read() for key, read in self._readers.items()}
-        sets = {}
-        for key, own_tables in renamed_tables(tables, config.data.columns, self._is_multimodal).items():
-            new_tokens = config.rollout.max_new_tokens if key == "data.train" else evaluation_tokens
-            room = self.positions - new_tokens
-            sets[key] = PromptSet(own_tables, self.tokenizer, config.data, room, renderer, self.agent)
-        return sets
+        as_read = {key: read() for key, read in self._readers.items()}
+        tables = renamed_tables(as_read, config.data.columns, self._is_multimodal)
+        rooms = dict.fromkeys(tables, self.positions - evaluation_tokens)
+        rooms["data.train"] = self.positions - config.rollout.max_new_tokens
+
+        def prompt_set(key: str, tokenised: TokenisedSet | None = None) -> PromptSet:
+            return PromptSet(tables[key], self.tokenizer, config.data, rooms[key], renderer, self.agent, tokenised)
+
+        def tokenise() -> Sets:
+            return {key: prompt_set(key).tokenised() for key in tables}
+
+        job = ["prompts", rooms, self.agent.description if self.agent else None]
+        world = self.layout.world
+        sets = tokenise_once(tokenise, renderer, config.data, world, self.console, sources={}, tables=tables, job=job)
+        return {key: prompt_set(key, each) for key, each in sets.items()}
 
     def _say_what_is_unused(self) -> None:
         for key, prompts in self.data.sets.items():

@@ -15,7 +15,7 @@ from mpt.config.data import keyed_sets
 from mpt.config.supervised import SupervisedConfig
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.example_formats import ExampleFormat
-from mpt.data.examples import BATCH_ROWS, ExampleSet
+from mpt.data.examples import BATCH_ROWS, ExampleSet, tokenise_examples
 from mpt.data.readers import stream_tables
 from mpt.data.sample import Sample
 from mpt.data.schedule import Batch
@@ -30,6 +30,7 @@ from mpt.seeds import derive_seed
 from mpt.training.data_sets import DataSets
 from mpt.training.experts import routed_update
 from mpt.training.roles import Roles
+from mpt.training.tokenising import Sets, tokenise_once
 from mpt.training.trainer import Trainer
 
 Config = TypeVar("Config", bound=SupervisedConfig)
@@ -136,20 +137,30 @@ class SupervisedTrainer(Trainer[Config]):
         require("data.train" in files | given, "Set data.train to a file of examples.")
 
         def read(renderer: ChatRenderer) -> dict[str, BatchSource]:
-            tables: dict[str, Iterable[Table]] = {key: stream_tables(each, BATCH_ROWS) for key, each in files.items()}
-            tables |= {key: [Table.from_python("examples", each, "text")] for key, each in given.items()}
-            renames = Renames(data.columns, refuses_media=self.loader.origin.is_multimodal)
-            sets: dict[str, BatchSource] = {}
-            for key, own in tables.items():
-                sets[key] = ExampleSet(map(renames.apply, own), form_of(renderer), self._seed_of(key))
-            renames.require_all_used()
-            return sets
+            in_memory = {key: [Table.from_python("examples", each, "text")] for key, each in given.items()}
+            form = form_of(renderer)
+            refuses_media = self.loader.origin.is_multimodal
+
+            def tokenise() -> Sets:
+                tables = {key: stream_tables(each, BATCH_ROWS) for key, each in files.items()} | in_memory
+                renames = Renames(data.columns, refuses_media)
+                # A format counts what it sees, so each set gets its own.
+                sets = {key: tokenise_examples(map(renames.apply, tables[key]), form_of(renderer)) for key in tables}
+                renames.require_all_used()
+                return sets
+
+            job = [type(form).__qualname__, form.limit, refuses_media]
+            world = self.layout.world
+            sets = tokenise_once(
+                tokenise, renderer, data, world, self.console, sources=files, tables=in_memory, job=job
+            )
+            return {key: ExampleSet(each, form, self._seed_of(key)) for key, each in sets.items()}
 
         self.data = DataSets(self.loader, self.console, read)
         for key, examples in self.sets.items():
             assert isinstance(examples, ExampleSet)
             self.data.say_what_is_left_out(key, "examples", examples.dropped, examples.cut, examples.unused)
-            if count := examples.form.without_prompt:
+            if count := examples.without_prompt:
                 self.console.say(f"{key}: {count} pairs have no prompt column, so their sides are taken as whole")
 
     def _example_lines(self, samples: list[Sample]) -> list[str]:
