@@ -58,10 +58,14 @@ def stream(actor: Actor, prompt: str | Chat, **options: Any) -> Iterator[str]:
     """The pieces of `generate`'s text, as they are sampled."""
     engine, (generation,) = start(actor, [prompt], **options)
     text = _text_stream(engine, generation, prompt)
-    while not engine.is_idle:
-        engine.step()
-        if piece := text.advance(len(generation.tokens), generation.finish_reason):
-            yield piece
+    try:
+        while not engine.is_idle:
+            engine.step()
+            if piece := text.advance(len(generation.tokens), generation.finish_reason):
+                yield piece
+    except GeneratorExit:
+        # The caller has left early, but the rest of an EP group still needs this replica's experts.
+        engine.cancel([generation])
     engine.serve_peers()
 
 

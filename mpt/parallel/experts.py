@@ -141,6 +141,7 @@ class ParallelExperts(nn.Module):
             self.up.operands,
             self.down.operands,
             first_expert=self.own.start,
+            all_experts=self.experts,
             activation=self.activation,
             max_pairs=max_pairs,
             backend=self.kernels,

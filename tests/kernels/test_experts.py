@@ -268,7 +268,21 @@ def test_both_sorts_agree(capacity, device, monkeypatch):
     in_torch = launch.sort_pairs(indices, 2, 3, capacity)
     used = in_torch.offsets[-1]
     assert torch.equal(in_one_launch.ids[:used], in_torch.ids[:used])
-    assert all(map(torch.equal, in_one_launch[1:], in_torch[1:]))
+    assert all(map(torch.equal, in_one_launch.tensors[1:], in_torch.tensors[1:]))
+
+
+def test_a_rank_with_few_of_the_experts_expects_few_rows(monkeypatch):
+    chosen = []
+    choose = launch._projection_tile
+    monkeypatch.setattr(launch, "_projection_tile", lambda *given: chosen.append(choose(*given)) or chosen[-1])
+    problem = dataclasses.replace(FULL, tokens=1000, dtype=torch.bfloat16)
+    indices, _, leaves = problem.draw("meta")
+    with no_syncs("meta"):
+        problem.run(indices, leaves, "triton")
+        assert min(tile.m for tile in chosen) > 16
+        chosen.clear()
+        problem.run(indices, leaves, "triton", all_experts=1024)
+        assert {tile.m for tile in chosen} == {16}
 
 
 @slow_backends

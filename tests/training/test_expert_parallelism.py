@@ -14,6 +14,7 @@ from mpt.checkpoint.reading import Checkpoint
 from mpt.config.generation import EngineConfig, SamplingConfig
 from mpt.config.inference import ServeConfig
 from mpt.errors import UsageError
+from mpt.generation.api import generate, stream
 from mpt.generation.decoder import CudaGraphs, Decoder
 from mpt.generation.engine import Engine
 from mpt.parallel import buckets
@@ -233,3 +234,20 @@ def test_what_cannot_work_is_refused_before_any_step(tmp_path):
         Layout.create(ParallelConfig(ep=2))
     with pytest.raises(UsageError, match="tp splits them too"):
         load_config(None, {"model.path": mixture, "parallel.ep": 2}, ServeConfig)
+
+
+def stream_on_two_replicas(path):
+    layout = Layout.create(ParallelConfig(ep=2), rank_device())
+    actor = Actor.from_pretrained(path, layout=layout)
+    pieces = stream(actor, "a b", max_new_tokens=60, ignore_eos=True, seed=0)
+    text = next(pieces) if layout.dp.rank else "".join(pieces)
+    pieces.close()
+    layout.world.barrier()
+    return text
+
+
+@pytest.mark.slow
+def test_a_replica_that_leaves_a_stream_early_still_lends_its_experts(tmp_path):
+    path = save_model(tmp_path, "qwen3_moe", max_position_embeddings=128)
+    whole, start = run_ranks(2, stream_on_two_replicas, path)
+    assert whole == generate(Actor.from_pretrained(path), "a b", max_new_tokens=60, ignore_eos=True, seed=0) != start

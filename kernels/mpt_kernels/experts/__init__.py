@@ -25,6 +25,7 @@ def expert_mlp(
     down: ExpertLinear,
     *,
     first_expert: int = 0,
+    all_experts: int | None = None,
     activation: ClampedGLU | None = None,
     max_pairs: int | None = None,
     recompute: bool = False,
@@ -35,7 +36,8 @@ def expert_mlp(
     `gate_up.weight` is `[E * 2I, H]`, with each expert's gate rows before its up rows. `down.weight` is `[E * H, I]`.
     These are the E experts from `first_expert` on. Any other entry of `indices [T, k]`, such as -1, adds nothing, so
     the results and the gradients of `x` and `weights` are partial sums over the ranks that split the experts. The
-    activation is SwiGLU unless one is given.
+    activation is SwiGLU unless one is given. `all_experts`, their number on all ranks, lets the kernels expect fewer
+    rows than their buffers have, and choose their tiles for that.
 
     If an expert tensor has an fp32 `main_grad`, the backward pass adds its gradient there and leaves `grad` alone.
 
@@ -59,6 +61,8 @@ def expert_mlp(
         ops.check_supported(x)
     x, weights = x.contiguous(), weights.contiguous()
     pairs = ops.sort_pairs(indices, first_expert, experts, capacity)
+    if all_experts and max_pairs is None:
+        pairs = pairs._replace(used_share=experts / all_experts)
     layer = Experts(ops, gate_up, down, activation)
     if needs_grad(x, weights, *layer.tensors):
         return ExpertsFunction.apply(layer, pairs, recompute, x, weights, *layer.tensors)

@@ -57,12 +57,13 @@ def check_supported(x: Tensor) -> None:
 def sort_pairs(indices: Tensor, first_expert: int, experts: int, capacity: int) -> Pairs:
     if indices.numel() > FEW_PAIRS:
         return operands.sort_pairs(indices, first_expert, experts, capacity)
-    pairs = Pairs(*(indices.new_empty(shape, dtype=torch.int32) for shape in (capacity, experts + 1, indices.shape)))
+    tensors = [indices.new_empty(shape, dtype=torch.int32) for shape in (capacity, experts + 1, indices.shape)]
     with torch.cuda.device_of(indices):
         kernel.sort_few_pairs[(experts + 1,)](
-            indices.contiguous(), *pairs, indices.numel(), first_expert, capacity, SORT_BLOCK, **early_launch(indices)
+            indices.contiguous(), *tensors, indices.numel(), first_expert, capacity, SORT_BLOCK, **early_launch(indices)
         )
-    return pairs
+    ids, offsets, rows = tensors
+    return Pairs(ids, offsets, rows)
 
 
 def project(
@@ -175,7 +176,7 @@ def _tiles(operand: Tensor) -> Tiles:
 def _projection_tile(pairs: Pairs, inputs: Tensor) -> Tile:
     """A taller tile reads an expert's weights fewer times, but wastes more arithmetic on its last rows."""
     tiles = _tiles(inputs)
-    rows_per_expert = pairs.ids.shape[0] / pairs.experts
+    rows_per_expert = pairs.ids.shape[0] * pairs.used_share / pairs.experts
     if rows_per_expert <= tiles.few_rows.m:
         return tiles.few_rows
     return tiles.some_rows if rows_per_expert <= tiles.many_rows.m else tiles.many_rows

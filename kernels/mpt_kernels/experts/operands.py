@@ -50,6 +50,12 @@ class Pairs(NamedTuple):
     """`[E + 1]`: each expert's first row, and then the number of rows in use."""
     rows: Tensor
     """`[tokens, top_k]`: each pair's row, or -1 if its expert is not here."""
+    used_share: float = 1.0
+    """The share of the rows that even routing would use. It only guides the choice of a tile."""
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.ids, self.offsets, self.rows
 
     @property
     def experts(self) -> int:

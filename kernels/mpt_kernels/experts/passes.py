@@ -122,15 +122,16 @@ class ExpertsFunction(torch.autograd.Function):
     ) -> Tensor:
         """`tensors` are the layer's own. Autograd sees only tensors that are passed directly."""
         out, gate_up = layer.forward(pairs, x, weights, keep=not recompute)
-        ctx.save_for_backward(x, weights, gate_up, *pairs)
+        ctx.save_for_backward(x, weights, gate_up, *pairs.tensors)
+        ctx.used_share = pairs.used_share
         ctx.layer = layer
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, gate_up, *pair_fields = ctx.saved_tensors
-        layer, pairs = ctx.layer, Pairs(*pair_fields)
+        x, weights, gate_up, ids, offsets, rows = ctx.saved_tensors
+        layer, pairs = ctx.layer, Pairs(ids, offsets, rows, ctx.used_share)
         for_x, _, *for_tensors = ctx.needs_input_grad[3:]
         totals = [_total(tensor) if wanted else None for tensor, wanted in zip(layer.tensors, for_tensors, strict=True)]
         gate_up_totals, down_totals = Totals(*totals[:4]), Totals(*totals[4:])
