@@ -78,7 +78,7 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
     if not toy:
         checks += [ppo_job(1, 1, 1, toy, scratch, model) for model in ("experts", "hybrid")]
     parallel = [ppo_job(*layout, toy, scratch) for layout in layouts] or [shared_gpu_job()]
-    parallel += expert_parallel_jobs(gpus, toy, scratch)
+    parallel += expert_parallel_jobs(gpus, toy, scratch) + context_parallel_jobs(gpus, toy, scratch)
     if not toy:
         parallel += [ppo_job(*layout, toy, scratch, "hybrid") for layout in layouts[:2]]
     arguments = ["-m", "tools.benchmarks.decode", *size, "--out", out / "decode_step.json"]
@@ -142,6 +142,15 @@ def expert_parallel_jobs(gpus: int, toy: bool, scratch: Path) -> list[Job]:
     return jobs
 
 
+def context_parallel_jobs(gpus: int, toy: bool, scratch: Path) -> list[Job]:
+    """The exchange of heads over NCCL, around the Triton kernels. The tests' ranks can share a GPU."""
+    jobs = [ppo_job(1, 1, 2, toy, scratch, cp=2)] if toy or gpus > 1 else []
+    if not toy:
+        arguments = [*pytest_arguments(0), "tests/training/test_context_parallelism.py", "-k", "cp_2 or cp_3"]
+        jobs.append(Job("tests of CP over NCCL", arguments, 200, environment={"SHARE_GPU": "1"}))
+    return jobs
+
+
 def pytest_arguments(workers: int) -> list[str]:
     arguments = ["-m", "pytest", "-v", "--tb=short", "--continue-on-collection-errors"]
     if workers and importlib.util.find_spec("xdist"):
@@ -149,10 +158,10 @@ def pytest_arguments(workers: int) -> list[str]:
     return arguments
 
 
-def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path, model: str = "dense") -> Job:
+def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path, model: str = "dense", cp: int = 1) -> Job:
     """Its decode steps run in CUDA graphs, and `judge_ppo` compares their log-probs with those of training."""
     inputs = scratch / model
-    output, ranks = scratch / "runs" / f"{inputs.name}_{tp}x{pp}x{dp}", tp * pp * dp
+    output, ranks = scratch / "runs" / f"{inputs.name}_{tp}x{pp}x{dp}_{cp}", tp * pp * dp
     settings = {
         "output": output,
         "model.path": inputs / "model",
@@ -166,12 +175,15 @@ def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path, model: str = "d
         "parallel.tp": tp,
         "parallel.pp": pp,
         "parallel.ep": dp if model == "experts" else 1,
+        "parallel.cp": cp,
     }
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     arguments = [*(torchrun if ranks > 1 else []), "-m", "mpt", "ppo", *(f"{k}={v}" for k, v in settings.items())]
     names = {"experts": f"PPO with experts, EP {dp}", "hybrid": f"PPO with delta nets, TP {tp} x PP {pp} x DP {dp}"}
     name = names.get(model, f"PPO, TP {tp} x PP {pp} x DP {dp}")
+    if cp > 1:
+        name += f", CP {cp}"
     return Job(name, arguments, 120 if ranks > 1 else 180, lambda _: judge_ppo(output))
 
 

@@ -85,6 +85,10 @@ class InferenceConfig:
             self.parallel.ep == 1,
             "parallel.ep splits experts over replicas, and this command runs only one. parallel.tp splits them too.",
         )
+        require(
+            self.parallel.cp == 1,
+            "parallel.cp splits the passes of training, and this command only generates. Use parallel.tp instead.",
+        )
 
 
 @dataclass

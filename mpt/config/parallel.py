@@ -16,11 +16,13 @@ class ParallelConfig:
     """Chunks of layers on each stage. More shrink the pipeline's bubble, and send as many times more between stages."""
     ep: int = 1
     """DP ranks over which a mixture's experts are split, besides the TP ranks. It must divide their number."""
+    cp: int = 1
+    """DP ranks that split each micro-batch's rows, for long samples. They still generate as separate replicas."""
     timeout: float = 1800
     """In training, seconds without progress before the ranks give up. Loading, saving and export get ten times that."""
 
     def __post_init__(self) -> None:
-        require_at_least(1, "parallel", self, "tp", "pp", "virtual_stages", "ep", "timeout")
+        require_at_least(1, "parallel", self, "tp", "pp", "virtual_stages", "ep", "cp", "timeout")
         require(self.pp > 1 or self.virtual_stages == 1, "parallel.virtual_stages above 1 needs parallel.pp above 1.")
 
 

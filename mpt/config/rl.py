@@ -88,13 +88,16 @@ class CriticConfig:
     """Tensor-parallel ranks of a critic with its own ranks."""
     pp: int = 1
     """Pipeline stages of a critic with its own ranks."""
+    cp: int = 1
+    """Context-parallel ranks of a critic with its own ranks."""
 
     def __post_init__(self) -> None:
         require_at_least(0, "critic", self, "lr", "ranks")
-        require_at_least(1, "critic", self, "tp", "pp")
+        require_at_least(1, "critic", self, "tp", "pp", "cp")
+        together = self.tp * self.pp * self.cp
         require(
-            (self.ranks or 1) % (self.tp * self.pp) == 0,
-            f"critic.tp and critic.pp need critic.ranks, as a multiple of {self.tp * self.pp}.",
+            (self.ranks or 1) % together == 0,
+            f"critic.tp, critic.pp and critic.cp need critic.ranks, as a multiple of {together}.",
         )
         require(
             not self.on_actor or (self.path, self.lr, self.ranks) == (None, None, 0),

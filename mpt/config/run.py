@@ -13,7 +13,7 @@ DEFAULT_KEEP = 2
 FREE_KEYS = (
     *("output", "log", "kernels", "parallel", "checkpoint", "eval.every", "data.train", "data.eval", "reward.timeout"),
     *("train.steps", "train.microbatch_tokens", "train.recompute", "rollout.save"),
-    *("optim.implementation", "train.offload", "critic.ranks", "critic.tp", "critic.pp"),
+    *("optim.implementation", "train.offload", "critic.ranks", "critic.tp", "critic.pp", "critic.cp"),
     *("rollout.servers", "rollout.weights_dir", "rollout.timeout", "rollout.retries", "rollout.max_episodes"),
     *("rollout.cache_gib", "rollout.max_batch", "rollout.prefill_tokens", "rollout.cuda_graphs"),
     *("rollout.prefix_cache", "rollout.max_failure_share", "reward.workers", "reward.retries"),

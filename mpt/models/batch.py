@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from mpt.models.dropout import Dropout
+from mpt.parallel.axis import Axis
+from mpt.parallel.context import own_run
 from mpt_kernels.attention import AttentionPlan
 from mpt_kernels.decode import PageTables
 from mpt_kernels.recurrence import RecurrentPlan
@@ -51,11 +53,17 @@ class TokenBatch:
     """In a decode step, the slot of each row's recurrent state. A row with a negative one changes nothing."""
     recurrent_plans: Mapping[int, RecurrentPlan] = field(default_factory=dict)
     """In prefill, the plan that reads and writes the slots, for each width of a convolution."""
+    cp: Axis = field(default_factory=Axis)
+    """The ranks that each hold T rows of a longer batch, in order. Only `visibility` covers the rows of them all."""
 
     @staticmethod
-    def packed(ids: np.ndarray, positions: np.ndarray, end: np.ndarray, device: torch.device) -> "TokenBatch":
+    def packed(
+        ids: np.ndarray, positions: np.ndarray, end: np.ndarray, device: torch.device, cp: Axis | None = None
+    ) -> "TokenBatch":
+        cp = cp or Axis()
         plan = AttentionPlan(end, positions, device)
-        return TokenBatch(upload(ids, device), upload(positions, device), plan, sequence_parallel=True)
+        own_ids, own_positions = (upload(own_run(each, cp), device) for each in (ids, positions))
+        return TokenBatch(own_ids, own_positions, plan, sequence_parallel=True, cp=cp)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -145,9 +145,24 @@ class GPTConfig(_Fields):
                 listed = ", ".join(map(str, workable))
                 raise UsageError(f"parallel.tp={tp} cannot split {limit.subject}. These would work: {listed}.")
 
+    def check_cp(self, tp: int, cp: int, dp: int, section: str = "parallel") -> None:
+        """`section` is that of the keys which set this split."""
+        if cp > 1 and cp not in (sizes := self.cp_sizes(tp, dp)):
+            heads = " and ".join(dict.fromkeys(str(layer.mixer.separable_heads) for layer in self.layers))
+            raise UsageError(
+                f"{section}.tp={tp} x {section}.cp={cp} cannot split layers of {heads} heads. With this TP and {dp} "
+                f"data-parallel ranks, these values of {section}.cp would work: {', '.join(map(str, sizes))}."
+            )
+
+    def cp_sizes(self, tp: int, dp: int) -> list[int]:
+        """The CP sizes that divide `dp`, and that leave every rank the same number of heads."""
+        heads = math.gcd(*(layer.mixer.separable_heads for layer in self.layers))
+        return [cp for cp in range(1, dp + 1) if dp % cp == 0 and heads % (tp * cp) == 0]
+
     def check_split(self, layout: Layout) -> None:
         tp = layout.tp.size
         self.check_tp(tp)
+        self.check_cp(tp, layout.cp.size, layout.dp.size, "critic" if layout.placement else "parallel")
         sizes = self.ep_sizes(tp, layout.dp.size)
         if layout.ep.size not in sizes:
             experts = " or ".join(dict.fromkeys(str(spec.experts) for spec in self.moe_specs.values()))

@@ -20,15 +20,18 @@ def footprint_on(layout: Layout, spec: SublayerSpec, frozen: Set[str] = frozense
 
 
 def saved_bytes(model: GPTModel, block: Block) -> float:
-    """The bytes per token that the block keeps for its backward pass."""
+    """The bytes that the block keeps for its backward pass, per token of this CP rank."""
     return sum(saved_bytes_by_sublayer(model, block))
 
 
 def saved_bytes_by_sublayer(model: GPTModel, block: Block) -> list[float]:
     """The shares of `saved_bytes` of the token mixer and of the feed-forward part, each with its norms."""
+    tp, cp = model.layout.tp.size, model.layout.cp.size
     shares = []
     for spec, module in zip(block.spec.sublayers, (block.attention, block.mlp), strict=True):
-        values = block.spec.norms_per_sublayer * block.spec.norm.saved_values(model.layout.tp.size)
+        values = block.spec.norms_per_sublayer * block.spec.norm.saved_values(tp)
+        if cp > 1 and module is block.attention:
+            values += block.spec.mixer.head_exchange(tp, cp).saved
         frozen: set[str] = set()
         if model.adapter:
             # With an adapter, only the linears that have its factors train. They also keep the result of `lora_A`.

@@ -17,6 +17,7 @@ from mpt.models.config import GPTConfig
 from mpt.models.gpt import GPTModel
 from mpt.models.layers.router import Router
 from mpt.models.scoring import Microbatch
+from mpt.parallel.context import own_run
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def with_routing(
 
 
 class _PassRouting:
-    """The `Routing` of one micro-batch. Its tensors cover this TP rank's share of the rows, as its routers do."""
+    """The `Routing` of one micro-batch. Its tensors cover this rank's share of the rows, as its routers do."""
 
     def __init__(
         self,
@@ -171,9 +172,8 @@ def _select(values: Tensor, rows: Tensor | None) -> Tensor:
 
 
 def _own_rows(model: GPTModel, values: np.ndarray) -> np.ndarray:
-    """This TP rank's share of an array that has an entry for each row of a pack."""
-    share = model.layout.tp.share(len(values))
-    return values[share.start : share.stop]
+    """This rank's share of an array that has an entry for each row of a pack. CP splits the rows, and then TP."""
+    return own_run(own_run(values, model.layout.cp), model.layout.tp)
 
 
 def _recorded_by_depth(model: GPTModel, shape: RouteShape, pack: Pack) -> dict[int, Tensor]:

@@ -1,5 +1,6 @@
 """Samples as micro-batches on the device, and forward passes over them."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+from mpt.algorithms.losses import LossResult
 from mpt.data.packing import Pack, pack_samples
 from mpt.data.sample import Sample
 from mpt.data.schedule import Flops, Lengths, Limits, Schedule, count_microbatches, cut_microbatches
@@ -17,6 +19,8 @@ from mpt.models.batch import TokenBatch, upload
 from mpt.models.config import GPTConfig
 from mpt.models.dropout import Dropout, row_seeds
 from mpt.models.gpt import GPTModel
+from mpt.parallel.context import own_run
+from mpt.parallel.functions import gather_rows
 from mpt.parallel.layout import Layout
 from mpt_kernels.sampling.noise import row_keys
 
@@ -27,20 +31,27 @@ MOSTLY_SCORED = 0.8
 
 
 class Microbatch:
-    """Packed samples. Its N scored tokens are those that the loss masks keep, in the samples' own order."""
+    """Packed samples. Its N scored tokens are those that the loss masks keep, in the samples' own order.
+
+    All ranks of a CP group have the same samples and `pack`. But `batch` holds only this rank's run of the rows, and
+    the N scored tokens are only those in that run. `joined` and `grid` give the tokens of all the ranks.
+    """
 
     def __init__(self, samples: Sequence[Sample], layout: Layout, dropout: tuple[float, int] | None = None) -> None:
         """`dropout` is a rate and a seed. Its masks follow the group ids, which must then be the same on any layout."""
         # Sequence parallelism gives each TP rank an equal share of the rows.
-        pack = pack_samples(samples, math.lcm(ROW_MULTIPLE, layout.tp.size))
+        pack = pack_samples(samples, math.lcm(ROW_MULTIPLE, layout.tp.size) * layout.cp.size)
         self.samples = samples
         self.pack = pack
         self.device = layout.device
         self.padding = pack.padding
-        self.batch = TokenBatch.packed(pack.ids, pack.positions, pack.end, self.device)
-        self.rows = upload(pack.scored_rows, self.device)
-        self.targets = upload(pack.targets, self.device)
-        if len(pack.scored_rows) <= MOSTLY_SCORED * len(pack.ids):
+        self.cp = layout.cp
+        self.batch = TokenBatch.packed(pack.ids, pack.positions, pack.end, self.device, self.cp)
+        self._holders, rows = np.divmod(pack.scored_rows, len(self.batch.ids))
+        """The CP rank of each of the pack's scored tokens."""
+        self.rows = self.own_scored(rows)
+        self.targets = self.own_scored(pack.targets)
+        if len(self.rows) <= MOSTLY_SCORED * len(self.batch.ids):
             self.batch = replace(self.batch, read_rows=self.rows)
         if dropout and dropout[0]:
             self.batch = replace(self.batch, dropout=self._dropout(pack, *dropout, layout))
@@ -57,20 +68,57 @@ class Microbatch:
             values = field(sample)
             if values is not None and len(values):
                 runs.append(values[sample.loss_mask])
-        joined = np.concatenate(runs, dtype=dtype)
-        assert len(joined) == len(self.targets)
-        return upload(joined, self.device)
+        return self.own_scored(np.concatenate(runs, dtype=dtype))
+
+    def own_scored(self, values: np.ndarray) -> Tensor:
+        """This rank's N entries, on the device, of an array that has one for each of the pack's scored tokens."""
+        assert len(values) == len(self._holders)
+        return upload(values if self.cp.size == 1 else values[self._holders == self.cp.rank], self.device)
+
+    def joined(self, values: Tensor) -> Tensor:
+        """From each CP rank's `[N, ...]` to the values of all the pack's scored tokens, on all those ranks.
+
+        A loss on the result must go through `counted_once`.
+        """
+        if self.cp.size == 1:
+            return values
+        longest, places = self._gathered_places
+        padded = torch.cat((values, values.new_zeros(longest - len(values), *values.shape[1:])))
+        return gather_rows(padded, self.cp, partial_gradient=True).index_select(0, places)
+
+    def counted_once(self, result: LossResult) -> LossResult:
+        """This rank's share of a loss and of metrics that all CP ranks have computed alike."""
+        if self.cp.is_first:
+            return result
+        loss, metrics = result
+        # The other ranks keep their graphs, because the backward pass has collectives.
+        return loss * 0, {name: value * 0 for name, value in metrics.items()}
 
     def grid(self) -> Callable[[Tensor], Tensor]:
-        """A function that spreads `[N]` values over `[samples, longest completion]`, with zeros between."""
+        """A function that joins `[N]` values and spreads them over `[samples, longest completion]`, between zeros."""
         width = max(len(sample.loss_mask) for sample in self.samples)
         cells = [row * width + np.flatnonzero(sample.loss_mask) for row, sample in enumerate(self.samples)]
         index = upload(np.concatenate(cells), self.device)
-        return lambda values: values.new_zeros(len(cells) * width).index_copy(0, index, values).view(len(cells), width)
+
+        def spread(values: Tensor) -> Tensor:
+            flat = values.new_zeros(len(cells) * width).index_copy(0, index, self.joined(values))
+            return flat.view(len(cells), width)
+
+        return spread
+
+    @functools.cached_property
+    def _gathered_places(self) -> tuple[int, Tensor]:
+        """The length to which each CP rank pads its values, and each scored token's place once they are gathered."""
+        counts = np.bincount(self._holders, minlength=self.cp.size)
+        longest = max(1, int(counts.max()))
+        places = np.empty(len(self._holders), np.int64)
+        for rank, count in enumerate(counts):
+            places[self._holders == rank] = rank * longest + np.arange(count)
+        return longest, upload(places, self.device)
 
     def _dropout(self, pack: Pack, rate: float, seed: int, layout: Layout) -> Dropout:
         require(0 <= rate < 1, f"A dropout rate must be at least 0 and below 1, not {rate}.")
-        seeds = upload(row_seeds(pack, seed), self.device)
+        seeds = upload(own_run(row_seeds(pack, seed), self.cp), self.device)
         keys = row_keys(seeds, self.batch.positions)
         return Dropout(rate, keys.view(layout.tp.size, -1)[layout.tp.rank])
 
@@ -78,17 +126,25 @@ class Microbatch:
 def plan_schedule(
     lengths: Lengths, config: GPTConfig, layout: Layout, tokens: int, has_vocabulary: bool = True
 ) -> Schedule:
-    """The schedule of a whole batch for this model and layout, in micro-batches of at most `tokens` rows."""
+    """The schedule of a whole batch for this model and layout, in micro-batches of at most `tokens` rows.
+
+    It has a share for each of `layout.cp_groups`.
+    """
     flops = Flops(config.flops_per_token, config.head_flops if has_vocabulary else 0, config.flops_per_pair)
-    return Schedule.plan(lengths, layout.dp.size, flops, _limits(tokens, layout))
+    return Schedule.plan(lengths, layout.cp_groups.size, flops, _limits(tokens, layout))
 
 
 def make_microbatches(
     samples: Sequence[Sample], tokens: int, layout: Layout, dropout: tuple[float, int] | None = None
 ) -> list[Microbatch]:
-    """Packs samples, in their order, for a pass that one replica makes by itself, or with its EP group."""
+    """Packs samples, in their order, for a pass that one replica makes by itself, or with its EP group.
+
+    All ranks of a CP group must give the same samples.
+    """
     lengths = Lengths.of(samples)
-    (count,) = layout.ep.largest([count_microbatches(lengths, _limits(tokens, layout))])
+    # CP groups can straddle EP groups, and so tie all replicas to each other.
+    in_lockstep = layout.dp if min(layout.ep.size, layout.cp.size) > 1 else layout.ep
+    (count,) = in_lockstep.largest([count_microbatches(lengths, _limits(tokens, layout))])
     return [Microbatch(samples[run], layout, dropout) for run in cut_microbatches(lengths, tokens, count)]
 
 
@@ -124,7 +180,7 @@ def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperat
             columns.append(model.token_logprobs(rows, microbatch.targets, temperature)[:, None])
         if model.score is not None:
             columns.append(scored_values(model, microbatch, hidden))
-        return torch.cat(columns, dim=1)
+        return microbatch.joined(torch.cat(columns, dim=1))
 
     results = model.run_batches([microbatches[index].batch for index in order], head)
     if results:

@@ -40,6 +40,13 @@ class Layout:
     """Set only with EP. Read it through `expert_dp`."""
     tp_and_ep: Axis = field(default_factory=Axis)
     """Set only with both TP and EP. Read it through `expert_ranks`."""
+    cp: Axis = field(default_factory=Axis)
+    """Adjacent DP ranks that have the same micro-batches, and split their rows. In all else they are replicas."""
+
+    @property
+    def cp_groups(self) -> Axis:
+        """The CP groups, between which a batch's samples are split. It only counts them, and cannot communicate."""
+        return Axis(self.dp.size // self.cp.size, self.dp.rank // self.cp.size)
 
     @property
     def expert_ranks(self) -> Axis:
@@ -74,9 +81,11 @@ class Layout:
             f"parallel.tp={config.tp} and parallel.pp={config.pp} need a multiple of {config.tp * config.pp} "
             f"processes, but have {max(main, 0)}. Start them with torchrun --nproc-per-node.",
         )
+        configs = [config]
         grids = [_grid(np.arange(main), config)]
         if apart:
             _, apart_config = apart
+            configs.append(apart_config)
             grids.append(_grid(np.arange(main, size), apart_config))
         _check_tp_stays_on_a_node(grids)
         device = device or _claim_device()
@@ -97,7 +106,7 @@ class Layout:
             own = next((row for row in rows if dist.get_rank() in row), None)
             return Axis(len(own), own.index(dist.get_rank()), group) if own else Axis()
 
-        tables = list(map(_group_table, grids))
+        tables = [_group_table(grid, each.cp) for grid, each in zip(grids, configs, strict=True)]
         axes = {name: join([row for table in tables for row in table[name].tolist()]) for name in tables[0]}
         job = join([list(range(size))]) if apart else axes["world"]
         # NCCL needs every rank of a group in its first operation, which a stage-to-stage transfer would not be.
@@ -108,17 +117,23 @@ class Layout:
 
     def __str__(self) -> str:
         interleaving = f" ({self.virtual_stages} virtual stages each)" if self.virtual_stages > 1 else ""
-        experts = f" (EP {self.ep.size})" if self.ep.size > 1 else ""
-        return f"TP {self.tp.size} x PP {self.pp.size}{interleaving} x DP {self.dp.size}{experts} on {self.device.type}"
+        replicas = describe_dp(self.dp.size, self.ep.size, self.cp.size)
+        return f"TP {self.tp.size} x PP {self.pp.size}{interleaving} x {replicas} on {self.device.type}"
 
 
-def check_ep_divides(ep: int, dp: int) -> None:
+def describe_dp(dp: int, ep: int, cp: int) -> str:
+    groups = ", ".join(f"{name} {size}" for name, size in (("EP", ep), ("CP", cp)) if size > 1)
+    return f"DP {dp} ({groups})" if groups else f"DP {dp}"
+
+
+def check_groups_divide(dp: int, ep: int, cp: int) -> None:
     divisors = ", ".join(str(size) for size in range(1, dp + 1) if dp % size == 0)
-    require(
-        dp % ep == 0,
-        f"parallel.ep={ep} must divide the {dp} data-parallel ranks that parallel.tp and parallel.pp leave. "
-        f"These do: {divisors}.",
-    )
+    for key, size in (("ep", ep), ("cp", cp)):
+        require(
+            dp % size == 0,
+            f"parallel.{key}={size} must divide the {dp} data-parallel ranks that parallel.tp and parallel.pp leave. "
+            f"These do: {divisors}.",
+        )
 
 
 def _claim_device() -> torch.device:
@@ -132,11 +147,11 @@ def _claim_device() -> torch.device:
 
 def _grid(ranks: np.ndarray, config: ParallelConfig) -> np.ndarray:
     """The ranks as `[PP, DP / EP, EP, TP]`. TP ranks are adjacent, so that they share a node, and EP ranks are next."""
-    check_ep_divides(config.ep, len(ranks) // (config.tp * config.pp))
+    check_groups_divide(len(ranks) // (config.tp * config.pp), config.ep, config.cp)
     return ranks.reshape(config.pp, -1, config.ep, config.tp)
 
 
-def _group_table(grid: np.ndarray) -> dict[str, np.ndarray]:
+def _group_table(grid: np.ndarray, cp: int) -> dict[str, np.ndarray]:
     """A row of ranks for each group."""
     pp, ep_groups, ep, tp = grid.shape
     dp = ep_groups * ep
@@ -150,6 +165,7 @@ def _group_table(grid: np.ndarray) -> dict[str, np.ndarray]:
         "tied": stages[:, sorted({0, pp - 1})],
         "world": grid.reshape(1, -1),
         "ep": grid.transpose(0, 1, 3, 2).reshape(-1, ep),
+        "cp": by_replica.transpose(0, 2, 1).reshape(-1, cp),
         # These two are left out where they would repeat another kind of group, since each costs NCCL memory.
         "across_ep": grid.transpose(0, 2, 3, 1).reshape(-1, ep_groups if ep > 1 else 1),
         "tp_and_ep": grid.reshape(-1, ep * tp if min(ep, tp) > 1 else 1),

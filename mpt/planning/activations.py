@@ -15,6 +15,9 @@ FP32_BYTES = 4
 
 
 def forward_bytes(model: GPTModel, batch: Pass, sequence_parallel: bool = True) -> int:
+    """Without `sequence_parallel` it is a prefill pass, which CP does not split either."""
+    if sequence_parallel:
+        batch = batch.on_one_rank(model.layout.cp.size)
     whole_row, own_row = _row_bytes(model)
     residual_row = own_row if sequence_parallel else whole_row
     widest = max((max(each.column_output, each.scratch) + each.row_input for each in _footprints(model)), default=0)
@@ -36,6 +39,7 @@ def generation_bytes(model: GPTModel, prefill: Pass) -> int:
 
 def update_bytes(model: GPTModel, batch: Pass, recompute: bool) -> int:
     layout = model.layout
+    batch = batch.on_one_rank(layout.cp.size)
     virtual_stages = layout.virtual_stages
     _, own_row = _row_bytes(model)
     saved = [saved_bytes(model, block) for block in model.backward_blocks]

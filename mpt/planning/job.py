@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from mpt.models.dtypes import DTYPES
 from mpt.models.pretrained import Pretrained
 from mpt.models.scoring import plan_schedule
 from mpt.parallel.axis import Axis
-from mpt.parallel.layout import Layout, check_ep_divides
+from mpt.parallel.layout import Layout, check_groups_divide
 
 ASSUMED_TOKENS = 512
 
@@ -35,6 +35,7 @@ class Grid(NamedTuple):
     dp: int = 1
     virtual_stages: int = 1
     ep: int = 1
+    cp: int = 1
 
     def layout(self, stage: int = 0) -> Layout:
         """The layout of a stage's first rank, on the meta device. The other ranks hold tensors of the same sizes."""
@@ -46,6 +47,7 @@ class Grid(NamedTuple):
             ep=Axis(self.ep),
             across_ep=_AbsentPeers(self.dp // self.ep),
             tp_and_ep=Axis(self.tp * self.ep),
+            cp=Axis(self.cp),
         )
 
 
@@ -60,6 +62,11 @@ class Pass:
     """The rows of the longest micro-batch."""
     scored: int
     """How many of those rows reach the head."""
+
+    def on_one_rank(self, cp: int) -> "Pass":
+        """The share of the CP rank that has the most scored rows."""
+        rows = math.ceil(self.rows / cp)
+        return self if cp == 1 else replace(self, rows=rows, scored=min(self.scored, rows))
 
     def bubble(self, grid: Grid) -> float:
         """The share of an update in which a stage waits, if all chunks cost the same."""
@@ -124,7 +131,7 @@ class Cluster:
     gpu_gib: float
     node_gpus: int = 8
 
-    def grid(self, ranks: int, tp: int, pp: int, virtual_stages: int = 1, ep: int = 1) -> Grid:
+    def grid(self, ranks: int, tp: int, pp: int, virtual_stages: int = 1, ep: int = 1, cp: int = 1) -> Grid:
         require(
             ranks > 0 and ranks % (tp * pp) == 0,
             f"TP {tp} x PP {pp} needs a multiple of {tp * pp} GPUs, but has {max(ranks, 0)}.",
@@ -134,5 +141,5 @@ class Cluster:
             f"A TP group of {tp} ranks would span nodes of {self.node_gpus}.",
         )
         dp = ranks // (tp * pp)
-        check_ep_divides(ep, dp)
-        return Grid(tp, pp, dp, virtual_stages, ep)
+        check_groups_divide(dp, ep, cp)
+        return Grid(tp, pp, dp, virtual_stages, ep, cp)

@@ -1,6 +1,7 @@
 """Memory by phase, and traffic, for one choice of the keys that leave a run's result alone."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,19 +22,21 @@ class Choice(NamedTuple):
     pp: int
     virtual_stages: int
     ep: int
+    cp: int
     microbatch_tokens: int
     recompute: bool
     offload: bool | None
     """Only RL has this key."""
 
-    def keys(self, has_experts: bool) -> str:
-        """The keys to paste. Without `has_experts`, `parallel.ep=1` goes without saying."""
+    def keys(self, implied: Collection[str]) -> str:
+        """The keys to paste. The `implied` sizes go without saying where they are 1."""
         shown = self._asdict()
         if self.offload is None:
             del shown["offload"]
-        if self.ep == 1 and not has_experts:
-            del shown["ep"]
-        sections = dict(zip(self._fields, 4 * ["parallel"] + 3 * ["train"], strict=True))
+        for key in implied:
+            if shown[key] == 1:
+                del shown[key]
+        sections = dict(zip(self._fields, 5 * ["parallel"] + 3 * ["train"], strict=True))
         return " ".join(f"{sections[key]}.{key}={value}".lower() for key, value in shown.items())
 
 
@@ -68,13 +71,13 @@ class Planner:
         self.holdings = functools.cache(self._holdings)
         parallel, train = job.config.parallel, job.config.train
         offload = train.offload if job.is_rl else None
-        splits = parallel.tp, parallel.pp, parallel.virtual_stages, parallel.ep
+        splits = parallel.tp, parallel.pp, parallel.virtual_stages, parallel.ep, parallel.cp
         self.given = Choice(*splits, train.least_microbatch_tokens, train.recompute, offload)
 
     def grid(self, choice: Choice) -> Grid:
         self.job.model.check_tp(choice.tp)
         ranks = self.cluster.gpus - self.apart
-        return self.cluster.grid(ranks, choice.tp, choice.pp, choice.virtual_stages, choice.ep)
+        return self.cluster.grid(ranks, choice.tp, choice.pp, choice.virtual_stages, choice.ep, choice.cp)
 
     def plan(self, choice: Choice) -> list[Ranks]:
         return [self._ranks(choice, self.grid(choice), False), *self.plan_apart(choice)]
@@ -83,7 +86,7 @@ class Planner:
         critic = self.job.critic
         if not (critic and critic.ranks):
             return []
-        return [self._ranks(choice, self.cluster.grid(critic.ranks, critic.tp, critic.pp), True)]
+        return [self._ranks(choice, self.cluster.grid(critic.ranks, critic.tp, critic.pp, cp=critic.cp), True)]
 
     def fits(self, plans: list[Ranks]) -> bool:
         return all(ranks.peak <= self.usable for ranks in plans)

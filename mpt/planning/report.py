@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from mpt.errors import UsageError
+from mpt.parallel.layout import describe_dp
 from mpt.planning.plan import USABLE_SHARE, Planner, Ranks, stage_peak
 from mpt.planning.search import enough_gpus, recommend
 
@@ -13,11 +14,12 @@ def report(planner: Planner) -> Iterator[str]:
     job, cluster = planner.job, planner.cluster
     lengths = f"{job.tokens:,} prompt and {job.new_tokens:,} new" if job.is_rl else f"{job.tokens:,}"
     precision = str(job.dtype).removeprefix("torch.")
-    # A pasted recommendation must be able to undo a configured parallel.ep.
-    has_experts = bool(job.model.moe_specs) or planner.given.ep > 1
+    # A pasted recommendation must be able to undo a configured parallel.ep or parallel.cp.
+    matters = {"ep": bool(job.model.moe_specs) or planner.given.ep > 1, "cp": planner.given.cp > 1}
+    implied = [key for key, is_shown in matters.items() if not is_shown]
     yield f"{job.config.model.path} in {precision} on {cluster.gpus} x {cluster.gpu_gib:g} GiB"
     yield f"{len(job.samples):,} samples a step, each of {lengths} tokens (see --tokens)"
-    yield f"\nAs configured: {planner.given.keys(has_experts)}"
+    yield f"\nAs configured: {planner.given.keys(implied)}"
     try:
         plans = planner.plan(planner.given)
     except UsageError as error:
@@ -25,12 +27,12 @@ def report(planner: Planner) -> Iterator[str]:
     else:
         yield from _describe(planner, plans)
     if found := recommend(planner):
-        yield f"\nRecommended: {found[0].keys(has_experts)}"
+        yield f"\nRecommended: {found[0].keys(implied)}"
         yield from ["That is the configured layout."] if found[0] == planner.given else _describe(planner, found[1])
         return
     yield "\nNo layout fits these GPUs."
     if enough := enough_gpus(planner):
-        yield f"It fits {enough[0]} of them, with {enough[1].keys(has_experts)}"
+        yield f"It fits {enough[0]} of them, with {enough[1].keys(implied)}"
     keys = {
         "lora.rank=16": not job.config.lora.rank,
         "critic.on_actor=true": job.critic and not job.critic.on_actor and not planner.apart,
@@ -44,7 +46,7 @@ def report(planner: Planner) -> Iterator[str]:
 def _describe(planner: Planner, plans: list[Ranks]) -> Iterator[str]:
     for title, ranks in zip(("", "The critic's ranks: "), plans, strict=False):
         grid, phases = ranks.grid, max(ranks.stages, key=stage_peak)
-        yield f"{title}TP {grid.tp} x PP {grid.pp} x DP {grid.dp}" + (f" (EP {grid.ep})" if grid.ep > 1 else "")
+        yield f"{title}TP {grid.tp} x PP {grid.pp} x {describe_dp(grid.dp, grid.ep, grid.cp)}"
         heading = f"GiB a rank, stage {ranks.stages.index(phases)}" if grid.pp > 1 else "GiB a rank"
         yield f"  {heading:22}" + "".join(f"{phase:>10}" for phase in phases)
         table = [sizes | {"total": sum(sizes.values())} for sizes in phases.values()]

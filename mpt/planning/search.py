@@ -14,6 +14,7 @@ from mpt.planning.plan import Choice, Planner, Ranks
 
 # Matmuls with fewer rows leave a GPU idle.
 FEWEST_MICROBATCH_TOKENS = 2048
+LONG_SAMPLE_TOKENS = 8192
 RECOMPUTE_COST = 4 / 3
 MOST_GPUS = 1 << 14
 
@@ -44,13 +45,15 @@ def recommend(planner: Planner) -> tuple[Choice, list[Ranks]] | None:
 def _complexity(planner: Planner, choice: Choice) -> tuple[int, ...]:
     """What to avoid, with the worst first."""
     cluster = planner.cluster
-    # With experts on several nodes, rows cross the network in every layer.
-    spans_nodes = cluster.gpus > cluster.node_gpus and cluster.node_gpus % (choice.tp * choice.ep) > 0
-    replica = choice.tp * choice.pp
+    # With an EP or a CP group on several nodes, rows cross the network in every layer.
+    is_uneven = any(cluster.node_gpus % (choice.tp * size) for size in (choice.ep, choice.cp))
+    spans_nodes = cluster.gpus > cluster.node_gpus and is_uneven
+    per_microbatch = choice.tp * choice.pp * choice.cp
     return (
         bool(choice.offload),
         spans_nodes,
-        replica,
+        per_microbatch,
+        choice.cp,
         choice.virtual_stages,
         choice.ep,
         -choice.microbatch_tokens,
@@ -84,15 +87,19 @@ def _choices(planner: Planner) -> Iterator[Choice]:
     given = planner.given.microbatch_tokens
     smaller = [given // divisor for divisor in (2, 4, 8) if given // divisor >= FEWEST_MICROBATCH_TOKENS]
     offloads = [False, True] if planner.job.is_rl else [None]
+    # Shorter samples are better served by smaller micro-batches than by CP.
+    has_long_samples = planner.job.tokens + planner.job.new_tokens > max(given, LONG_SAMPLE_TOKENS)
     for tp, pp, virtual_stages in product(range(1, planner.cluster.node_gpus + 1), range(1, layers + 1), (1, 2, 4)):
         if gpus % (tp * pp):
             continue
         # Virtual stages need a pipeline, and at least two layers in each model chunk.
         if virtual_stages > 1 and (pp == 1 or layers < 2 * pp * virtual_stages):
             continue
-        ep_sizes = model.ep_sizes(tp, gpus // (tp * pp)) if model.moe_specs else [1]
-        for ep, tokens, recompute, offload in product(ep_sizes, [given, *smaller], (False, True), offloads):
-            yield Choice(tp, pp, virtual_stages, ep, tokens, recompute, offload)
+        dp = gpus // (tp * pp)
+        ep_sizes = model.ep_sizes(tp, dp) if model.moe_specs else [1]
+        cp_sizes = model.cp_sizes(tp, dp) if has_long_samples else [1]
+        for rest in product(ep_sizes, cp_sizes, [given, *smaller], (False, True), offloads):
+            yield Choice(tp, pp, virtual_stages, *rest)
 
 
 def _least_bytes(planner: Planner, choice: Choice, grid: Grid, activations: Callable[[Pass, bool], int]) -> float:
@@ -102,7 +109,7 @@ def _least_bytes(planner: Planner, choice: Choice, grid: Grid, activations: Call
     # This takes all weights for experts, which most are wherever EP is of use.
     held = sum(size / (grid.dp if kind == "optimizer" else grid.ep) for (_, kind), size in whole.sizes.items())
     update = job.share(grid, choice.microbatch_tokens, job.minibatches)
-    passing = activations(update, choice.recompute)
+    passing = activations(update.on_one_rank(grid.cp), choice.recompute)
     return (max(held, passing) if choice.offload else held + passing) / (grid.tp * grid.pp)
 
 
@@ -115,7 +122,7 @@ def _waste(planner: Planner, choice: Choice, grid: Grid) -> float:
         for chunks in stage_chunks(model, grid.pp, grid.virtual_stages)
     ]
     costs[-1] += model.head_flops
-    rows = update.rows * update.filled * grid.dp * job.minibatches / job.samples.total
+    rows = update.rows * update.filled * (grid.dp // grid.cp) * job.minibatches / job.samples.total
     imbalance = max(costs) * grid.pp / sum(costs)
     repeated = RECOMPUTE_COST if choice.recompute else 1
     return rows * imbalance * repeated / (1 - update.bubble(grid))

@@ -29,7 +29,7 @@ class _Sent(NamedTuple):
 
 
 def step_traffic(job: Job, held: Holdings, grid: Grid, recompute: bool, generates: bool) -> dict[str, float]:
-    axes = ("TP", "PP", "DP", "EP") if grid.ep > 1 else ("TP", "PP", "DP")
+    axes = ["TP", "PP", "DP", *(name for name, size in (("EP", grid.ep), ("CP", grid.cp)) if size > 1)]
     sent = dict.fromkeys(axes, 0.0)
     tokens = job.samples.total / grid.dp
     trained = {learner.name for learner in held.learners}
@@ -62,6 +62,7 @@ def _rows_between_stages(layout: Layout, passes: _Passes) -> float:
 
 def _rows_in_blocks(model: GPTModel, passes: _Passes, recompute: bool) -> dict[str, float]:
     rows: dict[str, float] = defaultdict(float)
+    cp = model.layout.cp.size
     backward_blocks = set(model.backward_blocks)
     for block in model.blocks:
         backward = passes.training if block in backward_blocks else 0
@@ -69,6 +70,9 @@ def _rows_in_blocks(model: GPTModel, passes: _Passes, recompute: bool) -> dict[s
         for spec in block.spec.sublayers:
             for axis, sent in _sublayer_sends(spec, model.layout):
                 rows[axis] += passes.sampling * sent.sampling + forward * sent.forward + backward * sent.backward
+        if cp > 1:
+            exchanged = block.spec.mixer.head_exchange(model.layout.tp.size, cp).exchanged / model.config.hidden_size
+            rows["CP"] += (forward + backward) * exchanged * (cp - 1) / cp
     return rows
 
 

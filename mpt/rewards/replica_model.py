@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from mpt.rewards.scores import ModelScores
 
 
 class ShardedReward:
-    """A reward model of a supported family. All ranks of the replica, and of its EP group, call it together."""
+    """A reward model of a supported family. All ranks of the replica, and of its EP and CP groups, call it."""
 
     def __init__(self, path: str, label: str | None, layout: Layout, microbatch_tokens: int, **options: Any) -> None:
         self.text = RewardText(path)
@@ -39,9 +40,13 @@ class ShardedReward:
 
     def __call__(self, prompts: Sequence[str | Chat], completions: Sequence[str | Chat]) -> list[float]:
         encoded = self.text.encode(prompts, completions) if prompts else []
-        samples = [Sample.for_last_token(np.array(ids), group) for group, ids in enumerate(encoded)]
-        logits = forward_scores(self.model, make_microbatches(samples, self.microbatch_tokens, self.model.layout))
-        return scores_from_logits(torch.from_numpy(logits), self.index)
+        layout = self.model.layout
+        # The replicas of a CP group score the texts of them all together.
+        by_rank = layout.cp.gather_objects([np.array(ids) for ids in encoded])
+        samples = [Sample.for_last_token(ids, group) for group, ids in enumerate(chain(*by_rank))]
+        logits = forward_scores(self.model, make_microbatches(samples, self.microbatch_tokens, layout))
+        first = sum(map(len, by_rank[: layout.cp.rank]))
+        return scores_from_logits(torch.from_numpy(logits[first : first + len(encoded)]), self.index)
 
 
 class ReplicaRewardModel:
@@ -55,7 +60,7 @@ class ReplicaRewardModel:
         else:
             self._reward = ClassifierReward(path, label, layout.device)
             grow_hf_embedding(self._reward.model, self._reward.text.tokenizer)
-        self._has_ep_peers = isinstance(self._reward, ShardedReward) and layout.ep.size > 1
+        self._has_peers = isinstance(self._reward, ShardedReward) and max(layout.ep.size, layout.cp.size) > 1
         self.model = self._reward.model
         self.text = self._reward.text
 
@@ -68,8 +73,8 @@ class ReplicaRewardModel:
         return ModelScores([score for share in shares for score in share.scores], sum(share.cut for share in shares))
 
     def _score_here(self, completions: Sequence[Completion]) -> ModelScores:
-        # A replica with nothing to score still holds experts that the others need.
-        if not (completions or self._has_ep_peers):
+        # A replica with nothing to score still holds experts that the others need, or takes a share of their rows.
+        if not (completions or self._has_peers):
             return ModelScores([], 0)
         cut_before = self.text.cut
         scores = self._reward([each.prompt.content for each in completions], [each.content for each in completions])

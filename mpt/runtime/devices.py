@@ -53,7 +53,7 @@ def choose_microbatch_tokens(train: TrainConfig, models: Sequence[GPTModel], lay
     if train.microbatch_tokens or layout.pp.size > 1 or saves_memory or not is_fused:
         return tokens
     token_bytes = max(sum(saved_bytes(model, block) for block in model.blocks) for model in models)
-    room = ACTIVATION_SHARE * free_gpu_bytes(layout.device)
+    room = ACTIVATION_SHARE * free_gpu_bytes(layout.device) * layout.cp.size
     while tokens < MOST_MICROBATCH_TOKENS and 2 * tokens * token_bytes <= room:
         tokens *= 2
     return min(layout.world.gather_objects(tokens))

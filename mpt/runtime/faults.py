@@ -14,7 +14,7 @@ _SPLIT = "raise parallel.tp or parallel.pp"
 _GENERATING = (
     f"Lower rollout.cache_gib, rollout.max_batch or rollout.prefill_tokens, set train.offload=true, or {_SPLIT}"
 )
-_UPDATING = f"Lower train.microbatch_tokens, set train.recompute=true, or {_SPLIT}"
+_UPDATING = f"Lower train.microbatch_tokens, set train.recompute=true, set parallel.cp for long samples, or {_SPLIT}"
 MEMORY_ADVICE = {
     "load": f"Use more ranks, {_SPLIT}, or train less of the model with lora.rank",
     "generate": _GENERATING,

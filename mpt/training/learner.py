@@ -21,7 +21,10 @@ from mpt.parallel.weights import fill_weights, unique_weights
 from mpt.reporting.metrics import Metrics
 
 Objective = Callable[[GPTModel, Microbatch, Tensor], LossResult]
-"""From the last stage's hidden rows to a micro-batch's share of the loss and of each metric."""
+"""From the last stage's hidden rows to a micro-batch's share of the loss and of each metric.
+
+With CP, the shares of a group's ranks must add up to the micro-batch's.
+"""
 
 
 def add_shares(totals: dict[str, Any], shares: Mapping[str, Tensor | float]) -> None:
@@ -78,7 +81,7 @@ class Learner:
         # The ranks of a TP group all hold the same shares.
         own = {name: float(share) for name, share in shares.items()} if layout.tp.is_first else {}
         padding = sum(microbatch.padding for microbatch in microbatches)
-        rows = sum(len(microbatch.batch.ids) for microbatch in microbatches)
+        rows = sum(len(microbatch.pack.ids) for microbatch in microbatches)
         all_shares, all_padding, all_rows = zip(*layout.world.gather_objects((own, padding, rows)), strict=True)
         metrics: Metrics = {}
         for rank_shares in all_shares:

@@ -68,18 +68,19 @@ class _StepSamples:
         self.first_held = sum(map(len, by_rank[: dp.rank]))
 
     def assign(self, members: np.ndarray, without: Collection[str] = ()) -> tuple[Minibatch, Shipment]:
-        """Schedules these samples, and moves each to its rank."""
-        model, dp = self.model, self.model.layout.dp
+        """Schedules these samples, and moves each to its rank, or to all ranks of its CP group."""
+        model, layout = self.model, self.model.layout
+        dp = layout.dp
         lengths = self.lengths[members]
-        schedule = plan_schedule(lengths, model.config, model.layout, self.microbatch_tokens, model.has_vocabulary)
-        shares = [members[share] for share in schedule.shares]
+        schedule = plan_schedule(lengths, model.config, layout, self.microbatch_tokens, model.has_vocabulary)
+        shares = [members[share] for share in schedule.shares for _ in range(layout.cp.size)]
         leaving = [share[self.holders[share] == dp.rank] - self.first_held for share in shares]
         shipment = Shipment([[self.samples[index] for index in each.tolist()] for each in leaving], dp, without=without)
         own = shares[dp.rank]
         by_sender = own[np.argsort(self.holders[own], kind="stable")]
         arrived = dict(zip(by_sender.tolist(), shipment.arrived, strict=True))
 
-        microbatches = schedule.microbatches(dp.rank)
+        microbatches = schedule.microbatches(layout.cp_groups.rank)
         samples = [arrived[index] for index in members[np.concatenate(microbatches)].tolist()]
         runs = [slice(*run) for run in pairwise(accumulate(map(len, microbatches), initial=0))]
         return Minibatch(samples, int(lengths.scored.sum()), len(members), runs), shipment

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from mpt.algorithms.losses import LossInput, LossResult, kl_estimate, value_errors
 from mpt.errors import require
-from mpt.models.batch import upload
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch, scored_rows, scored_values
 from mpt.training.learner import Objective, add_shares
@@ -58,6 +57,8 @@ class PolicyObjective:
         else:
             logprobs, entropy = cast(tuple[Tensor, Tensor], linear_logprobs(*head, **options))
             loss = evaluate(microbatch.grid(), logprobs, entropy, slice(None))
+            loss, shares = microbatch.counted_once((loss, metrics))
+            metrics.update(shares)
         metrics["entropy"] = entropy.detach().sum() / tokens
         current = logprobs.detach()
         old = current if self.is_first_update else fixed["old_logprobs"]
@@ -101,7 +102,7 @@ def _fixed_inputs(microbatch: Microbatch) -> dict[str, Tensor]:
         "sampler_logprobs": microbatch.scored(lambda sample: sample.sampler_logprobs),
         "advantages": microbatch.scored(lambda sample: sample.advantages),
         "mask": torch.ones_like(microbatch.targets, dtype=torch.bool),
-        "lengths": upload(lengths.repeat(lengths).astype(np.float32), microbatch.device),
+        "lengths": microbatch.own_scored(lengths.repeat(lengths).astype(np.float32)),
     }
     if all(sample.ref_logprobs is not None for sample in microbatch.samples):
         fixed["ref_logprobs"] = microbatch.scored(lambda sample: sample.ref_logprobs)

@@ -1,5 +1,6 @@
 """Draws a valid combination of documented keys, and ways to spread it over ranks."""
 
+import math
 import random
 from dataclasses import dataclass
 
@@ -65,6 +66,8 @@ class Drawer:
         parts = 1 if self.keys.get("data.split") == WITH_TEST_PART else self.pick(1, 1, 2)
         spreads = [self.draw_spread() for _ in range(parts)]
         self.draw_routing()
+        for spread in spreads:
+            self.draw_context(spread)
         return Draw(self.seed, self.job, self.keys, spreads, all(map(self.repeats_one_process, spreads)))
 
     def repeats_one_process(self, spread):
@@ -275,12 +278,25 @@ class Drawer:
             spread["rollout.prefix_cache"] = self.chance(0.7)
         return spread
 
+    @property
+    def heads(self):
+        return [FIELDS[family].get("n_head", 4) for family in self.families]
+
+    def draw_context(self, spread):
+        """CP, on the main ranks and on those of a critic that is apart."""
+        apart = spread.get("critic.ranks", 0)
+        for section, ranks in (("parallel", self.ranks - apart), ("critic", apart)):
+            if ranks:
+                tp = spread[f"{section}.tp"]
+                dp = ranks // (tp * spread[f"{section}.pp"])
+                sizes = [cp for cp in range(1, dp + 1) if dp % cp == 0]
+                spread[f"{section}.cp"] = self.pick(*[cp for cp in sizes if math.gcd(*self.heads) % (tp * cp) == 0])
+
     def draw_grid(self, ranks):
         """TP and PP. DP takes the ranks that remain."""
-        heads = [FIELDS[family].get("n_head", 4) for family in self.families]
         sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
         grids = [(tp, pp) for tp in sizes for pp in sizes if ranks % (tp * pp) == 0]
         if self.families[0] in MIXTURES and self.chance(0.7):
             # EP needs DP ranks.
             grids = [(tp, pp) for tp, pp in grids if tp * pp < ranks] or grids
-        return self.pick(*[(tp, pp) for tp, pp in grids if all(count % tp == 0 for count in heads)])
+        return self.pick(*[(tp, pp) for tp, pp in grids if all(count % tp == 0 for count in self.heads)])

@@ -58,7 +58,7 @@ def layout_of(spread):
     parallel = ParallelConfig(**keys)
     apart = None
     if "critic.ranks" in spread:
-        apart = spread["critic.ranks"], ParallelConfig(spread["critic.tp"], spread["critic.pp"])
+        apart = spread["critic.ranks"], ParallelConfig(spread["critic.tp"], spread["critic.pp"], cp=spread["critic.cp"])
     layout = Layout.create(parallel, rank_device(), apart)
     yield layout
     layout.job.barrier()

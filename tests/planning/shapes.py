@@ -48,7 +48,8 @@ def lone_rank(grid, stage):
     dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=size)
     try:
         axes = {}
-        for name, rows in _group_table(torch.arange(size).reshape(grid.pp, -1, grid.ep, grid.tp).numpy()).items():
+        ranks = torch.arange(size).reshape(grid.pp, -1, grid.ep, grid.tp).numpy()
+        for name, rows in _group_table(ranks, grid.cp).items():
             if len(own := next((row for row in rows.tolist() if rank in row), [])) > 1:
                 axes[name] = Axis(len(own), own.index(rank), dist.new_group(own))
         with _ReadsOne():

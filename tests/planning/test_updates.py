@@ -132,6 +132,29 @@ def test_activations_are_within_a_fifth_of_the_measured_peak(tmp_path, model, gr
             assert estimate == pytest.approx(meter.peak, rel=0.2), learner.name
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_activations_fall_in_proportion_to_cp(tmp_path, recompute):
+    # The vocabulary is small, because the head's buffers are of a fixed size.
+    fields = LLAMA | {"num_hidden_layers": 3, "vocab_size": 1024}
+    job = make_job(tmp_path, fields, 1, rollout__max_new_tokens=32512, train__recompute=recompute, critic__ranks=1)
+    peaks = {}
+    # At CP 16, each of the eight KV heads goes to two ranks.
+    for cp in (1, 2, 16):
+        grid = Grid(dp=cp, cp=cp)
+        with lone_rank(grid, 0) as layout:
+            (learner,) = (held := build_holdings(job, layout)).learners
+            microbatches, objectives = pack(job, 1, layout)
+            with Meter() as meter:
+                learner.backward(microbatches, objectives["actor"])
+            if cp > 1:
+                del held.models["reference"]
+                planned = step_traffic(job, held, grid, recompute, generates=False)["CP"]
+                assert planned == pytest.approx(meter.sent[layout.cp.group.group_name], rel=0.01)
+        assert update_bytes(learner.model, job.share(grid, 4096), recompute) == pytest.approx(meter.peak, rel=0.2)
+        peaks[cp] = meter.peak
+    assert all(cp * peak == pytest.approx(peaks[1], rel=0.1) for cp, peak in peaks.items()), peaks
+
+
 def test_forward_passes_are_within_a_fifth_too(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros(0))
     cases = [("llama", Grid()), ("llama", Grid(tp=4)), ("qwen2", Grid()), ("gpt2", Grid(tp=2))]

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from mpt.errors import require
 from mpt.models.batch import TokenBatch
 from mpt.models.layers.norm import Norm, NormSpec, SplitRMSNorm
-from mpt.models.layers.spec import Footprint, KVState, TPLimit
+from mpt.models.layers.spec import Footprint, HeadExchange, KVState, TPLimit
+from mpt.parallel.context import head_copies, own_run, to_own_heads, to_own_rows
 from mpt.parallel.layers import ColumnParallelLinear, Projection, RowParallelLinear, zero_parameter
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Part
-from mpt_kernels.attention import attention
+from mpt_kernels.attention import AttentionPlan, attention
 from mpt_kernels.backend import Backend
 from mpt_kernels.decode import PageTables, decode_attention
 from mpt_kernels.rotary import HeadNorms, rotary_qkv
@@ -85,6 +86,16 @@ class AttentionSpec:
         # With more ranks than KV heads, adjacent ranks hold copies of one.
         sizes = frozenset(tp for tp in divisors if self.kv_heads % tp == 0 or tp % self.kv_heads == 0)
         return TPLimit(sizes, f"{self.heads} query heads and {self.kv_heads} KV heads")
+
+    @property
+    def separable_heads(self) -> int:
+        return self.heads
+
+    def head_exchange(self, tp: int, cp: int) -> HeadExchange:
+        queries, keys = self._local_features(tp)
+        sent_keys = keys * head_copies(keys // self.head_dim, cp)
+        # The kernel and the output projection no longer share the result.
+        return HeadExchange(2 * (queries + sent_keys), saved=queries + 2 * (sent_keys - keys))
 
     def cache_state(self, tp: int) -> KVState:
         return KVState(self.heads // tp, max(1, self.kv_heads // tp), self.head_dim, self.window)
@@ -173,6 +184,8 @@ class Attention(nn.Module):
         q, k, v = self._split_heads(qkv, batch, rotary if self.spec.rotary else None, cache)
         if cache and isinstance(batch.visibility, PageTables):
             mixed = decode_attention(q, *cache, batch.visibility, sinks=self.sinks, **self.options)
+        elif batch.cp.size > 1:
+            mixed = self._attend_over_cp(q, k, v, batch)
         else:
             assert not isinstance(batch.visibility, PageTables)
             if cache and batch.earlier_slots is not None:
@@ -189,6 +202,21 @@ class Attention(nn.Module):
     def parts(self, local: Part) -> Iterator[Part]:
         """The sinks are this module's only parameter of its own."""
         yield replace(local, shape=(self.spec.heads,), offset=(self.own_heads.start,), copies=1)
+
+    def _attend_over_cp(self, q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch) -> Tensor:
+        """Each CP rank attends over the rows of them all, with its share of the heads."""
+        assert isinstance(batch.visibility, AttentionPlan)
+        cp = batch.cp
+        copies = head_copies(self.local.kv_heads, cp.size)
+        if copies > 1:
+            k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
+        qkv = to_own_heads([each.flatten(1) for each in (q, k, v)], cp).unflatten(1, (-1, self.spec.head_dim))
+        q, k, v = qkv.split_with_sizes([each.shape[1] // cp.size for each in (q, k, v)], 1)
+        options = dict(self.options)
+        if self.spec.alibi:
+            options["alibi_slopes"] = own_run(options["alibi_slopes"], cp)
+        sinks = None if self.sinks is None else own_run(self.sinks, cp)
+        return to_own_rows(attention(q, k, v, batch.visibility, sinks=sinks, **options), cp)
 
     def _build_norm(self, projection: Projection, layout: Layout, dtype: torch.dtype) -> Norm | SplitRMSNorm | None:
         norm = self.spec.qk_norm

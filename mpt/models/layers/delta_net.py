@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from mpt.errors import require
 from mpt.models.batch import TokenBatch
 from mpt.models.layers.norm import NormSpec
-from mpt.models.layers.spec import Footprint, RecurrentState, TPLimit
+from mpt.models.layers.spec import Footprint, HeadExchange, RecurrentState, TPLimit
+from mpt.parallel.context import own_run, to_own_heads, to_own_rows
 from mpt.parallel.layers import ColumnParallelLinear, Projection, RowParallelLinear, zero_parameter
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Part
@@ -73,6 +74,15 @@ class DeltaNetSpec:
     def tp_limit(self) -> TPLimit:
         sizes = frozenset(tp for tp in range(1, self.key_heads + 1) if self.key_heads % tp == 0)
         return TPLimit(sizes, f"the {self.key_heads} key heads of a delta net")
+
+    @property
+    def separable_heads(self) -> int:
+        return self.key_heads
+
+    def head_exchange(self, tp: int, cp: int) -> HeadExchange:
+        sent = (sum(self.channels.values()) + 2 * self.value_heads) // tp
+        # The gate shares its storage with what was sent, so both copies are kept.
+        return HeadExchange(sent + self.value_features // tp, saved=sent)
 
     def cache_state(self, tp: int) -> RecurrentState:
         shape = (self.value_heads // tp, self.key_dim, self.value_dim)
@@ -170,7 +180,10 @@ class DeltaNet(nn.Module):
         """Advances the states in `cache`, if there is one. With `rows`, only those rows come out."""
         widths = self.delta_in.widths
         qkv, gate, beta, decay = self.delta_in(x, batch.sequence_parallel).split([sum(widths[:3]), *widths[3:]], 1)
-        mixed = self._mix(qkv, DeltaGates(decay, beta, self.A_log, self.dt_bias), batch, cache)
+        if batch.cp.size > 1:
+            mixed = self._mix_over_cp(qkv, decay, beta, batch)
+        else:
+            mixed = self._mix(qkv, DeltaGates(decay, beta, self.A_log, self.dt_bias), batch, cache)
         mixed = self.delta_norm(mixed, None)[0].flatten(1) * F.silu(gate)
         if rows is not None:
             mixed = mixed.index_select(0, rows)
@@ -190,7 +203,19 @@ class DeltaNet(nn.Module):
         qkv = causal_conv(qkv, weight, plan, windows=windows, backend=self.kernels)
         return delta_rule(*self._split_heads(qkv), gates, plan, states=states, backend=self.kernels)
 
-    def _split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = qkv.split(self.delta_in.widths[:3], 1)
+    def _mix_over_cp(self, qkv: Tensor, decay: Tensor, beta: Tensor, batch: TokenBatch) -> Tensor:
+        """Each CP rank runs the convolution and the rule over the rows of them all, with its share of the heads."""
+        assert isinstance(batch.visibility, AttentionPlan)
+        cp, widths = batch.cp, self.delta_in.widths[:3]
+        arrived = to_own_heads([*qkv.split(widths, 1), decay, beta], cp)
+        qkv, decay, beta = arrived.split([each.shape[1] // cp.size for each in (qkv, decay, beta)], 1)
+        weight = torch.cat([own_run(channels, cp) for channels in self.conv.weight.split(widths)])
+        gates = DeltaGates(decay, beta, own_run(self.A_log, cp), own_run(self.dt_bias, cp))
+        plan = batch.visibility.derive(RecurrentPlan, self.spec.conv_width)
+        qkv = causal_conv(qkv, weight, plan, backend=self.kernels)
+        return to_own_rows(delta_rule(*self._split_heads(qkv, cp.size), gates, plan, backend=self.kernels), cp)
+
+    def _split_heads(self, qkv: Tensor, cp: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = qkv.split([width // cp for width in self.delta_in.widths[:3]], 1)
         key_shape = (-1, self.spec.key_dim)
         return q.unflatten(1, key_shape), k.unflatten(1, key_shape), v.unflatten(1, (-1, self.spec.value_dim))

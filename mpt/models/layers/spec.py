@@ -33,6 +33,15 @@ class Footprint(NamedTuple):
     """What else it holds for a moment in either pass, such as the outputs of a token's experts before their sum."""
 
 
+class HeadExchange(NamedTuple):
+    """What context parallelism adds to a token mixer on one rank, in values per token of that rank."""
+
+    exchanged: int
+    """What goes through the two all-to-alls of a pass."""
+    saved: int
+    """What is kept for the backward pass, on top of the `Footprint`."""
+
+
 class KVState(NamedTuple):
     """The keys and values that a layer caches on one TP rank, and the query heads that read them."""
 
@@ -85,6 +94,13 @@ class MixerSpec(SublayerSpec, Protocol):
     @property
     def flops_per_pair(self) -> int:
         """The FLOPs per pair of a query and a key that it sees, in a forward pass."""
+
+    @property
+    def separable_heads(self) -> int:
+        """The number of heads that can mix tokens apart from each other. TP x CP must divide it."""
+
+    def head_exchange(self, tp: int, cp: int) -> HeadExchange:
+        """For a CP above 1, at which the module must exchange heads over `TokenBatch.cp`."""
 
     def cache_state(self, tp: int) -> KVState | RecurrentState:
         """What generation keeps of earlier tokens."""

@@ -56,7 +56,8 @@ def _training_logprobs(model: GPTModel, microbatches: Sequence[Microbatch], temp
             hidden = model.run_stage(microbatch.batch, incoming, virtual_stage).detach()
         if not layout.ends_model(virtual_stage):
             return hidden
-        return model.token_logprobs(scored_rows(model, microbatch, hidden), microbatch.targets, temperature)
+        logprobs = model.token_logprobs(scored_rows(model, microbatch, hidden), microbatch.targets, temperature)
+        return microbatch.joined(logprobs)
 
     shapes = [model.activation_shape(microbatch.batch) for microbatch in microbatches]
     return from_last_stage(run_forward(stage, shapes, model.dtype, layout), layout)

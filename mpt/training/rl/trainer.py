@@ -164,9 +164,8 @@ class RLTrainer(Trainer[RLConfig]):
 
     def _create_layout(self) -> Layout:
         parallel, critic = self.config.parallel, getattr(self.config, "critic", CriticConfig())
-        return Layout.create(
-            parallel, apart=(critic.ranks, ParallelConfig(critic.tp, critic.pp)) if critic.ranks else None
-        )
+        apart = critic.ranks, ParallelConfig(critic.tp, critic.pp, cp=critic.cp)
+        return Layout.create(parallel, apart=apart if critic.ranks else None)
 
     def _direct_failure_log(self) -> None:
         """Only `train` has an output folder."""

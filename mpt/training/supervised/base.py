@@ -85,7 +85,7 @@ class SupervisedTrainer(Trainer[Config]):
             dropout = self.dropout, derive_seed(train.seed, "dropout")
             batch = self.sets["data.train"].batch(positions)
             samples, microbatches = self._own_share(batch, dropout)
-            count = sum(self.layout.dp.gather_objects(self.count(samples)))
+            count = sum(self.layout.dp.gather_objects(self._own_count(samples)))
         with self.stopwatch("update"):
             self.prepare(samples, microbatches)
             objective = functools.partial(self.objective, count=max(1, count))
@@ -188,12 +188,16 @@ class SupervisedTrainer(Trainer[Config]):
         model, layout = self.learners[0].model, self.layout
         schedule = plan_schedule(batch.lengths, model.config, layout, self.microbatch_tokens, model.has_vocabulary)
         # A corpus is read fastest in rising order.
-        own = {index: batch.read(index) for index in schedule.shares[layout.dp.rank].tolist()}
+        own = {index: batch.read(index) for index in schedule.shares[layout.cp_groups.rank].tolist()}
         microbatches = [
             Microbatch([own[index] for index in indices.tolist()], layout, dropout)
-            for indices in schedule.microbatches(layout.dp.rank)
+            for indices in schedule.microbatches(layout.cp_groups.rank)
         ]
         return [sample for microbatch in microbatches for sample in microbatch.samples], microbatches
+
+    def _own_count(self, samples: Sequence[Sample]) -> int:
+        """All ranks of a CP group have the same samples, so only the first counts them."""
+        return self.count(samples) if self.layout.cp.is_first else 0
 
     def _measure(self, source: BatchSource) -> dict[str, float]:
         """The means of the loss and of each metric over an evaluation set."""
@@ -205,7 +209,7 @@ class SupervisedTrainer(Trainer[Config]):
             self.prepare(samples, microbatches)
             own.update(self._sums(microbatches))
             if self.layout.pp.is_last:
-                own["count"] += self.count(samples)
+                own["count"] += self._own_count(samples)
         totals = Counter[str]()
         for share in self.layout.world.gather_objects(dict(own) if self.layout.tp.is_first else {}):
             totals.update(share)

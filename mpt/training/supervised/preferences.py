@@ -32,7 +32,7 @@ class PairTrainer(SupervisedTrainer[Config]):
 
     @abstractmethod
     def rewards(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
-        """Returns a reward for each sample of the micro-batch."""
+        """Returns a reward for each sample of the micro-batch, on every CP rank."""
 
     def count(self, samples: Sequence[Sample]) -> int:
         return sum(not sample.is_bound for sample in samples)
@@ -41,7 +41,8 @@ class PairTrainer(SupervisedTrainer[Config]):
         chosen, rejected = self.rewards(model, microbatch, hidden).view(-1, 2).unbind(1)
         margins = chosen - rejected
         values = {"accuracy": margins > 0, "margin": margins}
-        return pairwise_loss(margins).sum() / count, {name: each.sum() / count for name, each in values.items()}
+        metrics = {name: each.sum() / count for name, each in values.items()}
+        return microbatch.counted_once((pairwise_loss(margins).sum() / count, metrics))
 
 
 class RewardFormat(PairFormat):
@@ -102,7 +103,7 @@ class RewardTrainer(PairTrainer[RewardModelConfig]):
         self._announce("Reward modelling")
 
     def rewards(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Tensor:
-        return scored_values(model, microbatch, hidden).squeeze(1)
+        return microbatch.joined(scored_values(model, microbatch, hidden).squeeze(1))
 
     def _example_lines(self, samples: list[Sample]) -> list[str]:
         # The stand-in target is no part of the text.
