@@ -1,4 +1,4 @@
-"""A run's output folder. Only the first rank writes these files."""
+"""A run's output folder. The first rank writes these files, except for the rollouts."""
 
 import contextlib
 import errno
@@ -95,8 +95,7 @@ class Output:
         self._write_settings()
         for log in self.logs:
             drop_rows_after(log, logged_step)
-        for path in self.ledger.owned([path for number, path in self._saved_rollouts() if number > step]):
-            path.unlink()
+        self._delete_unedited([path for number, path in self._saved_rollouts() if number > step])
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"checkpoint_{step}"
@@ -126,19 +125,27 @@ class Output:
         for folder in own[: -self.keep]:
             remove_checkpoint(folder)
 
-    def write_rollouts(self, step: int, shares: Iterable[str]) -> None:
-        self.rollouts.mkdir(exist_ok=True)
-        self._write(self.rollouts / f"step_{step}.jsonl", shares)
+    def write_rollouts(self, step: int, texts: Iterable[str]) -> str | None:
+        """If a file of the user's had to make way, returns a sentence that says so."""
+        return self._write(self.rollouts / f"step_{step}.jsonl", texts)
 
-    def _write(self, path: Path, texts: Iterable[str]) -> None:
+    def prune_rollouts(self, last_step: int) -> None:
+        """Deletes the rollouts up to that step, unless the user has edited them."""
+        self._delete_unedited([path for number, path in self._saved_rollouts() if number <= last_step])
+
+    def _delete_unedited(self, paths: list[Path]) -> None:
+        for path in self.ledger.owned(paths):
+            path.unlink(missing_ok=True)
+
+    def _write(self, path: Path, texts: Iterable[str]) -> str | None:
         write_durably(staging(path), "w", texts)
-        if note := self.ledger.publish(path):
-            self.say(note)
+        return self.ledger.publish(path)
 
     def _write_settings(self) -> None:
         """A file that the user has edited may be this run's input, so it is never replaced."""
         if not os.path.lexists(self.settings) or self.ledger.owned([self.settings]):
-            self._write(self.settings, [HEADER + to_yaml(self.config)])
+            if note := self._write(self.settings, [HEADER + to_yaml(self.config)]):
+                self.say(note)
         elif self._settings_in_file() != stored_settings(self.config):
             self.say(f"{self.settings} was edited, so it stays as it is. The run's keys are in its checkpoints.")
 

@@ -24,6 +24,8 @@ class RolloutConfig(SamplingKeys):
     """Token ids that end a completion, besides EOS."""
     save: bool = True
     """Writes every step's samples under rollouts/."""
+    keep_steps: int | None = None
+    """How many of the newest steps keep their file under rollouts/; null keeps all."""
     function: str | None = None
     """file.py:name of a function, plain or async, that runs one episode: your own agent."""
     tools: list[str] = field(default_factory=list)
@@ -51,6 +53,7 @@ class RolloutConfig(SamplingKeys):
 
     def __post_init__(self) -> None:
         require_at_least(1, "rollout", self, "prompts_per_step", "new_tokens_per_chunk", "max_turns", "max_episodes")
+        require_at_least(1, "rollout", self, "keep_steps")
         require_at_least(0, "rollout", self, "max_staleness", "retries")
         require_at_least(0, "rollout", self, "temperature", "timeout", inclusive=False)
         share = self.max_failure_share

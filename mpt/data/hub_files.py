@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mpt.data.hub_turns import ask_once
 from mpt.errors import UsageError, require
 
 HUB_ADVICE = "Check the spelling and the connection. A gated or private model needs access, and `hf auth login`."
@@ -40,8 +41,12 @@ def fetch(path: str, filename: str, required: bool = True) -> Path | None:
 
     path = os.path.expanduser(path)
     require(not os.path.isfile(path), f"{path} is a file. Name the model's folder.")
+
+    def find(is_cached: bool) -> str | None:
+        return cached_file(path, filename, local_files_only=is_cached, _raise_exceptions_for_missing_entries=False)
+
     try:
-        found = cached_file(path, filename, _raise_exceptions_for_missing_entries=False)
+        found = ask_once(path, filename, find)
     except (OSError, ValueError) as error:
         # The hub's rules for ids would not help someone who mistyped a folder.
         is_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path)

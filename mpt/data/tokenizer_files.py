@@ -1,5 +1,6 @@
 """Reads and writes a tokenizer's files. Importing transformers takes seconds, so it waits until needed."""
 
+import functools
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mpt.data.hub_files import fetch, loading, read_json, read_model_config, require_at_most_mib
+from mpt.data.hub_turns import ask_once
 
 CONFIG_FILE = "tokenizer_config.json"
 BACKEND_FILE = "tokenizer.json"
@@ -24,7 +26,10 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
     """A folder or a hub id gives a tokenizer of the `tokenizers` library wherever transformers can make one."""
     with loading("a tokenizer", path):
         path = os.path.expanduser(path)
-        hf = _load_sentencepiece(path) if os.path.isfile(path) else _load_folder(path)
+        if os.path.isfile(path):
+            hf = _load_sentencepiece(path)
+        else:
+            hf = ask_once(path, "the tokenizer", functools.partial(_load_folder, path))
         # For a folder with only a config.json, transformers makes up a tokenizer with no words.
         if len(hf) <= len(hf.all_special_ids) + 1:
             raise ValueError("it has no tokenizer files")
@@ -75,7 +80,7 @@ def _save_vocabulary(hf: Any, folder: Path) -> None:
             shutil.copyfile(source, target)
 
 
-def _load_folder(path: str) -> Any:
+def _load_folder(path: str, is_cached: bool) -> Any:
     import transformers
 
     model_fields = read_model_config(path, required=False)
@@ -89,11 +94,11 @@ def _load_folder(path: str) -> Any:
         if tekken_file := fetch(path, TEKKEN_FILE, required=False):
             return _load_tekken(tekken_file)
         if fetch(path, SENTENCEPIECE_FILE, required=False):
-            return transformers.TokenizersBackend.from_pretrained(path)
+            return transformers.TokenizersBackend.from_pretrained(path, local_files_only=is_cached)
         if not model_fields and fetch(path, "merges.txt", required=False):
-            return transformers.GPT2Tokenizer.from_pretrained(path)
+            return transformers.GPT2Tokenizer.from_pretrained(path, local_files_only=is_cached)
     # mistral-common's backend has no chat template and no offsets, and takes no added tokens.
-    options = {"trust_remote_code": False, "mistral_format": False}
+    options = {"trust_remote_code": False, "mistral_format": False, "local_files_only": is_cached}
     hf = transformers.AutoTokenizer.from_pretrained(path, **options)
     invented = _invented_tokens(hf, fields, backend_file) if backend_file else []
     if invented:

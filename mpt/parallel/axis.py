@@ -1,8 +1,7 @@
 """One dimension of the rank grid, and everything that is sent along it."""
 
-import itertools
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -112,18 +111,6 @@ class Axis:
         box = [item]
         if self.size > 1:
             dist.broadcast_object_list(box, group=self.group, group_src=source)
-        return box[0]
-
-    def stream_to_first(self, item: T) -> Iterator[T]:
-        """Sends `item` to the first rank. There it yields each rank's item, received only when it is asked for."""
-        if self.is_first:
-            return itertools.chain([item], map(self._receive_object, range(1, self.size)))
-        dist.send_object_list([item], group=self.group, group_dst=0)
-        return iter(())
-
-    def _receive_object(self, source: int) -> Any:
-        box = [None]
-        dist.recv_object_list(box, group=self.group, group_src=source)
         return box[0]
 
     def exchange(self, outgoing: Sequence[T]) -> list[T]:

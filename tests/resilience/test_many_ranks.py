@@ -1,23 +1,33 @@
 """What a rank reads and writes must not grow with the number of ranks."""
 
+import os
 import sys
+import threading
+import time
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
+import pytest
 import torch
 
 from mpt.checkpoint.manifest import write_manifest
+from mpt.checkpoint.output import Output
 from mpt.checkpoint.resuming import open_checked
+from mpt.checkpoint.rollout_log import RolloutLog
+from mpt.data.hub_turns import ask_once
 from mpt.files.ownership import file_facts
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import save_shards
 from tests.ranks import run_ranks
+from tests.resilience.runs import small_settings, train
+from tests.tiny import ppo_config, read_rows
 
 WHOLE = torch.arange(48.0).view(12, 4)
 
 
-def read_own_rows(folder):
-    job = Layout.create().job
+def read_own_rows(folder, job):
     opened = []
     sys.addaudithook(lambda event, arguments: opened.append(str(arguments[0])) if event == "open" else None)
 
@@ -33,13 +43,85 @@ def read_own_rows(folder):
     return checked, take_opened(), shard.data
 
 
-def test_a_rank_opens_only_the_files_that_it_checks_and_those_with_its_rectangles(tmp_path):
+def rows_of(step, batch, replica):
+    """The second replica has none."""
+    return [{"ids": np.array([step, batch, replica, row]), "text": "é\r\n"} for row in range((2, 0, 1)[replica])]
+
+
+def write_logs(folder, job):
+    output = Output(ppo_config({"output": str(folder)}))
+    log = RolloutLog(job, keep_steps=2)
+    for step in (1, 2, 3):
+        log.start(output, step, [rows_of(step, batch, job.rank) for batch in range(2)])
+        log.finish()
+        job.barrier()
+    names = sorted(os.listdir(output.rollouts))
+    job.barrier()
+    # The first replica fails, and the last must not wait for it forever.
+    log.start(output, 4, [[{("no", "JSON"): 1}] if job.is_first else []])
+    if job.is_first:
+        with pytest.raises(TypeError):
+            log.finish()
+    log.abandon()
+    return names
+
+
+def ask_the_hub(folder, job):
+    node = job.rank // 2
+    os.environ["GROUP_RANK"] = str(node)
+
+    def download(is_cached):
+        if not is_cached:
+            time.sleep(0.1)
+            (folder / f"node {node}").touch()
+        return is_cached, (folder / f"node {node}").exists()
+
+    refuse = mock.Mock(side_effect=OSError)
+    with pytest.raises(OSError):
+        ask_once("owner/gated", "config.json", refuse)
+    refuse.assert_called_once_with(False)
+    return ask_once("owner/name", "config.json", download)
+
+
+def run_cases(folder):
+    job = Layout.create().job
+    return [case(folder, job) for case in (read_own_rows, write_logs, ask_the_hub)]
+
+
+def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
     names = [f"actor.weight.{rank:05}.safetensors" for rank in range(6)]
     for rank, name in enumerate(names):
         save_shards([Shard("table", (12, 4), (2 * rank, 0), WHOLE[2 * rank : 2 * rank + 2])], tmp_path / name)
     write_manifest(tmp_path, 1, {}, {name: file_facts(tmp_path / name) for name in names})
+    resumes, logs, answers = zip(*run_ranks(3, run_cases, tmp_path), strict=True)
 
-    checked, read, rows = zip(*run_ranks(3, read_own_rows, tmp_path), strict=True)
+    checked, read, rows = zip(*resumes, strict=True)
     assert sorted(name for own in checked for name in own) == names
     assert list(read) == [set(names[0:2]), set(names[2:4]), set(names[4:6])]
     assert torch.equal(torch.cat(rows), WHOLE)
+
+    assert list(logs) == [["step_2.jsonl", "step_3.jsonl"]] * 3
+    expected = [row for batch in range(2) for replica in range(3) for row in rows_of(3, batch, replica)]
+    assert read_rows(tmp_path / "rollouts" / "step_3.jsonl") == [row | {"ids": list(row["ids"])} for row in expected]
+    assert not (tmp_path / "rollouts" / "step_4.jsonl").exists()
+
+    assert sorted(answers[:2]) == [(False, True), (True, True)]
+    assert answers[2] == (False, True)
+
+
+def test_old_rollouts_are_pruned_unless_they_were_edited(tmp_path):
+    settings = small_settings(tmp_path)
+    rollouts = Path(settings["output"], "rollouts")
+    train(settings)
+    (rollouts / "step_1.jsonl").write_text("mine")
+    (rollouts / ".step_3.jsonl.7.0.1.partial").write_text("from a job that was killed")
+    threads = []
+
+    def write(*arguments, original=Output.write_rollouts):
+        threads.append(threading.current_thread())
+        return original(*arguments)
+
+    with mock.patch.object(Output, "write_rollouts", write):
+        train(settings, train__steps=3, rollout__keep_steps=1)
+    assert sorted(os.listdir(rollouts)) == ["step_1.jsonl", "step_3.jsonl"]
+    assert len(threads) == 1 and threading.main_thread() not in threads

@@ -29,28 +29,28 @@ class ScoredBatch:
     """In an evaluation, the scores of the functions that are only shown."""
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """The rows of the rollout log."""
+        """The rows of the rollout log. Their arrays are copies, since the log is written while training goes on."""
         scores = self.scores
         for index, (sample, completion) in enumerate(zip(self.samples, self.completions, strict=True)):
             logprobs = sample.sampler_logprobs
             record = {
                 "prompt": completion.prompt.content,
                 "completion": completion.text,
-                "prompt_ids": sample.prompt_ids.tolist(),
-                "completion_ids": sample.completion_ids.tolist(),
-                "logprobs": None if logprobs is None else logprobs.tolist(),
+                "prompt_ids": sample.prompt_ids.copy(),
+                "completion_ids": sample.completion_ids.copy(),
+                "logprobs": None if logprobs is None else logprobs.copy(),
                 "reward": scores.total[index],
                 "finish_reason": sample.finish_reason,
                 "group": sample.group,
                 "rewards": scores.terms_of(index),
             }
             if not sample.loss_mask.all():
-                record["loss_mask"] = sample.loss_mask.astype(int).tolist()
+                record["loss_mask"] = sample.loss_mask.astype("int8")
                 record["turns"] = completion.turns
             if sample.episode:
                 record["messages"] = _whole_chat(sample.episode, completion)
             if sample.parents is not None:
-                record["parents"] = sample.parents.tolist()
+                record["parents"] = sample.parents.copy()
             if scores.extras:
                 record["extras"] = {name: values[index] for name, values in scores.extras.items()}
             yield record

@@ -9,10 +9,10 @@ from mpt.algorithms.rounding import are_equal
 from mpt.checkpoint.continuity import require_same_data
 from mpt.checkpoint.output import Output
 from mpt.checkpoint.reading import Checkpoint
+from mpt.checkpoint.rollout_log import RolloutLog
 from mpt.data.sample import Sample
 from mpt.models.routing import RouteShape
 from mpt.reporting.console import is_milestone
-from mpt.reporting.logs import json_line
 from mpt.reporting.metrics import Metrics, means
 from mpt.reporting.notices import SignalNotices, SlowRewardNotice
 from mpt.reporting.stopwatch import Stopwatch
@@ -57,6 +57,7 @@ class RolloutSource:
         self.stream.check_batch_size(config.rollout.prompts_per_step, "rollout.prompts_per_step")
         for prompts in task.evaluator.sets.values():
             self.stream.check_batch_size(len(prompts), "each set of data.eval")
+        self.log = RolloutLog(self.layout.dp, config.rollout.keep_steps)
         self._stopwatch = stopwatch
         self._notices = SignalNotices(config, task.console)
         self._slow_rewards = SlowRewardNotice(config.reward, task.console)
@@ -151,9 +152,9 @@ class RolloutSource:
         return metrics
 
     def save(self, batches: Batches, output: Output, step: int) -> None:
-        """Writes the rollout log, and now and then shows a sample on the console."""
+        """Starts to write the rollout log, and now and then shows a sample on the console."""
         if self.config.rollout.save and self.layout.replica.is_first:
-            self._write_log(batches, output, step)
+            self.log.start(output, step, [list(batch.records()) for batch in batches])
         completions = batches[0].completions
         if completions and is_milestone(step, self.config.train.steps):
             self.task.console.sample(completions[0].prompt.content, completions[0].text)
@@ -163,6 +164,7 @@ class RolloutSource:
 
     def rest(self) -> None:
         """Frees the KV cache and the CUDA graphs, which the next step makes again."""
+        self.log.abandon()
         if isinstance(self.stream.engine, HybridEngine):
             self.stream.engine.engine.free_memory()
 
@@ -255,16 +257,6 @@ class RolloutSource:
         starts = range(0, len(scores), size) if size > 1 else ()
         groups = ([score for score in scores[start : start + size] if score is not None] for start in starts)
         return [not group or are_equal(group) for group in groups]
-
-    def _write_log(self, batches: Batches, output: Output, step: int) -> None:
-        dp = self.layout.dp
-        texts = ("".join(map(json_line, batch.records())) for batch in batches)
-        if dp.is_first:
-            # Each replica's text is received only when it is written, so that one at a time is in memory.
-            output.write_rollouts(step, (share for text in texts for share in dp.stream_to_first(text)))
-        else:
-            for text in texts:
-                dp.stream_to_first(text)
 
 
 def _staleness(sample: Sample, step: int) -> int:

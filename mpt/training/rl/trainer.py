@@ -124,6 +124,10 @@ class RLTrainer(Trainer[RLConfig]):
                 objective = self._objective(learner.name, minibatch, experience, earlier)
                 with self.stopwatch(learner.name):
                     updates.append(self._update(learner, microbatches, objective))
+        if self.source and self.output:
+            # A finished step has its rollouts on disk, before its metrics and its checkpoint.
+            with self.stopwatch("log"):
+                self.source.log.finish()
         self.step += 1
         return self._step_metrics(experience, updates)
 

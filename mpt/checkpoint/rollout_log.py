@@ -1,0 +1,116 @@
+"""Writes a step's rollout log in a thread, while the step's updates run.
+
+Each replica writes its own rows to files of its own, and the last replica joins those. No row crosses between ranks.
+"""
+
+import functools
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from mpt.checkpoint.output import Output
+from mpt.files.atomic import staging
+from mpt.parallel.axis import Axis
+from mpt.parallel.rendezvous import fresh_store
+from mpt.reporting.console import Console
+from mpt.reporting.logs import json_line
+
+_POLL_SECONDS = 0.01
+_CHUNK_CHARACTERS = 1 << 20
+
+Rows = Sequence[dict[str, Any]]
+
+
+class RolloutLog:
+    """One rank of each replica has one, and all make the same calls. The threads meet through the store."""
+
+    def __init__(self, replicas: Axis, keep_steps: int | None) -> None:
+        self.replicas = replicas
+        self.keep_steps = keep_steps
+        self._started = 0
+        self._thread: threading.Thread | None = None
+        self._is_abandoned = threading.Event()
+        self._error: Exception | None = None
+        self._note: str | None = None
+
+    def start(self, output: Output, step: int, batches: Sequence[Rows]) -> None:
+        """Every replica has the same number of batches. The file has them in order, and within each the replicas."""
+        self.finish()
+        self._started += 1
+        self._thread = threading.Thread(target=self._run, args=(output, step, batches), daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        """Raises what made this rank's part fail. Once it has returned on every replica, the file is on disk."""
+        if self._thread:
+            self._thread.join()
+        error, note = self._error, self._note
+        self._thread = self._error = self._note = None
+        if note:
+            Console(enabled=True).say(note)
+        if error:
+            raise error
+
+    def abandon(self) -> None:
+        """After a step has failed: waits for no other replica, and leaves no thread writing."""
+        self._is_abandoned.set()
+        if self._thread:
+            self._thread.join()
+        self._error = None
+        self.finish()
+        self._is_abandoned.clear()
+
+    @functools.cached_property
+    def _store(self) -> dist.Store:
+        return fresh_store("rollout_log")
+
+    def _run(self, output: Output, step: int, batches: Sequence[Rows]) -> None:
+        try:
+            output.rollouts.mkdir(exist_ok=True)
+            if self.replicas.size == 1:
+                self._publish(output, step, (_line(row) for rows in batches for row in rows))
+            else:
+                self._write_together(output, step, batches)
+        except Exception as error:
+            error.add_note(f"It was raised while the rollouts of step {step} were being written.")
+            self._error = error
+
+    def _write_together(self, output: Output, step: int, batches: Sequence[Rows]) -> None:
+        def part(batch: int, replica: int) -> Path:
+            return staging(output.rollouts / f"step_{step}.jsonl.{self._started}.{batch}.{replica}")
+
+        for number, rows in enumerate(batches):
+            with part(number, self.replicas.rank).open("w", encoding="utf-8") as file:
+                file.writelines(map(_line, rows))
+        # A replica that fails never reports. Its error ends the job, and with it the wait below.
+        written = f"written/{self._started}"
+        self._store.add(written, 1)
+        if not self.replicas.is_last:
+            return
+        while self._store.add(written, 0) < self.replicas.size:
+            if self._is_abandoned.wait(_POLL_SECONDS):
+                return
+        self._store.delete_key(written)
+        parts = [part(batch, replica) for batch in range(len(batches)) for replica in range(self.replicas.size)]
+        self._publish(output, step, _drained(parts))
+
+    def _publish(self, output: Output, step: int, texts: Iterable[str]) -> None:
+        self._note = output.write_rollouts(step, texts)
+        if self.keep_steps:
+            output.prune_rollouts(step - self.keep_steps)
+
+
+def _line(row: dict[str, Any]) -> str:
+    return json_line({name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in row.items()})
+
+
+def _drained(parts: Iterable[Path]) -> Iterator[str]:
+    """The files' text. Each is deleted once it has been read, so the disk needs little more room than for the log."""
+    for path in parts:
+        with path.open(encoding="utf-8") as file:
+            yield from iter(functools.partial(file.read, _CHUNK_CHARACTERS), "")
+        path.unlink()
