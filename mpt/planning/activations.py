@@ -20,7 +20,7 @@ def forward_bytes(model: GPTModel, batch: Pass, sequence_parallel: bool = True) 
         batch = batch.on_one_rank(model.layout.cp.size)
     whole_row, own_row = _row_bytes(model)
     residual_row = own_row if sequence_parallel else whole_row
-    widest = max((max(each.column_output, each.scratch) + each.row_input for each in _footprints(model)), default=0)
+    widest = max((each.forward_peak for each in _footprints(model)), default=0)
     in_block = batch.rows * (4 * residual_row + whole_row + widest * model.dtype.itemsize)
     in_head = (batch.rows + batch.scored) * whole_row + _logit_bytes(model, batch)
     return int(max(in_block, in_head))

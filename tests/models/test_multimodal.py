@@ -66,6 +66,7 @@ def test_the_text_model_trains_and_the_rest_is_exported_unchanged(tmp_path, fami
     torch.testing.assert_close(loaded(IDS).logits, job.role(IDS), **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", WRAPPERS)
 def test_an_adapter_loads_in_peft_and_comes_back(tmp_path, family, recwarn):
     hf, _ = publish(tmp_path / "base", family)
@@ -80,6 +81,7 @@ def test_an_adapter_loads_in_peft_and_comes_back(tmp_path, family, recwarn):
     torch.testing.assert_close(Job(tmp_path / "base", lora__path=str(tmp_path / "again")).role(IDS), job.role(IDS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 def test_a_reward_model_with_added_tokens_exports_as_the_wrappers_classifier(tmp_path, family):
     hf, _ = publish(tmp_path / "base", family)

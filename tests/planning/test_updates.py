@@ -158,6 +158,7 @@ def test_activations_fall_in_proportion_to_cp(tmp_path, recompute):
 def test_forward_passes_are_within_a_fifth_too(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros(0))
     cases = [("llama", Grid()), ("llama", Grid(tp=4)), ("qwen2", Grid()), ("gpt2", Grid(tp=2))]
+    cases += [("qwen3_5", Grid(tp=2)), ("gemma3", Grid())]
     for name, grid in (*cases, ("qwen3_moe", Grid()), ("qwen3_moe", Grid(tp=2, dp=4, ep=4))):
         job = make_job(tmp_path / name, MODELS[name], 4 * grid.dp)
         with lone_rank(grid, 0) as layout:

@@ -101,7 +101,10 @@ class DeltaNetSpec:
             saved += self.hidden_size / tp
         if "delta_out" not in frozen:
             saved += values
-        return Footprint(saved, column_output=projected, row_input=values, scratch=self._rule_scratch / tp)
+        scratch = self._rule_scratch / tp
+        # This share is fitted to the forward pass's allocations.
+        forward_scratch = 0.7 * scratch
+        return Footprint(saved, projected, row_input=values, scratch=scratch, forward_scratch=forward_scratch)
 
     @property
     def _rule_scratch(self) -> float:

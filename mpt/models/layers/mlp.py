@@ -57,9 +57,8 @@ class MLPSpec:
         if "down" not in frozen and self.activation != "relu":
             saved += activated
         # Only SwiGLU is one kernel. Any other gate keeps its activated half for the product.
-        if self.gated and self.activation != "silu":
-            saved += activated
-        return Footprint(saved, column_output=projected, row_input=activated)
+        gate = activated if self.gated and self.activation != "silu" else 0
+        return Footprint(saved + gate, column_output=projected, row_input=activated, forward_scratch=projected + gate)
 
     def build(self, layout: Layout, dtype: torch.dtype, kernels: Backend) -> "MLP":
         return MLP(self, layout, dtype, kernels)

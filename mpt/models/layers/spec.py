@@ -31,6 +31,14 @@ class Footprint(NamedTuple):
     """The input of the row-parallel linear with which it ends."""
     scratch: float = 0
     """What else it holds for a moment in either pass, such as the outputs of a token's experts before their sum."""
+    forward_scratch: float | None = None
+    """The same for a pass without gradients, if it differs."""
+
+    @property
+    def forward_peak(self) -> float:
+        """The most that a pass without gradients holds at once."""
+        scratch = self.scratch if self.forward_scratch is None else self.forward_scratch
+        return max(self.column_output, scratch) + self.row_input
 
 
 class HeadExchange(NamedTuple):
