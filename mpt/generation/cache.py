@@ -181,27 +181,21 @@ class KVCache(Pool):
         """The smallest budget for a sequence of so many pages."""
         return _bytes_of(self.needs(pages)) + self._zero_state_bytes
 
-    def divide_budget(self, needs: dict[Pool, int], demands: dict[Pool, int]) -> dict[Pool, int]:
-        """Each pool's quota: what the longest sequence needs, and a share of the rest that follows the demand."""
-        spare = max(0, self.budget_bytes() - self._zero_state_bytes - _bytes_of(needs))
-        further = {pool: max(0, demands[pool] - needs[pool]) for pool in needs}
-        quotas = dict(needs)
-        if _bytes_of(further) <= spare:
-            # The budget meets every demand, and what is left over keeps finished sequences.
-            spare -= _bytes_of(further)
-            quotas = {pool: needs[pool] + further[pool] for pool in needs}
-            further = dict(quotas)
-        elif self.states:
-            # A sequence has its slot from the start, but on average at most half of its pages. So slots count double.
-            slots = further.pop(self.states)
-            slot_bytes = self.states.entry_bytes
-            slots = min(slots, 2 * slots * spare // (2 * slots * slot_bytes + _bytes_of(further)))
-            quotas[self.states] += slots
-            spare -= slots * slot_bytes
-        total = max(_bytes_of(further), 1)
-        for pool, count in further.items():
-            quotas[pool] += spare * count // total
-        return {pool: quota for pool, quota in quotas.items() if pool.entry_bytes}
+    def divide_budget(self, *targets: dict[Pool, int]) -> dict[Pool, int]:
+        """Each pool's quota. The targets are met in turn, and the first that does not fit is met in proportion."""
+        spare = max(0, self.budget_bytes() - self._zero_state_bytes)
+        quotas = dict.fromkeys(self.pools, 0)
+        for target in targets:
+            lacking = {pool: max(0, target[pool] - quotas[pool]) for pool in quotas}
+            if _bytes_of(lacking) > spare:
+                break
+            spare -= _bytes_of(lacking)
+            quotas = {pool: quotas[pool] + lacking[pool] for pool in quotas}
+        else:
+            # What is left over keeps finished sequences.
+            lacking = quotas
+        total = max(_bytes_of(lacking), 1)
+        return {pool: quotas[pool] + spare * lacking[pool] // total for pool in quotas if pool.entry_bytes}
 
     def set_quotas(self, quotas: dict[Pool, int]) -> None:
         """The cache must be empty."""

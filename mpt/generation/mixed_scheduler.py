@@ -5,6 +5,7 @@ which a snapshot of the recurrent state is kept, and the window's pages too. It 
 """
 
 from collections import Counter
+from collections.abc import Callable
 from itertools import compress
 from typing import NamedTuple
 
@@ -13,13 +14,15 @@ import numpy as np
 from mpt.generation.cache import PAGE_SIZE, SCRATCH_PAGE, KVCache, pages_for
 from mpt.generation.pools import SCRATCH, Anchor, Pool, Snapshot
 from mpt.generation.prefix_tree import PAGE_BYTES, TOKEN_BYTES, Match, Node, as_text
-from mpt.generation.scheduler import Generation, Scheduler
+from mpt.generation.scheduler import MOST_PAGES, Generation, Scheduler
 from mpt.generation.staged_prefill import BEFORE_THIS_STEP, Placement, Read, StagedUnread
 
 # Fewer shared tokens than this are not worth another stage of prefill, so they are read again.
 LEAST_SHARED_TOKENS = 64
 # Dividing the budget anew empties the cache. It is done only if a pool that is too small would grow by this factor.
 LEAST_QUOTA_GAIN = 1.5
+# A request's limit is often the whole context, which says little about its length. It is expected to grow by this much.
+EXPECTED_TOKENS = 1024
 
 
 class Resumption(NamedTuple):
@@ -46,9 +49,9 @@ class MixedScheduler(Scheduler):
     def nothing_unread(self) -> StagedUnread:
         return StagedUnread()
 
-    def demands(self) -> dict[Pool, int]:
+    def demands(self, pages_of: Callable[[Generation], int] = MOST_PAGES) -> dict[Pool, int]:
         cache, live = self.cache, [*self.running, *self.waiting]
-        demands = super().demands()
+        demands = super().demands(pages_of)
         samples = Counter(each.prefix for each in live)
         if cache.window:
             # A sequence's window lies across one more page, and a burst can add another.
@@ -56,8 +59,7 @@ class MixedScheduler(Scheduler):
             prompts = (min(prefix.page_count, most) for prefix, count in samples.items() if count > 1)
             # A prompt that has one sample leaves the window as the output enters it.
             own = (
-                min(each.most_pages - (each.prefix.page_count if samples[each.prefix] > 1 else 0), most)
-                for each in live
+                min(pages_of(each) - (each.prefix.page_count if samples[each.prefix] > 1 else 0), most) for each in live
             )
             has_long_read = any(pages_for(each.length) > cache.window_pages + 1 for each in live)
             ring = 2 * cache.window_pages if has_long_read else 0
@@ -70,11 +72,11 @@ class MixedScheduler(Scheduler):
     def reserve(self) -> None:
         if not (live := [*self.running, *self.waiting]):
             return
-        demands = self.demands()
-        needs = self.cache.needs(max(each.most_pages for each in live))
-        quotas = self.cache.divide_budget(needs, demands)
+        needs = self.cache.needs(max(map(_next_pages, live)))
+        expected = self.demands(_expected_pages)
+        quotas = self.cache.divide_budget(needs, expected, self.demands())
         if self._is_budget_divided and any(
-            pool.limit < needs[pool] or (pool.limit < demands[pool] and LEAST_QUOTA_GAIN * pool.limit <= quota)
+            pool.limit < needs[pool] or (pool.limit < expected[pool] and LEAST_QUOTA_GAIN * pool.limit <= quota)
             for pool, quota in quotas.items()
         ):
             self.preemptions += len(self.running)
@@ -88,7 +90,11 @@ class MixedScheduler(Scheduler):
         if self.cache.window:
             for generation in self.running:
                 self._slide_window(generation)
+        preemptions = self.preemptions
         self._serve_running(steps)
+        if self.preemptions > preemptions:
+            # The sequences may have outgrown the division of the budget.
+            self.reserve()
         unread = StagedUnread()
         self._admit(lambda generation, headroom: self._resume(generation, steps, headroom, unread))
         self._end_admission(unread)
@@ -307,6 +313,15 @@ class MixedScheduler(Scheduler):
         for pool in (self.cache.window, self.cache.states):
             if pool:
                 pool.forget(pages)
+
+
+def _next_pages(generation: Generation) -> int:
+    """Enough for one more burst, with a page to spare."""
+    return min(generation.most_pages, pages_for(generation.length) + 2)
+
+
+def _expected_pages(generation: Generation) -> int:
+    return min(generation.most_pages, pages_for(generation.length + EXPECTED_TOKENS) + 1)
 
 
 def _anchor(salt: bytes, pages: list[int], position: int) -> Anchor:

@@ -8,6 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -26,6 +27,7 @@ MAX_UNUSED_PAGES = 1 << 20
 LEAST_TILE_SHARE = 0.25
 # The decode step stops a row's recurrent state at so many of its stop ids. The host finds any others after the burst.
 DEVICE_STOP_IDS = 8
+MOST_PAGES = attrgetter("most_pages")
 
 
 class Reads(Protocol):
@@ -164,11 +166,11 @@ class Scheduler:
     def nothing_unread(self) -> Reads:
         return Unread()
 
-    def demands(self) -> dict[Pool, int]:
+    def demands(self, pages_of: Callable[[Generation], int] = MOST_PAGES) -> dict[Pool, int]:
         """The entries of each pool with which nothing would wait for memory."""
         live = [*self.running, *self.waiting]
         prefixes = self._largest_batch(prefix.page_count for prefix in {each.prefix for each in live})
-        own = self._largest_batch(each.most_pages - each.prefix.page_count for each in live)
+        own = self._largest_batch(pages_of(each) - each.prefix.page_count for each in live)
         return {self.cache: prefixes + own}
 
     def reserve(self) -> None:

@@ -84,6 +84,7 @@ def random_traffic(mixers, seed, layout=None, actions=100):
     limit_to(engine, 96, rng.choice([1, 1.5, 3, 30]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mpt.generation.mixed_scheduler, "LEAST_SHARED_TOKENS", rng.choice([1, 16, 64]))
+        patch.setattr(mpt.generation.mixed_scheduler, "EXPECTED_TOKENS", (0, 1024)[seed % 2])
         return [row for row in drive_traffic(engine, rng, weights_of, actions, STOP_IDS) if row.tokens]
 
 
@@ -154,7 +155,8 @@ def test_prompts_with_a_long_common_start_read_it_twice():
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "some windows"])
-def test_preempted_samples_are_the_same_and_the_budget_holds(kind):
+def test_preempted_samples_are_the_same_and_the_budget_holds(kind, monkeypatch):
+    monkeypatch.setattr(mpt.generation.mixed_scheduler, "EXPECTED_TOKENS", 0)
     engine = make_engine(kind)
     limit_to(engine, 64, 2)
     rows = [engine.add(text(10, seed), SamplingConfig(50), seed)[0] for seed in range(3)]
@@ -163,6 +165,21 @@ def test_preempted_samples_are_the_same_and_the_budget_holds(kind):
         check_accounts(engine)
     assert engine.scheduler.preemptions
     assert_as_uncached([engine.model], rows)
+
+
+def test_requests_that_may_fill_the_whole_cache_still_run_together(monkeypatch):
+    monkeypatch.setattr(mpt.generation.mixed_scheduler, "EXPECTED_TOKENS", 1)
+    engine = make_engine("hybrid", burst=16)
+    limit_to(engine, 320)
+    first, second = engine.add([1, 2], SamplingConfig(engine.max_length - 2, n_samples_per_prompt=2), 0)
+    engine.step()
+    assert len(engine.step()) == 2
+    engine.cancel([second])
+    for _ in range(25):
+        engine.step()
+        check_accounts(engine)
+    assert first.length == 320
+    assert_as_uncached([engine.model], [first])
 
 
 def test_the_budget_is_divided_anew_for_a_longer_request():
