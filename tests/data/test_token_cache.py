@@ -186,6 +186,7 @@ def read_on_two_nodes(folder, source):
     return {case: (contents(each), missed, mapped_file(each)) for case, (each, missed) in found.items()}
 
 
+@pytest.mark.slow
 def test_nodes_tokenise_once_and_hold_one_copy(tmp_path, source):
     ranks = run_ranks(4, read_on_two_nodes, tmp_path, source)
     tokenising = {case: [rank for rank, found in enumerate(ranks) if found[case][1]] for case in ranks[0]}
