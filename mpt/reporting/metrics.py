@@ -1,7 +1,9 @@
-"""Means over all ranks."""
+"""Means and sums over all ranks."""
 
 import math
 from collections.abc import Iterable, Mapping
+
+import torch
 
 from mpt.parallel.axis import Axis
 
@@ -17,3 +19,27 @@ def means(values: Mapping[str, Iterable[float | None]], ranks: Axis | None = Non
         totals, counts = zip(*(share[name] for share in shares if name in share), strict=True)
         result[name] = math.fsum(totals) / sum(counts) if sum(counts) else None
     return result
+
+
+class NamedSums:
+    """Sums numbers by name over ranks that may each have other names, with one small all-reduce on the host.
+
+    Python objects travel only when a rank brings a name for the first time.
+    """
+
+    def __init__(self, ranks: Axis) -> None:
+        self.ranks = ranks
+        self._names: dict[str, None] = {}
+
+    def __call__(self, own: Mapping[str, float]) -> dict[str, float]:
+        """Every rank calls this, and gets the total of each name that any of them has this time."""
+        if self.ranks.size == 1:
+            return dict(own)
+        rows = [(own.get(name, 0.0), name in own) for name in self._names]
+        new_names = own.keys() - self._names.keys()
+        summed = self.ranks.sum_(torch.tensor([*rows, (0.0, len(new_names))], dtype=torch.float64))
+        *totals, (_, unknown) = summed.tolist()
+        if unknown:
+            self._names |= dict.fromkeys(name for names in self.ranks.gather_objects(list(own)) for name in names)
+            return self(own)
+        return {name: total for name, (total, holders) in zip(self._names, totals, strict=True) if holders}

@@ -18,7 +18,9 @@ from mpt.models.vocabulary import SavedWithoutAddedTokens
 from mpt.parallel.optimizer import STORED_KINDS, Counters, ShardedAdam
 from mpt.parallel.pipeline import run_backward
 from mpt.parallel.weights import fill_weights, unique_weights
-from mpt.reporting.metrics import Metrics
+from mpt.reporting.metrics import Metrics, NamedSums
+
+_PADDING, _ROWS = "perf/padding_rows", "perf/rows"
 
 Objective = Callable[[GPTModel, Microbatch, Tensor], LossResult]
 """From the last stage's hidden rows to a micro-batch's share of the loss and of each metric.
@@ -38,6 +40,7 @@ class Learner:
         """`base` says where the weights that do not train, and that checkpoints leave out, come from."""
         self.name, self.model, self.config, self.base = name, model, config, base
         self.optimizer = ShardedAdam(model, model.layout, config, model.tied_weight)
+        self._world_sums = NamedSums(model.layout.world)
 
     def update(self, microbatches: Sequence[Microbatch], objective: Objective, step: int) -> Metrics:
         """Returns the loss, its metrics, the gradient norm and the learning rate, the same on every rank."""
@@ -80,13 +83,11 @@ class Learner:
         layout = self.model.layout
         # The ranks of a TP group all hold the same shares.
         own = {name: float(share) for name, share in shares.items()} if layout.tp.is_first else {}
-        padding = sum(microbatch.padding for microbatch in microbatches)
-        rows = sum(len(microbatch.pack.ids) for microbatch in microbatches)
-        all_shares, all_padding, all_rows = zip(*layout.world.gather_objects((own, padding, rows)), strict=True)
-        metrics: Metrics = {}
-        for rank_shares in all_shares:
-            add_shares(metrics, rank_shares)
-        return metrics | {"perf/padding_share": sum(all_padding) / sum(all_rows)}
+        own[_PADDING] = sum(microbatch.padding for microbatch in microbatches)
+        own[_ROWS] = sum(len(microbatch.pack.ids) for microbatch in microbatches)
+        totals = self._world_sums(own)
+        padding_share = totals.pop(_PADDING) / totals.pop(_ROWS)
+        return {**totals, "perf/padding_share": padding_share}
 
     def tensors(self) -> Mapping[str, Any]:
         groups = {kind: self.optimizer.shards(kind) for kind in STORED_KINDS}

@@ -17,9 +17,11 @@ from mpt.checkpoint.resuming import open_checked
 from mpt.checkpoint.rollout_log import RolloutLog
 from mpt.data.hub_turns import ask_once
 from mpt.files.ownership import file_facts
+from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import save_shards
+from mpt.reporting.metrics import NamedSums
 from tests.ranks import run_ranks
 from tests.resilience.runs import small_settings, train
 from tests.tiny import ppo_config, read_rows
@@ -83,9 +85,18 @@ def ask_the_hub(folder, job):
     return ask_once("owner/name", "config.json", download)
 
 
+def sum_by_name(folder, job):
+    sums = NamedSums(job)
+    turns = [{"all": 1, f"only {job.rank}": 0.5}, {"all": job.rank} if job.rank else {}, {}]
+    totals = [sums(own) for own in turns]
+    with mock.patch.object(Axis, "gather_objects", side_effect=AssertionError("the names are known")):
+        assert [sums(own) for own in turns] == totals
+    return totals
+
+
 def run_cases(folder):
     job = Layout.create().job
-    return [case(folder, job) for case in (read_own_rows, write_logs, ask_the_hub)]
+    return [case(folder, job) for case in (read_own_rows, write_logs, ask_the_hub, sum_by_name)]
 
 
 def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
@@ -93,7 +104,7 @@ def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
     for rank, name in enumerate(names):
         save_shards([Shard("table", (12, 4), (2 * rank, 0), WHOLE[2 * rank : 2 * rank + 2])], tmp_path / name)
     write_manifest(tmp_path, 1, {}, {name: file_facts(tmp_path / name) for name in names})
-    resumes, logs, answers = zip(*run_ranks(3, run_cases, tmp_path), strict=True)
+    resumes, logs, answers, sums = zip(*run_ranks(3, run_cases, tmp_path), strict=True)
 
     checked, read, rows = zip(*resumes, strict=True)
     assert sorted(name for own in checked for name in own) == names
@@ -107,6 +118,8 @@ def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
 
     assert sorted(answers[:2]) == [(False, True), (True, True)]
     assert answers[2] == (False, True)
+
+    assert list(sums) == [[{"all": 3, "only 0": 0.5, "only 1": 0.5, "only 2": 0.5}, {"all": 3}, {}]] * 3
 
 
 def test_old_rollouts_are_pruned_unless_they_were_edited(tmp_path):

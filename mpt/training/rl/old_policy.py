@@ -43,7 +43,8 @@ def with_exact_old_logprobs(
 def equals_reference(actor: GPTModel, reference: GPTModel) -> bool:
     """Whether the two give the same distribution, judged by their weights. Every rank calls this."""
     is_equal_here = actor.config == reference.config and _has_same_weights(actor, reference)
-    return all(actor.layout.world.gather_objects(is_equal_here))
+    (differs,) = actor.layout.world.largest([int(not is_equal_here)])
+    return not differs
 
 
 def _training_logprobs(model: GPTModel, microbatches: Sequence[Microbatch], temperature: float) -> np.ndarray:

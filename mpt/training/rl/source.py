@@ -13,7 +13,7 @@ from mpt.checkpoint.rollout_log import RolloutLog
 from mpt.data.sample import Sample
 from mpt.models.routing import RouteShape
 from mpt.reporting.console import is_milestone
-from mpt.reporting.metrics import Metrics, means
+from mpt.reporting.metrics import Metrics, NamedSums, means
 from mpt.reporting.notices import SignalNotices, SlowRewardNotice
 from mpt.reporting.stopwatch import Stopwatch
 from mpt.rewards.function import Place
@@ -58,6 +58,7 @@ class RolloutSource:
         for prompts in task.evaluator.sets.values():
             self.stream.check_batch_size(len(prompts), "each set of data.eval")
         self.log = RolloutLog(self.layout.dp, config.rollout.keep_steps)
+        self._world_sums = NamedSums(self.layout.world)
         self._stopwatch = stopwatch
         self._notices = SignalNotices(config, task.console)
         self._slow_rewards = SlowRewardNotice(config.reward, task.console)
@@ -222,8 +223,8 @@ class RolloutSource:
             counts["rollout/tool_calls"] = sum(record.tool_calls for record in records)
             counts["rollout/tool_errors"] = sum(record.tool_errors for record in records)
         # Only the first rank of a replica is sure to know what prefill has read.
-        shares = self.layout.world.gather_objects(counts if self.layout.replica.is_first else Counter[str]())
-        return {name: sum(share[name] for share in shares) for name in counts}
+        totals = self._world_sums(counts if self.layout.replica.is_first else {})
+        return {name: int(total) for name, total in totals.items()}
 
     def _score(self, samples: list[Sample], step: int) -> ScoredBatch:
         batch = self._scoring.finish(samples, step)

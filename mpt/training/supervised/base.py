@@ -85,7 +85,7 @@ class SupervisedTrainer(Trainer[Config]):
             dropout = self.dropout, derive_seed(train.seed, "dropout")
             batch = self.sets["data.train"].batch(positions)
             samples, microbatches = self._own_share(batch, dropout)
-            count = sum(self.layout.dp.gather_objects(self._own_count(samples)))
+            count = int(self.layout.dp.sum_(torch.tensor([self._own_count(samples)])))
         with self.stopwatch("update"):
             self.prepare(samples, microbatches)
             objective = functools.partial(self.objective, count=max(1, count))
