@@ -41,8 +41,8 @@ class _ShapeLoader(ModelLoader):
     def _end_ids(self) -> set[int]:
         return set()
 
-    def _padding_only_id(self) -> None:
-        return None
+    def _unread_ids(self) -> set[int | None]:
+        return set()
 
     def _report_vocabulary(self, name: str, model: GPTModel, origin: Pretrained) -> None:
         """A plan prints only its own report."""

@@ -200,8 +200,8 @@ class ModelLoader:
         """The tensors that train in full even with LoRA or frozen blocks."""
         imported = self._imported_for(origin)
         names = set(imported.whole_tensors if imported else ())
-        # New rows all start alike, so a model could never tell frozen ones apart. Padding is never read.
-        if any(token != self._padding_only_id() for token in origin.added_ids):
+        # New rows all start alike, so a model could never tell frozen ones apart.
+        if any(token not in self._unread_ids() for token in origin.added_ids):
             names.update(VOCABULARY_TABLES)
         return tuple(sorted(names))
 
@@ -209,9 +209,10 @@ class ModelLoader:
         """The planner's loader has no tokenizer, and overrides this."""
         return self.tokenizer.end_ids
 
-    def _padding_only_id(self) -> int | None:
-        pad_id = self.tokenizer.hf.pad_token_id
-        return None if pad_id in self.tokenizer.end_ids else pad_id
+    def _unread_ids(self) -> set[int | None]:
+        """Padding, and the placeholder of an image, for which Gemma 3's text-only models publish no row."""
+        hf = self.tokenizer.hf
+        return {hf.pad_token_id, getattr(hf, "image_token_id", None)} - set(self.tokenizer.end_ids)
 
     def _report_vocabulary(self, name: str, model: GPTModel, origin: Pretrained) -> None:
         console = Console(self.layout.world.is_first)

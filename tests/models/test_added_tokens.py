@@ -104,6 +104,16 @@ def test_a_pad_token_alone_leaves_the_base_frozen(tmp_path):
     torch.testing.assert_close(load_hf(export(job, tmp_path))(IDS).logits, job.role(IDS), **CLOSE)
 
 
+def test_gemmas_image_placeholder_leaves_the_base_frozen(tmp_path):
+    add_tokens(save_model(tmp_path, "gemma3_text"), ["<image_soft_token>"])
+    file = tmp_path / "tokenizer_config.json"
+    published = {"extra_special_tokens": {"image_token": "<image_soft_token>"}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | published))
+    job = Job(tmp_path, lora__rank=2)
+    assert job.model.added_tokens == 1
+    assert all("lora" in name for name in job.gradients())
+
+
 def gradients_after_a_step(root, layout):
     results = {}
     for head, variant in (("untied", "full"), ("tied", "lora"), ("untied", "top blocks")):
