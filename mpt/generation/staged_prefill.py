@@ -21,6 +21,8 @@ from mpt_kernels.decode import PageTables
 from mpt_kernels.recurrence import RecurrentPlan
 
 BEFORE_THIS_STEP = -1
+# However short a piece is, a recurrent layer gives it a whole chunk and several copies of its state.
+MOST_RECURRENT_PIECES = 128
 
 
 class Placement:
@@ -116,12 +118,12 @@ class StagedUnread:
                 yield from self._packed_passes(cache, [read], size)
         if short:
             rows = most_paged_rows(size, max(read.stop for read in short))
-            yield from (_paged_pass(cache, pieces) for pieces, _ in _cut(short, rows))
+            yield from (_paged_pass(cache, pieces) for pieces, _ in _cut(cache, short, rows))
 
     def _packed_passes(self, cache: KVCache, reads: list[Read], size: int) -> Iterator[TokenBatch]:
         """For reads with no cached context, or for one read with one."""
         ring = slots_of(self.ring_pages, len(self.ring_pages) * PAGE_SIZE)
-        for pieces, is_cut in _cut(reads, size):
+        for pieces, is_cut in _cut(cache, reads, size):
             last = pieces[-1]
             if is_cut and last.windowed and cache.window:
                 # The ring holds two windows: the one that this pass reads, and the one that it leaves for the next.
@@ -132,8 +134,9 @@ class StagedUnread:
             yield _packed_pass(cache, pieces)
 
 
-def _cut(reads: list[Read], size: int) -> Iterator[tuple[list[Read], bool]]:
-    """The pieces of each pass of `size` tokens, and whether its last read goes on in the next."""
+def _cut(cache: KVCache, reads: list[Read], size: int) -> Iterator[tuple[list[Read], bool]]:
+    """The pieces of each pass of up to `size` tokens, and whether its last read goes on in the next."""
+    most_pieces = MOST_RECURRENT_PIECES if cache.states else size
     pieces: list[Read] = []
     room = size
     for read in reads:
@@ -143,7 +146,7 @@ def _cut(reads: list[Read], size: int) -> Iterator[tuple[list[Read], bool]]:
             pieces.append(read._replace(start=start, stop=stop))
             room -= stop - start
             start = stop
-            if not room:
+            if not room or len(pieces) == most_pieces:
                 yield pieces, stop < read.stop
                 pieces = []
                 room = size

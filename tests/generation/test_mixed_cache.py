@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import mpt.generation.mixed_scheduler
+import mpt.generation.staged_prefill
 from mpt import Layout, ParallelConfig, UsageError
 from mpt.generation import Engine, EngineConfig, SamplingConfig
 from mpt.generation.cache import PAGE_SIZE
@@ -145,6 +146,23 @@ def test_a_state_that_ran_past_a_stop_string_is_not_parked():
         second = finish(engine, [*first.all_ids, 1, 2])
     assert (len(first.tokens), second.cached_tokens) == (4, 29)
     assert_as_uncached([engine.model], [second])
+
+
+def test_a_pass_holds_a_bounded_number_of_short_reads(monkeypatch):
+    monkeypatch.setattr(mpt.generation.staged_prefill, "MOST_RECURRENT_PIECES", 2)
+    engine, chunks = make_engine("all kinds"), []
+    run_batches = engine.model.run_batches
+
+    def count_chunks(passes, head):
+        chunks.extend(plan.num_chunks for batch in passes for plan in batch.recurrent_plans.values())
+        return run_batches(passes, head)
+
+    with monkeypatch.context() as patch, engine.tracked_weights():
+        patch.setattr(engine.model, "run_batches", count_chunks)
+        first = engine.generate([[token, 1, 2] for token in range(1, 6)], EIGHT, range(5))
+        second = engine.generate([[*row.all_ids, 1, 2] for row in first], EIGHT, range(5))
+    assert chunks == [2, 2, 1, 2, 2, 1]
+    assert_as_uncached([engine.model], first + second)
 
 
 def test_prompts_with_a_long_common_start_read_it_twice():
