@@ -44,10 +44,14 @@ class RolloutLog:
         self._thread = threading.Thread(target=self._run, args=(output, step, batches), daemon=True)
         self._thread.start()
 
-    def finish(self) -> None:
-        """Raises what made this rank's part fail. Once it has returned on every replica, the file is on disk."""
+    def wait(self) -> None:
+        """Once this has returned on every replica, the file is on disk, unless `finish` raises on one of them."""
         if self._thread:
             self._thread.join()
+
+    def finish(self) -> None:
+        """Raises what made this rank's part fail."""
+        self.wait()
         error, note = self._error, self._note
         self._thread = self._error = self._note = None
         if note:
@@ -58,8 +62,7 @@ class RolloutLog:
     def abandon(self) -> None:
         """After a step has failed: waits for no other replica, and leaves no thread writing."""
         self._is_abandoned.set()
-        if self._thread:
-            self._thread.join()
+        self.wait()
         self._error = None
         self.finish()
         self._is_abandoned.clear()
@@ -70,8 +73,8 @@ class RolloutLog:
 
     def _run(self, output: Output, step: int, batches: Sequence[Rows]) -> None:
         try:
-            output.rollouts.mkdir(exist_ok=True)
             if self.replicas.size == 1:
+                output.rollouts.mkdir(exist_ok=True)
                 self._publish(output, step, (_line(row) for rows in batches for row in rows))
             else:
                 self._write_together(output, step, batches)
@@ -83,18 +86,25 @@ class RolloutLog:
         def part(batch: int, replica: int) -> Path:
             return staging(output.rollouts / f"step_{step}.jsonl.{self._started}.{batch}.{replica}")
 
-        for number, rows in enumerate(batches):
-            with part(number, self.replicas.rank).open("w", encoding="utf-8") as file:
-                file.writelines(map(_line, rows))
-        # A replica that fails never reports. Its error ends the job, and with it the wait below.
-        written = f"written/{self._started}"
-        self._store.add(written, 1)
+        written, failed = f"written/{self._started}", f"failed/{self._started}"
+        try:
+            output.rollouts.mkdir(exist_ok=True)
+            for number, rows in enumerate(batches):
+                with part(number, self.replicas.rank).open("w", encoding="utf-8") as file:
+                    file.writelines(map(_line, rows))
+        except Exception:
+            self._store.add(failed, 1)
+            raise
+        finally:
+            self._store.add(written, 1)
         if not self.replicas.is_last:
             return
         while self._store.add(written, 0) < self.replicas.size:
             if self._is_abandoned.wait(_POLL_SECONDS):
                 return
         self._store.delete_key(written)
+        if self._store.check([failed]):
+            return
         parts = [part(batch, replica) for batch in range(len(batches)) for replica in range(self.replicas.size)]
         self._publish(output, step, _drained(parts))
 

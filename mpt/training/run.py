@@ -145,6 +145,8 @@ class Run:
         trainer.unlogged = trainer.train_step()
         self.rescue.finished = self._snapshot()
         trainer.before_step = None
+        # Only now, so that the finished step is saved if its log could not be written.
+        trainer.check_logs()
         self.console.step(trainer.step, self.config.train.steps, trainer.unlogged)
 
     def _evaluate_and_log(self) -> tuple[Metrics, bool]:

@@ -113,6 +113,9 @@ class Trainer(ABC, Generic[Config]):
     def restore_ranks(self, checkpoint: Checkpoint) -> None:
         """On a resume, after `restore_job`: takes up `checkpoint.rank_states()`."""
 
+    def check_logs(self) -> None:
+        """Raises if a log that the last step wrote in the background has failed."""
+
     def rest(self) -> None:
         """Frees what the next step can make again. NCCL cannot shut down while CUDA graphs hold its collectives."""
 

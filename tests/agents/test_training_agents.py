@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import shutil
 
 import numpy as np
 import openai
@@ -189,7 +190,17 @@ def test_a_branching_episode_has_the_gradients_of_its_paths_with_or_without_the_
     cached, uncached = record_all(configs)
     assert_trains_as_transformers_would(configs[0], cached)
     assert [row["messages"] for row in cached["rollouts"][0]] == [row["messages"] for row in uncached["rollouts"][0]]
-    assert cached["metrics"][0]["rollout/prefill_tokens"] < 0.5 * uncached["metrics"][0]["rollout/prefill_tokens"]
+    # A branch that starts behind the model's short window is read again.
+    assert cached["metrics"][0]["rollout/prefill_tokens"] < uncached["metrics"][0]["rollout/prefill_tokens"]
+
+
+def test_with_full_attention_the_cache_spares_most_of_a_branching_episodes_prefill(tool_model, tmp_path):
+    model = shutil.copytree(tool_model, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"sliding_window": None}))
+    configs = [branching_config(str(model), tmp_path / str(on), rollout__prefix_cache=on) for on in (True, False)]
+    cached, uncached = (run["metrics"][0]["rollout/prefill_tokens"] for run in record_all(configs))
+    assert cached < 0.5 * uncached
 
 
 @pytest.mark.slow

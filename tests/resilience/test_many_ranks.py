@@ -61,6 +61,7 @@ def write_logs(folder, job):
     job.barrier()
     # The first replica fails, and the last must not wait for it forever.
     log.start(output, 4, [[{("no", "JSON"): 1}] if job.is_first else []])
+    log.wait()
     if job.is_first:
         with pytest.raises(TypeError):
             log.finish()
@@ -138,3 +139,11 @@ def test_old_rollouts_are_pruned_unless_they_were_edited(tmp_path):
         train(settings, train__steps=3, rollout__keep_steps=1)
     assert sorted(os.listdir(rollouts)) == ["step_1.jsonl", "step_3.jsonl"]
     assert len(threads) == 1 and threading.main_thread() not in threads
+
+
+def test_a_step_whose_rollouts_cannot_be_written_is_saved(tmp_path):
+    settings = small_settings(tmp_path)
+    refusal = mock.patch.object(Output, "write_rollouts", side_effect=PermissionError("rollouts"))
+    with refusal, pytest.raises(PermissionError):
+        train(settings, checkpoint__every=9)
+    assert Path(settings["output"], "checkpoints", "checkpoint_1").is_dir()

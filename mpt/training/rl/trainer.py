@@ -127,7 +127,7 @@ class RLTrainer(Trainer[RLConfig]):
         if self.source and self.output:
             # A finished step has its rollouts on disk, before its metrics and its checkpoint.
             with self.stopwatch("log"):
-                self.source.log.finish()
+                self.source.log.wait()
         self.step += 1
         return self._step_metrics(experience, updates)
 
@@ -139,6 +139,10 @@ class RLTrainer(Trainer[RLConfig]):
     def preview(self) -> list[str]:
         """What `--dry-run` shows of the data."""
         return self.source.task.preview() if self.source else []
+
+    def check_logs(self) -> None:
+        if self.source:
+            self.source.log.finish()
 
     def rest(self) -> None:
         if self.source:
