@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from mpt import GRPOConfig, Layout, PPOTrainer, load_config
 from mpt.cli.main import build_app
 from mpt.config.parallel import ParallelConfig
+from mpt.config.supervised import SFTConfig
 from mpt.planning.job import Cluster, Job
 from mpt.planning.plan import Planner
 from mpt.training.roles import FrozenRewardRole
@@ -154,6 +155,23 @@ def test_the_search_splits_experts_and_names_the_splits_that_work(tmp_path):
     text = CliRunner().invoke(build_app(), [*words, "parallel.ep=8"]).output
     assert "cannot split 12 experts" in text and "would work: 1, 2, 4." in text
     assert re.search(r"Recommended: .* parallel.ep=[24] .*\nTP .* \(EP [24]\)", text) and "Fits:" in text, text
+
+
+def test_cp_makes_room_for_long_samples(tmp_path):
+    qwen3_8b = {"model_type": "qwen3", "num_hidden_layers": 36, "intermediate_size": 12288, "vocab_size": 151936}
+    keys = {"model.path": config_folder(tmp_path, SHAPES["8b"] | qwen3_8b), "train.recompute": True}
+    config = load_config(None, keys | {"parallel.tp": 2, "parallel.cp": 4}, SFTConfig)
+    planner = Planner(Job(config, tokens=131072), Cluster(8, 80))
+    assert planner.fits(planner.plan(planner.given))
+    assert not planner.fits(planner.plan(planner.given._replace(cp=1)))
+
+
+def test_the_search_takes_cp_where_tp_cannot_grow(tmp_path):
+    path = config_folder(tmp_path, SHAPES["8b"] | {"num_hidden_layers": 1, "vocab_size": 1024})
+    words = "plan", "--job=sft", "--gpus=4", "--node-gpus=1", "--gpu-gib=14", "--tokens=131072", f"model.path={path}"
+    text = CliRunner().invoke(build_app(), [*words, "parallel.cp=3"]).output
+    assert "parallel.cp=3 must divide the 4 data-parallel ranks" in text
+    assert re.search(r"Recommended: .* parallel.cp=4 .*\nTP .* \(CP 4\)", text) and "Fits:" in text, text
 
 
 def test_a_classifier_of_another_family_is_whole_on_every_rank(tmp_path):
