@@ -69,7 +69,9 @@ class RolloutLog:
 
     @functools.cached_property
     def _store(self) -> dist.Store:
-        return fresh_store("rollout_log")
+        # Only these ranks ask. After a trainer of another layout, others may have asked more or less often.
+        assert self.replicas.group
+        return fresh_store(f"rollout_log/{self.replicas.group.group_name}/")
 
     def _run(self, output: Output, step: int, batches: Sequence[Rows]) -> None:
         try:
