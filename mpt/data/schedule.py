@@ -7,7 +7,7 @@ decide the memory.
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import compress, pairwise
 from typing import TypeVar
 
@@ -85,6 +85,10 @@ class Lengths:
     def total(self) -> int:
         """The rows that these samples take when they are packed together."""
         return _Costs.in_rows(self).total()
+
+    def rounded_up(self, multiple: int) -> "Lengths":
+        """With the shared rows and each sample's own rows padded to this multiple."""
+        return replace(self, shared=self.shared + -self.shared % multiple, own=self.own + -self.own % multiple)
 
     def _columns(self) -> list[np.ndarray]:
         return [getattr(self, each.name) for each in fields(self)]

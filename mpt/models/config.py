@@ -12,6 +12,7 @@ from mpt.models.layers.spec import SublayerSpec
 from mpt.models.rotary import RotarySpec
 from mpt.models.shorthand import expand_shorthand
 from mpt.parallel.layout import Layout
+from mpt_kernels.recurrence import CHUNK
 
 MLP_PROJECTIONS = ("mlp.gate", "mlp.up", "mlp.down")
 SHARED_PROJECTIONS = ("mlp.shared.gate", "mlp.shared.up", "mlp.shared.down")
@@ -79,6 +80,11 @@ class GPTConfig(_Fields):
     def attention_specs(self) -> list[AttentionSpec]:
         """The token mixers that are softmax attention, in order of depth."""
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+
+    @property
+    def row_multiple(self) -> int:
+        """A delta net pads each prompt and each completion to whole chunks, which then take memory."""
+        return CHUNK if any(isinstance(layer.mixer, DeltaNetSpec) for layer in self.layers) else 1
 
     @property
     def moe_specs(self) -> dict[int, MoESpec]:

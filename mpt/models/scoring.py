@@ -131,7 +131,7 @@ def plan_schedule(
     It has a share for each of `layout.cp_groups`.
     """
     flops = Flops(config.flops_per_token, config.head_flops if has_vocabulary else 0, config.flops_per_pair)
-    return Schedule.plan(lengths, layout.cp_groups.size, flops, _limits(tokens, layout))
+    return Schedule.plan(lengths.rounded_up(config.row_multiple), layout.cp_groups.size, flops, _limits(tokens, layout))
 
 
 def make_microbatches(

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from mpt import Layout
+from mpt import GPTConfig, Layout
 from mpt.config.parallel import OptimConfig, ParallelConfig
 from mpt.data.flat import ARRAY_FIELDS, SCALAR_FIELDS, flatten, unflatten
 from mpt.data.sample import Sample
 from mpt.data.schedule import Flops, Lengths, Limits, Schedule, count_microbatches, cut_microbatches
 from mpt.models.gpt import GPTModel
-from mpt.models.scoring import Microbatch, make_microbatches
+from mpt.models.layers import DeltaNetSpec
+from mpt.models.scoring import Microbatch, make_microbatches, plan_schedule
 from mpt.parallel.axis import Axis
 from mpt.parallel.pipeline import run_backward
 from mpt.training.learner import Learner
@@ -204,3 +205,11 @@ def test_a_field_of_any_type_and_shape_travels_and_is_read():
 def test_only_what_training_never_reads_stays_behind():
     fields = {each.name for each in dataclasses.fields(Sample)}
     assert fields - {*ARRAY_FIELDS, *SCALAR_FIELDS} == {"columns", "episode"}
+
+
+def test_a_delta_nets_padding_counts_toward_a_microbatch():
+    dense = GPTConfig(vocab_size=100, num_layers=2, hidden_size=32, ffn_size=64, num_heads=4, max_positions=64)
+    layers = (dataclasses.replace(dense.layers[0], mixer=DeltaNetSpec(32, 1, 2, 16, 16)), dense.layers[1])
+    lengths = Lengths.uniform(groups=16, group_size=7, shared=10, own=2)
+    assert plan_schedule(lengths, dense, Layout(), 512).count == 1
+    assert plan_schedule(lengths, dataclasses.replace(dense, layers=layers), Layout(), 512).count == 16
