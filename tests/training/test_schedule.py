@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from mpt import GPTConfig, Layout
+from mpt import Layout
 from mpt.config.parallel import OptimConfig, ParallelConfig
 from mpt.data.flat import ARRAY_FIELDS, SCALAR_FIELDS, flatten, unflatten
 from mpt.data.sample import Sample
 from mpt.data.schedule import Flops, Lengths, Limits, Schedule, count_microbatches, cut_microbatches
+from mpt.models.config import GPTConfig
 from mpt.models.gpt import GPTModel
 from mpt.models.layers import DeltaNetSpec
 from mpt.models.scoring import Microbatch, make_microbatches, plan_schedule
