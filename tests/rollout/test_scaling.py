@@ -63,7 +63,7 @@ def lines_per_prompt(path, prompts, **keys):
 @pytest.mark.parametrize("staleness", [0, 1])
 @pytest.mark.parametrize("function", [None, f"{__name__}:two_turns"], ids=["one turn", "two turns"])
 def test_work_per_sample_stays_flat(path, monkeypatch, function, staleness):
-    monkeypatch.setattr("mpt.generation.engine.prefill", lambda *_: None)
+    monkeypatch.setattr("mpt.generation.prefill.Unread.prefill", lambda *_: None)
     few, many = (lines_per_prompt(path, prompts, function=function, max_staleness=staleness) for prompts in (20, 200))
     assert many < 1.1 * few
 
