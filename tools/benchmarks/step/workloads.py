@@ -81,7 +81,7 @@ CPU = {
         "grpo", "moe-70m", 4, 8, (48, 96), 64, 2, precision="fp32", peer_experts="grouped_mm", peer_microbatch=8
     ),
     "grpo-hybrid": Workload(
-        "grpo", "hybrid-50m", 4, 8, (48, 96), 64, 2, precision="fp32", shares_weights=True, peer_microbatch=2
+        "grpo", "hybrid-50m", 4, 8, (48, 96), 64, 2, precision="fp32", shares_weights=True, peer_microbatch=4
     ),
     **{
         job: Workload(job, SMOL, 8 if job != "sft" else 16, 1, (16, 96), 160, 1.5, peer_microbatch=1)
