@@ -32,6 +32,8 @@ class SourceConfig:
 
 @dataclass
 class RowConfig(SourceConfig):
+    train: Any = None
+    """A file, a glob, a hub id (owner/name[:subset][:split]), a list of these, or a mapping of source names to them."""
     columns: dict[str, str] = field(default_factory=dict)
     """Renames columns, from mpt's name to the file's: data.columns.prompt=question."""
     overlong: str = "error"
@@ -43,7 +45,10 @@ class RowConfig(SourceConfig):
 
     def __post_init__(self) -> None:
         for key, source in self.sources().items():
-            source_names(source, key)
+            if key == "data.train" and isinstance(source, Mapping):
+                _check_named_sources(source)
+            else:
+                source_names(source, key)
         require_choice("data.overlong", self.overlong, OVERLONG_CHOICES)
         require_at_least(0, "data", self, "cache_gib")
 
@@ -142,6 +147,13 @@ def keyed_sets(train: Any, evaluation: Any) -> dict[str, Any]:
     else:
         sets = {} if evaluation is None else {"data.eval": evaluation}
     return sets if train is None else {"data.train": train} | sets
+
+
+def _check_named_sources(sources: Mapping[Any, Any]) -> None:
+    require(sources, "data.train names no source.")
+    for name, files in sources.items():
+        require(name and isinstance(name, str), f"data.train: a source's name must be text, not {name!r:.60}.")
+        source_names(files, f"data.train.{name}")
 
 
 def weighted_prefixes(source: Any, key: str) -> list[tuple[str, float | None]]:

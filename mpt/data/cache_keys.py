@@ -62,7 +62,10 @@ def recipe_digest(
     chats = [type(renderer).__name__, renderer.source, renderer.arguments, renderer.templates_read, date]
     keys = {each.name: getattr(config, each.name) for each in dataclasses.fields(config)}
     keys = {name: value for name, value in keys.items() if name not in _IGNORED_KEYS}
-    rows = {key: [(table.columns, len(table), str(table.arrow_types)) for table in own] for key, own in tables.items()}
+    rows = {
+        key: [(table.columns, len(table), str(table.arrow_types), table.source) for table in own]
+        for key, own in tables.items()
+    }
     return _plain_digest([tokenizer, chats, keys, rows, job])
 
 

@@ -13,6 +13,7 @@ from mpt.data.long_text import BATCH_CHARACTERS, token_count
 from mpt.data.order import rows_at
 from mpt.data.row_layouts import CHAT_COLUMNS, naming_row
 from mpt.data.schedule import Batch, Lengths
+from mpt.data.sources import SourceCollector, Sources, source_column
 from mpt.data.table import Table
 from mpt.data.token_cache import TokenisedSet
 from mpt.errors import UsageError, require
@@ -27,6 +28,7 @@ class ExampleSet:
         arrays, facts = tokenised
         self._tokens, self._trained, self._omitted = arrays["tokens"], arrays["trained"], arrays["omitted"]
         self._offsets, self._sides = arrays["offsets"], arrays["sides"]
+        self.sources = Sources.of(tokenised)
         self.dropped: int = facts["dropped"]
         self.cut: int = facts["cut"]
         self.without_prompt: int = facts["without_prompt"]
@@ -55,7 +57,11 @@ class ExampleSet:
     def batch(self, positions: range) -> Batch:
         """The examples at these positions of the stream of epochs."""
         rows = zip(positions, rows_at(positions, len(self), self.seed), strict=True)
-        samples = [sample for position, row in rows for sample in self.form.samples(self[row], position)]
+        samples = []
+        for position, row in rows:
+            for sample in self.form.samples(self[row], position):
+                sample.source = self.sources.name_of(row)
+                samples.append(sample)
         return Batch(Lengths.of(samples), samples.__getitem__)
 
     def _side(self, index: int) -> Side:
@@ -89,6 +95,7 @@ class _ExampleEncoder:
         self.form = form
         self.dropped = self.cut = 0
         self.unused: Counter[str] = Counter()
+        self._sources = SourceCollector()
         self._tokens, self._trained = array("i"), bytearray()
         # A sequence is stored without its first tokens, if those are untrained and the one before it has them too.
         self._omitted = array("i")
@@ -115,19 +122,26 @@ class _ExampleEncoder:
             "unused": dict(self.unused),
             "fingerprint": "".join(each.hexdigest()[:20] for each in hashes),
         }
-        return TokenisedSet(arrays, facts)
+        return self._sources.result().added_to(TokenisedSet(arrays, facts))
 
     def add(self, table: Table) -> None:
+        kept = []
         for batch in self._batches(table):
             for row, sides in zip(batch, self._encoded(list(batch.values())), strict=True):
                 with naming_row(table, row):
-                    self._store(self._fit(sides))
+                    fitted = self._fit(sides)
+                if fitted:
+                    self._store(fitted)
+                    kept.append(row)
+        self._sources.add(table, kept)
 
     def _batches(self, table: Table) -> Iterator[dict[int, Example]]:
         batch: dict[int, Example] = {}
         characters = 0
+        of_sources = source_column(table)
+        columns = {name: values for name, values in table.columns.items() if name != of_sources}
         for row in range(len(table)):
-            cells = {name: values[row] for name, values in table.columns.items() if values[row] is not None}
+            cells = {name: values[row] for name, values in columns.items() if values[row] is not None}
             with naming_row(table, row):
                 example = batch[row] = self.form.example(cells)
             self.unused.update(example.unused)

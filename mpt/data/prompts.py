@@ -20,6 +20,7 @@ from mpt.data.order import rows_at
 from mpt.data.prompt_encoder import PromptEncoder, RenderedPrompt
 from mpt.data.readers import read_tables
 from mpt.data.row_layouts import CHAT_COLUMNS, chat_in_layout, has_layout, message_list, naming_row
+from mpt.data.sources import SourceCollector
 from mpt.data.table import Renames, Table
 from mpt.data.token_cache import TokenisedSet
 from mpt.data.tokenizer import Chat, Tokenizer
@@ -39,6 +40,8 @@ class Prompt:
     columns: dict[str, Any]
     template_row: Mapping[str, Any] = field(default_factory=dict)
     """The tools and arguments with which a chat was rendered."""
+    source: str = ""
+    """The name of the data source that the row belongs to, or nothing."""
 
 
 class ToolUser(Protocol):
@@ -88,8 +91,12 @@ class PromptSet:
         unpadded = [encoder.renderer.without_padding(table, *CHAT_COLUMNS) for table in decoded]
         self._arrays = tokenised.arrays if tokenised else self._tokenise(unpadded, encoder)
         self._tokens, self._offsets = self._arrays["tokens"], self._arrays["offsets"]
+        sources = SourceCollector()
         for number, table in enumerate(decoded):
-            self._add(table, unpadded[number], self._arrays[f"rows of table {number}"].tolist())
+            kept = self._arrays[f"rows of table {number}"].tolist()
+            self._add(table, unpadded[number], kept)
+            sources.add(table, kept)
+        self.sources = sources.result()
         if tokenised:
             facts = tokenised.facts
             self.dropped, self.cut, self.unused = facts["dropped"], facts["cut"], Counter(facts["unused"])
@@ -105,7 +112,9 @@ class PromptSet:
         index = range(len(self))[index]
         ids = np.array(self._tokens[self._offsets[index] : self._offsets[index + 1]], dtype=np.int32)
         columns = {name: values[index] for name, values in self._columns.items()}
-        return Prompt(self._contents[index], ids, columns, self._template_rows.get(index, {}))
+        return Prompt(
+            self._contents[index], ids, columns, self._template_rows.get(index, {}), self.sources.name_of(index)
+        )
 
     @property
     def lengths(self) -> np.ndarray:

@@ -11,7 +11,8 @@ import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -38,6 +39,10 @@ def read_tables(source: Any) -> list[Table]:
 
 def stream_tables(source: Any, max_rows: int) -> Iterator[Table]:
     """Yields the rows of `read_tables` in smaller tables. Only a `.json` file that is one object is held whole."""
+    if isinstance(source, Mapping):
+        for label, files in source.items():
+            yield from (replace(table, source=label) for table in stream_tables(files, max_rows))
+        return
     for name in _expanded(source):
         if isinstance(name, str):
             yield from _stream_file(name, max_rows)
@@ -47,6 +52,10 @@ def stream_tables(source: Any, max_rows: int) -> Iterator[Table]:
 
 def source_files(source: Any) -> Iterator[tuple[str, list[str]]]:
     """For each file or hub dataset of a config value: what decides how it is read, and the files that hold its rows."""
+    if isinstance(source, Mapping):
+        for label, own in source.items():
+            yield from ((f"{label!r} {reading}", files) for reading, files in source_files(own))
+        return
     for name in _expanded(source):
         if isinstance(name, str):
             yield "".join(Path(name).suffixes), [name]

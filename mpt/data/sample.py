@@ -61,6 +61,8 @@ class Sample:
     returns: np.ndarray | None = None
     score: float | None = None
     columns: dict[str, Any] = field(default_factory=dict)
+    source: str = ""
+    """The name of the data source that its row belongs to, or nothing. See `mpt.data.sources`."""
     is_bound: bool = False
     """Stays in the micro-batch of the sample before it, as the second of a preference pair must."""
     is_rejected: bool = False

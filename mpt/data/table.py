@@ -28,6 +28,8 @@ class Table:
     unit: str = "row"
     arrow_types: dict[str, Any] = field(default_factory=dict)
     """The type of each column that came from Arrow: Parquet, the hub or a `datasets.Dataset`."""
+    source: str = ""
+    """The name under which `data.train` lists these rows, if it is a mapping."""
 
     @classmethod
     def from_rows(cls, name: str, numbered_rows: Iterable[tuple[int, Any]], unit: str = "row") -> "Table":

@@ -230,6 +230,7 @@ class RolloutSource:
         batch = self._scoring.finish(samples, step)
         for sample, completion in zip(samples, batch.completions, strict=True):
             sample.columns = completion.prompt.columns
+            sample.source = completion.prompt.source
         return batch
 
     def _usable_groups(self, batch: ScoredBatch) -> dict[int, list[Sample]]:

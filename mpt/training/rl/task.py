@@ -142,7 +142,7 @@ class Task:
         job = ["prompts", rooms, self.agent.description if self.agent else None]
         world = self.layout.world
         sets = tokenise_once(tokenise, renderer, config.data, world, self.console, sources={}, tables=tables, job=job)
-        return {key: prompt_set(key, each) for key, each in sets.items()}
+        return _with_evaluation_sources({key: prompt_set(key, each) for key, each in sets.items()})
 
     def _say_what_is_unused(self) -> None:
         for key, prompts in self.data.sets.items():
@@ -166,6 +166,14 @@ def _table_readers(config: RLConfig, given: Given) -> dict[str, Callable[[], lis
     for key, rows in keyed_sets(given.prompts, given.eval_prompts).items():
         readers[key] = [Table.from_python("prompts", rows, "prompt")].copy
     return readers
+
+
+def _with_evaluation_sources(sets: dict[str, PromptSet]) -> dict[str, PromptSet]:
+    training = sets["data.train"].sources.names if "data.train" in sets else []
+    for key, prompts in sets.items():
+        if key.startswith("data.eval."):
+            prompts.sources = prompts.sources.in_evaluation_set(key.removeprefix("data.eval."), training)
+    return sets
 
 
 def _weighted(functions: Functions) -> list[WeightedFunction]:
