@@ -109,6 +109,14 @@ class CriticConfig:
 class PPOConfig(RLConfig):
     critic: CriticConfig = field(default_factory=CriticConfig)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            not (self.critic.ranks and self.rollout.ranks),
+            "critic.ranks and rollout.ranks both ask for the last ranks. Remove critic.ranks: the critic then shares "
+            "the actor's ranks.",
+        )
+
 
 @dataclass
 class GRPOConfig(RLConfig):

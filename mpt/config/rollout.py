@@ -1,10 +1,12 @@
 """Keys for rollouts."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from mpt.config.generation import EngineConfig, SamplingConfig, SamplingKeys, sampling_settings
+from mpt.config.parallel import ParallelConfig
 from mpt.errors import UsageError, require, require_at_least, require_default
 
 
@@ -40,6 +42,14 @@ class RolloutConfig(SamplingKeys):
     """Episodes that raise, exit or time out are excluded. Above this share of a step, the run saves and stops."""
     max_staleness: int = 0
     """Above 0, generation runs ahead of training, and a sample may come from weights this many steps old."""
+    ranks: int = 0
+    """The last so many ranks only generate, and run the tools and rewards. At 0, all ranks generate and train."""
+    tp: int | None = None
+    """Tensor-parallel ranks in generation. null takes parallel.tp, or its largest divisor that fits the ranks."""
+    pp: int | None = None
+    """Pipeline stages in generation. null takes parallel.pp, or its largest divisor that fits the ranks."""
+    ep: int | None = None
+    """Like parallel.ep, in generation. null is 1 if generation has a layout or ranks of its own."""
     new_tokens_per_chunk: int = 256
     """Tokens asked for at a time: the most that a failed server or a checkpoint can lose of a sample."""
     servers: list[str] = field(default_factory=list)
@@ -53,8 +63,8 @@ class RolloutConfig(SamplingKeys):
 
     def __post_init__(self) -> None:
         require_at_least(1, "rollout", self, "prompts_per_step", "new_tokens_per_chunk", "max_turns", "max_episodes")
-        require_at_least(1, "rollout", self, "keep_steps")
-        require_at_least(0, "rollout", self, "max_staleness", "retries")
+        require_at_least(1, "rollout", self, "keep_steps", "tp", "pp", "ep")
+        require_at_least(0, "rollout", self, "max_staleness", "retries", "ranks")
         require_at_least(0, "rollout", self, "temperature", "timeout", inclusive=False)
         share = self.max_failure_share
         require(0 <= share <= 1, f"rollout.max_failure_share must be from 0 to 1, not {share}.")
@@ -71,6 +81,10 @@ class RolloutConfig(SamplingKeys):
             require_default("rollout", self, *limits, when="with rollout.engine=remote: set it on mpt serve")
         else:
             require_default("rollout", self, "weights_dir", when="without rollout.engine=remote")
+        if self.engine != RolloutConfig.engine:
+            require_default("rollout", self, "ranks", "tp", "pp", "ep", when=f"with rollout.engine={self.engine}")
+        if self.ranks:
+            self._check_fits(self.ranks)
         for number, url in enumerate(self.servers, 1):
             # The URL is not shown: without a scheme, a password in it would not be recognised.
             is_http = url.startswith(("http://", "https://"))
@@ -84,3 +98,28 @@ class RolloutConfig(SamplingKeys):
     def sampling(self, **changes: Any) -> SamplingConfig:
         settings: dict[str, Any] = sampling_settings(self) | {"n_samples_per_prompt": self.samples_per_prompt}
         return SamplingConfig(**settings | changes)
+
+    def own_layout(self, training: ParallelConfig, training_ranks: int) -> ParallelConfig | None:
+        """The sizes of generation's layout, or None if it reads the training shards in place.
+
+        That layout spans `self.ranks`, or at 0 the `training_ranks` that hold the actor. DP takes what remains of them.
+        """
+        given = (self.tp or training.tp, self.pp or training.pp, self.ep or training.ep)
+        if not self.ranks and given == (training.tp, training.pp, training.ep):
+            return None
+        ranks = self.ranks or training_ranks
+        self._check_fits(ranks)
+        ep = self.ep or 1
+        tp = self.tp or math.gcd(training.tp, ranks // (ep * (self.pp or 1)))
+        pp = self.pp or math.gcd(training.pp, ranks // (ep * tp))
+        return ParallelConfig(tp, pp, ep=ep, timeout=training.timeout)
+
+    def _check_fits(self, ranks: int) -> None:
+        sizes = {name: size for name in ("tp", "pp", "ep") if (size := getattr(self, name))}
+        keys = " x ".join(f"rollout.{name}={size}" for name, size in sizes.items())
+        together = math.prod(sizes.values())
+        remedy = "Change rollout.ranks" if self.ranks else "Start more with torchrun --nproc-per-node"
+        require(
+            ranks % together == 0,
+            f"{keys} needs a multiple of {together} ranks that generate, but has {ranks}. {remedy}, or lower the size.",
+        )

@@ -18,6 +18,7 @@ FREE_KEYS = (
     *("rollout.cache_gib", "rollout.max_batch", "rollout.prefill_tokens", "rollout.cuda_graphs"),
     *("rollout.prefix_cache", "rollout.max_failure_share", "reward.workers", "reward.retries"),
     *("reward.per_sample", "data.cache_gib", "rollout.keep_steps"),
+    *("rollout.ranks", "rollout.tp", "rollout.pp", "rollout.ep"),
 )
 
 

@@ -142,14 +142,14 @@ class GPTConfig(_Fields):
             layers[depth] = replace(layers[depth], feed_forward=spec)
         return replace(self, layers=tuple(layers))
 
-    def check_tp(self, tp: int) -> None:
+    def check_tp(self, tp: int, section: str = "parallel") -> None:
         sublayers = dict.fromkeys(sublayer for layer in self.layers for sublayer in layer.sublayers)
         limits = [limit for sublayer in sublayers if (limit := sublayer.tp_limit)]
         for limit in limits:
             if tp not in limit.sizes:
                 workable = sorted(limit.sizes.intersection(*(other.sizes for other in limits)))
                 listed = ", ".join(map(str, workable))
-                raise UsageError(f"parallel.tp={tp} cannot split {limit.subject}. These would work: {listed}.")
+                raise UsageError(f"{section}.tp={tp} cannot split {limit.subject}. These would work: {listed}.")
 
     def check_cp(self, tp: int, cp: int, dp: int, section: str = "parallel") -> None:
         """`section` is that of the keys which set this split."""
@@ -167,14 +167,15 @@ class GPTConfig(_Fields):
 
     def check_split(self, layout: Layout) -> None:
         tp = layout.tp.size
-        self.check_tp(tp)
-        self.check_cp(tp, layout.cp.size, layout.dp.size, "critic" if layout.placement else "parallel")
+        section = layout.section
+        self.check_tp(tp, section)
+        self.check_cp(tp, layout.cp.size, layout.dp.size, section)
         sizes = self.ep_sizes(tp, layout.dp.size)
         if layout.ep.size not in sizes:
             experts = " or ".join(dict.fromkeys(str(spec.experts) for spec in self.moe_specs.values()))
             raise UsageError(
-                f"parallel.tp={tp} x parallel.ep={layout.ep.size} cannot split {experts} experts. With this TP and "
-                f"{layout.dp.size} data-parallel ranks, these values of parallel.ep would work: "
+                f"{section}.tp={tp} x {section}.ep={layout.ep.size} cannot split {experts} experts. With this TP and "
+                f"{layout.dp.size} data-parallel ranks, these values of {section}.ep would work: "
                 f"{', '.join(map(str, sizes))}."
             )
 

@@ -1,8 +1,10 @@
 """Where a rank stands in the TP x PP x DP grid. Each model is handed its own layout."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,9 @@ from mpt.config.parallel import ParallelConfig
 from mpt.errors import require
 from mpt.parallel.axis import Axis
 from mpt.parallel.rendezvous import join_job
+
+PLACEMENTS = {"parallel": 0, "critic": 1, "rollout": 2}
+"""Each section of keys that can describe some of a job's ranks, with the `Layout.placement` of those ranks."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Layout:
     job: Axis = field(default_factory=Axis)
     """All ranks, including those that hold other models instead."""
     placement: int = 0
-    """0 on the main ranks, and 1 on those that were set apart."""
+    """0 on the main ranks, 1 on a critic's own, and 2 on those that only generate."""
     virtual_stages: int = 1
     """The chunks of a model on each pipeline rank. A micro-batch goes round the ranks once for each."""
     ep: Axis = field(default_factory=Axis)
@@ -42,6 +47,19 @@ class Layout:
     """Set only with both TP and EP. Read it through `expert_ranks`."""
     cp: Axis = field(default_factory=Axis)
     """Adjacent DP ranks that have the same micro-batches, and split their rows. In all else they are replicas."""
+    section: str = "parallel"
+    """The section of the keys that set these sizes, for error messages."""
+    others: tuple["Layout", ...] = ()
+    """Further layouts of the same `world`, from `with_other`."""
+
+    def of(self, section: str) -> "Layout":
+        """The layout of these same ranks that the keys of `section` describe, or this one if they describe none."""
+        return next((other for other in self.others if other.section == section), self)
+
+    def axes(self) -> Iterator[Axis]:
+        """All of this layout's axes, and those of the others."""
+        for layout in (self, *self.others):
+            yield from (value for value in vars(layout).values() if isinstance(value, Axis))
 
     @property
     def cp_groups(self) -> Axis:
@@ -71,15 +89,20 @@ class Layout:
         config: ParallelConfig | None = None,
         device: torch.device | None = None,
         apart: tuple[int, ParallelConfig] | None = None,
+        apart_section: str = "critic",
     ) -> "Layout":
-        """Every rank must call this. `apart` is a number of ranks, taken from the end, and their own grid's config."""
+        """Every rank must call this. `apart` is a number of ranks, taken from the end, and their own grid's config.
+
+        `apart_section` says what those ranks are for: "critic" or "rollout".
+        """
         config = config or ParallelConfig()
         size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
         main = size - apart[0] if apart else size
+        set_apart = f" besides {apart_section}.ranks={apart[0]}" if apart else ""
         require(
             main > 0 and main % (config.tp * config.pp) == 0,
             f"parallel.tp={config.tp} and parallel.pp={config.pp} need a multiple of {config.tp * config.pp} "
-            f"processes, but have {max(main, 0)}. Start them with torchrun --nproc-per-node.",
+            f"processes, but have {max(main, 0)}{set_apart}. Start them with torchrun --nproc-per-node.",
         )
         configs = [config]
         grids = [_grid(np.arange(main), config)]
@@ -93,27 +116,29 @@ class Layout:
             torch.cuda.set_device(device)
         if size == 1:
             return Layout(device)
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        timeout = timedelta(seconds=config.timeout)
         join_job(config.timeout)
-
-        def join(rows: list[list[int]]) -> Axis:
-            """Makes a group of each row of ranks, and returns the one that this rank is in."""
-            rows = [row for row in rows if len(row) > 1]
-            if not rows:
-                return Axis()
-            group, _ = dist.new_subgroups_by_enumeration(rows, timeout=timeout, backend=backend)
-            own = next((row for row in rows if dist.get_rank() in row), None)
-            return Axis(len(own), own.index(dist.get_rank()), group) if own else Axis()
-
         tables = [_group_table(grid, each.cp) for grid, each in zip(grids, configs, strict=True)]
-        axes = {name: join([row for table in tables for row in table[name].tolist()]) for name in tables[0]}
-        job = join([list(range(size))]) if apart else axes["world"]
-        # NCCL needs every rank of a group in its first operation, which a stage-to-stage transfer would not be.
-        axes["pp"].sum_(torch.zeros(1, device=device))
-        if job.rank >= main:
-            return Layout(device, **axes, job=job, placement=1, virtual_stages=apart_config.virtual_stages)
-        return Layout(device, **axes, job=job, placement=0, virtual_stages=config.virtual_stages)
+        axes = _join_all(tables, device, config.timeout)
+        job = _join([list(range(size))], device, config.timeout) if apart else axes["world"]
+        layout = Layout(device, **axes, job=job, virtual_stages=config.virtual_stages)
+        if job.rank < main:
+            return layout
+        placement = PLACEMENTS[apart_section]
+        return replace(layout, placement=placement, section=apart_section, virtual_stages=apart_config.virtual_stages)
+
+    def with_other(self, section: str, config: ParallelConfig, main_ranks: int) -> "Layout":
+        """Arranges the main ranks, the job's first `main_ranks`, in a further way. `of(section)` gives that layout.
+
+        Every rank of the job calls this. Those that are set apart get no further layout.
+        """
+        grid = _grid(np.arange(main_ranks), config)
+        _check_tp_stays_on_a_node([grid])
+        table = _group_table(grid, config.cp)
+        del table["world"]
+        axes = _join_all([table], self.device, config.timeout)
+        axes.update(world=self.world, job=self.job)
+        other = Layout(self.device, **axes, virtual_stages=config.virtual_stages, section=section)
+        return self if self.placement else replace(self, others=(*self.others, other))
 
     def __str__(self) -> str:
         interleaving = f" ({self.virtual_stages} virtual stages each)" if self.virtual_stages > 1 else ""
@@ -134,6 +159,26 @@ def check_groups_divide(dp: int, ep: int, cp: int) -> None:
             f"parallel.{key}={size} must divide the {dp} data-parallel ranks that parallel.tp and parallel.pp leave. "
             f"These do: {divisors}.",
         )
+
+
+def _join_all(tables: Sequence[dict[str, np.ndarray]], device: torch.device, timeout: float) -> dict[str, Any]:
+    """This rank's axis of each name. The tables are of different ranks."""
+    rows = {name: [row for table in tables for row in table[name].tolist()] for name in tables[0]}
+    axes = {name: _join(rows[name], device, timeout) for name in rows}
+    # NCCL needs every rank of a group in its first operation, which a stage-to-stage transfer would not be.
+    axes["pp"].sum_(torch.zeros(1, device=device))
+    return axes
+
+
+def _join(rows: list[list[int]], device: torch.device, timeout: float) -> Axis:
+    """Makes a group of each row of ranks, and returns the one that this rank is in."""
+    rows = [row for row in rows if len(row) > 1]
+    if not rows:
+        return Axis()
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    group, _ = dist.new_subgroups_by_enumeration(rows, timeout=timedelta(seconds=timeout), backend=backend)
+    own = next((row for row in rows if dist.get_rank() in row), None)
+    return Axis(len(own), own.index(dist.get_rank()), group) if own else Axis()
 
 
 def _claim_device() -> torch.device:

@@ -26,7 +26,6 @@ from mpt.config.supervised import DPOConfig
 from mpt.errors import require
 from mpt.models.gpt import GPTModel
 from mpt.models.roles import Actor, Critic
-from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.parallel.rendezvous import join_job
 from mpt.parallel.shards import Shard
@@ -298,6 +297,6 @@ class Trainer(ABC, Generic[Config]):
 
     def _limit_collectives(self, limit: timedelta | None = None) -> None:
         """The default is long too: hangs are for the watchdog to find, which knows the phase and can name the rank."""
-        for axis in vars(self.layout).values():
-            if isinstance(axis, Axis) and axis.group:
+        for axis in self.layout.axes():
+            if axis.group:
                 axis.group.set_timeout(limit or timedelta(seconds=2 * SLOW_FACTOR * self.config.parallel.timeout))
