@@ -25,7 +25,7 @@ from mpt.reporting.logs import drop_rows_after, is_log, read_log, write_durably
 
 HEADER = "# The resolved settings of an mpt run.\n"
 _CHECKPOINT = r"checkpoint_\d+|best_checkpoint"
-_OWN_NAME = rf"{_CHECKPOINT}|hf|config\.yaml|wandb_id|(metrics|eval|code_changes|failures|step_\d+)\.jsonl"
+_OWN_NAME = rf"{_CHECKPOINT}|hf|eval_samples|config\.yaml|wandb_id|(metrics|eval|code_changes|failures|step_\d+)\.jsonl"
 _UNFINISHED = re.compile(rf"\.+({_OWN_NAME})(\.\d+|\.partial|\.replaced|\.removed)*\.partial")
 _OUTGOING = re.compile(rf"\.({_CHECKPOINT}|hf)\.(replaced|removed)")
 
@@ -43,11 +43,13 @@ class Output:
         self.code_changes = self.folder / "code_changes.jsonl"
         self.failures = self.folder / "failures.jsonl"
         self.rollouts = self.folder / "rollouts"
+        self.eval_samples = self.folder / "eval_samples"
         self.checkpoints = self.folder / "checkpoints"
         self.best = self.checkpoints / "best_checkpoint"
         self.export = self.folder / "hf"
         self.logs = (self.metrics, self.evaluations, self.code_changes, self.failures)
-        self.written = (self.settings, *self.logs, self.rollouts, self.checkpoints, self.export)
+        self.subfolders = (self.rollouts, self.eval_samples, self.checkpoints, self.export)
+        self.written = (self.settings, *self.logs, *self.subfolders)
 
     def check(self) -> None:
         """Refuses a folder that holds anything but an earlier part of this same run."""
@@ -60,7 +62,7 @@ class Output:
             foreign = [log for log in self.logs if not is_log(log)]
         else:
             foreign = [path for path in self.written if _is_taken(path)]
-        foreign += [path for path in (self.rollouts, self.checkpoints, self.export) if _is_no_folder(path)]
+        foreign += [path for path in self.subfolders if _is_no_folder(path)]
         if foreign:
             raise UsageError(f"{foreign[0]} exists, but not from an mpt run. Choose another output.")
         if newest:
@@ -96,6 +98,8 @@ class Output:
         for log in self.logs:
             drop_rows_after(log, logged_step)
         self._delete_unedited([path for number, path in self._saved_rollouts() if number > step])
+        evaluated = _numbered(self.eval_samples, "step_", ".jsonl")
+        self._delete_unedited([path for number, path in evaluated if number > logged_step])
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"checkpoint_{step}"
@@ -128,6 +132,11 @@ class Output:
     def write_rollouts(self, step: int, texts: Iterable[str]) -> str | None:
         """If a file of the user's had to make way, returns a sentence that says so."""
         return self._write(self.rollouts / f"step_{step}.jsonl", texts)
+
+    def write_eval_samples(self, step: int, texts: Iterable[str]) -> str | None:
+        """Like `write_rollouts`, for the samples of the step's evaluation."""
+        self.eval_samples.mkdir(exist_ok=True)
+        return self._write(self.eval_samples / f"step_{step}.jsonl", texts)
 
     def prune_rollouts(self, last_step: int) -> None:
         """Deletes the rollouts up to that step, unless the user has edited them."""
@@ -205,7 +214,7 @@ class Output:
         return _numbered(self.rollouts, "step_", ".jsonl")
 
     def _clean_up_after_crash(self) -> None:
-        for parent in (self.folder, self.checkpoints, self.rollouts):
+        for parent in (self.folder, self.checkpoints, self.rollouts, self.eval_samples):
             for path in list(parent.glob(".*")):
                 if outgoing := _OUTGOING.fullmatch(path.name):
                     recover(parent / outgoing[1])

@@ -77,7 +77,7 @@ class RolloutLog:
         try:
             if self.replicas.size == 1:
                 output.rollouts.mkdir(exist_ok=True)
-                self._publish(output, step, (_line(row) for rows in batches for row in rows))
+                self._publish(output, step, (sample_line(row) for rows in batches for row in rows))
             else:
                 self._write_together(output, step, batches)
         except Exception as error:
@@ -93,7 +93,7 @@ class RolloutLog:
             output.rollouts.mkdir(exist_ok=True)
             for number, rows in enumerate(batches):
                 with part(number, self.replicas.rank).open("w", encoding="utf-8") as file:
-                    file.writelines(map(_line, rows))
+                    file.writelines(map(sample_line, rows))
         except Exception:
             self._store.add(failed, 1)
             raise
@@ -116,7 +116,7 @@ class RolloutLog:
             output.prune_rollouts(step - self.keep_steps)
 
 
-def _line(row: dict[str, Any]) -> str:
+def sample_line(row: dict[str, Any]) -> str:
     return json_line({name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in row.items()})
 
 

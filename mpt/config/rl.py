@@ -34,6 +34,12 @@ class SampledEvalConfig(EvalConfig):
     """null takes rollout.top_k."""
     max_new_tokens: int | None = None
     """null takes rollout.max_new_tokens."""
+    prompts_per_round: int | None = None
+    """Prompts that are sampled and scored together; mpt eval resumes between rounds. null fills the batch 4 times."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(1, "eval", self, "prompts_per_round")
 
     def sampling(self, rollout: RolloutConfig) -> SamplingConfig:
         try:

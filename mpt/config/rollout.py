@@ -25,7 +25,7 @@ class RolloutConfig(SamplingKeys):
     stop_ids: list[int] = field(default_factory=list)
     """Token ids that end a completion, besides EOS."""
     save: bool = True
-    """Writes every step's samples under rollouts/."""
+    """Writes every step's samples under rollouts/, and every evaluation's under eval_samples/."""
     keep_steps: int | None = None
     """How many of the newest steps keep their file under rollouts/; null keeps all."""
     function: str | None = None

@@ -17,6 +17,7 @@ FREE_KEYS = (
     *("rollout.servers", "rollout.weights_dir", "rollout.timeout", "rollout.retries", "rollout.max_episodes"),
     *("rollout.cache_gib", "rollout.max_batch", "rollout.prefill_tokens", "rollout.cuda_graphs"),
     *("rollout.prefix_cache", "rollout.max_failure_share", "reward.workers", "reward.retries"),
+    "eval.prompts_per_round",
     *("reward.per_sample", "data.cache_gib", "rollout.keep_steps"),
     *("rollout.ranks", "rollout.tp", "rollout.pp", "rollout.ep"),
 )

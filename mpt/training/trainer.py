@@ -37,6 +37,7 @@ from mpt.reporting.trackers import check_installed
 from mpt.runtime.devices import choose_microbatch_tokens, untested_warnings
 from mpt.runtime.termination import Termination
 from mpt.runtime.watchdog import SLOW_FACTOR, watched
+from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
 from mpt.training.roles import ActorRole, CriticRole, ReferenceRole, Roles, role_specs
@@ -80,6 +81,8 @@ class Trainer(ABC, Generic[Config]):
         self.best: float | None = None
         self.output: Output | None = None
         """Set while `train` runs."""
+        self.standalone_log: EvaluationLog | None = None
+        """Set while `mpt eval` runs."""
         self.given_functions: Mapping[str, Any] = {}
         """The functions that Python code passed, by argument, so that a resume notices an edit to them."""
         self.changed_code: list[str] = []
@@ -150,6 +153,9 @@ class Trainer(ABC, Generic[Config]):
     def _reference_fingerprint(self) -> str | None:
         role = self.roles.find(ReferenceRole)
         return role.fingerprint if role else None
+
+    def _evaluation_log(self) -> EvaluationLog:
+        return self.standalone_log or EvaluationLog(self.output)
 
     def _create_layout(self) -> Layout:
         return Layout.create(self.config.parallel)

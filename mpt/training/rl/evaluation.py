@@ -1,20 +1,28 @@
 """Evaluation by sampling: mean reward and pass@k for each named set of prompts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from mpt.checkpoint.best import require_known_metric
 from mpt.config.rl import RLConfig
 from mpt.data.prompts import PromptSet
+from mpt.data.sample import Sample
 from mpt.data.tokenizer import Tokenizer
+from mpt.parallel.layout import Layout
 from mpt.reporting.console import Console
 from mpt.reporting.metrics import Metrics, means
 from mpt.rewards.scorer import Scorer
 from mpt.rollout.stream import RolloutStream
 from mpt.seeds import derive_seed
+from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.rl.failures import FailurePolicy
 from mpt.training.rl.scoring import GroupScoring, ScoredBatch
 from mpt.training.roles import FrozenRewardRole
+
+FAILED = "failed"
+BATCHES_PER_ROUND = 4
+"""The engine runs empty at the end of each round, so a round is several of its batches."""
 
 
 def pass_at(k: int, passed: Sequence[bool]) -> float:
@@ -41,33 +49,79 @@ class Evaluator:
         self._failures = failures
         self._check_metric()
 
-    def run(self, stream: RolloutStream, reward_model: FrozenRewardRole | None, step: int, console: Console) -> Metrics:
-        dp = stream.layout.dp
-        sampling = self.config.eval.sampling(self.config.rollout)
+    def run(
+        self,
+        stream: RolloutStream,
+        reward_model: FrozenRewardRole | None,
+        step: int,
+        console: Console,
+        log: EvaluationLog,
+    ) -> Metrics:
+        ranks = stream.layout.world
         metrics = Metrics()
         for name, prompts in self.sets.items():
-            # The seed is the same at every step, so that evaluations differ only through the weights.
-            seed = derive_seed(self.config.train.seed, "eval", name)
+            key = _key(name)
             stream.sync_weights(step)
-            own_prompts = {row: prompts[row] for row in dp.share(len(prompts))}
-            scoring = GroupScoring(self.tokenizer, own_prompts.__getitem__, self.scorer, reward_model, self.reported)
-            with scoring.cancelled_on_error():
-                samples = stream.sample(own_prompts, sampling, seed, scoring.listener(step))
-                if stream.has_episodes:
-                    key = f"data.eval.{name}".removesuffix(".")
-                    metrics[_prefix(name) + "failed"] = self._failures.apply(samples, key, prompts, int, step)
-                batch = scoring.finish(samples, step)
-            found = means(self._measure(batch), dp)
-            # A lone term says no more than the reward. Only now are the terms of all replicas known.
-            terms = [key for key in found if key.startswith("reward/")]
-            if len(terms) == 1:
-                del found[terms[0]]
-            metrics |= {_prefix(name) + key: mean for key, mean in found.items()}
-            if batch.completions:
-                console.sample(batch.completions[0].prompt.content, batch.completions[0].text)
+            shown = None
+            for rows in log.rounds(key, len(prompts), self._round_size(stream.layout), ranks):
+                batch = self._run_round(stream, reward_model, name, rows, step, log)
+                shown = shown or next(iter(batch.completions), None)
+            metrics |= {_prefix(name) + metric: value for metric, value in _summary(log.values(key)).items()}
+            if shown:
+                console.sample(shown.prompt.content, shown.text)
+        log.publish_samples(step, ranks)
         # What evaluation has cost is no part of the next step.
         stream.take_costs()
         return metrics
+
+    def _round_size(self, layout: Layout) -> int:
+        keys = self.config.eval
+        samples = BATCHES_PER_ROUND * self.config.rollout.max_batch * layout.dp.size
+        size = keys.prompts_per_round or math.ceil(samples / keys.samples_per_prompt)
+        # Rounds are at least half this size. With EP, a user's engine needs a prompt on every replica.
+        return max(size, 2 * layout.dp.size) if layout.ep.size > 1 else size
+
+    def _run_round(
+        self,
+        stream: RolloutStream,
+        reward_model: FrozenRewardRole | None,
+        name: str,
+        rows: range,
+        step: int,
+        log: EvaluationLog,
+    ) -> ScoredBatch:
+        """Samples and scores this replica's share of the set's `rows`."""
+        config = self.config
+        layout = stream.layout
+        key = _key(name)
+        prompts = self.sets[name]
+        own_prompts = {rows[index]: prompts[rows[index]] for index in layout.dp.share(len(rows))}
+        # The seed is the same at every step, so that evaluations differ only through the weights.
+        seed = derive_seed(config.train.seed, "eval", name)
+        scoring = GroupScoring(self.tokenizer, own_prompts.__getitem__, self.scorer, reward_model, self.reported)
+        start_scoring = scoring.listener(step)
+
+        def on_group(samples: list[Sample]) -> None:
+            # The bar assumes that the other replicas are as far as this one.
+            log.advance(layout.dp.size)
+            if start_scoring:
+                start_scoring(samples)
+
+        with scoring.cancelled_on_error():
+            samples = stream.sample(own_prompts, config.eval.sampling(config.rollout), seed, on_group)
+            if stream.has_episodes:
+                failed_before = int(sum(log.values(key).get(FAILED, ())))
+                total = len(prompts) * config.eval.samples_per_prompt
+                self._failures.apply(samples, key, prompts, int, step, failed_before, total)
+            batch = scoring.finish(samples, step)
+        if not layout.replica.is_first:
+            log.finish_round(key, rows, layout.world, {})
+            return batch
+        values = self._measure(batch)
+        if stream.has_episodes:
+            values[FAILED] = [completion.has_failed for completion in batch.completions]
+        log.finish_round(key, rows, layout.world, values, _records(name, batch) if config.rollout.save else None)
+        return batch
 
     def _measure(self, batch: ScoredBatch) -> dict[str, Sequence[float | None]]:
         """This replica's values for each metric."""
@@ -99,6 +153,32 @@ class Evaluator:
         open_prefixes = tuple(f"{_prefix(name)}{kind}/" for name in self.sets for kind in open_kinds)
         if not (metric and metric.startswith(open_prefixes)):
             require_known_metric(metric, [_prefix(name) + key for name in self.sets for key in keys])
+
+
+def _records(name: str, batch: ScoredBatch) -> Iterator[dict[str, Any]]:
+    """The rows of a rollout log, with the set's name and the scores that are only reported."""
+    assert batch.reported
+    for index, record in enumerate(batch.records()):
+        record["set"] = name
+        if reported := batch.reported.terms_of(index):
+            record["metrics"] = reported
+        yield record
+
+
+def _summary(values: dict[str, list[float]]) -> Metrics:
+    """A set's metrics. One sum over all samples makes them the same on any layout."""
+    found = means(values)
+    # A lone term says no more than the reward. Only now are the terms of all replicas known.
+    terms = [key for key in found if key.startswith("reward/")]
+    if len(terms) == 1:
+        del found[terms[0]]
+    if FAILED in found:
+        found[FAILED] = int(sum(values[FAILED]))
+    return found
+
+
+def _key(name: str) -> str:
+    return f"data.eval.{name}" if name else "data.eval"
 
 
 def _prefix(name: str) -> str:

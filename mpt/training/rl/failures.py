@@ -27,11 +27,19 @@ class FailurePolicy:
         self._shown_causes: set[str] = set()
 
     def apply(
-        self, samples: Sequence[Sample], key: str, prompts: PromptSet, row_of: Callable[[int], int], step: int
+        self,
+        samples: Sequence[Sample],
+        key: str,
+        prompts: PromptSet,
+        row_of: Callable[[int], int],
+        step: int,
+        failed_before: int = 0,
+        total: int | None = None,
     ) -> int:
         """Returns how many episodes have failed on all replicas. Every rank calls this, and all raise together.
 
-        `row_of` gives a group's index in `prompts`, which are the set with this `key`.
+        `row_of` gives a group's index in `prompts`, which are the set with this `key`. If the samples are one round
+        of `total` episodes, the limit applies to all of those, of which `failed_before` have failed in earlier rounds.
         """
         own = []
         for sample in samples:
@@ -40,13 +48,14 @@ class FailurePolicy:
                 own.append({"step": step, "set": key, "row": row + 1, **_details(prompts[row], sample.episode.failure)})
         shares = self._dp.gather_objects((own, len(samples)))
         failures = [failure for share, _ in shares for failure in share]
-        total = sum(count for _, count in shares)
+        failed = failed_before + len(failures)
+        total = total or sum(count for _, count in shares)
         if self.log and failures:
             write_durably(self.log, "a", map(json_line, failures))
         place = f" All are in {self.log}." if self.log else ""
-        if failures and len(failures) / total > self._max_share:
+        if failures and failed / total > self._max_share:
             raise UsageError(
-                f"{len(failures)} of {total} episodes failed, which is over rollout.max_failure_share="
+                f"{failed} of {total} episodes failed, which is over rollout.max_failure_share="
                 f"{self._max_share:g}.{place} The first was {_summary(failures[0])}"
             )
         for failure in failures:

@@ -21,6 +21,7 @@ from mpt.rollout.backend import Backend
 from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.stream import RolloutStream
+from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.rl.routes import RouteIntake, group_readers, with_routes_apart
 from mpt.training.rl.scoring import GroupScoring, ScoredBatch
 from mpt.training.rl.task import Task
@@ -115,8 +116,8 @@ class RolloutSource:
             stopwatch.move(costs.tool_seconds, "generate", "tools")
         return samples, batches
 
-    def evaluate(self, step: int) -> Metrics:
-        return self.task.evaluator.run(self.stream, self._reward_model, step, self.task.console)
+    def evaluate(self, step: int, log: EvaluationLog) -> Metrics:
+        return self.task.evaluator.run(self.stream, self._reward_model, step, self.task.console, log)
 
     def describe(self, batches: Batches, step: int) -> Metrics:
         """The metrics of these batches over all replicas."""

@@ -134,7 +134,8 @@ class RLTrainer(Trainer[RLConfig]):
     def evaluate(self) -> Metrics:
         self._direct_failure_log()
         with self.roles.optimizers_parked():
-            return merge_metrics(self.source.evaluate(self.step) if self.source else {}, self.layout)
+            metrics = self.source.evaluate(self.step, self._evaluation_log()) if self.source else {}
+            return merge_metrics(metrics, self.layout)
 
     def preview(self) -> list[str]:
         """What `--dry-run` shows of the data."""

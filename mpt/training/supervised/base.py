@@ -1,6 +1,7 @@
 """What the supervised jobs share: each step is one update on the next batch of a fixed set."""
 
 import functools
+import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ from mpt.reporting.metrics import Metrics
 from mpt.reporting.preview import CLOSE, OPEN, epochs_line, example_lines, size_line
 from mpt.seeds import derive_seed
 from mpt.training.data_sets import DataSets
+from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.experts import routed_update
 from mpt.training.roles import Roles
 from mpt.training.tokenising import Sets, tokenise_once
@@ -36,6 +38,8 @@ from mpt.training.trainer import Trainer
 Config = TypeVar("Config", bound=SupervisedConfig)
 Rows = Iterable[Any] | None
 EvalRows = Rows | Mapping[str, Iterable[Any]]
+BATCHES_PER_ROUND = 16
+"""An interrupted `mpt eval` loses at most this many batches."""
 
 
 class BatchSource(Protocol):
@@ -99,11 +103,12 @@ class SupervisedTrainer(Trainer[Config]):
         return metrics | seconds | {"perf/tokens": tokens, "perf/tokens_per_second": tokens / seconds["time/step"]}
 
     def evaluate(self) -> Metrics:
+        log = self._evaluation_log()
         return {
             f"{_metric_prefix(key)}/{name}": value
             for key, source in self.sets.items()
             if key != "data.train" and (key != "data.test" or self.step == self.config.train.steps)
-            for name, value in self._measure(source).items()
+            for name, value in self._measure(key, source, log).items()
         }
 
     def preview(self) -> list[str]:
@@ -199,20 +204,23 @@ class SupervisedTrainer(Trainer[Config]):
         """All ranks of a CP group have the same samples, so only the first counts them."""
         return self.count(samples) if self.layout.cp.is_first else 0
 
-    def _measure(self, source: BatchSource) -> dict[str, float]:
+    def _measure(self, key: str, source: BatchSource, log: EvaluationLog) -> dict[str, float]:
         """The means of the loss and of each metric over an evaluation set."""
         size, batches = self.config.train.batch_size, self.config.eval.batches
-        positions = range(min(len(source), size * batches) if batches else len(source))
-        own = Counter[str]()
-        for start in positions[::size]:
-            samples, microbatches = self._own_share(source.batch(positions[start : start + size]))
-            self.prepare(samples, microbatches)
-            own.update(self._sums(microbatches))
-            if self.layout.pp.is_last:
-                own["count"] += self._own_count(samples)
-        totals = Counter[str]()
-        for share in self.layout.world.gather_objects(dict(own) if self.layout.tp.is_first else {}):
-            totals.update(share)
+        layout = self.layout
+        total = min(len(source), size * batches) if batches else len(source)
+        for rows in log.rounds(key, total, BATCHES_PER_ROUND, layout.world, granule=size):
+            own = Counter[str]()
+            for start in range(0, len(rows), size):
+                samples, microbatches = self._own_share(source.batch(rows[start : start + size]))
+                self.prepare(samples, microbatches)
+                own.update(self._sums(microbatches))
+                if layout.pp.is_last:
+                    own["count"] += self._own_count(samples)
+                log.advance(size)
+            sums = {name: [value] for name, value in own.items()}
+            log.finish_round(key, rows, layout.world, sums if layout.tp.is_first else {})
+        totals = {name: math.fsum(values) for name, values in log.values(key).items()}
         count = max(1, totals.pop("count"))
         return {name: total / count for name, total in totals.items()}
 
