@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from mpt.errors import require, require_at_least, require_choice, require_default
 
+LAYOUT_KEYS = ("tp", "pp", "ep", "cp")
+
 
 @dataclass
 class ParallelConfig:
@@ -24,6 +26,43 @@ class ParallelConfig:
     def __post_init__(self) -> None:
         require_at_least(1, "parallel", self, "tp", "pp", "virtual_stages", "ep", "cp", "timeout")
         require(self.pp > 1 or self.virtual_stages == 1, "parallel.virtual_stages above 1 needs parallel.pp above 1.")
+
+
+@dataclass(kw_only=True)
+class FrozenLayoutKeys:
+    """Gives a frozen model a layout of its own, on the actor's ranks."""
+
+    tp: int | None = None
+    """Tensor-parallel ranks of this frozen model, which shares the actor's ranks; null takes parallel.tp."""
+    pp: int | None = None
+    """Pipeline stages of this frozen model; null takes parallel.pp."""
+    ep: int | None = None
+    """DP ranks over which this frozen model's experts are split; null takes parallel.ep."""
+    cp: int | None = None
+    """Context-parallel ranks of this frozen model; null takes parallel.cp."""
+
+    @property
+    def has_own_layout(self) -> bool:
+        return any(getattr(self, name) for name in LAYOUT_KEYS)
+
+    def sizes(self, section: str, usual: ParallelConfig, ranks: int, has_experts: bool) -> ParallelConfig | None:
+        """The model's layout on `ranks` ranks, or None if it is the `usual` one.
+
+        A size that is not given is the usual one, or else its largest divisor that fits beside the given sizes.
+        """
+        given = {name: size for name in LAYOUT_KEYS if (size := getattr(self, name))}
+        if all(size == getattr(usual, name) for name, size in given.items()):
+            return None
+        # EP and CP each divide the DP ranks by themselves.
+        least_dp = math.lcm(self.ep or 1, self.cp or 1)
+        together = (self.tp or 1) * (self.pp or 1) * least_dp
+        keys = " and ".join(f"{section}.{name}={size}" for name, size in given.items())
+        require(ranks % together == 0, f"With {keys}, the actor needs a multiple of {together} ranks, not {ranks}.")
+        tp = self.tp or math.gcd(usual.tp, ranks // together)
+        pp = self.pp or math.gcd(usual.pp, ranks // (tp * least_dp))
+        dp = ranks // (tp * pp)
+        ep = self.ep or (math.gcd(usual.ep, dp) if has_experts else 1)
+        return ParallelConfig(tp, pp, ep=ep, cp=self.cp or math.gcd(usual.cp, dp), timeout=usual.timeout)
 
 
 @dataclass

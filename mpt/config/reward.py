@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mpt.config.parallel import LAYOUT_KEYS, FrozenLayoutKeys
 from mpt.errors import UsageError, require_at_least, require_default
 
 
 @dataclass
-class RewardConfig:
+class RewardConfig(FrozenLayoutKeys):
     function: Any = None
     """A reward function as file.py:name or module:name, a list of them, or a mapping of them to weights."""
     model: str | None = None
@@ -32,10 +33,11 @@ class RewardConfig:
         if not math.isfinite(self.model_weight):
             raise UsageError(f"reward.model_weight must be a finite number, not {self.model_weight}.")
         if self.model is None:
-            require_default("reward", self, "model_weight", when="without reward.model")
+            require_default("reward", self, "model_weight", *LAYOUT_KEYS, when="without reward.model")
         if not self.timeout > 0:
             raise UsageError(f"reward.timeout must be above 0 seconds, not {self.timeout}.")
         require_at_least(0, "reward", self, "retries", "workers")
+        require_at_least(1, "reward", self, *LAYOUT_KEYS)
 
     def weighted_functions(self) -> list[tuple[str, float]]:
         """Each function that `reward.function` names, with its weight."""

@@ -6,6 +6,7 @@ from typing import Any
 from mpt.config.algorithm import AlgorithmConfig
 from mpt.config.data import DataConfig
 from mpt.config.generation import SamplingConfig, sampling_settings
+from mpt.config.parallel import LAYOUT_KEYS
 from mpt.config.reward import RewardConfig
 from mpt.config.rollout import RolloutConfig
 from mpt.config.run import EvalConfig, ReferenceConfig, RunConfig, TrainConfig
@@ -77,7 +78,8 @@ class RLConfig(RunConfig):
             algorithm.length_buffer <= rollout.max_new_tokens, "algorithm.length_buffer is over rollout.max_new_tokens."
         )
         if not algorithm.kl_coef and ":" not in algorithm.loss:
-            require_default("reference", self.reference, "path", when="with algorithm.kl_coef=0 and a built-in loss")
+            unused = "with algorithm.kl_coef=0 and a built-in loss"
+            require_default("reference", self.reference, "path", *LAYOUT_KEYS, when=unused)
 
 
 @dataclass

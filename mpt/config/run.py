@@ -5,7 +5,7 @@ from typing import Any
 
 from mpt.config.data import SourceConfig
 from mpt.config.model import KERNELS, PRECISIONS, LoraConfig, ModelConfig
-from mpt.config.parallel import OptimConfig, ParallelConfig
+from mpt.config.parallel import LAYOUT_KEYS, FrozenLayoutKeys, OptimConfig, ParallelConfig
 from mpt.errors import require, require_at_least, require_choice
 
 DEFAULT_KEEP = 2
@@ -19,6 +19,7 @@ FREE_KEYS = (
     *("rollout.prefix_cache", "rollout.max_failure_share", "reward.workers", "reward.retries"),
     "eval.prompts_per_round",
     *("reward.per_sample", "data.cache_gib", "rollout.keep_steps"),
+    *(f"{section}.{name}" for section in ("reference", "reward") for name in LAYOUT_KEYS),
     *("rollout.ranks", "rollout.tp", "rollout.pp", "rollout.ep"),
 )
 
@@ -118,6 +119,9 @@ class RunConfig:
 
 
 @dataclass
-class ReferenceConfig:
+class ReferenceConfig(FrozenLayoutKeys):
     path: str | None = None
     """The frozen model that the trained one is kept close to, with the same vocabulary; null takes model.path."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "reference", self, *LAYOUT_KEYS)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -27,11 +27,24 @@ from mpt.rewards.functions import Completion
 from mpt.rewards.models import ClassifierReward, RewardText, label_index, scores_from_logits
 from mpt.rewards.scores import ModelScores
 
+Forward = Callable[[GPTModel, list[Sample]], np.ndarray]
+"""Gives a model's `[samples, labels]` outputs for this replica's samples. All replicas call it together."""
+
 
 class ShardedReward:
     """A reward model of a supported family. All ranks of the replica, and of its EP and CP groups, call it."""
 
-    def __init__(self, path: str, label: str | None, layout: Layout, microbatch_tokens: int, **options: Any) -> None:
+    def __init__(
+        self,
+        path: str,
+        label: str | None,
+        layout: Layout,
+        microbatch_tokens: int,
+        forward: Forward | None = None,
+        **options: Any,
+    ) -> None:
+        """`forward` is for a model whose layout is not that of the replicas that call it."""
+        self._forward = forward or self._forward_here
         self.text = RewardText(path)
         origin = Pretrained(path).fitted_to(self.text.tokenizer)
         self.model = RewardModel.from_pretrained(origin, layout, **options).model
@@ -40,27 +53,39 @@ class ShardedReward:
 
     def __call__(self, prompts: Sequence[str | Chat], completions: Sequence[str | Chat]) -> list[float]:
         encoded = self.text.encode(prompts, completions) if prompts else []
-        layout = self.model.layout
+        samples = [Sample.for_last_token(np.array(ids), group) for group, ids in enumerate(encoded)]
+        return scores_from_logits(torch.from_numpy(self._forward(self.model, samples)), self.index)
+
+    def _forward_here(self, model: GPTModel, own: list[Sample]) -> np.ndarray:
+        layout = model.layout
         # The replicas of a CP group score the texts of them all together.
-        by_rank = layout.cp.gather_objects([np.array(ids) for ids in encoded])
+        by_rank = layout.cp.gather_objects([sample.prompt_ids for sample in own])
         samples = [Sample.for_last_token(ids, group) for group, ids in enumerate(chain(*by_rank))]
-        logits = forward_scores(self.model, make_microbatches(samples, self.microbatch_tokens, layout))
+        logits = forward_scores(model, make_microbatches(samples, self.microbatch_tokens, layout))
         first = sum(map(len, by_rank[: layout.cp.rank]))
-        return scores_from_logits(torch.from_numpy(logits[first : first + len(encoded)]), self.index)
+        return logits[first : first + len(own)]
 
 
 class ReplicaRewardModel:
-    def __init__(self, config: RewardConfig, layout: Layout, microbatch_tokens: int, **options: Any) -> None:
+    def __init__(
+        self,
+        config: RewardConfig,
+        layout: Layout,
+        microbatch_tokens: int,
+        forward: Forward | None = None,
+        **options: Any,
+    ) -> None:
         path, label = config.model, config.model_label
         assert path
         self._replica = layout.replica
         self._reward: ShardedReward | ClassifierReward
         if is_supported(path):
-            self._reward = ShardedReward(path, label, layout, microbatch_tokens, **options)
+            self._reward = ShardedReward(path, label, layout, microbatch_tokens, forward, **options)
         else:
             self._reward = ClassifierReward(path, label, layout.device)
             grow_hf_embedding(self._reward.model, self._reward.text.tokenizer)
-        self._has_peers = isinstance(self._reward, ShardedReward) and max(layout.ep.size, layout.cp.size) > 1
+        is_shared = forward is not None or max(layout.ep.size, layout.cp.size) > 1
+        self._has_peers = isinstance(self._reward, ShardedReward) and is_shared
         self.model = self._reward.model
         self.text = self._reward.text
 

@@ -41,6 +41,9 @@ FREE_ON_RESUME = ("eos_ids", "init_std", "max_positions", "vocab_size", "attenti
 class ModelLoader:
     """The constructor reads only configs and the tokenizer, so that mistakes show before any weights load."""
 
+    home: Layout | None = None
+    """The actor's layout, in a loader that `on` has given another."""
+
     def __init__(self, config: RunConfig, layout: Layout) -> None:
         self.config = config
         self.layout = layout
@@ -67,6 +70,14 @@ class ModelLoader:
         if layout.device.type == "cpu":
             keep_freed_memory()
 
+    def on(self, layout: Layout) -> "ModelLoader":
+        """A loader for a frozen model with this layout. What it records, this loader has too."""
+        if layout is self.layout:
+            return self
+        moved = copy.copy(self)
+        moved.layout, moved.home = layout, self.layout
+        return moved
+
     def companion(self, key: str, path: str | None, is_loaded: bool = True) -> Pretrained:
         """A model that will be given the main model's token ids. `is_loaded` is false if other ranks will hold it."""
         other = self.origin if path is None or path == self.origin.path else Pretrained(path)
@@ -91,9 +102,9 @@ class ModelLoader:
         return Fingerprint.combine(parts)
 
     def reference(self, actor: RoleModel, origin: Pretrained) -> GPTModel:
-        """The frozen model that `actor` is kept close to. With one `origin`, they share what is frozen in both."""
+        """The frozen model that `actor` is kept close to. With one origin and layout, they share frozen weights."""
         weights = self._read(Actor, origin)[1]
-        if origin is actor.origin:
+        if origin is actor.origin and not self.home:
             return starting_point(actor.model, weights, keep_adapter=self._imported_for(origin) is not None)
         model = self._build(origin, 0, weights)
         if imported := self._imported_for(origin):

@@ -46,22 +46,30 @@ def schedule_minibatches(
 
 
 def schedule_pass(
-    samples: Sequence[Sample], model: GPTModel, microbatch_tokens: int, without: Collection[str] = ()
+    samples: Sequence[Sample],
+    model: GPTModel,
+    microbatch_tokens: int,
+    without: Collection[str] = (),
+    home: Layout | None = None,
 ) -> tuple[Minibatch, Shipment]:
     """This rank's share of a pass over all the step's samples, and the shipment that can take the results back.
 
-    `without` names arrays that the pass does not read, and that need not move.
+    `without` names arrays that the pass does not read, and that need not move. `home` is the layout whose
+    replicas hold the samples, if the model has another.
     """
-    step = _StepSamples(samples, model, microbatch_tokens)
+    step = _StepSamples(samples, model, microbatch_tokens, home)
     return step.assign(np.arange(len(step.lengths)), without)
 
 
 class _StepSamples:
     """The samples of all DP ranks, numbered in rank order. Each rank holds its own and knows all lengths."""
 
-    def __init__(self, samples: Sequence[Sample], model: GPTModel, microbatch_tokens: int) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], model: GPTModel, microbatch_tokens: int, home: Layout | None = None
+    ) -> None:
         self.samples, self.model, self.microbatch_tokens = samples, model, microbatch_tokens
-        dp = model.layout.dp
+        self.home = home or model.layout
+        dp = self.home.dp
         by_rank = dp.gather_objects(Lengths.of(samples))
         self.lengths = Lengths.joined(by_rank)
         self.holders = np.repeat(np.arange(dp.size), list(map(len, by_rank)))
@@ -70,13 +78,13 @@ class _StepSamples:
     def assign(self, members: np.ndarray, without: Collection[str] = ()) -> tuple[Minibatch, Shipment]:
         """Schedules these samples, and moves each to its rank, or to all ranks of its CP group."""
         model, layout = self.model, self.model.layout
-        dp = layout.dp
         lengths = self.lengths[members]
         schedule = plan_schedule(lengths, model.config, layout, self.microbatch_tokens, model.has_vocabulary)
         shares = [members[share] for share in schedule.shares for _ in range(layout.cp.size)]
-        leaving = [share[self.holders[share] == dp.rank] - self.first_held for share in shares]
-        shipment = Shipment([[self.samples[index] for index in each.tolist()] for each in leaving], dp, without=without)
-        own = shares[dp.rank]
+        leaving = [share[self.holders[share] == self.home.dp.rank] - self.first_held for share in shares]
+        outgoing = [[self.samples[index] for index in each.tolist()] for each in leaving]
+        shipment = Shipment.between(self.home, layout, outgoing, without)
+        own = shares[layout.dp.rank]
         by_sender = own[np.argsort(self.holders[own], kind="stable")]
         arrived = dict(zip(by_sender.tolist(), shipment.arrived, strict=True))
 

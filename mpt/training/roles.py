@@ -4,14 +4,17 @@ The trainers and the planner both get their roles from `role_specs` and `Roles`.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from mpt.algorithms.losses import LOSSES
 from mpt.checkpoint.continuity import definition_of
+from mpt.config.reward import RewardConfig
 from mpt.config.rl import PPOConfig, RLConfig
 from mpt.config.run import RunConfig
 from mpt.config.supervised import DPOConfig, RewardModelConfig
@@ -22,10 +25,13 @@ from mpt.models.pretrained import Pretrained, is_supported
 from mpt.models.roles import Actor, Critic, RewardModel
 from mpt.models.routing import with_routing
 from mpt.models.scoring import Microbatch, forward_scores, per_sample
+from mpt.parallel.layout import Layout
 from mpt.parallel.offload import Offload
 from mpt.rewards.replica_model import ReplicaRewardModel, weights_fingerprint, without_weights
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
+from mpt.training.minibatches import schedule_pass
+from mpt.training.own_layout import own_layout
 
 
 class Role:
@@ -140,7 +146,9 @@ class FrozenRewardRole(Role):
             # A plan opens no tokenizer and no weights.
             self.model = without_weights(path, layout, **loader.options)
             return
-        self.module = ReplicaRewardModel(config.reward, layout, config.train.least_microbatch_tokens, **loader.options)
+        tokens = config.train.least_microbatch_tokens
+        forward = functools.partial(_outputs_on_own_layout, home=loader.home, tokens=tokens) if loader.home else None
+        self.module = ReplicaRewardModel(config.reward, layout, tokens, forward, **loader.options)
         self.model = self.module.model
         self.fingerprint = weights_fingerprint(path, layout)
         loader.definitions["reward.model"] = definition_of(path, self.module.text.tokenizer)
@@ -152,12 +160,27 @@ class FrozenRewardRole(Role):
         super().start_offloading(trained_weights)
 
 
+def _outputs_on_own_layout(model: GPTModel, samples: list[Sample], home: Layout, tokens: int) -> np.ndarray:
+    """`[samples, labels]` from a classifier, for the samples of this replica of `home`."""
+    for sample in samples:
+        # Each replica has numbered its own from 0.
+        sample.group = sample.group * home.dp.size + home.dp.rank
+    share, shipment = schedule_pass(samples, model, tokens, home=home)
+    outputs = forward_scores(model, share.microbatches(model.layout))
+    for sample, row in zip(share.samples, outputs, strict=True):
+        sample.values = row
+    shipment.return_arrays()
+    return np.array([sample.values for sample in samples], np.float32).reshape(-1, outputs.shape[1])
+
+
 @dataclass(frozen=True)
 class RoleSpec:
     kind: type[Role]
     origin: Pretrained
     placement: int = 0
     """The `Layout.placement` of the ranks that hold it."""
+    layout: Layout | None = None
+    """Its layout on those ranks. None is the loader's."""
 
 
 def role_specs(config: RunConfig, loader: ModelLoader) -> list[RoleSpec]:
@@ -165,21 +188,31 @@ def role_specs(config: RunConfig, loader: ModelLoader) -> list[RoleSpec]:
     specs = [RoleSpec(RewardRole if isinstance(config, RewardModelConfig) else ActorRole, loader.origin)]
     if isinstance(config, RLConfig) and config.reward.model:
         # It goes first, so that a wrong head or label shows before the policy's weights load.
-        specs.insert(0, RoleSpec(FrozenRewardRole, loader.origin))
-
-    def add(kind: type[Role], key: str, path: str | None, placement: int = 0) -> None:
-        origin = loader.companion(key, path, is_loaded=placement == loader.layout.placement)
-        specs.append(RoleSpec(kind, origin, placement))
+        specs.insert(0, RoleSpec(FrozenRewardRole, loader.origin, layout=_reward_layout(config.reward, loader)))
 
     if isinstance(config, DPOConfig) or (isinstance(config, RLConfig) and _needs_reference(config)):
-        add(ReferenceRole, "reference.path", config.reference.path)
+        origin = loader.companion("reference.path", config.reference.path, is_loaded=False)
+        layout = own_layout(loader.layout, "reference", config.reference, origin.config, config.parallel.timeout)
+        specs.append(RoleSpec(ReferenceRole, origin, layout=layout))
     if isinstance(config, PPOConfig) and not config.critic.on_actor:
-        add(CriticRole, "critic.path", config.critic.path, placement=1 if config.critic.ranks else 0)
+        placement = 1 if config.critic.ranks else 0
+        origin = loader.companion("critic.path", config.critic.path, is_loaded=placement == loader.layout.placement)
+        specs.append(RoleSpec(CriticRole, origin, placement))
     require(
         loader.layout.ep.size == 1 or _has_experts(config, specs),
         f"parallel.ep={loader.layout.ep.size} splits experts, but no model on those ranks has any. Remove it.",
     )
     return specs
+
+
+def _reward_layout(config: RewardConfig, loader: ModelLoader) -> Layout | None:
+    if not (config.model and config.has_own_layout):
+        return None
+    require(
+        is_supported(config.model),
+        f"mpt cannot split {config.model}, so each rank holds all of it. Remove reward.tp, pp, ep and cp.",
+    )
+    return own_layout(loader.layout, "reward", config, Pretrained(config.model).config, loader.config.parallel.timeout)
 
 
 def _has_experts(config: RunConfig, specs: Sequence[RoleSpec]) -> bool:
@@ -202,7 +235,7 @@ class Roles:
         self.loaded: list[Role] = []
         for spec in specs:
             if spec.placement == loader.layout.placement:
-                self.loaded.append(spec.kind(loader, spec.origin, self.loaded))
+                self.loaded.append(spec.kind(loader.on(spec.layout or loader.layout), spec.origin, self.loaded))
         self.all = [role for role in self.loaded if role.reads_tokens]
         """All that can annotate samples."""
         self.trained = [role for role in self.loaded if role.learner]

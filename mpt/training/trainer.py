@@ -40,7 +40,7 @@ from mpt.runtime.watchdog import SLOW_FACTOR, watched
 from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
-from mpt.training.roles import ActorRole, CriticRole, ReferenceRole, Roles, role_specs
+from mpt.training.roles import ActorRole, CriticRole, ReferenceRole, Roles, RoleSpec, role_specs
 from mpt.training.run import Run
 
 WATCHED_WAIT = timedelta(days=14)
@@ -71,9 +71,11 @@ class Trainer(ABC, Generic[Config]):
         if layout is None:
             join_job(SLOW_FACTOR * config.parallel.timeout)
         self.layout = layout or self._create_layout()
+        self.role_specs: list[RoleSpec] = []
         self._limit_collectives()
         self.loader = ModelLoader(config, self.layout)
         self.role_specs = role_specs(config, self.loader)
+        self._limit_collectives()
         self.console = Console(self.layout.job.is_first)
         self.stopwatch = Stopwatch(self.layout.device, self.layout.job)
         self.step = 0
@@ -303,6 +305,7 @@ class Trainer(ABC, Generic[Config]):
 
     def _limit_collectives(self, limit: timedelta | None = None) -> None:
         """The default is long too: hangs are for the watchdog to find, which knows the phase and can name the rank."""
-        for axis in self.layout.axes():
+        layouts = [self.layout, *(spec.layout for spec in self.role_specs if spec.layout)]
+        for axis in (axis for layout in layouts for axis in layout.axes()):
             if axis.group:
                 axis.group.set_timeout(limit or timedelta(seconds=2 * SLOW_FACTOR * self.config.parallel.timeout))

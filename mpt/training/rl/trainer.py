@@ -1,5 +1,6 @@
 """PPO and GRPO: collect experience with the current policy, then learn from it."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -186,7 +187,11 @@ class RLTrainer(Trainer[RLConfig]):
         scorers = list(filter(self._needs_pass, self.roles.all))
         with self.stopwatch("exchange"):
             placed, to_critic = move_samples(samples, self.layout)
-        is_reference = self._run_scorers(scorers, placed) if scorers else False
+        # Roles with one layout share a pass.
+        passes = itertools.groupby(scorers, lambda role: id(role.model.layout))
+        is_reference = False
+        for _, roles in passes:
+            is_reference |= self._run_scorers(list(roles), placed)
         self.stopwatch.wait_for(self.layout.job)
         with self.stopwatch("exchange"):
             to_critic.return_arrays()
@@ -197,11 +202,12 @@ class RLTrainer(Trainer[RLConfig]):
     def _run_scorers(self, scorers: list[Role], samples: list[Sample]) -> bool:
         """Their passes are balanced over the replicas, as an update's are."""
         unread = () if any(isinstance(role, ActorRole) for role in scorers) else ROUTE_FIELDS
+        model = scorers[0].model
         with self.stopwatch("exchange"):
-            share, shipment = schedule_pass(samples, scorers[0].model, self.microbatch_tokens, unread)
+            share, shipment = schedule_pass(samples, model, self.microbatch_tokens, unread, self.layout)
         is_reference = False
         with self.stopwatch("forward"):
-            microbatches = share.microbatches(self.layout)
+            microbatches = share.microbatches(model.layout)
             for role in scorers:
                 with role.active():
                     role.annotate(share.samples, microbatches)

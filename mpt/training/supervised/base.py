@@ -31,7 +31,8 @@ from mpt.seeds import derive_seed
 from mpt.training.data_sets import DataSets
 from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.experts import routed_update
-from mpt.training.roles import Roles
+from mpt.training.minibatches import schedule_pass
+from mpt.training.roles import Role, Roles
 from mpt.training.tokenising import Sets, tokenise_once
 from mpt.training.trainer import Trainer
 
@@ -78,7 +79,9 @@ class SupervisedTrainer(Trainer[Config]):
     def prepare(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
         """Adds to the samples what the objective needs from frozen models."""
         for role in self.roles.all:
-            if role.learner is None:
+            if role.model.layout is not self.layout:
+                self._annotate_on_own_layout(role, samples)
+            elif role.learner is None:
                 role.annotate(samples, microbatches)
 
     def train_step(self) -> Metrics:
@@ -127,6 +130,17 @@ class SupervisedTrainer(Trainer[Config]):
     def restore_job(self, state: dict[str, Any], is_resume: bool) -> None:
         self.data.restore(state, is_resume)
         self.data_position = state["data_position"]
+
+    def _annotate_on_own_layout(self, reference: Role, samples: Sequence[Sample]) -> None:
+        # All ranks of a CP group have the same samples, so only the first sends them.
+        cp = self.layout.cp
+        sent = samples if cp.is_first else []
+        share, shipment = schedule_pass(sent, reference.model, self.microbatch_tokens, home=self.layout)
+        with reference.active():
+            reference.annotate(share.samples, share.microbatches(reference.model.layout))
+        shipment.return_arrays()
+        for sample, logprobs in zip(samples, cp.broadcast_object([each.ref_logprobs for each in sent]), strict=True):
+            sample.ref_logprobs = logprobs
 
     def _seed_of(self, key: str) -> int | None:
         """Only the training set is shuffled."""
