@@ -17,7 +17,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 # Forked ranks skip the imports, which otherwise take most of a test's time.
-PRELOADED = ["torch", "torch._dynamo", "torch.distributed.pipelining", "transformers"]
+PRELOADED = ["torch", "torch._dynamo", "transformers"]
 # The other imports may start CUDA, which a forked process then cannot use.
 if not torch.cuda.device_count():
     PRELOADED.append("tests.preload")

@@ -187,11 +187,14 @@ class GPTModel(nn.Module):
             if can_drop_rows and index == stop - 1:
                 rows = batch.read_rows
             cache = batch.cache[index] if batch.cache else None
-            arguments = (x, residual, batch.views.get(index, batch), self._rotary_of(block), cache, rows)
+            arguments = (batch.views.get(index, batch), self._rotary_of(block), cache, rows)
             if self.recompute and torch.is_grad_enabled():
-                x, residual = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
+                # A block's inputs are kept until the backward pass, and it needs only their sum.
+                x = x if residual is None else x + residual
+                residual = None
+                x, residual = checkpoint(block, x, None, *arguments, use_reentrant=False, preserve_rng_state=False)
             else:
-                x, residual = block(*arguments)
+                x, residual = block(x, residual, *arguments)
         if is_end and self.final_norm is not None:
             x = self.final_norm(x, residual)[0]
         elif residual is not None:

@@ -149,7 +149,7 @@ def make_microbatches(
 
 
 def _limits(tokens: int, layout: Layout) -> Limits:
-    """torch's pipeline schedules need a micro-batch for each stage, and the interleaved one needs whole rounds."""
+    """A pipeline gets at least a micro-batch for each stage, and the interleaved schedule needs whole rounds."""
     stages = layout.pp.size
     return Limits(tokens, least_count=stages, count_multiple=stages if layout.virtual_stages > 1 else 1)
 

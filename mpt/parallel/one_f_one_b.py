@@ -1,95 +1,100 @@
-"""Runs torch's 1F1B pipeline schedules on micro-batches of different lengths.
+"""The order of an update's passes and transfers on each pipeline rank: 1F1B, or with virtual stages interleaved 1F1B.
 
-A call of those schedules has one shape for all activations. That shape is only a buffer here, as long as the longest
-micro-batch. Each micro-batch computes and transfers its own rows alone, in torch's order of sends and receives.
+A model's chunks are numbered from 0 to PP x `virtual_stages`, and rank r holds chunks r, r + PP and so on.
 """
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections import deque
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.distributed import P2POp
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
-
-from mpt.parallel.layout import Layout
-from mpt.parallel.pipeline import Stage
+FORWARD_SLOTS = 1
+BACKWARD_SLOTS = 2
 
 
-def run_1f1b(stage: Stage, shapes: Mapping[int, tuple[int, int]], dtype: torch.dtype, layout: Layout) -> None:
-    """Makes one call of the schedule. `shapes` has the activations' shape for each micro-batch index in the call."""
-    indices = torch.tensor(list(shapes))
-    rows = {index: shape[0] for index, shape in shapes.items()}
-    buffer = torch.empty(max(shapes.values()), dtype=dtype, device="meta", requires_grad=True)
-    loss = torch.empty((), device="meta", requires_grad=True)
-    pp = layout.pp
-    # Given shapes, a stage does not probe for them with a pass that would add to the gradients.
-    chunks = [
-        _TrimmedStage(
-            list(rows.values()),
-            _ModelChunk(stage, virtual_stage, rows, layout),
-            virtual_stage * pp.size + pp.rank,
-            layout.virtual_stages * pp.size,
-            layout.device,
-            input_args=indices[:1] if layout.starts_model(virtual_stage) else buffer,
-            output_args=loss if layout.ends_model(virtual_stage) else buffer,
-            group=pp.group,
-        )
-        for virtual_stage in range(layout.virtual_stages)
-    ]
-    options: dict[str, Any] = {"loss_fn": lambda result, _: result, "scale_grads": False}
-    schedule: Schedule1F1B | ScheduleInterleaved1F1B
-    if layout.virtual_stages > 1:
-        schedule = ScheduleInterleaved1F1B([*chunks], len(indices), **options)
-    else:
-        schedule = Schedule1F1B(chunks[0], len(indices), **options)
-    inputs = [indices] if pp.is_first else []
-    schedule.step(*inputs, index=indices, target=indices, return_outputs=False)
+class ChunkPass(NamedTuple):
+    microbatch: int
+    chunk: int
+    is_backward: bool
+
+    @property
+    def slots(self) -> int:
+        return BACKWARD_SLOTS if self.is_backward else FORWARD_SLOTS
 
 
-class _ModelChunk(nn.Module):
-    """Takes a micro-batch's rows out of the buffer that it receives, and returns them in one of the same shape."""
+class Transfer(NamedTuple):
+    """The activations or gradients that one pass makes, on their way to the pass that takes them."""
 
-    def __init__(self, stage: Stage, virtual_stage: int, rows: Mapping[int, int], layout: Layout) -> None:
-        super().__init__()
-        self.stage = stage
-        self.virtual_stage = virtual_stage
-        self.rows = rows
-        self.layout = layout
-
-    def forward(self, incoming: Tensor, index: Tensor) -> Tensor:
-        rows = self.rows[int(index)]
-        spare = max(self.rows.values()) - rows
-        if self.layout.starts_model(self.virtual_stage):
-            output = self.stage(int(index), self.virtual_stage, None)
-        else:
-            output = self.stage(int(index), self.virtual_stage, incoming[:rows] if spare else incoming)
-        if spare and not self.layout.ends_model(self.virtual_stage):
-            return F.pad(output, (0, 0, 0, spare))
-        return output
+    source: ChunkPass
+    target: ChunkPass
 
 
-class _TrimmedStage(PipelineStage):
-    """Sends and receives only the rows that a micro-batch has. Nothing reads the rest of a buffer."""
+def bubble_share(pp: int, virtual_stages: int, microbatches: int) -> float:
+    """The share of an update for which a rank idles, if all micro-batches and all chunks cost the same."""
+    return (pp - 1) / (virtual_stages * microbatches + pp - 1)
 
-    def __init__(self, rows: list[int], *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.rows = rows
 
-    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[P2POp]:
-        return self._trimmed(super().get_fwd_recv_ops(fwd_chunk_id), fwd_chunk_id)
+def chunks_in_flight(pp: int, rank: int, virtual_stages: int, microbatches: int) -> int:
+    """The forward passes that a rank runs before its first backward pass. It never keeps the activations of more."""
+    stages_to_end = pp - rank
+    warm_up = stages_to_end if virtual_stages == 1 else (virtual_stages - 1) * pp + 2 * stages_to_end - 1
+    return min(microbatches * virtual_stages, warm_up)
 
-    def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[P2POp]:
-        return self._trimmed(super().get_fwd_send_ops(fwd_chunk_id), fwd_chunk_id)
 
-    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[P2POp]:
-        return self._trimmed(super().get_bwd_recv_ops(bwd_chunk_id), bwd_chunk_id)
+def rank_passes(pp: int, rank: int, virtual_stages: int, microbatches: int) -> list[ChunkPass]:
+    """After the warm-up, backward and forward passes alternate. Rounds of PP micro-batches take the chunks in turn."""
+    assert virtual_stages == 1 or microbatches % pp == 0
+    chunks = range(rank, pp * virtual_stages, pp)
+    rounds = [range(start, min(start + pp, microbatches)) for start in range(0, microbatches, pp)]
+    forward = deque(ChunkPass(index, chunk, False) for each in rounds for chunk in chunks for index in each)
+    backward = [ChunkPass(index, chunk, True) for each in rounds for chunk in reversed(chunks) for index in each]
+    passes = [forward.popleft() for _ in range(chunks_in_flight(pp, rank, virtual_stages, microbatches))]
+    for backward_pass in backward:
+        passes.append(backward_pass)
+        if forward:
+            passes.append(forward.popleft())
+    return passes
 
-    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[P2POp]:
-        return self._trimmed(super().get_bwd_send_ops(bwd_chunk_id), bwd_chunk_id)
 
-    def _trimmed(self, transfers: list[P2POp], place_in_call: int) -> list[P2POp]:
-        for transfer in transfers:
-            transfer.tensor = transfer.tensor.detach()[: self.rows[place_in_call]]
-        return transfers
+@functools.lru_cache(maxsize=16)
+def rank_program(pp: int, rank: int, virtual_stages: int, microbatches: int) -> tuple[ChunkPass | Transfer, ...]:
+    """This rank's passes, sends and receives.
+
+    All ranks cut their programs out of one timetable. So none can wait for another in a circle, even where each
+    transfer blocks both of its ends, as NCCL's may.
+    """
+    timetable: list[tuple[int, ChunkPass | Transfer]] = []
+    for source, start in _start_slots(pp, virtual_stages, microbatches).items():
+        is_own = source.chunk % pp == rank
+        if is_own:
+            timetable.append((start, source))
+        target = _successor(source, pp * virtual_stages)
+        if target and target.chunk != source.chunk and (is_own or target.chunk % pp == rank):
+            timetable.append((start + source.slots, Transfer(source, target)))
+    # Within a slot, transfers come before the pass that may need them.
+    timetable.sort(key=lambda entry: (entry[0], isinstance(entry[1], ChunkPass), entry[1]))
+    return tuple(action for _, action in timetable)
+
+
+def _successor(source: ChunkPass, chunks: int) -> ChunkPass | None:
+    """The micro-batch's next pass."""
+    index, chunk, is_backward = source
+    if is_backward:
+        return ChunkPass(index, chunk - 1, True) if chunk else None
+    return ChunkPass(index, chunk + 1, False) if chunk + 1 < chunks else ChunkPass(index, chunk, True)
+
+
+def _start_slots(pp: int, virtual_stages: int, microbatches: int) -> dict[ChunkPass, int]:
+    """When each pass of any rank starts, if it waits only for its input and for its rank."""
+    queues = [deque(rank_passes(pp, rank, virtual_stages, microbatches)) for rank in range(pp)]
+    input_at = {ChunkPass(index, 0, False): 0 for index in range(microbatches)}
+    free_at = [0] * pp
+    starts = {}
+    while any(queues):
+        for rank, queue in enumerate(queues):
+            while queue and queue[0] in input_at:
+                current = queue.popleft()
+                starts[current] = max(free_at[rank], input_at[current])
+                free_at[rank] = starts[current] + current.slots
+                if successor := _successor(current, pp * virtual_stages):
+                    input_at[successor] = free_at[rank]
+    return starts

@@ -3,21 +3,22 @@
 A model is cut into PP x `virtual_stages` chunks, assigned to the ranks in turn.
 """
 
-import math
+from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
+from mpt.parallel.one_f_one_b import ChunkPass, Transfer, rank_program
 
 Stage = Callable[[int, int, Tensor | None], Tensor]
 """Takes a micro-batch's index, the virtual stage and the incoming activations. Returns activations, or the result."""
 
-# Each micro-batch of a 1F1B call keeps its own receive buffers.
-MICROBATCHES_PER_STAGE = 8
+# A rank computes on while its last sends are under way, and each of them holds its tensor.
+SENDS_IN_FLIGHT = 2
 
 
 def run_ring(
@@ -67,23 +68,76 @@ def run_forward(stage: Stage, shapes: Sequence[tuple[int, int]], dtype: torch.dt
     return results
 
 
-def schedule_calls(count: int, layout: Layout) -> list[range]:
-    """The micro-batches of each call of torch's schedule. The interleaved one is given whole rounds."""
-    unit = layout.pp.size if layout.virtual_stages > 1 else 1
-    assert count >= layout.pp.size and count % unit == 0
-    calls = math.ceil(count / (MICROBATCHES_PER_STAGE * layout.pp.size))
-    edges = [count // unit * call // calls * unit for call in range(calls + 1)]
-    return [range(start, stop) for start, stop in pairwise(edges)]
-
-
 def run_backward(stage: Stage, shapes: Sequence[tuple[int, int]], dtype: torch.dtype, layout: Layout) -> None:
     """Accumulates the gradients of each micro-batch's loss. `shapes` are those of the activations between stages."""
-    if layout.pp.size == 1:
+    pp = layout.pp
+    if pp.size == 1:
         for index in range(len(shapes)):
             stage(index, 0, None).backward()
         return
-    # Importing torch's pipelines takes a second, which a job with one stage need not spend.
-    from mpt.parallel.one_f_one_b import run_1f1b
+    rank = _PipelineRank(stage, layout)
+    for action in rank_program(pp.size, pp.rank, layout.virtual_stages, len(shapes)):
+        if isinstance(action, ChunkPass):
+            rank.run(action)
+        elif action.source.chunk % pp.size == pp.rank:
+            rank.send(action)
+        else:
+            rank.receive(action, torch.empty(shapes[action.target.microbatch], dtype=dtype, device=layout.device))
+    rank.finish_sends()
 
-    for call in schedule_calls(len(shapes), layout):
-        run_1f1b(stage, {index: shapes[index] for index in call}, dtype, layout)
+
+class _PipelineRank:
+    """Holds each tensor only from its transfer to its last use, so memory does not grow with the micro-batches."""
+
+    def __init__(self, stage: Stage, layout: Layout) -> None:
+        self.stage = stage
+        self.layout = layout
+        self._arriving: dict[ChunkPass, tuple[Tensor, dist.Work]] = {}
+        self._unsent: dict[ChunkPass, Tensor] = {}
+        self._sends: deque[tuple[Tensor, dist.Work]] = deque()
+        self._graphs: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
+        """The input and the output of each micro-batch and chunk whose backward pass is still to come."""
+
+    def run(self, current: ChunkPass) -> None:
+        received = None
+        if current in self._arriving:
+            received, arrival = self._arriving.pop(current)
+            arrival.wait()
+        if current.is_backward:
+            self._backward(current, received)
+        else:
+            self._forward(current, received)
+
+    def send(self, transfer: Transfer) -> None:
+        self.finish_sends(leave=SENDS_IN_FLIGHT - 1)
+        pp = self.layout.pp
+        tensor = self._unsent.pop(transfer.source).contiguous()
+        work = dist.isend(tensor, group=pp.group, group_dst=transfer.target.chunk % pp.size)
+        assert work
+        self._sends.append((tensor, work))
+
+    def receive(self, transfer: Transfer, buffer: Tensor) -> None:
+        pp = self.layout.pp
+        work = dist.irecv(buffer, group=pp.group, group_src=transfer.source.chunk % pp.size)
+        assert work
+        self._arriving[transfer.target] = buffer, work
+
+    def finish_sends(self, leave: int = 0) -> None:
+        while len(self._sends) > leave:
+            self._sends[0][1].wait()
+            self._sends.popleft()
+
+    def _forward(self, current: ChunkPass, incoming: Tensor | None) -> None:
+        virtual_stage = current.chunk // self.layout.pp.size
+        if incoming is not None:
+            incoming.requires_grad_()
+        output = self.stage(current.microbatch, virtual_stage, incoming)
+        self._graphs[current.microbatch, current.chunk] = incoming, output
+        if not self.layout.ends_model(virtual_stage):
+            self._unsent[current] = output.detach()
+
+    def _backward(self, current: ChunkPass, gradient: Tensor | None) -> None:
+        incoming, output = self._graphs.pop((current.microbatch, current.chunk))
+        output.backward(gradient)
+        if incoming is not None:
+            self._unsent[current] = torch.zeros_like(incoming) if incoming.grad is None else incoming.grad

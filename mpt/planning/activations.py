@@ -5,8 +5,8 @@ from mpt.models.gpt import GPTModel
 from mpt.models.layers.moe import MoESpec
 from mpt.models.layers.spec import Footprint
 from mpt.parallel.layers import padded_vocab_size
-from mpt.parallel.layout import Layout
-from mpt.parallel.pipeline import schedule_calls
+from mpt.parallel.one_f_one_b import chunks_in_flight
+from mpt.parallel.pipeline import SENDS_IN_FLIGHT
 from mpt.planning.job import Pass
 from mpt_kernels.head.linear import GPU_CHUNK_ROWS
 from mpt_kernels.operands import ceil_div
@@ -43,14 +43,14 @@ def update_bytes(model: GPTModel, batch: Pass, recompute: bool) -> int:
     virtual_stages = layout.virtual_stages
     _, own_row = _row_bytes(model)
     saved = [saved_bytes(model, block) for block in model.backward_blocks]
-    microbatches = max(map(len, schedule_calls(batch.count, layout)))
 
-    # A block that is recomputed keeps only its two inputs.
-    kept_by_blocks = 2 * own_row * len(saved) if recompute else sum(saved)
-    kept = _chunks_in_flight(layout, microbatches) * (kept_by_blocks / virtual_stages + own_row)
-    # The schedule has a buffer for all that one call receives. The interleaved one also holds all that it has sent.
-    receives = 2 * virtual_stages - layout.pp.is_first - layout.pp.is_last
-    kept += microbatches * receives * min(virtual_stages, 2) * own_row
+    # A block that is recomputed keeps only its input.
+    kept_by_blocks = own_row * len(saved) if recompute else sum(saved)
+    in_flight = chunks_in_flight(layout.pp.size, layout.pp.rank, virtual_stages, batch.count)
+    kept = in_flight * (kept_by_blocks / virtual_stages + own_row)
+    if layout.pp.size > 1:
+        # Besides those that are being sent, about one tensor has arrived early.
+        kept += (SENDS_IN_FLIGHT + 1) * own_row
 
     in_block = own_row + _sublayer_peak(model, recompute)
     return int(batch.rows * kept + max(batch.rows * in_block, _head_bytes(model, batch)))
@@ -64,7 +64,8 @@ def _sublayer_peak(model: GPTModel, recompute: bool) -> float:
     for block in reversed(model.backward_blocks):
         sublayers = list(zip(block.spec.sublayers, saved_bytes_by_sublayer(model, block), strict=True))
         if recompute:
-            change = sum(saved for _, saved in sublayers)
+            # The block's input is among what the forward pass kept.
+            change = sum(saved for _, saved in sublayers) - _row_bytes(model)[1]
         elif any(block.depth == chunk.stop - 1 for chunk in model.chunks):
             change = 0
         for spec, saved in reversed(sublayers):
@@ -74,14 +75,6 @@ def _sublayer_peak(model: GPTModel, recompute: bool) -> float:
             peak = max(peak, change + own)
             change -= saved
     return peak
-
-
-def _chunks_in_flight(layout: Layout, microbatches: int) -> int:
-    """The number of forward passes of a model chunk that torch's schedules run before their first backward pass."""
-    pp, virtual_stages = layout.pp, layout.virtual_stages
-    stages_to_end = pp.size - pp.rank
-    warm_up = stages_to_end if virtual_stages == 1 else (virtual_stages - 1) * pp.size + 2 * stages_to_end - 1
-    return min(microbatches * virtual_stages, warm_up)
 
 
 def _head_bytes(model: GPTModel, batch: Pass) -> float:

@@ -40,9 +40,6 @@ def explained(error: Exception, phase: str) -> Exception:
         return error
     if cause := _cause_like(_NO_MEMORY, error):
         return UsageError(f"Out of memory in phase {phase}. {MEMORY_ADVICE.get(phase, _UPDATING)}. ({cause})")
-    # torch's pipeline stages wrap what is raised inside them.
-    if type(error) is RuntimeError and isinstance(error.__cause__, UsageError):
-        return error.__cause__
     return error
 
 

@@ -71,7 +71,7 @@ def record_all(*configs):
 @pytest.mark.parametrize(
     ("family", "ranks", "changes"),
     [
-        # More micro-batches than one call of the schedule takes.
+        # Many more micro-batches than are in flight at once.
         ("llama", 2, {"rollout.prompts_per_step": 7, "train.microbatch_tokens": 1, "algorithm.minibatches": 1}),
         ("gpt2", 4, {"parallel.tp": 2, "lora.rank": 2, "model.num_layers_unfrozen": 2, "reference.path": None}),
     ],

@@ -35,7 +35,7 @@ def config_folder(folder, fields):
 
 
 class _ReadsOne(TorchDispatchMode):
-    """A meta tensor has no values, yet torch's schedules and the gradient norm each read one."""
+    """A meta tensor has no values, yet the gradient norm reads one."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         return 1 if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta else op(*args, **kwargs or {})

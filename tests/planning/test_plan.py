@@ -161,7 +161,7 @@ def test_cp_makes_room_for_long_samples(tmp_path):
     qwen3_8b = {"model_type": "qwen3", "num_hidden_layers": 36, "intermediate_size": 12288, "vocab_size": 151936}
     keys = {"model.path": config_folder(tmp_path, SHAPES["8b"] | qwen3_8b), "train.recompute": True}
     config = load_config(None, keys | {"parallel.tp": 2, "parallel.cp": 4}, SFTConfig)
-    planner = Planner(Job(config, tokens=131072), Cluster(8, 80))
+    planner = Planner(Job(config, tokens=131072), Cluster(8, 64))
     assert planner.fits(planner.plan(planner.given))
     assert not planner.fits(planner.plan(planner.given._replace(cp=1)))
 

@@ -157,9 +157,9 @@ def test_stages_compute_and_send_only_a_microbatchs_own_rows(two_ranks, virtual_
     for computed, operations, gradient in records:
         assert sorted(computed) == sorted(STAGE_SHAPES * virtual_stages)
         shapes = [transfer.signature[0][0] for each in operations if isinstance(each, list) for transfer in each]
-        # Each of the cuts between chunks is crossed in both directions. Shapes of one dimension are torch's greetings.
+        # Each of the cuts between chunks is crossed in both directions.
         crossings = 2 * (2 * virtual_stages - 1)
-        assert sorted(shape for shape in shapes if len(shape) == 2) == sorted(STAGE_SHAPES * crossings)
+        assert sorted(shapes) == sorted(STAGE_SHAPES * crossings)
         assert gradient == virtual_stages * sum(rows * width for rows, width in STAGE_SHAPES)
 
 
