@@ -1,5 +1,6 @@
 """Losses, as pure functions. Shapes: S samples, L completion tokens."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -132,3 +133,9 @@ def value_errors(values: Tensor, old_values: Tensor, returns: Tensor, clip: floa
 
 
 LOSSES: dict[str, Callable[..., LossResult]] = {"ppo": ppo_loss, "gspo": gspo_loss}
+
+
+def needs_advantage(loss: Callable[..., LossResult]) -> bool:
+    """Whether, without a KL term, zero advantages give zero gradient. That is known only of the built-in losses."""
+    is_built_in = isinstance(loss, functools.partial) and loss.func in LOSSES.values()
+    return is_built_in and not getattr(loss, "keywords", {}).get("entropy_coef")

@@ -23,19 +23,20 @@ def routed_update(
     *,
     replays: bool = False,
     balancing_coef: float = 0.0,
+    without_gradient: Sequence[Microbatch] = (),
 ) -> Metrics:
     """Runs `Learner.update` and returns its metrics. For a dense model it does nothing else."""
     model = learner.model
     shape = RouteShape.of(model.config)
     if shape is None:
-        return learner.update(microbatches, objective, step)
+        return learner.update(microbatches, objective, step, without_gradient)
     balancing = None
     if balancing_coef:
         scale = balancing_coef * learner.optimizer.counters.loss_scale
         balancing = Balancing(_balancing_prices(model, shape, microbatches), scale)
     tally = Tally(shape, model.layout.device, counts_all_rows=balancing is not None)
     routed = with_routing(model, microbatches, replays, tally, balancing)
-    metrics = learner.update(routed, objective, step)
+    metrics = learner.update(routed, objective, step, with_routing(model, without_gradient, replays, tally))
     return metrics | _routing_metrics(tally, model.layout.world, has_loss=balancing is not None)
 
 

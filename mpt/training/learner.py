@@ -20,7 +20,7 @@ from mpt.parallel.pipeline import run_backward
 from mpt.parallel.weights import fill_weights, unique_weights
 from mpt.reporting.metrics import Metrics, NamedSums
 
-_PADDING, _ROWS = "perf/padding_rows", "perf/rows"
+_PADDING, _SKIPPED, _ROWS = "perf/padding_rows", "perf/skipped_rows", "perf/rows"
 
 Objective = Callable[[GPTModel, Microbatch, Tensor], LossResult]
 """From the last stage's hidden rows to a micro-batch's share of the loss and of each metric.
@@ -42,15 +42,25 @@ class Learner:
         self.optimizer = ShardedAdam(model, model.layout, config, model.tied_weight)
         self._world_sums = NamedSums(model.layout.world)
 
-    def update(self, microbatches: Sequence[Microbatch], objective: Objective, step: int) -> Metrics:
-        """Returns the loss, its metrics, the gradient norm and the learning rate, the same on every rank."""
+    def update(
+        self,
+        microbatches: Sequence[Microbatch],
+        objective: Objective,
+        step: int,
+        without_gradient: Sequence[Microbatch] = (),
+    ) -> Metrics:
+        """Returns the loss, its metrics, the gradient norm and the learning rate, the same on every rank.
+
+        The micro-batches in `without_gradient` count only in the metrics.
+        """
         lr = self.config.lr * self.config.rate_factor(step)
-        shares = self.backward(microbatches, objective)
+        shares = self._forward(without_gradient, objective)
+        add_shares(shares, self.backward(microbatches, objective))
         norm = self.optimizer.step(lr)
         metrics: Metrics = {"grad_norm": norm, "lr": lr}
         if self.optimizer.scales_loss:
             metrics |= {"loss_scale": self.optimizer.counters.loss_scale, "skipped": norm is None}
-        metrics |= self._metrics_of_all_ranks(shares, microbatches)
+        metrics |= self._metrics_of_all_ranks(shares, microbatches, without_gradient)
         return {name if "/" in name else f"{self.name}/{name}": value for name, value in metrics.items()}
 
     def backward(self, microbatches: Sequence[Microbatch], objective: Objective) -> dict[str, Tensor | float]:
@@ -79,15 +89,34 @@ class Learner:
         run_backward(stage, shapes, model.dtype, model.layout)
         return shares
 
-    def _metrics_of_all_ranks(self, shares: dict[str, Tensor | float], microbatches: Sequence[Microbatch]) -> Metrics:
+    def _forward(self, microbatches: Sequence[Microbatch], objective: Objective) -> dict[str, Tensor | float]:
+        """The last stage returns its shares of the metrics."""
+        shares: dict[str, Any] = {}
+
+        def head(index: int, hidden: Tensor) -> Tensor:
+            loss, metrics = objective(self.model, microbatches[index], hidden)
+            add_shares(shares, {"loss": loss, **metrics})
+            return loss
+
+        if microbatches:
+            self.model.run_batches([microbatch.batch for microbatch in microbatches], head)
+        return shares
+
+    def _metrics_of_all_ranks(
+        self,
+        shares: dict[str, Tensor | float],
+        microbatches: Sequence[Microbatch],
+        without_gradient: Sequence[Microbatch],
+    ) -> Metrics:
         layout = self.model.layout
         # The ranks of a TP group all hold the same shares.
         own = {name: float(share) for name, share in shares.items()} if layout.tp.is_first else {}
-        own[_PADDING] = sum(microbatch.padding for microbatch in microbatches)
-        own[_ROWS] = sum(len(microbatch.pack.ids) for microbatch in microbatches)
+        own[_PADDING] = sum(microbatch.padding for microbatch in (*microbatches, *without_gradient))
+        own[_SKIPPED] = sum(len(microbatch.pack.ids) for microbatch in without_gradient)
+        own[_ROWS] = own[_SKIPPED] + sum(len(microbatch.pack.ids) for microbatch in microbatches)
         totals = self._world_sums(own)
-        padding_share = totals.pop(_PADDING) / totals.pop(_ROWS)
-        return {**totals, "perf/padding_share": padding_share}
+        rows, padding, skipped = totals.pop(_ROWS), totals.pop(_PADDING), totals.pop(_SKIPPED)
+        return {**totals, "perf/padding_share": padding / rows, "perf/skipped_share": skipped / rows}
 
     def tensors(self) -> Mapping[str, Any]:
         groups = {kind: self.optimizer.shards(kind) for kind in STORED_KINDS}

@@ -24,25 +24,43 @@ class Minibatch:
     """The number of samples on all ranks together, with a share of the step's samples that train no token."""
     runs: Sequence[slice] = (slice(None),)
     """The samples of each micro-batch."""
+    without_gradient: "Minibatch | None" = None
+    """The members that add no gradient, if any rank has some. They count above, and need only a forward pass."""
 
     def microbatches(self, layout: Layout) -> list[Microbatch]:
         return [Microbatch(self.samples[run], layout) for run in self.runs]
 
+    def microbatches_without_gradient(self, layout: Layout) -> list[Microbatch]:
+        return self.without_gradient.microbatches(layout) if self.without_gradient else []
+
 
 def schedule_minibatches(
-    samples: Sequence[Sample], count: int, seed: int, model: GPTModel, microbatch_tokens: int
+    samples: Sequence[Sample],
+    count: int,
+    seed: int,
+    model: GPTModel,
+    microbatch_tokens: int,
+    needs_advantage: bool = False,
 ) -> Iterator[Minibatch]:
     """Yields up to `count` minibatches. Every DP rank calls this with its own run of the step's samples.
 
-    Only lengths are gathered. Samples move when their minibatch is asked for.
+    Only lengths are gathered. Samples move when their minibatch is asked for. `needs_advantage` says that a sample adds
+    no gradient if all its advantages are zero.
     """
     step = _StepSamples(samples, model, microbatch_tokens)
     chosen = _choose_members(step.lengths, count, seed)
     untrained = len(step.lengths) - sum(map(len, chosen))
+    adds_gradient = step.in_groups_with_advantage() if needs_advantage else np.ones(len(step.lengths), bool)
     for number, members in enumerate(chosen):
-        minibatch, _ = step.assign(members)
-        # As in TRL, a mean over samples counts those that train nothing.
-        yield replace(minibatch, sample_count=len(members) + len(range(number, untrained, len(chosen))))
+        minibatch, _ = step.assign(members[adds_gradient[members]])
+        others = members[~adds_gradient[members]]
+        yield replace(
+            minibatch,
+            token_count=int(step.lengths.scored[members].sum()),
+            # As in TRL, a mean over samples counts those that train nothing.
+            sample_count=len(members) + len(range(number, untrained, len(chosen))),
+            without_gradient=step.assign(others)[0] if len(others) else None,
+        )
 
 
 def schedule_pass(
@@ -74,6 +92,14 @@ class _StepSamples:
         self.lengths = Lengths.joined(by_rank)
         self.holders = np.repeat(np.arange(dp.size), list(map(len, by_rank)))
         self.first_held = sum(map(len, by_rank[: dp.rank]))
+
+    def in_groups_with_advantage(self) -> np.ndarray:
+        """A group stays together, since two passes would each have to read its prompt."""
+        has_advantage = np.zeros(len(self.lengths), np.int64)
+        for index, sample in enumerate(self.samples, self.first_held):
+            has_advantage[index] = sample.advantages is None or sample.advantages[sample.loss_mask].any()
+        has_advantage = np.array(self.model.layout.dp.largest(has_advantage.tolist()), bool)
+        return np.isin(self.lengths.groups, self.lengths.groups[has_advantage])
 
     def assign(self, members: np.ndarray, without: Collection[str] = ()) -> tuple[Minibatch, Shipment]:
         """Schedules these samples, and moves each to its rank, or to all ranks of its CP group."""

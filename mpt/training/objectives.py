@@ -111,8 +111,9 @@ def _fixed_inputs(microbatch: Microbatch) -> dict[str, Tensor]:
 
 def _checked(result: Any) -> LossResult:
     is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+    is_scalar = is_pair and isinstance(result[0], Tensor) and result[0].ndim == 0
     require(
-        is_pair and isinstance(result[0], Tensor) and result[0].ndim == 0 and result[0].requires_grad,
+        is_scalar and (result[0].requires_grad or not torch.is_grad_enabled()),
         "algorithm.loss must return a scalar tensor that depends on logprobs or entropy, and a dict of metrics.",
     )
     return result

@@ -37,6 +37,9 @@ def with_exact_old_logprobs(
     scored = _training_logprobs(actor, microbatches, temperature)
     for sample, logprobs in per_sample(copy.samples, scored):
         sample.old_logprobs = logprobs
+    if minibatch.without_gradient:
+        others = with_exact_old_logprobs(minibatch.without_gradient, actor, temperature, replays_routes)
+        copy = replace(copy, without_gradient=others)
     return copy
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mpt.algorithms.choice import choose_function
-from mpt.algorithms.losses import LOSSES
+from mpt.algorithms.losses import LOSSES, needs_advantage
 from mpt.algorithms.rounding import has_narrow_clip
 from mpt.checkpoint.reading import Checkpoint
 from mpt.config.parallel import ParallelConfig
@@ -120,11 +120,12 @@ class RLTrainer(Trainer[RLConfig]):
         for minibatch in self._minibatches(experience):
             with self.stopwatch("pack"):
                 microbatches = minibatch.microbatches(self.layout)
+                without_gradient = minibatch.microbatches_without_gradient(self.layout)
             earlier = list(updates)
             for learner in self.learners:
                 objective = self._objective(learner.name, minibatch, experience, earlier)
                 with self.stopwatch(learner.name):
-                    updates.append(self._update(learner, microbatches, objective))
+                    updates.append(self._update(learner, microbatches, without_gradient, objective))
         if self.source and self.output:
             # A finished step has its rollouts on disk, before its metrics and its checkpoint.
             with self.stopwatch("log"):
@@ -252,15 +253,32 @@ class RLTrainer(Trainer[RLConfig]):
         algorithm, model = self.config.algorithm, self.learners[0].model
         for epoch in range(algorithm.epochs):
             seed = derive_seed(self.config.train.seed, "minibatches", self.step + 1, epoch)
-            minibatches = schedule_minibatches(samples, algorithm.minibatches, seed, model, self.microbatch_tokens)
+            minibatches = schedule_minibatches(
+                samples, algorithm.minibatches, seed, model, self.microbatch_tokens, self._skips_zero_advantage
+            )
             yield from self.stopwatch.timing("exchange", minibatches)
 
-    def _update(self, learner: Learner, microbatches: Sequence[Microbatch], objective: Objective) -> Metrics:
+    @property
+    def _skips_zero_advantage(self) -> bool:
+        """A critic, and a KL term in the loss, learn from every sample."""
+        algorithm = self.config.algorithm
+        has_kl_loss = algorithm.kl_in == "loss" and algorithm.kl_coef > 0
+        has_other_loss = has_kl_loss or isinstance(self.config, PPOConfig)
+        return algorithm.skip_zero_advantage and needs_advantage(self.loss) and not has_other_loss
+
+    def _update(
+        self,
+        learner: Learner,
+        microbatches: Sequence[Microbatch],
+        without_gradient: Sequence[Microbatch],
+        objective: Objective,
+    ) -> Metrics:
         step = self.step + 1
         # The recorded routes are the actor's, so any other model routes for itself.
         if learner.name != ActorRole.name:
             return learner.update(microbatches, objective, step)
-        return routed_update(learner, microbatches, objective, step, replays=self.config.algorithm.routing_replay)
+        replays = self.config.algorithm.routing_replay
+        return routed_update(learner, microbatches, objective, step, replays=replays, without_gradient=without_gradient)
 
     def _objective(self, role: str, minibatch: Minibatch, experience: Experience, earlier: list[Metrics]) -> Objective:
         """`earlier` has the metrics of the updates on the step's earlier minibatches."""
