@@ -1,3 +1,4 @@
+from .checkpoint.model_source import open_model as open_model
 from .config.parallel import ParallelConfig as ParallelConfig
 from .config.rl import GRPOConfig as GRPOConfig
 from .config.rl import PPOConfig as PPOConfig

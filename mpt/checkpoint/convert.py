@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ import torch
 
 from mpt.checkpoint.export import EXPORT_MARK, export_checkpoint, publish_export
 from mpt.checkpoint.export_dtype import choose_dtype
+from mpt.checkpoint.locating import find_saved_role
+from mpt.checkpoint.model_source import open_model
 from mpt.checkpoint.reading import MANIFEST, Checkpoint
 from mpt.checkpoint.saved_model import SavedModel
 from mpt.config.export import ExportConfig
@@ -16,8 +19,10 @@ from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.files.ownership import RECEIPT, Receipt, is_plain_file, require_apart, set_aside
 from mpt.interop.megatron import MegatronWeights, check_expressible, holds_megatron, write_megatron
+from mpt.models.carried import CarriedRecord
 from mpt.models.dtypes import DTYPES
 from mpt.models.export import MergedWeights, WholeWeights, export_model
+from mpt.models.imported import MergedAdapter
 from mpt.models.pretrained import Pretrained, whole_shapes
 from mpt.parallel.weights import StoredShards
 
@@ -37,16 +42,15 @@ def convert(config: ExportConfig) -> Path:
     """Returns the output folder, which changes only once the new export is complete."""
     source, target = (Path(str(path)).expanduser() for path in (config.source, config.output))
     target = target.resolve()
+    if saved := find_saved_role(str(source)):
+        source = saved.folder
+        config = replace(config, role=config.role or saved.role)
     is_checkpoint = (source / MANIFEST).is_file()
     is_megatron = holds_megatron(source)
     require(is_checkpoint or not (config.role or config.base), "role and base need an mpt checkpoint as source.")
     require(
         is_megatron or not (config.architecture or config.tokenizer),
         f"architecture and tokenizer are for Megatron weights, and source={source} holds none.",
-    )
-    require(
-        not (source / "checkpoints").is_dir(),
-        f"source={source} is a whole run. Name one of the folders in {source / 'checkpoints'}.",
     )
     require_apart([target], {"source": source, "architecture": config.architecture, "tokenizer": config.tokenizer})
     _check_output(target)
@@ -97,14 +101,24 @@ def _read_checkpoint(source: Path, config: ExportConfig) -> _SourceModel:
 
 
 def _read_pretrained(source: Path, config: ExportConfig) -> _SourceModel:
-    origin = Pretrained(source)
-    require(config.format != "hf", f"source={source} is in Hugging Face format already. Set format=megatron.")
-    check_expressible(origin)
-    tokenizer = Tokenizer.load(source)
+    origin = open_model(source)
+    imported = origin.imported
+    if config.format == "hf":
+        require(imported, f"source={source} is in Hugging Face format already. Set format=megatron.")
+    else:
+        check_expressible(origin)
+    require_apart([Path(str(config.output)).expanduser()], {"The base model": origin.path})
+    tokenizer = Tokenizer.load(origin.tokenizer_path)
     origin = origin.fitted_to(tokenizer)
-    shapes = whole_shapes(origin.config, origin.scores)
-    weights = MergedWeights(shapes, StoredShards(()), origin.weights(origin.scores), None)
-    return _SourceModel(weights, origin, DTYPES.get(config.dtype, origin.dtype), tokenizer)
+    scores = (imported.scores if imported else 0) or origin.scores
+    stored = origin.weights(scores, new_score=scores != origin.scores)
+    dtype = origin.dtype
+    if imported:
+        stored = MergedAdapter(imported, stored, scores)
+        # An adapter's product is too small to survive being added in 16 bits.
+        dtype = torch.float32
+    weights = MergedWeights(whole_shapes(origin.config, scores), StoredShards(()), stored, None)
+    return _SourceModel(weights, origin, DTYPES.get(config.dtype, dtype), tokenizer)
 
 
 def _read_megatron(source: Path, config: ExportConfig) -> _SourceModel:
@@ -133,7 +147,8 @@ def _read_megatron(source: Path, config: ExportConfig) -> _SourceModel:
 def _write(model: _SourceModel, config: ExportConfig, folder: Path) -> list[str]:
     folder.mkdir()
     if config.format == "hf":
-        export_model(model.weights, model.origin, model.dtype, folder)
+        carried = CarriedRecord.of(model.origin) if model.origin.imported else None
+        export_model(model.weights, model.origin, model.dtype, folder, carried=carried.open() if carried else None)
     else:
         write_megatron(model.weights, model.origin, model.dtype, config.megatron, folder)
         hf_config = copy.deepcopy(model.origin.hf_config)

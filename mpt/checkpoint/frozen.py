@@ -7,7 +7,6 @@ import torch
 
 from mpt.errors import require
 from mpt.models.config import Adapter, GPTConfig
-from mpt.models.pretrained import Pretrained
 from mpt.parallel.weights import RandomWeights, WeightSource
 
 
@@ -40,7 +39,9 @@ class FrozenBase:
         """`path` is where the base is now, if it has moved."""
         if self.seed is not None:
             return RandomWeights(self.seed, config.init_std, torch.device(str(self.device)))
-        origin = Pretrained(path or self.path).with_vocabulary(config.vocab_size, config.tied_embeddings)
+        from mpt.checkpoint.model_source import open_model  # The base may itself be a checkpoint.
+
+        origin = open_model(path or self.path, None).with_vocabulary(config.vocab_size, config.tied_embeddings)
         require(origin.fingerprint() == self.fingerprint, _changed(origin.path))
         return origin.weights(scores, new_score=scores > 0)
 

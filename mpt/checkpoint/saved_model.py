@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mpt.checkpoint.frozen import FrozenBase
+from mpt.checkpoint.model_source import open_model
 from mpt.checkpoint.reading import Checkpoint
 from mpt.errors import UsageError, require, require_choice
 from mpt.models.carried import CarriedRecord, CarriedTensors
@@ -30,6 +31,7 @@ class SavedModel:
         self.origin = Pretrained(source / self.role)
         self.base = FrozenBase.from_json(roles[self.role].get("base"))
         self.base_path = base or (self.base.path if self.base else None)
+        self._moved_to = base
         self._carried = CarriedRecord.read(source / self.role)
         self.dtype: torch.dtype = self.origin.hf_config.dtype
         """fp32, unless the start and the run were of one 16-bit type and no adapter trained."""
@@ -53,7 +55,7 @@ class SavedModel:
         return {"base" if self.base else "model.path": self.start_path}
 
     def carried_tensors(self) -> CarriedTensors | None:
-        return self._carried.open(self.base_path) if self._carried else None
+        return self._carried.open(self._moved_to) if self._carried else None
 
     def starting_weights(self) -> tuple[WeightSource, Shapes]:
         """The weights before training, and the tensors that they cover. A UsageError says why they are not at hand."""
@@ -64,7 +66,7 @@ class SavedModel:
         if self._settings.get("model.random_init") and self.start_path == self._settings["model.path"]:
             require(self.checkpoint.state.get("device") == "cpu", "the run's random start cannot be drawn again.")
             return RandomWeights(self._settings["train.seed"], self.origin.config.init_std), shapes
-        start = Pretrained(_local_folder(str(self.start_path))).with_vocabulary(self.origin.config.vocab_size)
+        start = open_model(_local_folder(str(self.start_path)), None).with_vocabulary(self.origin.config.vocab_size)
         require(whole_shapes(start.config, self.scores) == self.weights.shapes, f"{start.path} has changed.")
         return start.weights(self.scores, new_score=self.scores > 0), shapes
 

@@ -21,7 +21,7 @@ class MegatronConfig:
 @dataclass
 class ExportConfig:
     source: str | None = None
-    """An mpt checkpoint, a Hugging Face folder or hub id, or a folder of Megatron weights."""
+    """A run, a checkpoint, a PEFT adapter, a Hugging Face folder or hub id, or a folder of Megatron weights."""
     output: str | None = None
     """The folder to write: a new or empty one, or an earlier export. Files that you added or edited stay."""
     format: str = "hf"

@@ -13,7 +13,7 @@ from mpt.errors import require, require_at_least, require_choice
 @dataclass
 class ModelKeys:
     path: str | None = None
-    """Hub id or folder in Hugging Face format."""
+    """A Hugging Face folder or hub id, a PEFT adapter, a checkpoint, or a run for its newest checkpoint."""
 
 
 @dataclass

@@ -11,7 +11,7 @@ PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 @dataclass
 class ModelConfig:
     path: str | None = None
-    """Hub id or folder in Hugging Face format."""
+    """A Hugging Face folder or hub id, a PEFT adapter, a checkpoint, or a run for its newest checkpoint."""
     random_init: bool = False
     """Reads only the config and the tokenizer there, and draws the weights from train.seed."""
     num_layers_unfrozen: int | None = None

@@ -91,7 +91,7 @@ def start(
     if tokenizer is None and (sampling.stop or not all(isinstance(prompt, Tensor) for prompt in prompts)):
         if actor.origin is None:
             raise UsageError("Pass tokenizer=..., since this model did not come from from_pretrained.")
-        tokenizer = Tokenizer.load(actor.origin.path)
+        tokenizer = Tokenizer.load(actor.origin.tokenizer_path)
     if seed is None:
         seed = actor.model.layout.replica.broadcast_object(int(torch.randint(2**62, ())))
     encoder: Any = tokenizer and PromptEncoder(tokenizer, data or DataConfig())

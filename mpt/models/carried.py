@@ -67,7 +67,10 @@ class CarriedRecord:
     @staticmethod
     def of(origin: Pretrained) -> "CarriedRecord | None":
         tensors = CarriedTensors(origin)
-        return CarriedRecord(origin.absolute_path, tensors.fingerprint()) if tensors.names else None
+        if tensors.names:
+            return CarriedRecord(origin.absolute_path, tensors.fingerprint())
+        # A model from a checkpoint passes on the record of the model that its run started from.
+        return CarriedRecord.read(Path(origin.path)) if origin.checkpoint else None
 
     @staticmethod
     def read(folder: Path) -> "CarriedRecord | None":

@@ -23,6 +23,9 @@ def build_hf_config(path: str, fields: dict[str, Any]) -> Any:
     fields.pop("quantization_config", None)
     with loading("config.json", path):
         config = AutoConfig.for_model(**fields)
+        # The class's default is some other model's token. An export would list it, and generation would stop there.
+        if "eos_token_id" not in fields and hasattr(config, "eos_token_id"):
+            config.eos_token_id = None
         # A config that cannot be written should fail now, and not at the first checkpoint.
         _portable_fields(config)
     return config

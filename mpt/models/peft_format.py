@@ -9,18 +9,20 @@ from typing import Any
 
 import torch
 
-from mpt.config.model import LoraConfig
 from mpt.data.hub_files import fetch, read_json
 from mpt.errors import require
 from mpt.models.config import EXPERTS_GATE_UP, Adapter
 from mpt.models.families.experts import MODULE as EXPERTS_MODULE
 from mpt.models.families.stored import Shapes
 from mpt.models.files import StoredReader, TensorFiles
+from mpt.models.fingerprint import Fingerprint, take_fingerprint
+from mpt.models.imported import ImportedAdapter
 from mpt.models.lora_targets import EXPERT_PARAMETERS, target_groups
 from mpt.models.pretrained import Pretrained, whole_shapes
 from mpt.models.vocabulary import EMBEDDING, HEAD, ResizedVocabulary
+from mpt.parallel.axis import Axis
 from mpt.parallel.shards import Shard
-from mpt.parallel.weights import PatchedWeights, StoredShards, WeightSource, write_safetensors
+from mpt.parallel.weights import PatchedWeights, StoredShards, write_safetensors
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -42,10 +44,11 @@ _FACTORS = {EMBEDDING: ("lora_embedding_A", "lora_embedding_B"), HEAD: ("lora_A.
 _TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 
 
-class PeftAdapter:
+class PeftAdapter(ImportedAdapter):
     """A hub id or folder with a LoRA adapter for `base`."""
 
     def __init__(self, path: str, base: Pretrained) -> None:
+        self.path = path
         fields = _read_config(path)
 
         def rename(key: str) -> str:
@@ -57,36 +60,24 @@ class PeftAdapter:
         self.scores = self.files.rows("score.weight")
         self._vocabulary = _AdaptedVocabulary(self.files, fields, base, self.adapter.scale)
         self.origin = base.with_vocabulary(self._vocabulary.rows, self._vocabulary.is_tied)
-        """`base` with the adapter's vocabulary."""
 
         all_shapes = whole_shapes(base.config, self.scores, self.adapter)
         norms = self._saved_norms(all_shapes)
         self.whole_tensors = (*self._vocabulary.changed, *norms)
-        """The tensors of the base that the adapter replaces."""
 
         shapes = {name: shape for name, shape in all_shapes.items() if _is_adapter_tensor(name) or name in norms}
         stored = base.family.stored_tensors(shapes, base.config, fused=True)
         reader = StoredReader(self.files, stored, shapes, ignored=tuple(self._vocabulary.tensors))
         vocabulary = ResizedVocabulary(self._vocabulary, self._vocabulary.rows)
-        self.weights: WeightSource = PatchedWeights(reader, dict.fromkeys(self._vocabulary.changed, vocabulary))
+        self.weights = PatchedWeights(reader, dict.fromkeys(self._vocabulary.changed, vocabulary))
 
     @property
     def has_tokenizer(self) -> bool:
         """Whether the adapter changed the embedding or the head, and comes with the tokenizer for them."""
         return bool(self._vocabulary.changed and fetch(self.files.path, "tokenizer_config.json", required=False))
 
-    def check(self, config: LoraConfig, frozen_layers: int) -> None:
-        """The adapter decides these keys, so they may only repeat what it says."""
-        adapter = self.adapter
-        groups = target_groups(self.origin, adapter.layers, config.targets) if config.targets else adapter.groups
-        agreements = {
-            "lora.rank": config.rank in (0, adapter.rank),
-            "lora.alpha": config.alpha in (None, adapter.alpha),
-            "lora.targets": groups == adapter.groups,
-            "model.num_layers_unfrozen": frozen_layers <= adapter.layers[0],
-        }
-        for key, agrees in agreements.items():
-            require(agrees, f"{key} disagrees with the adapter in lora.path={config.path}. Remove that key.")
+    def fingerprint(self, ranks: Axis) -> Fingerprint:
+        return take_fingerprint(self.files, ranks)
 
     def _saved_norms(self, shapes: Shapes) -> list[str]:
         """mpt's names for the weights and biases of the norms that were in `modules_to_save`."""

@@ -7,7 +7,7 @@ import os
 from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -29,6 +29,9 @@ from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Part, model_parts
 from mpt.parallel.weights import RandomWeights, WeightSource
 
+if TYPE_CHECKING:
+    from mpt.models.imported import ImportedAdapter
+
 WEIGHTS_FILE = "model.safetensors"
 WEIGHT_FILES = (WEIGHTS_FILE, "pytorch_model.bin")
 INDEX_FILE = "model.safetensors.index.json"
@@ -44,6 +47,11 @@ class Pretrained:
 
     def __init__(self, path: str | Path) -> None:
         self.path = os.path.expanduser(path)
+        self.tokenizer_path = self.path
+        self.imported: ImportedAdapter | None = None
+        """A trained adapter that goes on top of these weights."""
+        self.checkpoint: Path | None = None
+        """The checkpoint that `open_model` read the model from."""
         fields = read_model_config(self.path)
         self.hf_config = build_hf_config(self.path, fields)
         self.quantization = read_quantization(self.path, fields)

@@ -16,6 +16,7 @@ from mpt.models.export import MergedWeights, export_model
 from mpt.models.gpt import GPTModel
 from mpt.models.masks import PaddedBatch
 from mpt.models.pretrained import Pretrained, weight_holders, whole_shapes
+from mpt.models.tuning import add_adapter
 from mpt.parallel.layout import Layout
 from mpt.parallel.weights import StoredShards, WeightSource, save_shards, unique_weights
 
@@ -42,11 +43,19 @@ class RoleModel(nn.Module):
 
     @classmethod
     def from_pretrained(cls, path: str | Path | Pretrained, layout: Layout | None = None, **options: Any) -> Self:
-        """Reads this rank's slices of a Hugging Face checkpoint. `options` are `GPTModel`'s."""
+        """Reads this rank's slices of a Hugging Face model, or of `open_model`'s. `options` are `GPTModel`'s."""
         origin = path if isinstance(path, Pretrained) else Pretrained(path)
         origin.config.check_split(layout or Layout())
-        scores, weights = cls.read(origin)
+        imported = origin.imported
+        if imported and imported.scores and cls.scores:
+            scores, weights = imported.scores, origin.weights(imported.scores, new_score=True)
+        else:
+            scores, weights = cls.read(origin)
+        if imported:
+            weights = imported.over(weights, scores)
         model = GPTModel(origin.config, layout, weights=weights, scores=scores, **options)
+        if imported:
+            add_adapter(model, imported.adapter, weights)
         return cls(model, origin, carried=CarriedRecord.of(origin))
 
     @staticmethod

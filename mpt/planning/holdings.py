@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpt.checkpoint.model_source import with_adapter
 from mpt.config.generation import EngineConfig
 from mpt.generation.engine import Engine
 from mpt.models.gpt import GPTModel
-from mpt.models.peft_format import PeftAdapter
 from mpt.models.pretrained import Pretrained
 from mpt.parallel.layout import Layout
 from mpt.planning.job import Job
@@ -28,9 +28,7 @@ class _ShapeLoader(ModelLoader):
         train, optim = replace(config.train, fp8=False), replace(config.optim, implementation="torch")
         self.config, self.layout = replace(config, train=train, optim=optim), layout
         self.options, self._trained = {"dtype": job.dtype}, {}
-        origin = job.origin(config.model.path)
-        self._imported = PeftAdapter(config.lora.path, origin) if config.lora.path else None
-        self.origin = self._imported.origin if self._imported else origin
+        self.origin = with_adapter(job.origin(config.model.path), config.lora.path)
 
     def companion(self, key: str, path: str | None, is_loaded: bool = True) -> Pretrained:
         return self.origin if path in (None, self.config.model.path) else self._job.origin(path)

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpt.checkpoint.model_source import open_model
 from mpt.config.rl import CriticConfig, RLConfig
 from mpt.config.supervised import DPOConfig, PretrainConfig, RewardModelConfig
 from mpt.data.schedule import Lengths
 from mpt.errors import require
 from mpt.models.dtypes import DTYPES
-from mpt.models.pretrained import Pretrained
 from mpt.models.scoring import plan_schedule
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout, check_groups_divide
@@ -79,7 +79,7 @@ class Job:
     def __init__(self, config: Any, tokens: int | None = None) -> None:
         require(config.model.path, "Set model.path to a hub id or a folder with a config.json, or name a recipe.")
         self.config, self.is_rl = config, isinstance(config, RLConfig)
-        self.origin = functools.cache(Pretrained)
+        self.origin = functools.cache(functools.partial(open_model, ranks=None))
         self.model = self.origin(config.model.path).config
         self.dtype = DTYPES.get(config.train.precision, torch.bfloat16)
         self.critic: CriticConfig | None = getattr(config, "critic", None)

@@ -11,14 +11,15 @@ import torch
 from torch import nn
 
 from mpt.config.reward import RewardConfig
+from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.hub_files import loading
 from mpt.data.sample import Sample
-from mpt.data.tokenizer import Chat
+from mpt.data.tokenizer import Chat, Tokenizer
 from mpt.errors import require
 from mpt.models.files import TensorFiles
 from mpt.models.fingerprint import take_fingerprint
 from mpt.models.gpt import GPTModel
-from mpt.models.pretrained import WEIGHT_FILES, Pretrained, is_supported
+from mpt.models.pretrained import WEIGHT_FILES, Pretrained
 from mpt.models.roles import RewardModel
 from mpt.models.scoring import forward_scores, make_microbatches
 from mpt.models.vocabulary import grow_hf_embedding
@@ -36,7 +37,7 @@ class ShardedReward:
 
     def __init__(
         self,
-        path: str,
+        origin: Pretrained,
         label: str | None,
         layout: Layout,
         microbatch_tokens: int,
@@ -45,8 +46,8 @@ class ShardedReward:
     ) -> None:
         """`forward` is for a model whose layout is not that of the replicas that call it."""
         self._forward = forward or self._forward_here
-        self.text = RewardText(path)
-        origin = Pretrained(path).fitted_to(self.text.tokenizer)
+        self.text = RewardText(origin.path, ChatRenderer(Tokenizer.load(origin.tokenizer_path)))
+        origin = origin.fitted_to(self.text.tokenizer)
         self.model = RewardModel.from_pretrained(origin, layout, **options).model
         self.index = label_index(origin.hf_config, label)
         self.microbatch_tokens = microbatch_tokens
@@ -73,14 +74,16 @@ class ReplicaRewardModel:
         layout: Layout,
         microbatch_tokens: int,
         forward: Forward | None = None,
+        origin: Pretrained | None = None,
         **options: Any,
     ) -> None:
+        """`origin` is the opened `config.model`. Without it, transformers runs the model."""
         path, label = config.model, config.model_label
         assert path
         self._replica = layout.replica
         self._reward: ShardedReward | ClassifierReward
-        if is_supported(path):
-            self._reward = ShardedReward(path, label, layout, microbatch_tokens, forward, **options)
+        if origin:
+            self._reward = ShardedReward(origin, label, layout, microbatch_tokens, forward, **options)
         else:
             self._reward = ClassifierReward(path, label, layout.device)
             grow_hf_embedding(self._reward.model, self._reward.text.tokenizer)
@@ -112,10 +115,9 @@ def weights_fingerprint(path: str, layout: Layout) -> str:
     return take_fingerprint(TensorFiles(os.path.expanduser(path), WEIGHT_FILES, str), layout.world)
 
 
-def without_weights(path: str, layout: Layout, **options: Any) -> nn.Module:
+def without_weights(path: str, origin: Pretrained | None, layout: Layout, **options: Any) -> nn.Module:
     """The tensors that a rank would hold, from the config alone. `layout` is on the meta device."""
-    if is_supported(path):
-        origin = Pretrained(path)
+    if origin:
         return GPTModel(origin.config, layout, scores=origin.hf_config.num_labels, **options)
     from transformers import AutoConfig, AutoModelForSequenceClassification
 

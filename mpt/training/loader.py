@@ -1,6 +1,8 @@
 """Brings a run's models in, at its precision and on its layout, and writes the trained one out."""
 
 import copy
+import functools
+import os
 from collections.abc import Set
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,6 +12,8 @@ import torch
 
 from mpt.checkpoint.continuity import definition_of
 from mpt.checkpoint.frozen import FrozenBase
+from mpt.checkpoint.model_source import can_open, open_model, with_adapter
+from mpt.config.rl import RLConfig
 from mpt.config.run import RunConfig
 from mpt.data.prompt_encoder import read_chat_template
 from mpt.data.tokenizer import Tokenizer
@@ -18,10 +22,9 @@ from mpt.interop.fp8 import check_fp8, use_fp8
 from mpt.models.carried import CarriedRecord
 from mpt.models.config import Adapter
 from mpt.models.dtypes import DTYPES
-from mpt.models.fingerprint import Fingerprint, take_fingerprint
+from mpt.models.fingerprint import Fingerprint
 from mpt.models.gpt import GPTModel
 from mpt.models.lora_targets import target_groups
-from mpt.models.peft_format import PeftAdapter
 from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, RewardModel, RoleModel
 from mpt.models.tuning import add_adapter, freeze_below, share_frozen, starting_point, unfreeze
@@ -54,12 +57,10 @@ class ModelLoader:
         self.options: dict[str, Any] = {"dtype": DTYPES[self.precision], "kernels": self.kernels}
         if config.optim.implementation == "apex":
             check_apex(layout.device)
-        origin = Pretrained(str(config.model.path))
-        imported = PeftAdapter(config.lora.path, origin) if config.lora.path else None
-        self._imported = imported
-        self.tokenizer = Tokenizer.load(imported.files.path if imported and imported.has_tokenizer else origin.path)
+        origin = with_adapter(open_model(str(config.model.path), layout.job), config.lora.path)
+        self.tokenizer = Tokenizer.load(origin.tokenizer_path)
         self.tokenizer.hf.chat_template = read_chat_template(config.data) or self.tokenizer.hf.chat_template
-        self.origin = (imported.origin if imported else origin).fitted_to(self.tokenizer)
+        self.origin = origin.fitted_to(self.tokenizer)
         if not layout.placement:
             self._check_fits(self.origin)
         # This refuses wrong LoRA keys now. Its result is worked out again for each trained model.
@@ -80,7 +81,8 @@ class ModelLoader:
 
     def companion(self, key: str, path: str | None, is_loaded: bool = True) -> Pretrained:
         """A model that will be given the main model's token ids. `is_loaded` is false if other ranks will hold it."""
-        other = self.origin if path is None or path == self.origin.path else Pretrained(path)
+        is_main = path is None or os.path.expanduser(path) == os.path.expanduser(str(self.config.model.path))
+        other = self.origin if is_main else open_model(str(path), self.layout.job)
         if is_loaded:
             self._check_fits(other)
         if other is self.origin:
@@ -89,25 +91,32 @@ class ModelLoader:
         self.definitions[key] = definition_of(other.path)
         require(
             other.config.vocab_size >= self.origin.config.vocab_size
-            and self.tokenizer.hf.get_vocab().items() <= Tokenizer.load(other.path).hf.get_vocab().items(),
+            and self.tokenizer.hf.get_vocab().items() <= Tokenizer.load(other.tokenizer_path).hf.get_vocab().items(),
             f"{key}={path} has another vocabulary than model.path, whose token ids it would be given.",
         )
         return other
 
+    @functools.cached_property
+    def reward_origin(self) -> Pretrained | None:
+        """`reward.model`, unless only transformers can run it. Every rank reads this while the roles are listed."""
+        path = self.config.reward.model if isinstance(self.config, RLConfig) else None
+        is_plan = self.layout.device.type == "meta"
+        return open_model(path, None if is_plan else self.layout.job) if path and can_open(path) else None
+
     def fingerprint(self, origin: Pretrained) -> str:
         """Identifies the weights that a model from `origin` starts with. Every rank that holds it calls this."""
         parts = [self._base_fingerprint(origin)]
-        if imported := self._imported_for(origin):
-            parts.append(take_fingerprint(imported.files, self.layout.world))
+        if imported := origin.imported:
+            parts.append(imported.fingerprint(self.layout.world))
         return Fingerprint.combine(parts)
 
     def reference(self, actor: RoleModel, origin: Pretrained) -> GPTModel:
         """The frozen model that `actor` is kept close to. With one origin and layout, they share frozen weights."""
         weights = self._read(Actor, origin)[1]
         if origin is actor.origin and not self.home:
-            return starting_point(actor.model, weights, keep_adapter=self._imported_for(origin) is not None)
+            return starting_point(actor.model, weights, keep_adapter=origin.imported is not None)
         model = self._build(origin, 0, weights)
-        if imported := self._imported_for(origin):
+        if imported := origin.imported:
             add_adapter(model, imported.adapter, weights)
         return model.requires_grad_(False)
 
@@ -186,9 +195,6 @@ class ModelLoader:
     def _base_fingerprint(self, origin: Pretrained) -> str:
         return "random" if self._is_random(origin) else origin.fingerprint(self.layout.world)
 
-    def _imported_for(self, origin: Pretrained) -> PeftAdapter | None:
-        return self._imported if origin is self.origin else None
-
     def _plan(self, origin: Pretrained) -> tuple[int | None, Adapter | None]:
         """The blocks that `model.num_layers_unfrozen` freezes, and the adapter."""
         lora = self.config.lora
@@ -198,10 +204,10 @@ class ModelLoader:
             (unfrozen or 0) <= layers, f"model.num_layers_unfrozen={unfrozen}, but {origin.path} has {layers} blocks."
         )
         frozen = None if unfrozen is None else layers - unfrozen
-        if imported := self._imported_for(origin):
+        if imported := origin.imported:
             imported.check(lora, frozen or 0)
             return frozen, imported.adapter
-        rank = self._imported.adapter.rank if self._imported else lora.rank
+        rank = self.origin.imported.adapter.rank if self.origin.imported else lora.rank
         if not rank:
             return frozen, None
         depths = tuple(range(frozen or 0, layers))
@@ -209,7 +215,7 @@ class ModelLoader:
 
     def _unfrozen(self, origin: Pretrained) -> tuple[str, ...]:
         """The tensors that train in full even with LoRA or frozen blocks."""
-        imported = self._imported_for(origin)
+        imported = origin.imported
         names = set(imported.whole_tensors if imported else ())
         # New rows all start alike, so a model could never tell frozen ones apart.
         if any(token not in self._unread_ids() for token in origin.added_ids):
@@ -245,13 +251,7 @@ class ModelLoader:
     def _read(self, role: type[RoleModel], origin: Pretrained) -> tuple[int, WeightSource]:
         """Returns the number of outputs of the role's score head, and the source of all its starting weights."""
         random = RandomWeights(self.config.train.seed, origin.config.init_std)
-        imported = self._imported_for(origin)
-        patches: dict[str, WeightSource]
-        if imported:
-            patches = dict.fromkeys(("lora_A", "lora_B", *imported.whole_tensors), imported.weights)
-        else:
-            patches = dict.fromkeys(("lora_A", "lora_B"), random)
-
+        patches: dict[str, WeightSource] = dict.fromkeys(("lora_A", "lora_B"), random)
         scores = role.scores
         weights: WeightSource
         if self._is_random(origin):
@@ -261,10 +261,8 @@ class ModelLoader:
             patches["score.weight"] = random
         else:
             scores, weights = role.read(origin)
-        if imported and scores and imported.scores:
-            require(imported.scores == scores, f"The head in lora.path has {imported.scores} outputs, not {scores}.")
-            patches["score.weight"] = imported.weights
-        return scores, PatchedWeights(weights, patches)
+        weights = PatchedWeights(weights, patches)
+        return scores, origin.imported.over(weights, scores) if origin.imported else weights
 
     def _build(self, origin: Pretrained, scores: int, weights: WeightSource, value_head: bool = False) -> GPTModel:
         options: dict[str, Any] = self.options | {"recompute": self.config.train.recompute}

@@ -21,7 +21,7 @@ from mpt.config.supervised import DPOConfig, RewardModelConfig
 from mpt.data.sample import Sample
 from mpt.errors import require
 from mpt.models.gpt import GPTModel
-from mpt.models.pretrained import Pretrained, is_supported
+from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, Critic, RewardModel
 from mpt.models.routing import with_routing
 from mpt.models.scoring import Microbatch, forward_scores, per_sample
@@ -141,16 +141,20 @@ class FrozenRewardRole(Role):
         super().__init__(loader, origin, earlier)
         config, layout = loader.config, loader.layout
         assert isinstance(config, RLConfig) and config.reward.model
-        path = config.reward.model
+        own = loader.reward_origin
+        path = own.path if own else config.reward.model
         if layout.device.type == "meta":
             # A plan opens no tokenizer and no weights.
-            self.model = without_weights(path, layout, **loader.options)
+            self.model = without_weights(path, own, layout, **loader.options)
             return
         tokens = config.train.least_microbatch_tokens
         forward = functools.partial(_outputs_on_own_layout, home=loader.home, tokens=tokens) if loader.home else None
-        self.module = ReplicaRewardModel(config.reward, layout, tokens, forward, **loader.options)
+        self.module = ReplicaRewardModel(config.reward, layout, tokens, forward, own, **loader.options)
         self.model = self.module.model
-        self.fingerprint = weights_fingerprint(path, layout)
+        if own and (own.checkpoint or own.imported):
+            self.fingerprint: str = loader.fingerprint(own)
+        else:
+            self.fingerprint = weights_fingerprint(path, layout)
         loader.definitions["reward.model"] = definition_of(path, self.module.text.tokenizer)
 
     def start_offloading(self, trained_weights: Sequence[Tensor]) -> None:
@@ -199,27 +203,26 @@ def role_specs(config: RunConfig, loader: ModelLoader) -> list[RoleSpec]:
         origin = loader.companion("critic.path", config.critic.path, is_loaded=placement == loader.layout.placement)
         specs.append(RoleSpec(CriticRole, origin, placement))
     require(
-        loader.layout.ep.size == 1 or _has_experts(config, specs),
+        loader.layout.ep.size == 1 or _has_experts(loader, specs),
         f"parallel.ep={loader.layout.ep.size} splits experts, but no model on those ranks has any. Remove it.",
     )
     return specs
 
 
 def _reward_layout(config: RewardConfig, loader: ModelLoader) -> Layout | None:
-    if not (config.model and config.has_own_layout):
+    origin = loader.reward_origin
+    if not config.has_own_layout:
         return None
-    require(
-        is_supported(config.model),
-        f"mpt cannot split {config.model}, so each rank holds all of it. Remove reward.tp, pp, ep and cp.",
-    )
-    return own_layout(loader.layout, "reward", config, Pretrained(config.model).config, loader.config.parallel.timeout)
+    require(origin, f"mpt cannot split {config.model}, so each rank holds all of it. Remove reward.tp, pp, ep and cp.")
+    assert origin
+    return own_layout(loader.layout, "reward", config, origin.config, loader.config.parallel.timeout)
 
 
-def _has_experts(config: RunConfig, specs: Sequence[RoleSpec]) -> bool:
+def _has_experts(loader: ModelLoader, specs: Sequence[RoleSpec]) -> bool:
     """Whether a model on the main ranks is a mixture of experts."""
     origins = [spec.origin for spec in specs if spec.placement == 0]
-    if isinstance(config, RLConfig) and config.reward.model and is_supported(config.reward.model):
-        origins.append(Pretrained(config.reward.model))
+    if loader.reward_origin:
+        origins.append(loader.reward_origin)
     return any(origin.config.moe_specs for origin in origins)
 
 

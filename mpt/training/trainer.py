@@ -164,14 +164,16 @@ class Trainer(ABC, Generic[Config]):
 
     def _finish_loading(self, job: str) -> None:
         """Every rank calls this once its models are loaded."""
-        path = self.config.model.path
         loader = self.loader
+        path = loader.origin.checkpoint or self.config.model.path
         train = self.config.train
         self._chosen_tokens = choose_microbatch_tokens(train, [each.model for each in self.learners], self.layout)
         summary = f"{job} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels"
         if self.layout.device.type == "cuda":
             summary += f", {self.microbatch_tokens:,} tokens a pass"
         self.console.say(summary)
+        if loader.origin.imported and not self.config.lora.path:
+            self.console.say("model.path brings a LoRA adapter, so the base model's weights stay as they are")
         for warning in untested_warnings(self.config):
             self.console.say(warning)
         fingerprints = code_fingerprints(self.config, self.given_functions) if self.layout.job.is_first else {}

@@ -159,7 +159,6 @@ def test_a_failed_export_changes_nothing(checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("source", "keys", "message"),
     [
-        ("output", {}, "is a whole run"),
         ("actor", {}, "format=megatron"),
         ("actor", {"role": "critic"}, "need an mpt checkpoint"),
         ("actor", {"tokenizer": "x"}, "holds none"),

@@ -51,10 +51,10 @@ def serve(config: ServeConfig) -> None:
 
 
 def _load(config: InferenceConfig) -> tuple["Actor", "PromptEncoder"]:
+    from mpt.checkpoint.model_source import open_model
     from mpt.data.prompt_encoder import PromptEncoder
     from mpt.data.tokenizer import Tokenizer
     from mpt.models.dtypes import DTYPES
-    from mpt.models.pretrained import Pretrained
     from mpt.models.roles import Actor
     from mpt.parallel.layout import Layout
     from mpt.runtime.devices import choose_kernels, choose_precision, keep_freed_memory
@@ -67,12 +67,14 @@ def _load(config: InferenceConfig) -> tuple["Actor", "PromptEncoder"]:
         "This command runs one copy of the model: make them equal, and start it again for each further copy.",
     )
     kernels = choose_kernels(config.kernels, layout.device)
-    origin, precision = Pretrained(str(config.model.path)), choose_precision(config.train.precision, layout.device)
-    encoder = PromptEncoder(Tokenizer.load(origin.path), DataConfig(**vars(config.data)))
+    origin = open_model(str(config.model.path), layout.world)
+    precision = choose_precision(config.train.precision, layout.device)
+    encoder = PromptEncoder(Tokenizer.load(origin.tokenizer_path), DataConfig(**vars(config.data)))
     origin = origin.fitted_to(encoder.tokenizer)
     actor = Actor.from_pretrained(origin, layout, dtype=DTYPES[precision], kernels=kernels)
     if layout.world.is_first:
-        print(f"{origin.path}: {layout}, {precision}, {kernels} kernels", file=sys.stderr, flush=True)
+        name = origin.checkpoint or config.model.path
+        print(f"{name}: {layout}, {precision}, {kernels} kernels", file=sys.stderr, flush=True)
     return actor, encoder
 
 

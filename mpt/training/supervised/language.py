@@ -10,6 +10,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from mpt.algorithms.losses import LossResult
+from mpt.checkpoint.locating import find_saved_role
 from mpt.config.data import weighted_prefixes
 from mpt.config.supervised import PretrainConfig, SFTConfig
 from mpt.data.corpus import Corpus, SequenceFormat
@@ -135,7 +136,8 @@ def _data_tokenizers(config: PretrainConfig) -> dict[str, Tokenizer]:
 
 def _write_new_model(path: str, tokenizer: Tokenizer, folder: Path) -> None:
     """The architecture at `path`, which may be the config file itself, fitted to the data's tokenizer."""
-    file = Path(path)
+    saved = find_saved_role(path)
+    file = saved.folder / saved.role / "config.json" if saved else Path(path)
     fields = read_json(str(file.parent), file.name) if file.is_file() else read_json(str(path), "config.json")
     fields["vocab_size"] = max(fields.get("vocab_size") or 0, tokenizer.vocab_size)
     fields |= {name: getattr(tokenizer.hf, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}

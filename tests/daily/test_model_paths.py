@@ -1,0 +1,106 @@
+"""A run, a checkpoint or an adapter serves wherever a model does. transformers and PEFT give the expected outputs."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from typer.testing import CliRunner
+
+from mpt import Actor, GRPOConfig, GRPOTrainer, RewardModelConfig, RewardTrainer, UsageError, load_config, open_model
+from mpt.checkpoint.convert import convert
+from mpt.cli.main import build_app
+from mpt.config.export import ExportConfig
+from mpt.models.pretrained import Pretrained
+from tests.tiny import save_model
+
+IDS = torch.tensor([[5, 17, 30, 2, 44, 9]])
+
+
+@torch.no_grad()
+def assert_same_logits(path, exported):
+    expected = transformers.AutoModelForCausalLM.from_pretrained(exported, dtype=torch.float32)(IDS).logits
+    actual = Actor.from_pretrained(open_model(path), dtype=torch.float32)(IDS)
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("inner", ["", "checkpoints/checkpoint_2", "checkpoints/checkpoint_2/actor"])
+def test_a_run_and_its_last_checkpoint_are_its_final_model(run, lora_run, inner):
+    for folder in (run, lora_run):
+        assert_same_logits(folder / inner, folder / "hf")
+
+
+def test_an_adapter_brings_its_base_and_can_be_merged(lora_run, tmp_path):
+    assert_same_logits(lora_run / "hf/adapter", lora_run / "hf")
+    for name, source in (("adapter", lora_run / "hf/adapter"), ("run", lora_run)):
+        assert_same_logits(lora_run / "hf", convert(ExportConfig(str(source), str(tmp_path / name))))
+
+
+def test_lora_on_a_checkpoint_with_a_reward_run_and_an_adapter_as_reference(keys, run, lora_run, tmp_path):
+    reward_keys = {"output": tmp_path / "rm", "model.path": run, "train.steps": 1, "lora.rank": 2, "optim.lr": 0.1}
+    reward_keys |= {"train.precision": "fp32", "train.batch_size": 1}
+    pairs = [{"prompt": "a", "chosen": "bc", "rejected": "d"}]
+    RewardTrainer(load_config(None, reward_keys, RewardModelConfig), pairs=pairs).train()
+    keys = keys | {"output": tmp_path / "out", "model.path": run, "lora.rank": 2, "train.steps": 1, "data.eval": None}
+
+    def trainer(reward, reference):
+        return GRPOTrainer(load_config(None, keys | {"reward.model": reward, "reference.path": reference}, GRPOConfig))
+
+    expected = trainer(tmp_path / "rm/hf", lora_run / "hf").train_step()
+    (actual,) = trainer(tmp_path / "rm", lora_run / "hf/adapter").train()
+    for name in ("reward/function/model", "kl/ref", "actor/grad_norm"):
+        assert actual[name] == pytest.approx(expected[name], rel=1e-3)
+    assert_same_logits(tmp_path / "out", tmp_path / "out/hf")
+
+
+def test_a_plan_takes_a_run(keys, run, lora_run):
+    def plan(*words):
+        result = CliRunner().invoke(build_app(), ["plan", "--gpus=1", "--gpu-gib=8", "--job=sft", *words])
+        assert result.exit_code == 0, result.exception
+        return result.output.splitlines()[1:]
+
+    assert plan(f"model.path={lora_run}") == plan(f"model.path={keys['model.path']}", "lora.rank=2")
+
+
+def test_a_run_needs_only_its_weights_or_its_final_model(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    for file in copy.glob("checkpoints/*/*.exp_avg*"):
+        file.unlink()
+    assert open_model(copy).checkpoint == copy / "checkpoints/checkpoint_2"
+    weights = copy / "checkpoints/checkpoint_2/actor.weight.00000.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1] + b"x")
+    with pytest.raises(UsageError, match="does not match its checksum"):
+        open_model(copy)
+    shutil.rmtree(copy / "checkpoints")
+    assert open_model(copy).path == str(copy / "hf")
+    shutil.rmtree(copy / "hf")
+    with pytest.raises(UsageError, match="no checkpoint and no final model"):
+        open_model(copy)
+
+
+@pytest.mark.parametrize(
+    ("base", "message"), [(None, "does not name"), ("/no/such", "lora.path="), ("", "adapter too")]
+)
+def test_an_adapter_whose_base_is_unusable_is_refused(lora_run, tmp_path, base, message):
+    folder = shutil.copytree(lora_run / "hf/adapter", tmp_path / "adapter")
+    fields = json.loads((folder / "adapter_config.json").read_text())
+    fields["base_model_name_or_path"] = str(folder) if base == "" else base
+    (folder / "adapter_config.json").write_text(json.dumps(fields))
+    with pytest.raises(UsageError, match=message):
+        open_model(folder)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3"])
+def test_an_export_invents_no_end_token(family, tmp_path):
+    save_model(tmp_path / "model", family)
+    (tmp_path / "model/generation_config.json").unlink()
+    fields = json.loads((tmp_path / "model/config.json").read_text())
+    fields.pop("eos_token_id", None)
+    (tmp_path / "model/config.json").write_text(json.dumps(fields))
+    origin = Pretrained(tmp_path / "model")
+    origin.save_configs(tmp_path / "plain")
+    assert Pretrained(tmp_path / "plain").config.eos_ids == origin.config.eos_ids
+    origin.save_configs(tmp_path / "chat", end_ids={2})
+    assert Pretrained(tmp_path / "chat").config.eos_ids == (*origin.config.eos_ids, 2)
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "plain").to_dict().get("eos_token_id") is None
