@@ -15,6 +15,8 @@ from .models.roles import Actor as Actor
 from .models.roles import Critic as Critic
 from .models.roles import RewardModel as RewardModel
 from .parallel.layout import Layout as Layout
+from .training.callbacks import Callback as Callback
+from .training.callbacks import CallbackEvent as CallbackEvent
 from .training.rl.trainer import GRPOTrainer as GRPOTrainer
 from .training.rl.trainer import PPOTrainer as PPOTrainer
 from .training.supervised.language import PretrainTrainer as PretrainTrainer

@@ -1,6 +1,7 @@
 """Loads a user's function or class from `file.py:name` or `module:name`."""
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import importlib.machinery
@@ -23,6 +24,8 @@ _digests: dict[Path, str] = {}
 """Of each source file, as it was when it was loaded or first seen loaded."""
 _pinned: dict[str, "Source"] = {}
 """In a worker process, the user's modules by name, as the run found them."""
+_named_files: set[str] = set()
+"""The files of the modules that keys name. They count as the user's code, also in an installed package."""
 
 
 class Source(NamedTuple):
@@ -36,6 +39,7 @@ def load_callable(spec: str) -> Callable[..., Any]:
     if not location or not name:
         raise UsageError(f"{spec!r} should have the form file.py:name or module:name.")
     module = _load(location)
+    _named_files.add(getattr(module, "__file__", None) or "")
     found = getattr(module, name, None)
     if not callable(found):
         raise UsageError(f"{location} has no function named {name!r}.{suggestion(name, dir(module))}")
@@ -70,14 +74,27 @@ def forget_edited_files() -> None:
 
 def user_sources() -> dict[str, Source]:
     """The loaded modules, by name, that are no part of Python, of an installed package or of mpt."""
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), Path(__file__).parent]
-    installed = tuple(f"{folder}{os.sep}" for folder in folders)
+    installed = _installed_folders()
     sources = {}
     for name, file in _module_files().items():
         if file.endswith(".py") and not file.startswith(installed) and name not in ("__main__", "__mp_main__"):
             with contextlib.suppress(OSError):
                 sources[name] = Source(file, Path(file).read_bytes())
     return sources
+
+
+def is_users_file(file: str) -> bool:
+    """Whether a key names this source file, or it is no part of Python, of an installed package or of mpt."""
+    if not file.endswith(".py"):
+        return file.startswith(("<ipython-", "<python-input-", "<stdin>"))
+    is_kernel = f"{os.sep}mpt_kernels{os.sep}" in file
+    return file in _named_files or not (is_kernel or file.startswith(_installed_folders()))
+
+
+@functools.cache
+def _installed_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), Path(__file__).parent]
+    return tuple(f"{folder}{os.sep}" for folder in folders)
 
 
 def pin_sources(sources: Mapping[str, Source]) -> None:

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 
 from mpt.errors import UsageError, printable
+from mpt.tracebacks import FULL_TRACEBACK_VARIABLE, start_at_users_code
 
 # Long enough for one rank to report what all ranks know, and for torchrun to stop the others.
 HEAD_START = 3.0
@@ -44,7 +45,9 @@ def ending_the_job_on_failure() -> Iterator[None]:
 
 def _print_error(error: Exception, mistake: UsageError | None) -> None:
     if not mistake:
-        print(printable(traceback.format_exc(), MAX_TRACEBACK_CHARACTERS), end="", file=sys.stderr)
+        if start_at_users_code(error):
+            print(f"The traceback starts at your code. {FULL_TRACEBACK_VARIABLE}=1 shows all of it.", file=sys.stderr)
+        print(printable("".join(traceback.format_exception(error)), MAX_TRACEBACK_CHARACTERS), end="", file=sys.stderr)
     rank = os.environ.get("RANK")
     program = f"mpt rank {rank}" if rank else "mpt"
     print(f"{program}: error: {printable(str(mistake or repr(error)))}", file=sys.stderr)

@@ -6,8 +6,9 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from mpt.config.foreign_keys import foreign_key_hint
 from mpt.config.schema import schema_keys
-from mpt.errors import require
+from mpt.errors import UsageError
 
 Config = TypeVar("Config")
 Settings = Annotated[
@@ -35,8 +36,11 @@ def read_settings(words: list[str] | None, schema: type[Config]) -> Config:
 
     words = words or []
     for word in words:
-        advice = "Keys take no dashes, as in key=value; --help lists the keys and the options."
-        require(not word.startswith("--"), f"{word.partition('=')[0]} is not an option. {advice}")
+        if word.startswith("--"):
+            option = word.partition("=")[0]
+            hint = foreign_key_hint(option.removeprefix("--").replace("-", "_"), None, schema_keys(schema))
+            advice = "Keys take no dashes, as in key=value; --help lists the keys and the options."
+            raise UsageError(f"{option} is not an option.{hint} {advice}")
     has_source = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))
     if has_source:
         return load_config(words[0], words[1:], schema)

@@ -95,6 +95,14 @@ class LogConfig:
     """Also writes the metrics for TensorBoard, under tensorboard/ in the output."""
     wandb: str | None = None
     """Also sends the metrics and the keys to this Weights & Biases project."""
+    profile_steps: list[int] = field(default_factory=list)
+    """Steps that torch.profiler records, such as [3]. Each gives a trace under profile/ in the output."""
+    profile_ranks: list[int] = field(default_factory=lambda: [0])
+    """The ranks that record those steps."""
+
+    def __post_init__(self) -> None:
+        require(min(self.profile_steps, default=1) >= 1, "log.profile_steps counts steps from 1.")
+        require(min(self.profile_ranks, default=-1) >= 0, "log.profile_ranks needs at least one rank, counted from 0.")
 
 
 @dataclass

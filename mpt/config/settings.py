@@ -16,6 +16,7 @@ from mpt.config.environment_text import (
     recorded,
     variables_in,
 )
+from mpt.config.foreign_keys import foreign_key_hint
 from mpt.config.interpolation import Interpolation
 from mpt.config.rl import PPOConfig
 from mpt.config.schema import Key, schema_keys
@@ -202,7 +203,7 @@ def _escape_unclear(text: str, keys: Keys) -> str:
 def _assign(tree: dict[str, Any], key: str, value: Any, keys: Keys) -> None:
     owner = _owner(key, keys)
     if owner is None or (owner != key and not keys[owner].has_entries):
-        raise _unknown_key_error(key, keys)
+        raise _unknown_key_error(key, value, keys)
     *parents, name = key.split(".")
     require(len(parents) < MAX_DEPTH, f"{key} is nested more than {MAX_DEPTH} deep.")
     for parent in parents:
@@ -212,10 +213,12 @@ def _assign(tree: dict[str, Any], key: str, value: Any, keys: Keys) -> None:
     tree[name] = value
 
 
-def _unknown_key_error(key: str, keys: Keys) -> UsageError:
+def _unknown_key_error(key: str, value: Any, keys: Keys) -> UsageError:
     sections = {known.partition(".")[0] for known in keys}
     if key in sections:
         return UsageError(f"{key} is a section: set its keys, as in {key}.name=value.")
+    if hint := foreign_key_hint(key, value, keys):
+        return UsageError(f"Unknown key {key}.{hint}")
     namesakes = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
     hint = f" Did you mean {namesakes[0]}?" if len(namesakes) == 1 else suggestion(key, [*keys, *sections])
     return UsageError(f"Unknown key {key}.{hint or ' --help lists the keys.'}")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from mpt.errors import printable
 from mpt.files.atomic import staging
 
 _ROW_START = b'{"step": '
@@ -16,6 +17,19 @@ _OWN_NAMES = re.compile(rb'"time/step": |"changed": |"traceback": |"(eval|test)/
 
 def json_line(row: Mapping[str, Any]) -> str:
     return json.dumps(row, default=str) + "\n"
+
+
+def bounded(value: Any, limit: int) -> Any:
+    """A copy of a user's value that a log can hold. One that is too long, or is not JSON, becomes shortened text."""
+    try:
+        text = json.dumps(value, default=str)
+    except (TypeError, ValueError):
+        return printable(repr(value), limit)
+    return json.loads(text) if len(text) <= limit else printable(str(value), limit)
+
+
+def bounded_columns(columns: Mapping[Any, Any], limit: int) -> dict[str, Any]:
+    return {str(name): bounded(value, limit) for name, value in columns.items()}
 
 
 def append_row(log: Path, row: Mapping[str, Any]) -> None:

@@ -21,7 +21,6 @@ class SignalNotices:
         self._last_said: dict[str, int] = {}
 
     def observe(self, step: int, metrics: Metrics, rewards: Sequence[float]) -> None:
-        """`rewards` includes the step's lowest and highest, if it has any."""
         rollout = self.config.rollout
         if not rewards:
             self._say(step, "none", "every reward is None, so nothing is trained. Check the reward function.")

@@ -30,9 +30,10 @@ class Stopwatch:
         start = time.perf_counter()
         if self._step_start is None:
             self._step_start = start
-        yield
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        with torch.profiler.record_function(f"mpt/{phase}"):
+            yield
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
         self._seconds[phase] += time.perf_counter() - start
 
     def timing(self, phase: str, items: Iterable[T]) -> Iterator[T]:

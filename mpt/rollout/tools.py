@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from mpt.data.chat.messages import Message
-from mpt.errors import UsageError, require
+from mpt.errors import UsageError, printable, require
 from mpt.rollout.notices import Notices
-from mpt.rollout.user_code import call_without_blocking, is_async
+from mpt.rollout.user_code import call_without_blocking, is_async, traceback_of
 from mpt.threads import CallThread
 
 Tool = Callable[..., Any]
@@ -63,6 +63,7 @@ class Toolbox:
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
             notice = f"The tool {name} raised, and the model reads this: {problem:.300}"
+            notice += f"\n{printable(traceback_of(error)).rstrip()}"
             self._notices.say_once(notice, topic=f"{name} {type(error).__name__}")
             return ToolResult(message | {"content": error_text(problem)}, is_error=True)
 

@@ -3,7 +3,8 @@
 import contextlib
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -18,9 +19,11 @@ from mpt.checkpoint.saving import Contents, Saver
 from mpt.errors import require
 from mpt.reporting.logs import append_row
 from mpt.reporting.metrics import Metrics
+from mpt.reporting.profiler import StepProfiler
 from mpt.reporting.trackers import Track, tracking
 from mpt.runtime.devices import peak_memory_gib
 from mpt.runtime.termination import STOP_SIGNALS, Termination, signal_name, stop_error
+from mpt.training.callbacks import Callbacks
 
 if TYPE_CHECKING:
     from mpt.training.trainer import Trainer
@@ -29,10 +32,21 @@ USER_PHASES = ("generate", "reward", "eval")
 """The phases that run tools and reward functions. None of them changes the weights."""
 
 
+class Agreement(NamedTuple):
+    """What any rank has got or asks for."""
+
+    signal: int
+    """0 if there is none."""
+    save: bool
+    stop: bool
+    awaits_saves: bool
+    """A callback is to be told once a checkpoint is on disk."""
+
+
 class Run:
     """One call of `Trainer.train`. Every rank makes the same calls."""
 
-    def __init__(self, trainer: "Trainer", output: Output) -> None:
+    def __init__(self, trainer: "Trainer", output: Output, callbacks: Callbacks) -> None:
         self.trainer = trainer
         self.config = trainer.config
         self.job = trainer.layout.job
@@ -42,6 +56,10 @@ class Run:
         self.saver = Saver(trainer.layout)
         self.rescue = Rescue(self.saver, output, trainer.roles.optimizers_held)
         self.termination = Termination(self.job.is_first, self._can_drop_step)
+        self.callbacks = callbacks
+        self.profiler = StepProfiler(self.config.log, self.config.train.steps, self.job, output.folder, output.say)
+        self._is_stopped_by_callback = False
+        self._newest_row: Metrics = {}
         self._identity: dict[str, object] = {}
         self._track: Track | None = None
 
@@ -55,7 +73,7 @@ class Run:
                 held.enter_context(self.output.claim())
             is_resume = self._load()
             had_work = self._has_work()
-            stop = self._agreed_signal()
+            stop = self._agree().signal
             if had_work and not stop:
                 self._begin(held, is_resume)
             while self._has_work() and not stop:
@@ -64,19 +82,24 @@ class Run:
                 row, is_best = self._evaluate_and_log()
                 if keep_rows:
                     rows.append(row)
-                stop = self._agreed_signal()
-                self._save(is_best, is_stopping=bool(stop))
+                stop = self._end_step(is_best)
             self.saver.wait()
+            self.console.end_bar()
             if self._has_work():
                 advice = "The same command carries on from there."
                 self.console.say(f"Stopped by {signal_name(stop)} after step {trainer.step}. {advice}")
             else:
                 self._finish(had_work)
+                # Only the first rank has written the model.
+                self.job.barrier()
+                self.callbacks.call("on_end", self._newest_row, self.output.export)
         if self._has_work():
             raise stop_error(stop)
         return rows
 
     def _has_work(self) -> bool:
+        if self._is_stopped_by_callback:
+            return False
         return self.trainer.step < self.config.train.steps or self.trainer.unlogged is not None
 
     def _load(self) -> bool:
@@ -98,7 +121,7 @@ class Run:
             trainer.load_checkpoint(train.init_from)
         require(newest or self._has_work(), f"The run starts after step {trainer.step}: raise train.steps.")
         # If the best checkpoint was damaged or deleted, later ones need not beat its value.
-        if not self.job.broadcast_object(self.job.is_first and readable_manifest(output.best) is not None):
+        if not self._exists(output.best):
             trainer.best = None
         self.saver.newest_step = newest.step if newest else trainer.step
         # The job may have died between a step's best checkpoint and its numbered one.
@@ -137,14 +160,16 @@ class Run:
             require_known_metric(self.config.eval.metric, evaluation)
             if self._track:
                 self._track(self.trainer.step, evaluation)
+            self._call_back("on_evaluation", evaluation)
 
     def _step(self) -> None:
         trainer = self.trainer
         self.stopwatch.phase = "step"
         trainer.before_step = self.rescue.finished
-        trainer.unlogged = trainer.train_step()
-        self.rescue.finished = self._snapshot()
-        trainer.before_step = None
+        with self.profiler.step(trainer.step + 1):
+            trainer.unlogged = trainer.train_step()
+            self.rescue.finished = self._snapshot()
+            trainer.before_step = None
         # Only now, so that the finished step is saved if its log could not be written.
         trainer.check_logs()
         self.console.step(trainer.step, self.config.train.steps, trainer.unlogged)
@@ -164,6 +189,11 @@ class Run:
         if self._track:
             append_row(self.output.metrics, row)
             self._track(trainer.step, row)
+        # The step counts as logged only after these, so if one raises, a resume calls them again.
+        self._call_back("on_step", row)
+        if evaluation:
+            self._call_back("on_evaluation", evaluation)
+        self._newest_row = row
         is_best = value is not None and (trainer.best is None or value > trainer.best)
         if is_best:
             trainer.best = value
@@ -178,7 +208,28 @@ class Run:
             append_row(self.output.evaluations, {"step": self.trainer.step, **evaluation})
         return evaluation
 
-    def _save(self, is_best: bool, is_stopping: bool) -> None:
+    def _call_back(self, hook: str, metrics: Metrics) -> None:
+        phase = self.stopwatch.phase
+        self.stopwatch.phase = "callback"
+        self.callbacks.call(hook, metrics, self.output.folder)
+        self.stopwatch.phase = phase
+
+    def _end_step(self, is_best: bool) -> int:
+        """Saves if that is due or asked for. Returns the signal that stops the run, or 0."""
+        step = self.trainer.step
+        agreed = self._agree()
+        if self._save(is_best, agreed) and agreed.awaits_saves:
+            # `on_save` may have made requests too, and the best checkpoint alone does not meet them.
+            agreed = self._agree()
+            if (agreed.signal or agreed.save or agreed.stop) and not self._exists(self.output.checkpoint(step)):
+                self._save(is_best=False, agreed=agreed)
+        if agreed.stop and not agreed.signal and step < self.config.train.steps:
+            self._is_stopped_by_callback = True
+            self.console.say(f"A callback has stopped the run after step {step}.")
+        return agreed.signal
+
+    def _save(self, is_best: bool, agreed: Agreement) -> bool:
+        """Returns whether it has written a checkpoint, or has started to."""
         step = self.trainer.step
         output = self.output
         keys = self.config.checkpoint
@@ -187,9 +238,9 @@ class Run:
         assert self.rescue.finished
         logged = {"best": self.trainer.best, "unlogged": None}
         contents = replace(self.rescue.finished, state={**self.rescue.finished.state, **logged})
-        is_last = is_stopping or step == self.config.train.steps
+        is_last = bool(agreed.signal) or agreed.stop or step == self.config.train.steps
         # If this step has a checkpoint already, a rescue wrote it before the step's evaluation.
-        is_due = is_last or self._is_due(keys.every) or step == self.saver.newest_step
+        is_due = is_last or agreed.save or self._is_due(keys.every) or step == self.saver.newest_step
 
         def tidy() -> None:
             if is_best and is_due:
@@ -199,8 +250,13 @@ class Run:
         # The best one goes first, so that no numbered checkpoint remembers a best that was never saved.
         if is_best or is_due:
             target = output.best if is_best else output.checkpoint(step)
-            self.saver.save(target, contents, background=keys.background and not is_last, then=tidy)
+            in_background = keys.background and not (is_last or agreed.awaits_saves)
+            self.saver.save(target, contents, background=in_background, then=tidy)
         self.rescue.finished = contents
+        if not (is_best or is_due):
+            return False
+        self.callbacks.call("on_save", self._newest_row, output.checkpoint(step) if is_due else output.best)
+        return True
 
     def _finish(self, had_work: bool) -> None:
         step = self.trainer.step
@@ -209,7 +265,7 @@ class Run:
         if step > self.saver.newest_step:
             # The caller has run the last steps itself.
             self.rescue.finished = self._snapshot()
-            self._save(is_best=False, is_stopping=True)
+            self._save(is_best=False, agreed=Agreement(signal=0, save=True, stop=True, awaits_saves=True))
         self.stopwatch.phase = "export"
         if not self.job.is_first:
             return
@@ -224,17 +280,23 @@ class Run:
         if existing:
             self.console.say(f"The run has finished already, at step {step}. {existing}")
 
+    def _exists(self, checkpoint: Path) -> bool:
+        """The first rank looks for all, since other nodes may see a new folder late."""
+        return self.job.broadcast_object(self.job.is_first and readable_manifest(checkpoint) is not None)
+
     def _snapshot(self) -> Contents:
         return self.trainer.snapshot(self._identity)
 
     def _can_drop_step(self) -> bool:
         return self.stopwatch.phase in USER_PHASES and self.rescue.is_possible()
 
-    def _agreed_signal(self) -> int:
-        """A signal that any rank has got, or 0."""
-        own = torch.tensor([int(self.termination.request.signal == number) for number in STOP_SIGNALS])
-        counts = self.job.sum_(own).tolist()
-        return next((number for number, count in zip(STOP_SIGNALS, counts, strict=True) if count), 0)
+    def _agree(self) -> Agreement:
+        requests = self.callbacks.take_requests()
+        signals = [self.termination.request.signal == number for number in STOP_SIGNALS]
+        own = torch.tensor([*signals, requests.save, requests.stop, self.callbacks.awaits_saves], dtype=torch.int64)
+        *signals, save, stop, awaits_saves = self.job.sum_(own).bool().tolist()
+        signal = next((number for number, has_come in zip(STOP_SIGNALS, signals, strict=True) if has_come), 0)
+        return Agreement(signal, save, stop, awaits_saves)
 
     def _is_due(self, every: int) -> bool:
         step = self.trainer.step

@@ -37,6 +37,8 @@ from mpt.reporting.trackers import check_installed
 from mpt.runtime.devices import choose_microbatch_tokens, untested_warnings
 from mpt.runtime.termination import Termination
 from mpt.runtime.watchdog import SLOW_FACTOR, watched
+from mpt.tracebacks import start_at_users_code
+from mpt.training.callbacks import Callback, Callbacks
 from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
@@ -179,7 +181,7 @@ class Trainer(ABC, Generic[Config]):
         fingerprints = code_fingerprints(self.config, self.given_functions) if self.layout.job.is_first else {}
         self._code = self.layout.job.broadcast_object(fingerprints)
 
-    def train(self, keep_rows: bool = True) -> list[Metrics]:
+    def train(self, keep_rows: bool = True, *, callbacks: Callback | Iterable[Callback] = ()) -> list[Metrics]:
         """Resumes `output` if it has a checkpoint, and runs to `train.steps`. Returns the rows of the steps it ran.
 
         Without `keep_rows` they are only in metrics.jsonl, and memory stays flat.
@@ -188,7 +190,10 @@ class Trainer(ABC, Generic[Config]):
         """
         self.output = Output(self.config, self.console.say)
         try:
-            return Run(self, self.output).execute(keep_rows)
+            return Run(self, self.output, Callbacks(self, callbacks)).execute(keep_rows)
+        except Exception as error:
+            start_at_users_code(error)
+            raise
         finally:
             self.output = None
             self.rest()

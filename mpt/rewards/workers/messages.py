@@ -5,7 +5,6 @@ import linecache
 import marshal
 import pickle
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -16,6 +15,7 @@ import cloudpickle
 from mpt.plugins import Source, load_callable, pin_sources, user_sources
 from mpt.rewards.call import RewardCall, function_error
 from mpt.rewards.function import RewardFunction
+from mpt.tracebacks import WorkerTraceback, format_from_users_code
 
 INTERRUPTED_STATUS = 75
 """A worker exits with this if a stop signal may have killed the processes of its function."""
@@ -24,10 +24,6 @@ INTERRUPTED_STATUS = 75
 class Request(NamedTuple):
     function: int
     call: RewardCall
-
-
-class WorkerTraceback(Exception):
-    """The cause of an error that was raised in a worker. Its text is the traceback there."""
 
 
 @dataclass
@@ -43,7 +39,7 @@ class Failure:
             pickled = cloudpickle.dumps(error)
         except Exception:
             pickled = None
-        return Failure("".join(traceback.format_exception(error)).rstrip(), pickled, is_final)
+        return Failure(format_from_users_code(error).rstrip(), pickled, is_final)
 
     def error(self) -> Exception:
         """The worker's exception or, if that cannot be rebuilt here, one that quotes it."""

@@ -65,10 +65,10 @@ class Evaluator:
             shown = None
             for rows in log.rounds(key, len(prompts), self._round_size(stream.layout), ranks):
                 batch = self._run_round(stream, reward_model, name, rows, step, log)
-                shown = shown or next(iter(batch.completions), None)
+                shown = shown or batch
             metrics |= {_prefix(name) + metric: value for metric, value in _summary(log.values(key)).items()}
             if shown:
-                console.sample(shown.prompt.content, shown.text)
+                console.sample(shown.completions, shown.scores, f"sample of {key}")
         log.publish_samples(step, ranks)
         # What evaluation has cost is no part of the next step.
         stream.take_costs()

@@ -9,7 +9,7 @@ from mpt.data.sample import Sample
 from mpt.errors import UsageError, printable
 from mpt.parallel.axis import Axis
 from mpt.reporting.console import Console
-from mpt.reporting.logs import json_line, write_durably
+from mpt.reporting.logs import bounded, bounded_columns, json_line, write_durably
 
 # The log cuts a value that is longer than this, since a column can hold a whole repository.
 MAX_LOGGED_CHARACTERS = 20_000
@@ -67,17 +67,9 @@ class FailurePolicy:
 
 
 def _details(prompt: Prompt, traceback: str) -> dict[str, Any]:
-    columns = {str(name): _bounded(value) for name, value in prompt.columns.items()}
+    columns = bounded_columns(prompt.columns, MAX_LOGGED_CHARACTERS)
     traceback = printable(traceback, MAX_LOGGED_CHARACTERS)
-    return {"traceback": traceback, "prompt": _bounded(prompt.content), "columns": columns}
-
-
-def _bounded(value: Any) -> Any:
-    try:
-        text = json_line({"": value})
-    except (TypeError, ValueError):
-        return printable(repr(value), MAX_LOGGED_CHARACTERS)
-    return value if len(text) <= MAX_LOGGED_CHARACTERS else printable(str(value), MAX_LOGGED_CHARACTERS)
+    return {"traceback": traceback, "prompt": bounded(prompt.content, MAX_LOGGED_CHARACTERS), "columns": columns}
 
 
 def _summary(failure: dict[str, Any]) -> str:

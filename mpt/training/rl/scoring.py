@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 from mpt.data.prompts import Prompt
 from mpt.data.sample import EpisodeRecord, Sample
 from mpt.data.tokenizer import Chat, Tokenizer
+from mpt.reporting.logs import bounded_columns
 from mpt.rewards.functions import Completion
 from mpt.rewards.scorer import Scorer, StartedGroup
 from mpt.rewards.scores import ModelScores, Scores
 from mpt.rollout.completion_text import completions_of
 from mpt.rollout.runner import GroupListener
 from mpt.training.roles import FrozenRewardRole
+
+MAX_COLUMN_CHARACTERS = 2000
+"""The rollout log repeats a row's columns for each of its samples, so it cuts longer values."""
 
 
 @dataclass
@@ -31,6 +35,9 @@ class ScoredBatch:
     def records(self) -> Iterator[dict[str, Any]]:
         """The rows of the rollout log. Their arrays are copies, since the log is written while training goes on."""
         scores = self.scores
+        # The samples of a group mostly share one dict of columns, which can be large.
+        distinct = {id(each.prompt.columns): each.prompt.columns for each in self.completions}
+        columns = {key: bounded_columns(each, MAX_COLUMN_CHARACTERS) for key, each in distinct.items()}
         for index, (sample, completion) in enumerate(zip(self.samples, self.completions, strict=True)):
             logprobs = sample.sampler_logprobs
             record = {
@@ -44,6 +51,10 @@ class ScoredBatch:
                 "group": sample.group,
                 "rewards": scores.terms_of(index),
             }
+            if sample.advantages is not None and sample.loss_mask.any():
+                record["advantage"] = float(sample.advantages[sample.loss_mask].mean())
+            if completion.prompt.columns:
+                record["columns"] = columns[id(completion.prompt.columns)]
             if not sample.loss_mask.all():
                 record["loss_mask"] = sample.loss_mask.astype("int8")
                 record["turns"] = completion.turns

@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mpt.algorithms.rounding import are_equal
 from mpt.checkpoint.continuity import require_same_data
 from mpt.checkpoint.output import Output
@@ -142,14 +144,15 @@ class RolloutSource:
             if self.config.rollout.max_staleness:
                 values["rollout/staleness"] += [_staleness(sample, step) for sample in samples]
         rewards = [reward for reward in values["reward/mean"] if reward is not None]
-        extremes = [min(rewards), max(rewards)] if rewards else []
-        shares = self.layout.dp.gather_objects((tokens, excluded, extremes, retries, waits))
-        all_tokens, all_excluded, all_extremes, all_retries, all_waits = zip(*shares, strict=True)
+        shares = self.layout.dp.gather_objects((tokens, excluded, np.array(rewards), retries, waits))
+        all_tokens, all_excluded, reward_shares, all_retries, all_waits = zip(*shares, strict=True)
+        all_rewards = np.concatenate(reward_shares)
         totals = {"reward/excluded": sum(all_excluded), "rollout/batches": len(batches), "perf/tokens": sum(all_tokens)}
         if self.config.reward.retries:
             totals["reward/retries"] = sum(all_retries)
         metrics = means(values, self.layout.dp) | totals | self._rollout_counts(batches)
-        self._notices.observe(step + 1, metrics, [reward for pair in all_extremes for reward in pair])
+        metrics["reward/std"] = float(all_rewards.std(ddof=1)) if len(all_rewards) > 1 else None
+        self._notices.observe(step + 1, metrics, all_rewards.tolist())
         self._slow_rewards.observe(step + 1, self._generation_seconds, max(all_waits, key=Counter.total))
         return metrics
 
@@ -157,9 +160,8 @@ class RolloutSource:
         """Starts to write the rollout log, and now and then shows a sample on the console."""
         if self.config.rollout.save and self.layout.replica.is_first:
             self.log.start(output, step, [list(batch.records()) for batch in batches])
-        completions = batches[0].completions
-        if completions and is_milestone(step, self.config.train.steps):
-            self.task.console.sample(completions[0].prompt.content, completions[0].text)
+        if is_milestone(step, self.config.train.steps):
+            self.task.console.sample(batches[0].completions, batches[0].scores, f"sample of step {step}")
 
     def log_failures_to(self, path: Path | None) -> None:
         self.task.failures.log = path
