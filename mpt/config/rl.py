@@ -77,6 +77,11 @@ class RLConfig(RunConfig):
         require(
             algorithm.length_buffer <= rollout.max_new_tokens, "algorithm.length_buffer is over rollout.max_new_tokens."
         )
+        require(
+            not (rollout.ranks and self.reward.has_own_layout),
+            "With rollout.ranks, the reward model is on those ranks and has their layout. "
+            "Remove reward.tp, pp, ep and cp.",
+        )
         if not algorithm.kl_coef and ":" not in algorithm.loss:
             unused = "with algorithm.kl_coef=0 and a built-in loss"
             require_default("reference", self.reference, "path", *LAYOUT_KEYS, when=unused)

@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +11,24 @@ from torch import Tensor, nn
 
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
+
+Bounds = tuple[tuple[int, int], ...]
+"""A rectangle of a whole tensor, as its start and stop in each dimension."""
+
+
+def bounds_at(offset: Iterable[int], size: Iterable[int]) -> Bounds:
+    return tuple((start, start + length) for start, length in zip(offset, size, strict=True))
+
+
+def overlap(first: Bounds, second: Bounds) -> Bounds | None:
+    """The rectangle that both hold, or None."""
+    common = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(first, second, strict=True))
+    return common if all(start < stop for start, stop in common) else None
+
+
+def relative(bounds: Bounds, origin: Iterable[int]) -> tuple[slice, ...]:
+    """The index of `bounds` in a rectangle that starts at `origin`."""
+    return tuple(slice(start - at, stop - at) for (start, stop), at in zip(bounds, origin, strict=True))
 
 
 @dataclass(frozen=True)
@@ -23,8 +41,12 @@ class Shard:
     data: Tensor
 
     @property
+    def bounds(self) -> Bounds:
+        return bounds_at(self.offset, self.data.shape)
+
+    @property
     def index(self) -> tuple[slice, ...]:
-        return tuple(slice(start, start + size) for start, size in zip(self.offset, self.data.shape, strict=True))
+        return tuple(slice(start, stop) for start, stop in self.bounds)
 
 
 @dataclass(frozen=True)

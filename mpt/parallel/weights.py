@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mpt.errors import UsageError, require
 from mpt.parallel.layout import Layout
-from mpt.parallel.shards import Shard, model_parts
+from mpt.parallel.shards import Shard, bounds_at, model_parts, overlap, relative
 from mpt.parallel.tensor_file import TensorFile
 from mpt.seeds import derive_seed
 
@@ -136,19 +136,11 @@ class StoredShards:
         require(stored == shard.shape, f"The checkpoint's {shard.name} has shape {stored}, not {shard.shape}.")
         filled = 0
         for piece in self._pieces[shard.name]:
-            bounds = [
-                (max(wanted.start, at), min(wanted.stop, at + length))
-                for wanted, at, length in zip(shard.index, piece.offset, piece.file.shapes[piece.key], strict=True)
-            ]
-            if all(start < stop for start, stop in bounds):
-                target = shard.data[_relative(bounds, shard.offset)]
-                target.copy_(piece.file.open(piece.key)[_relative(bounds, piece.offset)])
+            if bounds := overlap(shard.bounds, bounds_at(piece.offset, piece.file.shapes[piece.key])):
+                target = shard.data[relative(bounds, shard.offset)]
+                target.copy_(piece.file.open(piece.key)[relative(bounds, piece.offset)])
                 filled += target.numel()
         require(filled == shard.data.numel(), f"The checkpoint holds only a part of {shard.name}.")
 
     def whole(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         return read_whole(self, name, self.shapes[name], dtype)
-
-
-def _relative(bounds: list[tuple[int, int]], origin: Iterable[int]) -> tuple[slice, ...]:
-    return tuple(slice(start - at, stop - at) for (start, stop), at in zip(bounds, origin, strict=True))

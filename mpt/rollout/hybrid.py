@@ -1,4 +1,4 @@
-"""The engine that generates on the training weights, in place."""
+"""The engine that generates in this process: on the training weights, or on a copy of them in another layout."""
 
 from mpt.config.rollout import RolloutConfig
 from mpt.data.tokenizer import Tokenizer
@@ -44,6 +44,9 @@ class HybridEngine(Backend):
             self._background = None
 
     def _rest(self) -> None:
+        # On ranks that only generate, no training needs the cache's memory.
+        if self.layout.placement:
+            return
         self._has_rested = True
         self.engine.cache.note_rollout_peak()
         if not self.engine.cache.fits_beside_training:

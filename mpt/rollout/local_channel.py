@@ -64,6 +64,8 @@ class LocalChannel(Channel):
         self._abandoned: deque[Key] = deque()
         self._starting: list[Order] = []
         self._is_driven = False
+        self.stays_in_engine = False
+        """Whether unfinished turns keep their cache after `drive`, for another call on the same weights."""
         self._generations: WeakValueDictionary[Key, Generation] = WeakValueDictionary()
 
     def start(self, turn: Turn) -> Future[None]:
@@ -110,7 +112,8 @@ class LocalChannel(Channel):
                     self._loop.follow()
             finally:
                 self._is_driven = False
-                self._leave_engine()
+                if not self.stays_in_engine:
+                    self._leave_engine()
         # These are skipped after an error: they take collectives, and the other ranks would be waiting in another.
         self._engine.serve_peers()
         self._rest()

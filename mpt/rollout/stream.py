@@ -214,12 +214,21 @@ class RolloutStream:
             seed = derive_seed(self._seed, group)
             requests.append(GroupRequest(group, self._prompt_at(group), sampling, seed, progress))
         runner.start(requests)
+        batch = self._next_batch(runner, size, step, on_group)
+        return [sample for samples in batch.values() for sample in samples]
+
+    def _next_batch(
+        self, runner: EpisodeRunner, size: int, step: int, on_group: GroupListener | None
+    ) -> dict[int, list[Sample]]:
         batch = None
         while batch is None:
             runner.advance()
-            for reply in runner.finished_groups():
-                self._backlog.finish(cast(int, reply.id), reply.samples)
-                if on_group:
-                    on_group(reply.samples)
+            self._collect_finished(runner, on_group)
             batch = self._backlog.take(size, step)
-        return [sample for samples in batch.values() for sample in samples]
+        return batch
+
+    def _collect_finished(self, runner: EpisodeRunner, on_group: GroupListener | None) -> None:
+        for reply in runner.finished_groups():
+            self._backlog.finish(cast(int, reply.id), reply.samples)
+            if on_group:
+                on_group(reply.samples)

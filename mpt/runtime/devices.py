@@ -50,7 +50,7 @@ def choose_microbatch_tokens(train: TrainConfig, models: Sequence[GPTModel], lay
     saves_memory = train.recompute or getattr(train, "offload", False)
     is_fused = all(model.kernels == "triton" for model in models)
     # A pipeline idles longer on larger micro-batches.
-    if train.microbatch_tokens or layout.pp.size > 1 or saves_memory or not is_fused:
+    if train.microbatch_tokens or layout.pp.size > 1 or saves_memory or not (models and is_fused):
         return tokens
     token_bytes = max(sum(saved_bytes(model, block) for block in model.blocks) for model in models)
     room = ACTIVATION_SHARE * free_gpu_bytes(layout.device) * layout.cp.size

@@ -18,6 +18,8 @@ _UPDATING = f"Lower train.microbatch_tokens, set train.recompute=true, set paral
 MEMORY_ADVICE = {
     "load": f"Use more ranks, {_SPLIT}, or train less of the model with lora.rank",
     "generate": _GENERATING,
+    "ahead": _GENERATING,
+    "sync": f"Raise rollout.tp or rollout.pp, set train.offload=true, or {_SPLIT}",
     "reward": f"Lower train.microbatch_tokens, set train.offload=true, or {_SPLIT}",
     "forward": f"Lower train.microbatch_tokens, set train.offload=true, or {_SPLIT}",
     "eval": f"Lower train.microbatch_tokens or, in RL, rollout.cache_gib or rollout.max_batch, or {_SPLIT}",

@@ -25,7 +25,7 @@ from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, Critic, RewardModel
 from mpt.models.routing import with_routing
 from mpt.models.scoring import Microbatch, forward_scores, per_sample
-from mpt.parallel.layout import Layout
+from mpt.parallel.layout import PLACEMENTS, Layout
 from mpt.parallel.offload import Offload
 from mpt.rewards.replica_model import ReplicaRewardModel, weights_fingerprint, without_weights
 from mpt.training.learner import Learner
@@ -148,7 +148,11 @@ class FrozenRewardRole(Role):
             self.model = without_weights(path, own, layout, **loader.options)
             return
         tokens = config.train.least_microbatch_tokens
-        forward = functools.partial(_outputs_on_own_layout, home=loader.home, tokens=tokens) if loader.home else None
+        # The replicas that generate call it. A model that mpt cannot split is whole on each of their ranks.
+        home = (loader.home or layout).of("rollout")
+        if not own:
+            layout = home
+        forward = None if layout is home else functools.partial(_outputs_on_own_layout, home=home, tokens=tokens)
         self.module = ReplicaRewardModel(config.reward, layout, tokens, forward, own, **loader.options)
         self.model = self.module.model
         if own and (own.checkpoint or own.imported):
@@ -192,7 +196,8 @@ def role_specs(config: RunConfig, loader: ModelLoader) -> list[RoleSpec]:
     specs = [RoleSpec(RewardRole if isinstance(config, RewardModelConfig) else ActorRole, loader.origin)]
     if isinstance(config, RLConfig) and config.reward.model:
         # It goes first, so that a wrong head or label shows before the policy's weights load.
-        specs.insert(0, RoleSpec(FrozenRewardRole, loader.origin, layout=_reward_layout(config.reward, loader)))
+        placement = PLACEMENTS["rollout"] if config.rollout.ranks else 0
+        specs.insert(0, RoleSpec(FrozenRewardRole, loader.origin, placement, _reward_layout(config.reward, loader)))
 
     if isinstance(config, DPOConfig) or (isinstance(config, RLConfig) and _needs_reference(config)):
         origin = loader.companion("reference.path", config.reference.path, is_loaded=False)

@@ -51,19 +51,19 @@ class Shipment:
         by_rank[: len(outgoing) * target.tp.size : target.tp.size] = outgoing
         return Shipment(by_rank, source.world, source.replica, without, target.replica)
 
-    def return_arrays(self) -> None:
-        """Gives the originals each array that has been assigned to their copies."""
+    def return_arrays(self, names: Collection[str] = ARRAY_FIELDS) -> None:
+        """Gives the originals each of these arrays that has been assigned to their copies."""
         copies = self._copies if self._receivers.is_first else {}
-        returned = self._deliver({rank: self._new_arrays(each) for rank, each in copies.items()}, self._replica)
+        returned = self._deliver({rank: self._new_arrays(each, names) for rank, each in copies.items()}, self._replica)
         for rank, fields in returned.items():
             for name, joined in fields.items():
                 for sample, array in zip(self._sent[rank], joined.split(), strict=True):
                     if array is not None:
                         setattr(sample, name, array)
 
-    def _new_arrays(self, copies: Sequence[Sample]) -> dict[str, JoinedArrays]:
+    def _new_arrays(self, copies: Sequence[Sample], names: Collection[str]) -> dict[str, JoinedArrays]:
         fields = {}
-        for name in ARRAY_FIELDS:
+        for name in names:
             pairs = [(getattr(copy, name), self._as_received[copy][name]) for copy in copies]
             if any(array is not before for array, before in pairs):
                 fields[name] = JoinedArrays.of([None if array is before else array for array, before in pairs])

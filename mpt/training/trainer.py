@@ -72,7 +72,7 @@ class Trainer(ABC, Generic[Config]):
         forget_edited_files()
         if layout is None:
             join_job(SLOW_FACTOR * config.parallel.timeout)
-        self.layout = layout or self._create_layout()
+        self.layout = self._with_other_layouts(layout or self._create_layout())
         self.role_specs: list[RoleSpec] = []
         self._limit_collectives()
         self.loader = ModelLoader(config, self.layout)
@@ -89,6 +89,10 @@ class Trainer(ABC, Generic[Config]):
         """Set while `mpt eval` runs."""
         self.given_functions: Mapping[str, Any] = {}
         """The functions that Python code passed, by argument, so that a resume notices an edit to them."""
+        self.code_rank = 0
+        """The job's first rank that runs the user's tools and rewards, and so knows them."""
+        self.termination: Termination | None = None
+        """Set while `train` runs."""
         self.changed_code: list[str] = []
         """The user's code that differs from what the resumed checkpoint was trained with."""
         self._code: Fingerprints = {}
@@ -164,6 +168,9 @@ class Trainer(ABC, Generic[Config]):
     def _create_layout(self) -> Layout:
         return Layout.create(self.config.parallel)
 
+    def _with_other_layouts(self, layout: Layout) -> Layout:
+        return layout
+
     def _finish_loading(self, job: str) -> None:
         """Every rank calls this once its models are loaded."""
         loader = self.loader
@@ -178,8 +185,9 @@ class Trainer(ABC, Generic[Config]):
             self.console.say("model.path brings a LoRA adapter, so the base model's weights stay as they are")
         for warning in untested_warnings(self.config):
             self.console.say(warning)
-        fingerprints = code_fingerprints(self.config, self.given_functions) if self.layout.job.is_first else {}
-        self._code = self.layout.job.broadcast_object(fingerprints)
+        knows_code = self.layout.job.rank == self.code_rank
+        fingerprints = code_fingerprints(self.config, self.given_functions) if knows_code else {}
+        self._code = self.layout.job.broadcast_object(fingerprints, self.code_rank)
 
     def train(self, keep_rows: bool = True, *, callbacks: Callback | Iterable[Callback] = ()) -> list[Metrics]:
         """Resumes `output` if it has a checkpoint, and runs to `train.steps`. Returns the rows of the steps it ran.
@@ -195,13 +203,14 @@ class Trainer(ABC, Generic[Config]):
             start_at_users_code(error)
             raise
         finally:
-            self.output = None
+            self.output = self.termination = None
             self.rest()
 
     @contextlib.contextmanager
     def watched(self, termination: Termination | None = None, rescue: Rescue | None = None) -> Iterator[None]:
         """Wrap your own loop in this on every rank, so that a failed, dead or stuck rank ends the job."""
         self._limit_collectives(WATCHED_WAIT)
+        self.termination = termination
         with watched(self.config.parallel.timeout, lambda: (self.stopwatch.phase, self.step), termination, rescue):
             yield
             self.layout.job.barrier()

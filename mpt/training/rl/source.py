@@ -1,7 +1,8 @@
-"""Where an RL step's scored samples come from. It lives on the actor's ranks."""
+"""Where an RL step's scored samples come from. It lives on the ranks that generate."""
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from mpt.checkpoint.output import Output
 from mpt.checkpoint.reading import Checkpoint
 from mpt.checkpoint.rollout_log import RolloutLog
 from mpt.data.sample import Sample
+from mpt.models.config import GPTConfig
 from mpt.models.routing import RouteShape
 from mpt.reporting.console import is_milestone
 from mpt.reporting.metrics import Metrics, NamedSums, means
 from mpt.reporting.notices import SignalNotices, SlowRewardNotice
 from mpt.reporting.stopwatch import Stopwatch
 from mpt.rewards.function import Place
+from mpt.rollout.ahead import AheadStream
 from mpt.rollout.backend import Backend
 from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
@@ -27,7 +30,7 @@ from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.rl.routes import RouteIntake, group_readers, with_routes_apart
 from mpt.training.rl.scoring import GroupScoring, ScoredBatch
 from mpt.training.rl.task import Task
-from mpt.training.roles import ActorRole, FrozenRewardRole, Roles
+from mpt.training.roles import FrozenRewardRole, Roles
 from mpt.training.trainer import RankState
 
 Batches = list[ScoredBatch]
@@ -36,15 +39,14 @@ Batches = list[ScoredBatch]
 class RolloutSource:
     """Samples the task's prompts on an engine, and scores them with the task's rewards."""
 
-    def __init__(self, task: Task, engine: RolloutEngine, roles: Roles, stopwatch: Stopwatch) -> None:
+    def __init__(self, task: Task, engine: RolloutEngine, actor: GPTConfig, roles: Roles, stopwatch: Stopwatch) -> None:
         config = task.config
         self.task = task
         self.config = config
         self.layout = task.layout
-        actor = roles.find(ActorRole)
-        assert actor
-        self._route_shape = RouteShape.of(actor.model.config)
-        self.stream = RolloutStream(
+        self._route_shape = RouteShape.of(actor)
+        runs_ahead = config.rollout.ranks and config.rollout.max_staleness
+        self.stream = (AheadStream if runs_ahead else RolloutStream)(
             config.rollout,
             engine,
             task.layout,
@@ -56,7 +58,7 @@ class RolloutSource:
             task.console.say,
             records_routes=self._route_shape is not None,
         )
-        self._route_intake = RouteIntake(self._route_shape, engine, actor.replays_routes, task.console.say)
+        self._route_intake = RouteIntake(self._route_shape, engine, config.algorithm.routing_replay, task.console.say)
         self.stream.check_batch_size(config.rollout.prompts_per_step, "rollout.prompts_per_step")
         for prompts in task.evaluator.sets.values():
             self.stream.check_batch_size(len(prompts), "each set of data.eval")
@@ -118,6 +120,12 @@ class RolloutSource:
             stopwatch.move(costs.tool_seconds, "generate", "tools")
         return samples, batches
 
+    def run_ahead(self, step: int, is_stopping: Callable[[], bool], ends_step: bool) -> None:
+        """On ranks that only generate: samples for later steps until all other ranks have called `arrive`."""
+        assert isinstance(self.stream, AheadStream)
+        with self._stopwatch("ahead"), self._scoring.cancelled_on_error():
+            self.stream.run_ahead(self.layout.job, self._scoring.listener(step), is_stopping, ends_step)
+
     def evaluate(self, step: int, log: EvaluationLog) -> Metrics:
         return self.task.evaluator.run(self.stream, self._reward_model, step, self.task.console, log)
 
@@ -167,8 +175,11 @@ class RolloutSource:
         self.task.failures.log = path
 
     def rest(self) -> None:
-        """Frees the KV cache and the CUDA graphs, which the next step makes again."""
         self.log.abandon()
+        self.free_engine()
+
+    def free_engine(self) -> None:
+        """Frees the KV cache and the CUDA graphs, which the next step makes again."""
         if isinstance(self.stream.engine, HybridEngine):
             self.stream.engine.engine.free_memory()
 

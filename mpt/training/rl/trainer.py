@@ -1,5 +1,6 @@
 """PPO and GRPO: collect experience with the current policy, then learn from it."""
 
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,10 +15,12 @@ from mpt.config.parallel import ParallelConfig
 from mpt.config.rl import CriticConfig, GRPOConfig, PPOConfig, RLConfig
 from mpt.data.routes import ROUTE_FIELDS
 from mpt.data.sample import Sample
-from mpt.errors import require
+from mpt.errors import require, require_default
 from mpt.models.scoring import Microbatch
 from mpt.parallel.layout import Layout
+from mpt.reporting.console import Console
 from mpt.reporting.metrics import Metrics, means
+from mpt.rollout.ahead import arrive
 from mpt.rollout.build import build_rollout
 from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.tool_agent import Environments
@@ -28,8 +31,10 @@ from mpt.training.learner import Learner, Objective
 from mpt.training.minibatches import Minibatch, schedule_minibatches, schedule_pass
 from mpt.training.objectives import PolicyObjective, ValueObjective, with_value_head
 from mpt.training.rl.estimation import Estimate, Estimator, without_cut_tokens
+from mpt.training.rl.handover import Handover, with_rollout_layout
 from mpt.training.rl.old_policy import complete_logprobs, equals_reference, with_exact_old_logprobs
 from mpt.training.rl.placement import merge_metrics, move_samples
+from mpt.training.rl.sampler import build_sampler, check_sampler_fits
 from mpt.training.rl.source import Batches, RolloutSource
 from mpt.training.rl.task import Functions, Given, Task
 from mpt.training.roles import ActorRole, CriticRole, ReferenceRole, Role, Roles
@@ -77,21 +82,40 @@ class RLTrainer(Trainer[RLConfig]):
         self.loss = choose_function("algorithm.loss", algorithm.loss, algorithm.loss_args, LOSSES)
         self.estimator = Estimator(algorithm, self.layout.dp, loader.precision)
 
-        # The data and the rewards are checked before any weights load. Ranks that hold only the critic have neither.
+        self.handover = Handover(self.layout, config.rollout.ranks)
+        self.code_rank = self.handover.first_rank
+        if engine:
+            require_default("rollout", config.rollout, "ranks", "tp", "pp", "ep", when="with an engine of your own")
+        check_sampler_fits(loader.origin.config, self.layout)
+
+        # The data and the rewards are checked before any weights load. Only the ranks that generate have them.
         task = None
-        if self.layout.placement == 0:
+        if self.handover.generates:
+            layout = self.layout.of("rollout")
             positions = min(spec.origin.config.max_positions for spec in self.role_specs)
             given = Given(prompts, eval_prompts, reward_fn, metric_fn, tools or (), environment_factory)
-            task = Task(config, given, loader, positions, self.console)
+            task = Task(config, given, loader.on(layout), positions, self._console_of_task(layout))
             if task.agent:
                 self.given_functions["tools and environment_factory"] = task.agent.code
+        if self.handover.has_generators:
+            # The export lists these as its EOS.
+            loader.tokenizer.end_ids |= self.handover.tell_trainers(lambda: loader.tokenizer.end_ids)
 
         self.roles = Roles(self.role_specs, loader, config.train.offload)
+        self.sampler = build_sampler(config, loader, self.roles, self.handover)
         self.source: RolloutSource | None = None
         if task:
-            engine = engine or build_rollout(config.rollout, self.actor, loader.tokenizer)
-            self.source = RolloutSource(task, engine, self.roles, self.stopwatch)
+            engine = engine or build_rollout(config.rollout, self.sampler.module, loader.tokenizer)
+            self.source = RolloutSource(task, engine, loader.origin.config, self.roles, self.stopwatch)
+        self._generators_state: dict[str, Any] = {}
+        self._evaluates = bool(task and task.evaluator.sets)
+        if self.handover.has_generators:
+            definitions, self._evaluates = self.handover.tell_trainers(lambda: (loader.definitions, self._evaluates))
+            loader.definitions |= definitions
+            self._hear_from_generators()
         self._finish_loading(type(self).__name__.removesuffix("Trainer"))
+        if self.handover.is_needed:
+            self.console.say(self.handover.summary())
 
     def train_step(self) -> Metrics:
         return self.learn(self.collect())
@@ -101,23 +125,30 @@ class RLTrainer(Trainer[RLConfig]):
         source, kl_coef = self.source, self.estimator.kl_coef
         self._direct_failure_log()
         with self.roles.optimizers_parked():
-            samples, batches = source.take(self.step) if source else ([], Batches())
+            samples, batches = self._take()
+            with self.stopwatch("exchange"):
+                samples, from_generation = self.handover.move(samples)
             if self.config.algorithm.mask_cut_samples:
                 samples = without_cut_tokens(samples)
             is_reference = self._annotate(samples)
         with self.stopwatch("estimate"):
             estimate = self._estimate(samples, batches, is_reference)
+        if self.handover.is_needed and self.output and self.config.rollout.save:
+            # The rollout log shows the advantages, and is written where the samples were generated.
+            self._meet_generators(ends_step=False)
+            with self.stopwatch("exchange"):
+                from_generation.return_arrays(["advantages"])
         if source and self.output:
             with self.stopwatch("log"):
                 source.save(batches, self.output, self.step + 1)
         with self.stopwatch("exchange"):
-            samples = move_samples(samples, self.layout)[0]
+            samples = move_samples(samples, self.handover.own_side)[0]
         return Experience(samples, estimate.metrics, kl_coef, self.step, estimate.is_at_reference)
 
     def learn(self, experience: Experience) -> Metrics:
         """Updates the actor and the critic, and completes the step. Returns all its metrics."""
         updates: list[Metrics] = []
-        for minibatch in self._minibatches(experience):
+        for minibatch in self._minibatches(experience) if self.learners else ():
             with self.stopwatch("pack"):
                 microbatches = minibatch.microbatches(self.layout)
                 without_gradient = minibatch.microbatches_without_gradient(self.layout)
@@ -126,6 +157,7 @@ class RLTrainer(Trainer[RLConfig]):
                 objective = self._objective(learner.name, minibatch, experience, earlier)
                 with self.stopwatch(learner.name):
                     updates.append(self._update(learner, microbatches, without_gradient, objective))
+        self._meet_generators(ends_step=True)
         if self.source and self.output:
             # A finished step has its rollouts on disk, before its metrics and its checkpoint.
             with self.stopwatch("log"):
@@ -135,13 +167,14 @@ class RLTrainer(Trainer[RLConfig]):
 
     def evaluate(self) -> Metrics:
         self._direct_failure_log()
-        with self.roles.optimizers_parked():
+        with self.roles.optimizers_parked(), self._sampler_active() if self._evaluates else contextlib.nullcontext():
             metrics = self.source.evaluate(self.step, self._evaluation_log()) if self.source else {}
             return merge_metrics(metrics, self.layout)
 
     def preview(self) -> list[str]:
         """What `--dry-run` shows of the data."""
-        return self.source.task.preview() if self.source else []
+        lines = self.source.task.preview if self.source else list
+        return self.handover.tell_trainers(lines) if self.handover.has_generators else lines()
 
     def check_logs(self) -> None:
         if self.source:
@@ -156,18 +189,17 @@ class RLTrainer(Trainer[RLConfig]):
             self.source.close()
 
     def job_state(self) -> dict[str, Any]:
-        if not self.source:
-            return {}
-        return self.source.state() | self.estimator.state()
+        return (self.source.state() if self.source else self._generators_state) | self.estimator.state()
 
     def rank_state(self) -> RankState:
         return self.source.rank_state() if self.source else RankState()
 
     def restore_job(self, state: dict[str, Any], is_resume: bool) -> None:
-        if not self.source:
-            return
-        self.source.restore(state, is_resume)
-        self.estimator.restore(state)
+        if self.source:
+            self.source.restore(state, is_resume)
+        self._hear_from_generators()
+        if self.actor:
+            self.estimator.restore(state)
 
     def restore_ranks(self, checkpoint: Checkpoint) -> None:
         if self.source:
@@ -175,25 +207,69 @@ class RLTrainer(Trainer[RLConfig]):
 
     def _create_layout(self) -> Layout:
         parallel, critic = self.config.parallel, getattr(self.config, "critic", CriticConfig())
+        rollout = self.config.rollout
+        if rollout.ranks and (sizes := rollout.own_layout(parallel, 0)):
+            return Layout.create(parallel, apart=(rollout.ranks, sizes), apart_section="rollout")
         apart = critic.ranks, ParallelConfig(critic.tp, critic.pp, cp=critic.cp)
         return Layout.create(parallel, apart=apart if critic.ranks else None)
+
+    def _with_other_layouts(self, layout: Layout) -> Layout:
+        return with_rollout_layout(layout, self.config)
+
+    def _console_of_task(self, layout: Layout) -> Console:
+        """The first rank that generates speaks about the data, the samples and the rewards."""
+        return Console(layout.world.is_first) if self.handover.has_generators else self.console
+
+    def _sampler_active(self) -> contextlib.AbstractContextManager[None]:
+        return self.sampler.active(self.source.free_engine if self.source else None)
+
+    def _take(self) -> tuple[list[Sample], Batches]:
+        """On a rank that generates: its replica's samples to train on, and all that it generated to find them."""
+        stopwatch = self.stopwatch
+        with contextlib.ExitStack() as stack:
+            with stopwatch("sync"):
+                stack.enter_context(self._sampler_active())
+            samples, batches = self.source.take(self.step) if self.source else ([], Batches())
+        if self.handover.has_generators:
+            # The trainers wait here while a user's function may run, and a signal must find all ranks in such a phase.
+            with stopwatch("generate"):
+                self._hear_from_generators()
+        return samples, batches
+
+    def _hear_from_generators(self) -> None:
+        """The first rank writes the data's position into checkpoints, though it may not generate."""
+        if self.handover.has_generators:
+            self._generators_state = self.handover.tell_trainers(self.source.state if self.source else dict)
+
+    def _is_stopping(self) -> bool:
+        return bool(self.termination and self.termination.request.signal)
+
+    def _meet_generators(self, ends_step: bool) -> None:
+        """In an asynchronous run, the generating ranks come here first, and sample until the trainers have come."""
+        if not (self.handover.has_generators and self.config.rollout.max_staleness):
+            return
+        if self.source:
+            self.source.run_ahead(self.step, self._is_stopping, ends_step)
+            return
+        with self.stopwatch("wait"):
+            arrive(self.layout.job).wait()
 
     def _direct_failure_log(self) -> None:
         """Only `train` has an output folder."""
         if self.source:
-            self.source.log_failures_to(self.output.failures if self.output and self.layout.job.is_first else None)
+            self.source.log_failures_to(self.output.failures if self.output and self.layout.world.is_first else None)
 
     def _annotate(self, samples: list[Sample]) -> bool:
         """Gives the samples their values and log-probs. Returns whether the actor has the reference's weights."""
         scorers = list(filter(self._needs_pass, self.roles.all))
         with self.stopwatch("exchange"):
-            placed, to_critic = move_samples(samples, self.layout)
+            placed, to_critic = move_samples(samples, self.handover.own_side)
         # Roles with one layout share a pass.
         passes = itertools.groupby(scorers, lambda role: id(role.model.layout))
         is_reference = False
         for _, roles in passes:
             is_reference |= self._run_scorers(list(roles), placed)
-        self.stopwatch.wait_for(self.layout.job)
+        self.stopwatch.wait_for(self.handover.own_side.job)
         with self.stopwatch("exchange"):
             to_critic.return_arrays()
         for sample in samples:
@@ -221,14 +297,15 @@ class RLTrainer(Trainer[RLConfig]):
 
     def _needs_pass(self, role: Role) -> bool:
         """The actor needs none if it sampled on its own present weights, which gave its log-probs."""
-        if not (isinstance(role, ActorRole) and self.source):
+        if not isinstance(role, ActorRole):
             return True
-        return role.has_value_head or not self.source.is_on_policy
+        is_on_policy = self.source.is_on_policy if self.source else not self.config.rollout.max_staleness
+        return role.has_value_head or not is_on_policy
 
     def _estimate(self, samples: list[Sample], batches: Batches, is_reference: bool) -> Estimate:
-        if not self.source:
-            return Estimate({})
-        metrics = self.source.describe(batches, self.step)
+        metrics = self.source.describe(batches, self.step) if self.source else {}
+        if not self.actor:
+            return Estimate(metrics)
         has_critic = isinstance(self.config, PPOConfig)
         estimate = self.estimator.estimate(samples, self.reference is not None, has_critic, is_reference)
         return replace(estimate, metrics=metrics | estimate.metrics)
