@@ -79,11 +79,13 @@ class Drawer:
             return True
         if "rollout.function" in self.keys:
             return False  # Episodes finish in no fixed order.
+        if "rollout.ranks" in spread:
+            return False  # Generation goes on during the updates.
         # Without EOS, all the groups that the two steps train on finish together, on the first weights.
         if "rollout.ignore_eos" in self.keys and "algorithm.dynamic_sampling" not in self.keys:
             return True
         # Each replica takes its own groups that finish first, and stages decode several tokens at a time.
-        return spread["parallel.tp"] + spread.get("critic.ranks", 0) == self.ranks
+        return spread.get("rollout.tp", spread["parallel.tp"]) + spread.get("critic.ranks", 0) == self.ranks
 
     def pick(self, *values):
         return self.random.choice(values)
@@ -261,12 +263,14 @@ class Drawer:
             spread["critic.ranks"] = self.random.randrange(1, ranks)
             spread["critic.tp"], spread["critic.pp"] = self.draw_grid(spread["critic.ranks"])
             ranks -= spread["critic.ranks"]
+        elif self.job in ("ppo", "grpo") and self.chance(0.3):
+            spread["rollout.ranks"] = self.random.randrange(1, ranks)
+            ranks -= spread["rollout.ranks"]
+        if "rollout.ranks" in spread or (self.job in ("ppo", "grpo") and self.chance(0.4)):
+            spread |= self.draw_generation_layout(spread.get("rollout.ranks", ranks))
         tp, pp = self.draw_grid(ranks)
         spread |= {"parallel.tp": tp, "parallel.pp": pp, "parallel.virtual_stages": self.pick(1, 2) if pp > 1 else 1}
-        dp = ranks // (tp * pp)
-        ep_sizes = [size for size in range(2, dp + 1) if dp % size == 0 and EXPERTS % (tp * size) == 0]
-        if self.families[0] in MIXTURES and ep_sizes and self.chance(0.8):
-            spread["parallel.ep"] = self.pick(*ep_sizes)
+        spread["parallel.ep"] = self.draw_ep(tp, ranks // (tp * pp))
         spread |= {"train.microbatch_tokens": self.pick(1, 24, 64, 4096), "train.recompute": self.chance(0.4)}
         spread["checkpoint.background"] = self.chance(0.5)
         if self.job in ("ppo", "grpo"):
@@ -278,6 +282,14 @@ class Drawer:
             spread["rollout.prefix_cache"] = self.chance(0.7)
         return spread
 
+    def draw_generation_layout(self, ranks):
+        tp, pp = self.draw_grid(ranks)
+        return {"rollout.tp": tp, "rollout.pp": pp, "rollout.ep": self.draw_ep(tp, ranks // (tp * pp))}
+
+    def draw_ep(self, tp, dp):
+        sizes = [size for size in range(2, dp + 1) if dp % size == 0 and EXPERTS % (tp * size) == 0]
+        return self.pick(*sizes) if self.families[0] in MIXTURES and sizes and self.chance(0.8) else 1
+
     @property
     def heads(self):
         return [FIELDS[family].get("n_head", 4) for family in self.families]
@@ -285,7 +297,8 @@ class Drawer:
     def draw_context(self, spread):
         """CP, on the main ranks and on those of a critic that is apart."""
         apart = spread.get("critic.ranks", 0)
-        for section, ranks in (("parallel", self.ranks - apart), ("critic", apart)):
+        main = self.ranks - apart - spread.get("rollout.ranks", 0)
+        for section, ranks in (("parallel", main), ("critic", apart)):
             if ranks:
                 tp = spread[f"{section}.tp"]
                 dp = ranks // (tp * spread[f"{section}.pp"])

@@ -13,7 +13,6 @@ import torch
 from safetensors.torch import load_file
 
 from mpt import GRPOConfig, Layout, ParallelConfig, PPOConfig, load_config
-from mpt.parallel.axis import Axis
 from tests.combinations.draws import draw
 from tests.combinations.inputs import Inputs
 from tests.ranks import device_of_ranks, rank_device, run_ranks
@@ -53,16 +52,21 @@ def naming(case):
 
 @contextlib.contextmanager
 def layout_of(spread):
-    """Its process groups end with it, since each has threads that poll."""
+    """All process groups that are made meanwhile end with it, since each has threads that poll."""
+    groups = torch.distributed.distributed_c10d._world.pg_map
+    earlier = set(groups)
     keys = {key.removeprefix("parallel."): value for key, value in spread.items() if key.startswith("parallel.")}
     parallel = ParallelConfig(**keys)
     apart = None
     if "critic.ranks" in spread:
         apart = spread["critic.ranks"], ParallelConfig(spread["critic.tp"], spread["critic.pp"], cp=spread["critic.cp"])
-    layout = Layout.create(parallel, rank_device(), apart)
+    if "rollout.ranks" in spread:
+        sizes = ParallelConfig(spread["rollout.tp"], spread["rollout.pp"], ep=spread["rollout.ep"])
+        apart = spread["rollout.ranks"], sizes
+    layout = Layout.create(parallel, rank_device(), apart, "rollout" if "rollout.ranks" in spread else "critic")
     yield layout
     layout.job.barrier()
-    for group in {axis.group for axis in vars(layout).values() if isinstance(axis, Axis) and axis.group}:
+    for group in set(groups) - earlier:
         torch.distributed.destroy_process_group(group)
 
 

@@ -44,6 +44,35 @@ def test_a_ppo_step_cannot_deadlock(tmp_path, tp, pp, dp, virtual_stages):
         assert dp == 1 or len(kinds) >= 6, kinds
 
 
+def record_generation_layouts(configs):
+    records = []
+    for config in configs:
+        apart = (config.rollout.ranks, config.rollout.own_layout(config.parallel, 0)) if config.rollout.ranks else None
+        with recording() as operations:
+            trainer = PPOTrainer(config, layout=Layout.create(config.parallel, rank_device(), apart, "rollout"))
+            trainer.train()
+            trainer.close()
+        records.append(operations)
+    return records
+
+
+@pytest.mark.slow
+def test_generation_on_another_layout_or_other_ranks_cannot_deadlock(tmp_path):
+    settings = ppo_settings(tmp_path, num_hidden_layers=2) | {"train.steps": 1, "rollout.max_new_tokens": 2}
+    settings |= {"algorithm.epochs": 1, "algorithm.minibatches": 1, "rollout.prompts_per_step": 2}
+    settings |= {"data.eval": settings["data.train"], "eval.max_new_tokens": 1, "train.microbatch_tokens": 256}
+    layouts = [
+        {"parallel.pp": 2, "rollout.tp": 2, "rollout.pp": 1},
+        {"parallel.tp": 2, "rollout.ranks": 2, "rollout.pp": 2},
+        {"parallel.pp": 2, "rollout.ranks": 2, "rollout.pp": 1, "rollout.max_staleness": 1},
+    ]
+    configs = [ppo_config(settings | keys, output=tmp_path / f"run{index}") for index, keys in enumerate(layouts)]
+    for records in zip(*run_ranks(4, record_generation_layouts, configs), strict=True):
+        replay(records)
+        batches = [each for record in records for each in record if isinstance(each, list)]
+        assert any(len(batch[0].group.ranks) == 4 for batch in batches), "no weights crossed between the layouts"
+
+
 def planted_faults():
     """Programs that gloo runs to the end."""
     rank, peer, records = dist.get_rank(), 1 - dist.get_rank(), {}
