@@ -48,8 +48,10 @@ def page_table(rows: list[list[int]], shape: tuple[int, ...]) -> np.ndarray:
 
 
 def free_gpu_bytes(device: torch.device) -> int:
+    """torch gives its idle segments back when an allocation needs them, but not the gaps in one that is in use."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + idle
+    gaps = torch.cuda.memory_stats(device).get("inactive_split_bytes.all.current", 0)
+    return torch.cuda.mem_get_info(device)[0] + idle - gaps
 
 
 def _entry(state: KVState | RecurrentState, dtype: torch.dtype) -> Entry:
@@ -98,6 +100,8 @@ class KVCache(Pool):
         # All layers read one set of tiles, so those must fit each of them.
         tiles = (rows_per_tile(state.query_heads, state.kv_heads) for state in attention.values())
         self.rows_per_tile = min(tiles, default=1)
+        self.lent_bytes = 0
+        """What the training phases take back of the memory that is free during generation, activations aside."""
         self._room_beside_training: int | None = None
         self._known_peak = 0
         self.release()
@@ -107,6 +111,7 @@ class KVCache(Pool):
             pool.drop_tensors()
             pool.quota = None
         self._room: int | None = None
+        self._lasting_room = 0
 
     def drop_tensors(self) -> None:
         super().drop_tensors()
@@ -157,7 +162,8 @@ class KVCache(Pool):
     def fits_beside_training(self) -> bool:
         room = self._room_beside_training
         if room is None:
-            room = int(RESIDENT_SHARE * self._default_budget())
+            self._measure_room()
+            room = int(RESIDENT_SHARE * self._lasting_room)
         return self.size_bytes <= room
 
     def budget_bytes(self) -> int:
@@ -245,13 +251,20 @@ class KVCache(Pool):
             self.routes.grow(capacity + 1)
 
     def _default_budget(self) -> int:
-        """Measured while there is no cache, and the same on all ranks of the replica."""
-        if self._room is None:
-            device, room = self.model.layout.device, CPU_BUDGET_BYTES
-            if device.type == "cuda":
-                room = int(GPU_BUDGET_SHARE * free_gpu_bytes(device))
-            self._room = min(self.model.layout.replica.gather_objects(room))
+        self._measure_room()
+        assert self._room is not None
         return self._room
+
+    def _measure_room(self) -> None:
+        """Measures while there is no cache. All ranks of the replica get the same numbers."""
+        if self._room is not None:
+            return
+        layout = self.model.layout
+        own = [CPU_BUDGET_BYTES, CPU_BUDGET_BYTES]
+        if layout.device.type == "cuda":
+            free = free_gpu_bytes(layout.device)
+            own = [int(GPU_BUDGET_SHARE * size) for size in (free, free - self.lent_bytes)]
+        self._room, self._lasting_room = map(min, zip(*layout.replica.gather_objects(own), strict=True))
 
 
 def _bytes_of(counts: dict[Pool, int]) -> int:

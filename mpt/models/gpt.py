@@ -1,6 +1,6 @@
 """The one model behind every family and role, for training and for generation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, cast
 
@@ -23,6 +23,7 @@ from mpt.parallel.functions import embed, gather_rows
 from mpt.parallel.layers import VocabParallelEmbedding, padded_vocab_size, zero_parameter
 from mpt.parallel.layout import Layout
 from mpt.parallel.pipeline import run_forward
+from mpt.parallel.residency import Residency
 from mpt.parallel.shards import complete_copied_gradients
 from mpt.parallel.weights import RandomWeights, WeightSource, fill_weights
 from mpt_kernels.backend import Backend, resolve_backend
@@ -41,6 +42,7 @@ class GPTModel(nn.Module):
     """This rank's part of a decoder.
 
     With `scores`, it ends in that many numbers per token instead of a vocabulary. With `value_head`, it ends in both.
+    `shared` has weights of another model by name, which this one uses in place of its own.
     """
 
     rotary: Tensor | None
@@ -64,6 +66,7 @@ class GPTModel(nn.Module):
         scores: int = 0,
         value_head: bool = False,
         recompute: bool = False,
+        shared: Mapping[str, Tensor] | None = None,
     ) -> None:
         super().__init__()
         layout = layout or Layout()
@@ -74,6 +77,7 @@ class GPTModel(nn.Module):
         """The replicas that must make every pass of this model together. A dense model needs no others."""
         self.dtype = dtype
         self.recompute = recompute
+        self.residency = Residency()
         self.kernels: Backend = resolve_backend(kernels, layout.device)
         self.padded_vocab_size = padded_vocab_size(config.vocab_size, layout.tp.size)
         self.has_vocabulary = value_head or not scores
@@ -106,6 +110,8 @@ class GPTModel(nn.Module):
         self.positions = matrix(position_rows, hidden) if first and config.learns_positions else None
         self.layers = nn.ModuleDict()
         for depth in chain(*self.chunks):
+            # Sharing as it goes, the model never holds a second copy of more than one block.
+            self._share(shared)
             self.layers[str(depth)] = config.layers[depth].build(depth, layout, dtype, self.kernels)
         self.final_norm = norm(config.final_norm) if last else None
         self.project_out = matrix(width, hidden) if last and width != hidden else None
@@ -118,7 +124,7 @@ class GPTModel(nn.Module):
         )
         # Gemma was trained with its factor rounded to the weights' type, and transformers rounds it too.
         self._embedding_scale = torch.tensor(config.embedding_scale, dtype=dtype, device="cpu").item()
-        fill_weights(self, layout, weights or RandomWeights(std=config.init_std))
+        fill_weights(self, layout, weights or RandomWeights(std=config.init_std), skip=self._share(shared))
         complete_copied_gradients(self, layout.tp)
 
     @property
@@ -171,7 +177,10 @@ class GPTModel(nn.Module):
     def run_stage(self, batch: TokenBatch, incoming: Tensor | None = None, virtual_stage: int = 0) -> Tensor:
         """This rank's layers of one virtual stage. The model's last chunk ends with the final norm."""
         heartbeat.beat()
+        residency = self.residency
+        residency.require_whole()
         if incoming is None:
+            residency.wait_for(self.embedding, self.project_in, self.embedding_norm, self.positions)
             x, residual = self._embed(batch)
         else:
             x = incoming
@@ -184,6 +193,7 @@ class GPTModel(nn.Module):
         can_drop_rows = is_end and self.layout.tp.size == 1 and not batch.dropout
         rows = None
         for index, block in islice(enumerate(self.blocks), start, stop):
+            residency.wait_for(block)
             if can_drop_rows and index == stop - 1:
                 rows = batch.read_rows
             cache = batch.cache[index] if batch.cache else None
@@ -195,6 +205,9 @@ class GPTModel(nn.Module):
                 x, residual = checkpoint(block, x, None, *arguments, use_reentrant=False, preserve_rng_state=False)
             else:
                 x, residual = block(x, residual, *arguments)
+        if is_end:
+            # The caller reads the heads.
+            residency.wait()
         if is_end and self.final_norm is not None:
             x = self.final_norm(x, residual)[0]
         elif residual is not None:
@@ -280,6 +293,15 @@ class GPTModel(nn.Module):
         ends = self.run_batches([batch], lambda _, hidden: hidden)
         result = padded.unpack(head(ends[0])).cpu() if pp.is_last else torch.empty(0)
         return pp.broadcast_object(result, pp.size - 1).to(self.layout.device)
+
+    def _share(self, shared: Mapping[str, Tensor] | None) -> set[Tensor]:
+        """Returns the parameters that now use the storage of their namesakes in `shared`."""
+        if not shared:
+            return set()
+        pairs = [(parameter, shared[name]) for name, parameter in self.named_parameters() if name in shared]
+        for parameter, theirs in pairs:
+            parameter.data = theirs.data
+        return {parameter for parameter, _ in pairs}
 
     def _rotary_of(self, block: Block) -> Tensor | None:
         mixer = block.spec.mixer

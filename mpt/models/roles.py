@@ -75,9 +75,11 @@ class RoleModel(nn.Module):
         folder.mkdir(parents=True, exist_ok=True)
         holders = weight_holders(self.model)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            if holders.is_writer:
-                shards = unique_weights(self.model, layout, self.model.tied_weight)
-                save_shards(shards, Path(scratch, "shards.safetensors"))
+            with self.model.residency.gathered():
+                self.model.residency.wait()
+                if holders.is_writer:
+                    shards = unique_weights(self.model, layout, self.model.tied_weight)
+                    save_shards(shards, Path(scratch, "shards.safetensors"))
             scratches = holders.ranks.gather_objects(scratch)
             if layout.world.is_first:
                 stored = StoredShards(Path(each, "shards.safetensors") for each in scratches)

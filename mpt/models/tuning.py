@@ -122,17 +122,9 @@ def unfreeze(model: GPTModel, names: Collection[str]) -> None:
     model.trains_inputs = any(name.startswith("embedding") for name in names)
 
 
-def share_frozen(model: GPTModel, other: GPTModel) -> None:
-    """Keeps one copy of the weights that are frozen in both. The two must come from the same checkpoint."""
-    theirs = _frozen(other)
-    for name, parameter in _frozen(model).items():
-        if name in theirs:
-            parameter.data = theirs[name].data
-
-
 def starting_point(model: GPTModel, source: WeightSource, keep_adapter: bool) -> GPTModel:
     """A frozen language model that shares what `model` has frozen, and reads the rest from `source` again."""
-    shared = set(_frozen(model).values())
+    shared = set(frozen_weights(model).values())
     # `deepcopy` does not copy what is in its memo already.
     memo = {id(each): each for each in (*shared, *model.rotary_tables, model.layout, model.config)}
     start = copy.deepcopy(model, memo)
@@ -143,7 +135,8 @@ def starting_point(model: GPTModel, source: WeightSource, keep_adapter: bool) ->
     return start.requires_grad_(False)
 
 
-def _frozen(model: GPTModel) -> dict[str, nn.Parameter]:
+def frozen_weights(model: GPTModel) -> dict[str, nn.Parameter]:
+    """The weights that another model from the same checkpoint may share."""
     # A model that trains in full shares nothing, not even a router's fixed bias, which a checkpoint may replace.
     if model.frozen_layers is None:
         return {}

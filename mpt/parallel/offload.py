@@ -38,6 +38,10 @@ class Offload:
         pairs = [(piece, torch.empty(len(piece), dtype=torch.uint8, pin_memory=whole.is_cuda)) for piece in pieces]
         self._entries.append((whole, pairs))
 
+    @property
+    def nbytes(self) -> int:
+        return sum(len(whole) for whole, _ in self._entries)
+
     def park(self) -> None:
         with self._lock:
             if self._is_parked:

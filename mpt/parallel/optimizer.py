@@ -17,6 +17,7 @@ from mpt.errors import UsageError
 from mpt.parallel.apex_adam import ApexAdam
 from mpt.parallel.buckets import Bucket, make_buckets
 from mpt.parallel.layout import Layout
+from mpt.parallel.residency import Residency
 from mpt.parallel.shards import Part, Shard, model_parts, sum_copies
 from mpt.parallel.weights import WeightSource
 
@@ -64,10 +65,17 @@ class ShardedAdam:
 
     An update is `expect_backward(n)`, n backward passes of losses times `counters.loss_scale`, and `step`.
     Gradients are summed over DP, or over the axis that their `Part` names, so each loss must already be divided by a
-    global count.
+    global count. With `releases_gradients`, they exist only from `expect_backward` to `step`.
     """
 
-    def __init__(self, model: nn.Module, layout: Layout, config: OptimConfig, tied: nn.Parameter | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        layout: Layout,
+        config: OptimConfig,
+        tied: nn.Parameter | None = None,
+        releases_gradients: bool = False,
+    ) -> None:
         self.layout = layout
         self.config = config
         self.tied = tied
@@ -77,9 +85,11 @@ class ShardedAdam:
         self.buckets = make_buckets(parts, tied, layout)
         self._shared_buckets = [bucket for bucket in self.buckets if bucket.axis.size > 1]
         """The buckets that need collectives, because other ranks hold the same weights."""
-        owned = [(bucket.owned_gradient(part), part) for bucket in self.buckets for part in bucket.parts]
-        self._copied_gradients = [(view, part.copies) for view, part in owned if len(view)]
-        self._unique_gradients = [view for view, part in owned if len(view) and part.is_original(layout, tied)]
+        self._residency: Residency = getattr(model, "residency", None) or Residency()
+        self._releases_gradients = releases_gradients
+        self._holds_gradients = False
+        if not releases_gradients:
+            self.hold_gradients()
         self.scales_loss = getattr(model, "dtype", None) == torch.float16
         self.counters = Counters(loss_scale=INITIAL_FP16_SCALE if self.scales_loss else 1.0)
         self.writes_begun = 0
@@ -95,8 +105,19 @@ class ShardedAdam:
                 node.register_hook(functools.partial(ShardedAdam._count_gradient, weakref.proxy(self), index))
                 self._accumulators.append(node)
 
+    @property
+    def gradient_bytes(self) -> int:
+        return sum(bucket.gradients.nbytes for bucket in self.buckets)
+
+    def hold_gradients(self) -> None:
+        if not self._holds_gradients:
+            for bucket in self.buckets:
+                bucket.hold_gradients()
+            self._holds_gradients = True
+
     def expect_backward(self, passes: int) -> None:
         """Lets each bucket's reduction start as soon as the last pass has finished with it."""
+        self.hold_gradients()
         self._awaited = [passes * len(bucket.starts) for bucket in self._shared_buckets]
 
     def step(self, lr: float) -> float | None:
@@ -113,11 +134,19 @@ class ShardedAdam:
         return norm if math.isfinite(norm) else None
 
     def zero_gradients(self) -> None:
+        if not self._holds_gradients:
+            return
+        # After a backward pass that failed, a reduction may still be writing to its buffer.
+        self._holds_gradients = not self._releases_gradients or bool(self._reductions)
         for bucket in self.buckets:
-            bucket.gradients.zero_()
+            if self._holds_gradients:
+                bucket.gradients.zero_()
+            else:
+                bucket.release_gradients()
 
     def finish_gradients(self) -> float:
         """Completes the owned gradients across reduction axes, TP copies and tied stages. Returns their global norm."""
+        self.hold_gradients()
         self._awaited = [0] * len(self._shared_buckets)
         self._start_reductions()
         for reduction in self._reductions:
@@ -125,28 +154,41 @@ class ShardedAdam:
         # Zeros left in `_awaited` would let the next backward pass reduce buckets that it has not finished.
         self._awaited = []
         self._reductions = []
-        sum_copies(self._copied_gradients, self.layout.tp)
+        sum_copies([(view, part.copies) for view, part in self._owned_gradients], self.layout.tp)
         for bucket in self.buckets:
             if bucket.is_tied:
                 self.layout.tied.sum_(bucket.state["gradient"])
         total = torch.zeros((), dtype=torch.float64, device=self.layout.device)
-        if self._unique_gradients:
-            total += _sum_of_squares(self._unique_gradients)
+        if unique := [view for view, part in self._owned_gradients if part.is_original(self.layout, self.tied)]:
+            total += _sum_of_squares(unique)
         return math.sqrt(self.layout.world.sum_(total).item()) / self.counters.loss_scale
 
     def shards(self, kind: str) -> Iterator[Shard]:
         """This rank's share of "weight", "gradient" or a moment. The world's shares hold each element once."""
+        assert kind != "gradient" or self._holds_gradients, "Gradients exist only during an update."
         for bucket, part in self._unique_parts():
             yield from bucket.owned_shards(part, kind)
 
     def load(self, kind: str, source: WeightSource) -> None:
-        self.writes_begun += 1
+        self._begin_write()
         for bucket in self.buckets:
             for part in bucket.parts:
                 for shard in bucket.owned_shards(part, kind):
                     source.fill(shard)
         if kind == "weight":
             self._publish_weights()
+            self._residency.wait()
+
+    @functools.cached_property
+    def _owned_gradients(self) -> list[tuple[Tensor, Part]]:
+        """Views can be made only while the buffers exist, but they stay valid for every later update."""
+        owned = [(bucket.owned_gradient(part), part) for bucket in self.buckets for part in bucket.parts]
+        return [(view, part) for view, part in owned if len(view)]
+
+    def _begin_write(self) -> None:
+        # A gather that no forward pass has waited for may still be reading the owned weights.
+        self._residency.wait()
+        self.writes_begun += 1
 
     def _unique_parts(self) -> Iterator[tuple[Bucket, Part]]:
         for bucket in self.buckets:
@@ -167,7 +209,7 @@ class ShardedAdam:
             self._reductions.append(reduction)
 
     def _apply(self, lr: float, norm: float) -> None:
-        self.writes_begun += 1
+        self._begin_write()
         clipping = max(1.0, norm / (self.config.clip_norm or math.inf))
         divisor = self.counters.loss_scale * clipping
         decayed = [slice(bucket.decayed) for bucket in self.buckets]
@@ -186,16 +228,11 @@ class ShardedAdam:
 
     def _publish_weights(self) -> None:
         """Rounds the owned masters into the model's weights, and gathers the other ranks' shares."""
-        gathers = []
         for bucket in self.buckets:
-            owned = bucket.weights[bucket.owned]
-            if owned.dtype != torch.float32:
-                owned.copy_(bucket.state["weight"])
-            if bucket.axis.size > 1:
-                _, gather = bucket.axis.start_gather(owned, bucket.weights)
-                gathers.append(gather)
-        for gather in gathers:
-            gather.wait()
+            if bucket.share.dtype != torch.float32:
+                bucket.share.copy_(bucket.state["weight"])
+        # The next forward pass needs the last bucket first. An idle model gathers when it is next used.
+        self._residency.gather(bucket for bucket in reversed(self._shared_buckets) if bucket.is_whole)
 
     def _adjust_scale(self, was_finite: bool) -> None:
         counters = self.counters

@@ -1,6 +1,6 @@
 """What a rank holds for the whole run: the trainer's own models and optimizers, built on the meta device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from mpt.config.generation import EngineConfig
 from mpt.generation.engine import Engine
 from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import Pretrained
+from mpt.parallel.buckets import FlatWeights
 from mpt.parallel.layout import Layout
 from mpt.planning.job import Job
 from mpt.training.learner import Learner
@@ -57,8 +58,9 @@ class Holdings:
     """Bytes by role and kind. What roles share counts for the first of them."""
     _seen: set[torch.UntypedStorage] = field(default_factory=set)
 
-    def add(self, role: str, model: nn.Module, learner: Learner | None = None) -> None:
-        self._count(role, "weights", model.parameters())
+    def add(self, role: str, model: nn.Module, learner: Learner | None, flats: Sequence[FlatWeights]) -> None:
+        self._count(role, "gathered weights", (flat.weights for flat in flats))
+        self._count(role, "weights", [*model.parameters(), *(flat.share for flat in flats)])
         if isinstance(model, GPTModel):
             self.models[role] = model
             self._count("rotary", "tables", model.rotary_tables)
@@ -71,14 +73,15 @@ class Holdings:
     def _count(self, role: str, kind: str, tensors: Iterable[Tensor]) -> None:
         new = {tensor.untyped_storage() for tensor in tensors} - self._seen
         self._seen |= new
-        self.sizes[role, kind] = self.sizes.get((role, kind), 0) + sum(storage.nbytes() for storage in new)
+        if new or kind != "gathered weights":
+            self.sizes[role, kind] = self.sizes.get((role, kind), 0) + sum(storage.nbytes() for storage in new)
 
 
 def build_holdings(job: Job, layout: Layout, is_apart: bool = False) -> Holdings:
     """`is_apart` gives those of `critic.ranks`."""
     loader, held = _ShapeLoader(job, replace(layout, placement=int(is_apart))), Holdings()
     for role in Roles(role_specs(job.config, loader), loader).loaded:
-        held.add(role.name, role.model, role.learner)
+        held.add(role.name, role.model, role.learner, role.residency.flats)
     return held
 
 

@@ -133,7 +133,11 @@ class Planner:
         passing["update"] = max(update_bytes(each.model, update, choice.recompute) for each in held.learners)
 
         def is_present(role: str, kind: str, phase: str) -> bool:
-            own_phase = "update" if kind in ("gradients", "optimizer") else FROZEN_PHASES.get(role, phase)
+            if kind == "gradients":
+                return phase == "update"
+            if kind == "gathered weights":
+                return phase in ((FROZEN_PHASES[role],) if role in FROZEN_PHASES else ("forward", "update"))
+            own_phase = "update" if kind == "optimizer" else FROZEN_PHASES.get(role, phase)
             return not choice.offload or phase in ("load", own_phase)
 
         return {

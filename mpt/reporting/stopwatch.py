@@ -33,7 +33,8 @@ class Stopwatch:
         with torch.profiler.record_function(f"mpt/{phase}"):
             yield
             if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
+                # The other streams may be gathering weights, which the next phase overlaps.
+                torch.cuda.current_stream(self.device).synchronize()
         self._seconds[phase] += time.perf_counter() - start
 
     def timing(self, phase: str, items: Iterable[T]) -> Iterator[T]:

@@ -41,8 +41,13 @@ def choose_kernels(kernels: str, device: torch.device) -> str:
         raise UsageError(f"kernels={kernels}: {error}") from None
 
 
-def choose_microbatch_tokens(train: TrainConfig, models: Sequence[GPTModel], layout: Layout) -> int:
-    """Takes large micro-batches on a GPU with room, which runs small kernels faster than Python can launch them."""
+def choose_microbatch_tokens(
+    train: TrainConfig, models: Sequence[GPTModel], layout: Layout, lent_bytes: int = 0
+) -> int:
+    """Takes large micro-batches on a GPU with room, which runs small kernels faster than Python can launch them.
+
+    An update needs `lent_bytes` of the memory that is free now, besides its activations.
+    """
     if layout.device.type != "cuda":
         return train.microbatch_tokens or CPU_MICROBATCH_TOKENS
     tokens = train.least_microbatch_tokens
@@ -53,7 +58,7 @@ def choose_microbatch_tokens(train: TrainConfig, models: Sequence[GPTModel], lay
     if train.microbatch_tokens or layout.pp.size > 1 or saves_memory or not (models and is_fused):
         return tokens
     token_bytes = max(sum(saved_bytes(model, block) for block in model.blocks) for model in models)
-    room = ACTIVATION_SHARE * free_gpu_bytes(layout.device) * layout.cp.size
+    room = ACTIVATION_SHARE * (free_gpu_bytes(layout.device) - lent_bytes) * layout.cp.size
     while tokens < MOST_MICROBATCH_TOKENS and 2 * tokens * token_bytes <= room:
         tokens *= 2
     return min(layout.world.gather_objects(tokens))

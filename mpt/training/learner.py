@@ -39,7 +39,7 @@ class Learner:
     def __init__(self, name: str, model: GPTModel, config: OptimConfig, base: FrozenBase | None = None) -> None:
         """`base` says where the weights that do not train, and that checkpoints leave out, come from."""
         self.name, self.model, self.config, self.base = name, model, config, base
-        self.optimizer = ShardedAdam(model, model.layout, config, model.tied_weight)
+        self.optimizer = ShardedAdam(model, model.layout, config, model.tied_weight, releases_gradients=True)
         self._world_sums = NamedSums(model.layout.world)
 
     def update(
@@ -86,7 +86,8 @@ class Learner:
 
         self.optimizer.expect_backward(len(microbatches))
         shapes = [model.activation_shape(microbatch.batch) for microbatch in microbatches]
-        run_backward(stage, shapes, model.dtype, model.layout)
+        with model.residency.overlapping(), model.residency.gathered():
+            run_backward(stage, shapes, model.dtype, model.layout)
         return shares
 
     def _forward(self, microbatches: Sequence[Microbatch], objective: Objective) -> dict[str, Tensor | float]:

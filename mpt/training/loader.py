@@ -27,7 +27,7 @@ from mpt.models.gpt import GPTModel
 from mpt.models.lora_targets import target_groups
 from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, RewardModel, RoleModel
-from mpt.models.tuning import add_adapter, freeze_below, share_frozen, starting_point, unfreeze
+from mpt.models.tuning import add_adapter, freeze_below, frozen_weights, starting_point, unfreeze
 from mpt.models.vocabulary import VOCABULARY_TABLES
 from mpt.parallel.apex_adam import check_apex
 from mpt.parallel.layout import Layout
@@ -128,7 +128,10 @@ class ModelLoader:
         scores, weights = self._read(role, origin)
         if value_head:
             weights = PatchedWeights(weights, {"score.weight": RandomWeights(std=0)})
-        model = self._build(origin, scores, weights, value_head)
+        # Models from one origin freeze the same weights, and keep one copy of them.
+        kin = [other.model for other in self._trained.values() if other.origin is origin]
+        shared = frozen_weights(kin[0]) if kin else None
+        model = self._build(origin, scores, weights, value_head=value_head, shared=shared)
         if adapter:
             add_adapter(model, adapter, weights)
         elif frozen_layers is not None:
@@ -139,9 +142,6 @@ class ModelLoader:
         self._report_vocabulary(name, model, origin)
         if self.config.train.fp8:
             use_fp8(model)
-        for other in self._trained.values():
-            if other.origin is origin:
-                share_frozen(model, other.model)
         end_ids = self._end_ids() if model.has_vocabulary else frozenset[int]()
         carried = None if self._is_random(origin) else CarriedRecord.of(origin)
         built = role(model, origin, end_ids, carried)
@@ -264,6 +264,6 @@ class ModelLoader:
         weights = PatchedWeights(weights, patches)
         return scores, origin.imported.over(weights, scores) if origin.imported else weights
 
-    def _build(self, origin: Pretrained, scores: int, weights: WeightSource, value_head: bool = False) -> GPTModel:
-        options: dict[str, Any] = self.options | {"recompute": self.config.train.recompute}
-        return GPTModel(origin.config, self.layout, weights=weights, scores=scores, value_head=value_head, **options)
+    def _build(self, origin: Pretrained, scores: int, weights: WeightSource, **options: Any) -> GPTModel:
+        options |= self.options | {"recompute": self.config.train.recompute}
+        return GPTModel(origin.config, self.layout, weights=weights, scores=scores, **options)

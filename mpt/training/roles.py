@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mpt.algorithms.losses import LOSSES
@@ -27,6 +28,8 @@ from mpt.models.routing import with_routing
 from mpt.models.scoring import Microbatch, forward_scores, per_sample
 from mpt.parallel.layout import PLACEMENTS, Layout
 from mpt.parallel.offload import Offload
+from mpt.parallel.optimizer import STORED_KINDS
+from mpt.parallel.residency import Residency
 from mpt.rewards.replica_model import ReplicaRewardModel, weights_fingerprint, without_weights
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
@@ -52,19 +55,35 @@ class Role:
     def annotate(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
         """Sets this role's per-token fields of the samples, which `microbatches` hold packed."""
 
-    def active(self) -> contextlib.AbstractContextManager[None]:
-        """Inside this, the model's weights are on the device."""
-        return contextlib.nullcontext() if self.learner else self.offload.fetched()
+    @property
+    def layout(self) -> Layout:
+        return self.model.layout
 
-    def start_offloading(self, trained_weights: Sequence[Tensor]) -> None:
-        """The weights of all trained roles stay on the device, even those that this role shares."""
+    @property
+    def residency(self) -> Residency:
+        return self.model.residency
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Inside this, the model's weights are on the device. All ranks that hold the role enter it together."""
+        with contextlib.nullcontext() if self.learner else self.offload.fetched(), self.residency.gathered():
+            self.residency.wait()
+            yield
+
+    def keep_only_shares(self, actor_weights: Sequence[Tensor]) -> None:
+        """While it is idle, the role keeps only its DP share of the weights that it does not share with the actor."""
+        buckets = self.learner.optimizer.buckets if self.learner else []
+        self.residency.keep_only_shares(self.model, self.layout, buckets, spared=actor_weights)
+
+    def start_offloading(self, actor_weights: Sequence[Tensor]) -> None:
+        """The weights of trained roles stay on the device, even those that this role shares."""
+        weights = self.residency.idle_tensors(self.model)
         if self.learner is None:
-            self.offload = Offload(self.model.parameters(), spared=trained_weights)
+            self.offload = Offload(weights, spared=actor_weights)
             self.offload.park()
             return
         buckets = self.learner.optimizer.buckets
-        state = [tensor for bucket in buckets for kind, tensor in bucket.state.items() if kind != "gradient"]
-        self.offload = Offload(state, zeroed=[bucket.gradients for bucket in buckets], spared=trained_weights)
+        self.offload = Offload((bucket.state[kind] for bucket in buckets for kind in STORED_KINDS), spared=weights)
 
 
 AnyRole = TypeVar("AnyRole", bound=Role)
@@ -143,6 +162,8 @@ class FrozenRewardRole(Role):
         assert isinstance(config, RLConfig) and config.reward.model
         own = loader.reward_origin
         path = own.path if own else config.reward.model
+        self._layout = layout
+        self._classifier_residency = Residency()
         if layout.device.type == "meta":
             # A plan opens no tokenizer and no weights.
             self.model = without_weights(path, own, layout, **loader.options)
@@ -161,11 +182,27 @@ class FrozenRewardRole(Role):
             self.fingerprint = weights_fingerprint(path, layout)
         loader.definitions["reward.model"] = definition_of(path, self.module.text.tokenizer)
 
-    def start_offloading(self, trained_weights: Sequence[Tensor]) -> None:
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def residency(self) -> Residency:
+        return self.model.residency if isinstance(self.model, GPTModel) else self._classifier_residency
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        if self.residency.flats:
+            # Another replica may fail while it generates. A GPU that waited for it could not save the last step.
+            self.layout.dp.barrier()
+        with super().active():
+            yield
+
+    def start_offloading(self, actor_weights: Sequence[Tensor]) -> None:
         # transformers may leave weights mapped from their file, and such storage cannot be resized.
-        for weight in self.model.parameters():
+        for weight in self.residency.idle_tensors(self.model):
             weight.data = weight.data.clone()
-        super().start_offloading(trained_weights)
+        super().start_offloading(actor_weights)
 
 
 def _outputs_on_own_layout(model: GPTModel, samples: list[Sample], home: Layout, tokens: int) -> np.ndarray:
@@ -241,21 +278,55 @@ class Roles:
 
     def __init__(self, specs: Sequence[RoleSpec], loader: ModelLoader, offload: bool = False) -> None:
         self.loaded: list[Role] = []
-        for spec in specs:
-            if spec.placement == loader.layout.placement:
-                self.loaded.append(spec.kind(loader.on(spec.layout or loader.layout), spec.origin, self.loaded))
+        own_specs = [spec for spec in specs if spec.placement == loader.layout.placement]
+        for spec in own_specs:
+            role = spec.kind(loader.on(spec.layout or loader.layout), spec.origin, self.loaded)
+            self.loaded.append(role)
+            # Each role gives up its memory before the next one loads, so that loading does not set the peak.
+            actor = self.find(ActorRole)
+            actor_weights = list(actor.model.parameters()) if actor else []
+            if role is not actor and len(own_specs) > 1:
+                role.keep_only_shares(actor_weights)
+            if offload:
+                role.start_offloading(actor_weights)
+            if loader.layout.device.type == "cuda":
+                # Otherwise the next role's lasting tensors would be cut out of the freed blocks, and pin them.
+                torch.cuda.empty_cache()
         self.all = [role for role in self.loaded if role.reads_tokens]
         """All that can annotate samples."""
         self.trained = [role for role in self.loaded if role.learner]
         self.learners = [role.learner for role in self.loaded if role.learner]
-        if offload:
-            trained_weights = [weight for role in self.trained for weight in role.model.parameters()]
-            for role in self.loaded:
-                role.start_offloading(trained_weights)
+
+    @property
+    def lent_bytes(self) -> int:
+        """The most that a scoring pass or an update needs back of what idle roles have freed, activations aside."""
+        optimizers = sum(role.offload.nbytes for role in self.trained)
+        needs = [
+            role.residency.gathered_bytes
+            + (role.learner.optimizer.gradient_bytes + optimizers if role.learner else role.offload.nbytes)
+            for role in self.loaded
+        ]
+        return max(needs, default=0)
 
     def find(self, kind: type[AnyRole]) -> AnyRole | None:
         """None if the job has no such role, or if other ranks hold it."""
         return next((role for role in self.loaded if isinstance(role, kind)), None)
+
+    @contextlib.contextmanager
+    def overlapping_gathers(self) -> Iterator[None]:
+        """An update's new weights arrive during the next forward pass. Nothing else may read them inside this."""
+        with contextlib.ExitStack() as stack:
+            for role in self.trained:
+                stack.enter_context(role.residency.overlapping())
+            yield
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Goes round a step's updates. Frozen weights are gathered once for all of them."""
+        with self.overlapping_gathers(), contextlib.ExitStack() as stack:
+            for role in self.trained:
+                stack.enter_context(role.residency.gathered(only_frozen=True))
+            yield
 
     @contextlib.contextmanager
     def optimizers_parked(self) -> Iterator[None]:

@@ -76,13 +76,14 @@ class Run:
             stop = self._agree().signal
             if had_work and not stop:
                 self._begin(held, is_resume)
-            while self._has_work() and not stop:
-                if trainer.unlogged is None:
-                    self._step()
-                row, is_best = self._evaluate_and_log()
-                if keep_rows:
-                    rows.append(row)
-                stop = self._end_step(is_best)
+            with trainer.roles.overlapping_gathers():
+                while self._has_work() and not stop:
+                    if trainer.unlogged is None:
+                        self._step()
+                    row, is_best = self._evaluate_and_log()
+                    if keep_rows:
+                        rows.append(row)
+                    stop = self._end_step(is_best)
             self.saver.wait()
             self.console.end_bar()
             if self._has_work():

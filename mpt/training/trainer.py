@@ -176,7 +176,8 @@ class Trainer(ABC, Generic[Config]):
         loader = self.loader
         path = loader.origin.checkpoint or self.config.model.path
         train = self.config.train
-        self._chosen_tokens = choose_microbatch_tokens(train, [each.model for each in self.learners], self.layout)
+        models = [each.model for each in self.learners]
+        self._chosen_tokens = choose_microbatch_tokens(train, models, self.layout, self.roles.lent_bytes)
         summary = f"{job} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels"
         if self.layout.device.type == "cuda":
             summary += f", {self.microbatch_tokens:,} tokens a pass"

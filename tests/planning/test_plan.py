@@ -1,5 +1,6 @@
 """The planner's exact figures against a real trainer's tensors, and the command."""
 
+import contextlib
 import re
 
 import pytest
@@ -11,7 +12,6 @@ from mpt.config.parallel import ParallelConfig
 from mpt.config.supervised import SFTConfig
 from mpt.planning.job import Cluster, Job
 from mpt.planning.plan import Planner
-from mpt.training.roles import FrozenRewardRole
 from tests.planning.shapes import SHAPES, config_folder
 from tests.ranks import run_ranks
 from tests.tiny import ppo_config, ppo_settings, save_model
@@ -29,18 +29,23 @@ def measure(config):
     layout = Layout.create(config.parallel, Layout().device, apart)
     prompts = [letter * 20 for letter in "abcdefgh"]
     trainer = PPOTrainer(config, prompts=prompts, layout=layout)
-    reward = trainer.roles.find(FrozenRewardRole)
-    models = [*(each.model for each in trainer.learners), *filter(None, [trainer.reference, reward and reward.model])]
+    roles = trainer.roles.loaded
     buckets = [bucket for each in trainer.learners for bucket in each.optimizer.buckets]
 
     def held():
-        weights = [weight for model in models for weight in model.parameters()]
+        weights = [weight for role in roles for weight in role.residency.idle_tensors(role.model)]
+        weights += [flat.weights for role in roles for flat in role.residency.flats if flat.is_whole]
         gradients = [bucket.gradients for bucket in buckets]
         state = [tensor for bucket in buckets for tensor in bucket.state.values()]
         optimizer = size_of(weights + gradients + state) - size_of(weights + gradients)
         return {"weights": size_of(weights), "gradients": size_of(gradients), "optimizer": optimizer}
 
-    found = {"update": held()}
+    with contextlib.ExitStack() as stack:
+        for role in trainer.roles.trained:
+            stack.enter_context(role.active())
+            role.learner.optimizer.hold_gradients()
+            stack.callback(role.learner.optimizer.zero_gradients)
+        found = {"update": held()}
     if trainer.source:
         with trainer.roles.optimizers_parked():
             trainer.source.stream.take(0)
@@ -111,9 +116,9 @@ def test_they_are_exact_on_every_rank(settings, tmp_path):
     by_layout = list(zip(*run_ranks(4, measure_all, configs), strict=True))
     for config, results in zip(configs, by_layout, strict=True):
         assert_exact(config, results)
-    # Three models have three layers of eight experts, each with three bf16 matrices.
-    expert_bytes = 3 * 3 * 8 * 3 * 32 * 64 * 2
-    whole, half, quarter = (results[0][2]["update"]["weights"] for results in by_layout[-3:])
+    # The actor has three layers of eight experts, each with three bf16 matrices. Idle roles keep a quarter at any EP.
+    expert_bytes = 3 * 8 * 3 * 32 * 64 * 2
+    whole, half, quarter = (results[0][2]["generate"]["weights"] for results in by_layout[-3:])
     assert (whole - half, half - quarter) == (expert_bytes / 2, expert_bytes / 4)
 
 

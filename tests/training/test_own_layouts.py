@@ -63,7 +63,8 @@ def test_the_planner_splits_each_frozen_model_by_its_own_keys(settings):
     def sizes(grid, **keys):
         config = ppo_config(settings, reward__model=settings["critic.path"], **keys)
         held = build_holdings(Job(config), grid.layout())
-        return [held.sizes[role, "weights"] for role in ("actor", "reference", FrozenRewardRole.name)]
+        gathered = [held.sizes[role, "gathered weights"] for role in ("reference", FrozenRewardRole.name)]
+        return [held.sizes["actor", "weights"], *gathered]
 
     whole, split = sizes(Grid(dp=4)), sizes(Grid(tp=2, dp=2))
     assert all(part < all_of_it for part, all_of_it in zip(split, whole, strict=True))

@@ -58,6 +58,8 @@ class RolloutSource:
             task.console.say,
             records_routes=self._route_shape is not None,
         )
+        if isinstance(engine, HybridEngine):
+            engine.engine.cache.lent_bytes = roles.lent_bytes
         self._route_intake = RouteIntake(self._route_shape, engine, config.algorithm.routing_replay, task.console.say)
         self.stream.check_batch_size(config.rollout.prompts_per_step, "rollout.prompts_per_step")
         for prompts in task.evaluator.sets.values():

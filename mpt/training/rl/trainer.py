@@ -148,15 +148,16 @@ class RLTrainer(Trainer[RLConfig]):
     def learn(self, experience: Experience) -> Metrics:
         """Updates the actor and the critic, and completes the step. Returns all its metrics."""
         updates: list[Metrics] = []
-        for minibatch in self._minibatches(experience) if self.learners else ():
-            with self.stopwatch("pack"):
-                microbatches = minibatch.microbatches(self.layout)
-                without_gradient = minibatch.microbatches_without_gradient(self.layout)
-            earlier = list(updates)
-            for learner in self.learners:
-                objective = self._objective(learner.name, minibatch, experience, earlier)
-                with self.stopwatch(learner.name):
-                    updates.append(self._update(learner, microbatches, without_gradient, objective))
+        with self.roles.updating():
+            for minibatch in self._minibatches(experience) if self.learners else ():
+                with self.stopwatch("pack"):
+                    microbatches = minibatch.microbatches(self.layout)
+                    without_gradient = minibatch.microbatches_without_gradient(self.layout)
+                earlier = list(updates)
+                for learner in self.learners:
+                    objective = self._objective(learner.name, minibatch, experience, earlier)
+                    with self.stopwatch(learner.name):
+                        updates.append(self._update(learner, microbatches, without_gradient, objective))
         self._meet_generators(ends_step=True)
         if self.source and self.output:
             # A finished step has its rollouts on disk, before its metrics and its checkpoint.

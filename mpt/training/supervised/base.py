@@ -82,7 +82,8 @@ class SupervisedTrainer(Trainer[Config]):
             if role.model.layout is not self.layout:
                 self._annotate_on_own_layout(role, samples)
             elif role.learner is None:
-                role.annotate(samples, microbatches)
+                with role.active():
+                    role.annotate(samples, microbatches)
 
     def train_step(self) -> Metrics:
         learner, train = self.learners[0], self.config.train
