@@ -1,13 +1,24 @@
 """Advantage estimators, as pure functions. Shapes: S samples, L completion tokens."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mpt.algorithms.rounding import is_rounding
+
+_DEVIATION_FLOOR = 1e-4
+
+
+class Term(NamedTuple):
+    """One term of the reward, as `[S]` tensors in fp64."""
+
+    values: Tensor
+    """Before weighting, clipping and scaling. NaN for a sample that lacks the term."""
+    weights: Tensor
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,8 @@ class AdvantageInput:
     """`[S]`: samples with the same id come from the same row of the data."""
     sum_over_ranks: Callable[[Tensor], Tensor]
     """Sums a tensor over the ranks, for statistics of the whole step. Every rank must make the same calls."""
+    terms: Mapping[str, Term] = field(default_factory=dict)
+    """By name, the terms that this rank's samples have. The length penalty is one of them."""
 
 
 def token_rewards(scores: Tensor, penalties: Tensor, mask: Tensor) -> Tensor:
@@ -53,11 +66,26 @@ def gae(batch: AdvantageInput, gamma: float = 1.0, lam: float = 0.95) -> tuple[T
 def grpo(batch: AdvantageInput, scale: bool = True) -> tuple[Tensor, Tensor]:
     """A sample's return minus its group's mean. With `scale`, it is divided by the group's standard deviation."""
     returns = _sample_returns(batch)
-    centred, size = _centre(returns, batch.groups)
-    if scale:
-        variance = _group_sums(centred.square(), batch.groups) / (size - 1).clamp(min=1)
-        centred = centred / (variance.sqrt() + 1e-4)
-    return centred[:, None] * batch.mask, returns[:, None] * batch.mask
+    advantages = _standardise(returns, batch.groups) if scale else _centre(returns, batch.groups)[0]
+    return advantages[:, None] * batch.mask, returns[:, None] * batch.mask
+
+
+def gdpo(batch: AdvantageInput) -> tuple[Tensor, Tensor]:
+    """Standardises each reward term within its group, and then their weighted sums over the whole step.
+
+    So a term counts by its weight, and not by its scale.
+    """
+    parts = torch.zeros(len(batch.terms), len(batch.groups), dtype=torch.float64)
+    for part, (values, weights) in zip(parts, batch.terms.values(), strict=True):
+        known = ~values.isnan()
+        part[known] = weights[known] * _standardise(values[known], batch.groups[known])
+    sums = parts.sum(0)
+    sums[is_rounding(sums.abs(), parts.abs().sum(0))] = 0
+    # Every group's mean is 0, and so is the step's. Subtracting its rounding would give tied groups an advantage.
+    count, squares = batch.sum_over_ranks(torch.stack([sums.new_tensor(len(sums)), sums.square().sum()]))
+    deviation = (squares / (count - 1).clamp(min=1)).sqrt()
+    advantages = (sums / (deviation + _DEVIATION_FLOOR)).float()
+    return advantages[:, None] * batch.mask, batch.scores[:, None] * batch.mask
 
 
 def rloo(batch: AdvantageInput) -> tuple[Tensor, Tensor]:
@@ -101,6 +129,13 @@ def _centre(values: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
     return centred.masked_fill(is_rounding(deviation, mean), 0).float(), size
 
 
+def _standardise(values: Tensor, groups: Tensor) -> Tensor:
+    """Each value minus its group's mean, over its group's standard deviation."""
+    centred, size = _centre(values, groups)
+    variance = _group_sums(centred.square(), groups) / (size - 1).clamp(min=1)
+    return centred / (variance.sqrt() + _DEVIATION_FLOOR)
+
+
 def whiten(values: Tensor, mask: Tensor, sum_over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
     """Normalises the unmasked entries of all ranks to mean 0 and standard deviation 1.
 
@@ -121,6 +156,7 @@ def whiten(values: Tensor, mask: Tensor, sum_over_ranks: Callable[[Tensor], Tens
 ADVANTAGES: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
     "gae": gae,
     "grpo": grpo,
+    "gdpo": gdpo,
     "rloo": rloo,
     "reinforce_pp": reinforce_pp,
 }

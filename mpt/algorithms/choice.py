@@ -8,6 +8,8 @@ from typing import Any
 from mpt.errors import UsageError, require
 from mpt.plugins import load_callable
 
+_DIVISORS = ("length", "temperature_pos", "temperature_neg")
+
 
 def choose_function(
     key: str, name: str, arguments: Mapping[str, Any], built_ins: Mapping[str, Callable[..., Any]]
@@ -33,3 +35,4 @@ def _check_built_in_arguments(key: str, signature: inspect.Signature, arguments:
             require(isinstance(value, bool), f"{key}_args.{argument} must be true or false.")
         else:
             require(type(value) in (int, float) and value >= 0, f"{key}_args.{argument} must be a number, 0 or more.")
+            require(value or argument not in _DIVISORS, f"{key}_args.{argument} must be above 0.")

@@ -46,6 +46,12 @@ def token_level(loss: Function) -> Function:
     return loss
 
 
+def _keeps_every_gradient(loss: Function) -> Function:
+    """Marks a loss that clips no token's gradient away, so that rounding in its old log-probs does no harm."""
+    loss.keeps_every_gradient = True  # type: ignore[attr-defined]
+    return loss
+
+
 def bounded_log_ratio(logprobs: Tensor, others: Tensor) -> Tensor:
     return (logprobs - others).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
@@ -79,8 +85,7 @@ def ppo_loss(
 
     With `mean_of_samples`, it is averaged within each sample first, and then over the samples.
     """
-    ratio = bounded_log_ratio(batch.logprobs, batch.old_logprobs).exp()
-    return _policy_loss(batch, ratio, clip, clip_high, entropy_coef, mean_of_samples, max_importance)
+    return _policy_loss(batch, _token_ratio(batch), clip, clip_high, entropy_coef, mean_of_samples, max_importance)
 
 
 def gspo_loss(
@@ -98,6 +103,53 @@ def gspo_loss(
     )
 
 
+@token_level
+def dr_grpo_loss(
+    batch: LossInput,
+    length: float,
+    clip: float = 0.2,
+    clip_high: float | None = None,
+    entropy_coef: float = 0.0,
+    max_importance: float = 5.0,
+) -> LossResult:
+    """The clipped surrogate, summed over tokens and divided as if every sample had this `length`."""
+    ratio = _token_ratio(batch)
+    losses = _with_kl(batch, clipped_surrogate(ratio, batch.advantages, clip, clip_high), max_importance)
+    loss = (losses * batch.mask).sum() / (batch.sample_count * length)
+    return loss - _entropy_bonus(batch, entropy_coef), _clip_metrics(batch, ratio, *_clip_range(clip, clip_high))
+
+
+@token_level
+@_keeps_every_gradient
+def cispo_loss(
+    batch: LossInput, max_ratio: float = 5.0, entropy_coef: float = 0.0, max_importance: float = 5.0
+) -> LossResult:
+    """REINFORCE, averaged over the minibatch's tokens. Each is weighted by its ratio, up to `max_ratio`."""
+    ratio = _token_ratio(batch).detach()
+    losses = _with_kl(batch, -ratio.clamp(max=max_ratio) * batch.advantages * batch.logprobs, max_importance)
+    loss = (losses * _token_mean_weights(batch)).sum()
+    return loss - _entropy_bonus(batch, entropy_coef), _clip_metrics(batch, ratio, 0, max_ratio)
+
+
+@token_level
+@_keeps_every_gradient
+def sapo_loss(
+    batch: LossInput,
+    temperature_pos: float = 1.0,
+    temperature_neg: float = 1.05,
+    entropy_coef: float = 0.0,
+    max_importance: float = 5.0,
+) -> LossResult:
+    """A sigmoid of the ratio takes the clip's place. It is averaged within each sample, and then over the samples.
+
+    The temperature, chosen by the advantage's sign, says how fast a gradient fades as the ratio leaves 1.
+    """
+    temperatures = torch.full_like(batch.advantages, temperature_neg).masked_fill(batch.advantages > 0, temperature_pos)
+    gated_ratio = torch.sigmoid(temperatures * (_token_ratio(batch) - 1)) * 4 / temperatures
+    losses = _with_kl(batch, -gated_ratio * batch.advantages, max_importance)
+    return (losses * _sample_mean_weights(batch)).sum() - _entropy_bonus(batch, entropy_coef), {}
+
+
 def _policy_loss(
     batch: LossInput,
     ratio: Tensor,
@@ -107,20 +159,43 @@ def _policy_loss(
     mean_of_samples: bool,
     max_importance: float,
 ) -> LossResult:
-    # This is decoupled PPO's importance weight. It is 1 unless older weights sampled the token.
-    importance = bounded_log_ratio(batch.old_logprobs, batch.sampler_logprobs).exp().clamp(max=max_importance)
-    losses = importance * clipped_surrogate(ratio, batch.advantages, clip, clip_high)
-    if batch.kl_coef and batch.ref_logprobs is not None:
-        # Without the ratio, this term's gradient would not be that of the KL.
-        token_ratio = bounded_log_ratio(batch.logprobs, batch.old_logprobs).exp()
-        losses = losses + batch.kl_coef * importance * token_ratio * kl_estimate(batch.logprobs, batch.ref_logprobs)
+    losses = _with_kl(batch, clipped_surrogate(ratio, batch.advantages, clip, clip_high), max_importance)
     if entropy_coef:
         losses = losses - entropy_coef * batch.entropy
-    per_token = batch.mask / batch.token_count
-    weights = batch.mask / (batch.lengths.clamp(min=1) * batch.sample_count) if mean_of_samples else per_token
-    lowest, highest = _clip_range(clip, clip_high)
+    weights = _sample_mean_weights(batch) if mean_of_samples else _token_mean_weights(batch)
+    return (losses * weights).sum(), _clip_metrics(batch, ratio, *_clip_range(clip, clip_high))
+
+
+def _token_ratio(batch: LossInput) -> Tensor:
+    return bounded_log_ratio(batch.logprobs, batch.old_logprobs).exp()
+
+
+def _with_kl(batch: LossInput, surrogate: Tensor, max_importance: float) -> Tensor:
+    """Each token's surrogate and KL penalty, both corrected for the weights that sampled it."""
+    # This is decoupled PPO's importance weight. It is 1 unless older weights sampled the token.
+    importance = bounded_log_ratio(batch.old_logprobs, batch.sampler_logprobs).exp().clamp(max=max_importance)
+    losses = importance * surrogate
+    if not batch.kl_coef or batch.ref_logprobs is None:
+        return losses
+    # Without the ratio, this term's gradient would not be that of the KL.
+    return losses + batch.kl_coef * importance * _token_ratio(batch) * kl_estimate(batch.logprobs, batch.ref_logprobs)
+
+
+def _token_mean_weights(batch: LossInput) -> Tensor:
+    return batch.mask / batch.token_count
+
+
+def _sample_mean_weights(batch: LossInput) -> Tensor:
+    return batch.mask / (batch.lengths.clamp(min=1) * batch.sample_count)
+
+
+def _entropy_bonus(batch: LossInput, coef: float) -> Tensor | float:
+    return coef * (batch.entropy * _token_mean_weights(batch)).sum() if coef else 0.0
+
+
+def _clip_metrics(batch: LossInput, ratio: Tensor, lowest: float, highest: float) -> dict[str, Tensor]:
     is_clipped = (ratio < lowest) | (ratio > highest)
-    return (losses * weights).sum(), {"clip_fraction": (is_clipped * per_token).sum()}
+    return {"clip_fraction": (is_clipped * _token_mean_weights(batch)).sum()}
 
 
 def value_errors(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:
@@ -132,7 +207,13 @@ def value_errors(values: Tensor, old_values: Tensor, returns: Tensor, clip: floa
     return errors / 2
 
 
-LOSSES: dict[str, Callable[..., LossResult]] = {"ppo": ppo_loss, "gspo": gspo_loss}
+LOSSES: dict[str, Callable[..., LossResult]] = {
+    "ppo": ppo_loss,
+    "gspo": gspo_loss,
+    "cispo": cispo_loss,
+    "sapo": sapo_loss,
+    "dr_grpo": dr_grpo_loss,
+}
 
 
 def needs_advantage(loss: Callable[..., LossResult]) -> bool:

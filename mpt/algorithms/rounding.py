@@ -29,11 +29,18 @@ def are_equal(rewards: Sequence[float]) -> bool:
     return bool(is_rounding(np.std(rewards), np.mean(rewards)))
 
 
+def reaches(reward: float, threshold: float) -> bool:
+    """Whether the reward is at least the threshold, but for rounding: 0.7 + 0.2 + 0.1 reaches 1."""
+    return bool(is_rounding(threshold - reward, threshold))
+
+
 def has_narrow_clip(loss: Callable[..., Any], precision: str) -> bool:
     """Whether rounding alone can take a ratio past the loss's clip.
 
     A loss with no `clip` argument may still clip, so its range is assumed to be narrow in 16 bits.
     """
+    if getattr(loss, "keeps_every_gradient", False):
+        return False
     # Following `__wrapped__` would give the function's own defaults, instead of the arguments that the user bound.
     parameters = inspect.signature(loss, follow_wrapped=False).parameters
     named = [parameters[name].default for name in ("clip", "clip_high") if name in parameters]

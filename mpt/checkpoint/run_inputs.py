@@ -25,7 +25,7 @@ PATH_KEYS = (
 )
 CODE_KEYS = (
     *("reward.function", "eval.function", "rollout.function", "rollout.engine"),
-    *("rollout.tools", "rollout.environment"),
+    *("rollout.tools", "rollout.environment", "reward.by_source"),
     *("algorithm.loss", "algorithm.advantage"),
 )
 

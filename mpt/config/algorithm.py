@@ -21,11 +21,11 @@ class AlgorithmConfig:
     kl_horizon: float = 10000
     """Samples over which the adaptive coefficient moves by up to 20%."""
     loss: str = "ppo"
-    """The policy loss: ppo, gspo, or file.py:name."""
+    """The policy loss: ppo, gspo, cispo, sapo, dr_grpo, or file.py:name."""
     loss_args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments of that loss, such as clip, clip_high and entropy_coef."""
     advantage: str = "gae"
-    """The advantage estimator: gae, grpo, rloo, reinforce_pp, or file.py:name."""
+    """The advantage estimator: gae, grpo, gdpo, rloo, reinforce_pp, or file.py:name."""
     advantage_args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments of that estimator, such as gae's gamma and lam."""
     whiten_advantages: bool = True
@@ -61,7 +61,16 @@ class AlgorithmConfig:
             require_default("algorithm", self, "kl_horizon", when="without algorithm.kl_target")
         if not self.length_buffer:
             require_default("algorithm", self, "length_penalty", when="without algorithm.length_buffer")
+        if self.advantage == "gdpo":
+            when = "with algorithm.advantage=gdpo, which normalises each reward term"
+            require_default("algorithm", self, "reward_clip", "reward_scale", when=when)
+            require(self.kl_in == "loss" or not self.kl_coef, "algorithm.advantage=gdpo needs algorithm.kl_in=loss.")
         require(
             self.reward_scale == "running" or (type(self.reward_scale) in (int, float) and self.reward_scale > 0),
             f"algorithm.reward_scale must be running or a number above 0, not {self.reward_scale}.",
         )
+
+    @property
+    def reads_reward_terms(self) -> bool:
+        """Whether the advantage estimator may need each term of a reward, and not only their sum."""
+        return self.advantage == "gdpo" or ":" in self.advantage

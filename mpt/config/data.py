@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpt.errors import UsageError, require, require_at_least, require_choice
+from mpt.errors import UsageError, require, require_at_least, require_choice, require_default
 
 OVERLONG_CHOICES = ("error", "drop", "cut_left", "cut_right")
 
@@ -34,6 +34,12 @@ class SourceConfig:
 class RowConfig(SourceConfig):
     train: Any = None
     """A file, a glob, a hub id (owner/name[:subset][:split]), a list of these, or a mapping of source names to them."""
+    weights: dict[str, float] = field(default_factory=dict)
+    """Each source's weight in the mix of rows that are drawn: data.weights.math=3. Without any, sizes decide."""
+    as_chat: bool = False
+    """Makes each plain-text prompt a user's message, so that the chat template applies."""
+    system: str | None = None
+    """A system message for rows that have none. It implies data.as_chat."""
     columns: dict[str, str] = field(default_factory=dict)
     """Renames columns, from mpt's name to the file's: data.columns.prompt=question."""
     overlong: str = "error"
@@ -51,20 +57,33 @@ class RowConfig(SourceConfig):
                 source_names(source, key)
         require_choice("data.overlong", self.overlong, OVERLONG_CHOICES)
         require_at_least(0, "data", self, "cache_gib")
+        for name, weight in self.weights.items():
+            require(0 <= weight < math.inf, f"data.weights.{name} must be a finite number, 0 or more, not {weight}.")
+        require(not self.weights or any(self.weights.values()), "data.weights needs a weight above 0.")
+        require(self.system is None or self.system.strip(), "data.system is empty. Give a text, or null for none.")
+
+    @property
+    def makes_chats(self) -> bool:
+        return self.as_chat or self.system is not None
 
 
 @dataclass
 class DataConfig(RowConfig):
     """Prompts, for RL."""
 
-    as_chat: bool = False
-    """Makes each plain-text prompt a user's message, so that the chat template applies."""
     max_prompt_tokens: int | None = None
     """The longest prompt allowed. The room that the model's context leaves is always a limit too."""
+    skip_solved_after: int | None = None
+    """Stops sampling a prompt once all its samples have reached data.solved_reward on this many visits in a row."""
+    solved_reward: float = 1.0
+    """A sample solves its prompt when its reward is at least this."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(1, "data", self, "max_prompt_tokens")
+        require_at_least(1, "data", self, "max_prompt_tokens", "skip_solved_after")
+        require(math.isfinite(self.solved_reward), "data.solved_reward must be a finite number.")
+        if self.skip_solved_after is None:
+            require_default("data", self, "solved_reward", when="without data.skip_solved_after")
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mpt.errors import require, require_at_least, require_choice, require_default
 
@@ -65,6 +66,13 @@ class FrozenLayoutKeys:
         return ParallelConfig(tp, pp, ep=ep, cp=self.cp or math.gcd(usual.cp, dp), timeout=usual.timeout)
 
 
+class RunLength(NamedTuple):
+    planned: int
+    """The number of steps, if each uses one batch of the data."""
+    last: int
+    """The step at which the run ends, as far as is known now."""
+
+
 @dataclass
 class OptimConfig:
     lr: float = 1e-6
@@ -83,8 +91,10 @@ class OptimConfig:
     """The rate after warm-up: constant, linear or cosine."""
     warmup_steps: int = 0
     """Steps over which the rate rises linearly."""
+    warmup_ratio: float | None = None
+    """The share of the run's steps that warm up, in the place of optim.warmup_steps."""
     decay_steps: int | None = None
-    """Steps, warm-up included, after which a linear or cosine schedule stays at its floor."""
+    """Steps, warm-up included, after which a linear or cosine schedule stays at its floor; null is the whole run."""
     min_lr_ratio: float = 0.0
     """That floor, as a share of the peak rate."""
     implementation: str = "torch"
@@ -97,21 +107,29 @@ class OptimConfig:
         require(self.min_lr_ratio <= 1, "optim.min_lr_ratio is a share of the peak rate, so at most 1.")
         require_choice("optim.implementation", self.implementation, ("torch", "apex"))
         require_choice("optim.schedule", self.schedule, ("constant", "linear", "cosine"))
+        if self.warmup_ratio is not None:
+            require(0 <= self.warmup_ratio <= 1, f"optim.warmup_ratio must be from 0 to 1, not {self.warmup_ratio}.")
+            require(not self.warmup_steps, "Set optim.warmup_steps or optim.warmup_ratio, not both.")
         if self.schedule == "constant":
             require(self.decay_steps is None, "optim.decay_steps needs optim.schedule=linear or cosine.")
             require_default("optim", self, "min_lr_ratio", when="without optim.schedule=linear or cosine")
-        else:
-            require(
-                (self.decay_steps or 0) > self.warmup_steps,
-                f"optim.schedule={self.schedule} needs optim.decay_steps, above optim.warmup_steps.",
-            )
+        elif self.decay_steps is not None:
+            require(self.decay_steps > self.warmup_steps, "optim.decay_steps must be above optim.warmup_steps.")
 
-    def rate_factor(self, step: int) -> float:
+    def rate_factor(self, step: int, length: RunLength | None = None) -> float:
         """The share of the peak rate at `step`, counted from 1. The first step after warm-up has all of it."""
-        if step <= self.warmup_steps:
-            return step / self.warmup_steps
-        if self.decay_steps is None:
+        warmup = self.warmup_steps
+        if self.warmup_ratio:
+            assert length, "optim.warmup_ratio needs the run's length."
+            warmup = math.ceil(self.warmup_ratio * length.planned)
+        if step <= warmup:
+            return step / warmup
+        if self.schedule == "constant":
             return 1.0
-        progress = min(1.0, (step - 1 - self.warmup_steps) / (self.decay_steps - self.warmup_steps))
+        end = self.decay_steps
+        if end is None:
+            assert length, "A schedule without optim.decay_steps needs the run's length."
+            end = length.last
+        progress = min(1.0, (step - 1 - warmup) / max(1, end - warmup))
         left = 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
         return self.min_lr_ratio + (1 - self.min_lr_ratio) * left

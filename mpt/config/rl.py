@@ -69,7 +69,7 @@ class RLConfig(RunConfig):
             algorithm.minibatches <= samples,
             f"algorithm.minibatches={algorithm.minibatches} is more than a step's {samples} samples.",
         )
-        compares = algorithm.advantage in ("grpo", "rloo") or algorithm.advantage_args.get("group_baseline")
+        compares = algorithm.advantage in ("grpo", "gdpo", "rloo") or algorithm.advantage_args.get("group_baseline")
         require(
             rollout.samples_per_prompt > 1 or not (compares or algorithm.dynamic_sampling),
             "This algorithm compares a prompt's samples: set rollout.samples_per_prompt to 2 or more.",
@@ -85,6 +85,12 @@ class RLConfig(RunConfig):
         if not algorithm.kl_coef and ":" not in algorithm.loss:
             unused = "with algorithm.kl_coef=0 and a built-in loss"
             require_default("reference", self.reference, "path", *LAYOUT_KEYS, when=unused)
+
+    @property
+    def loss_arguments(self) -> dict[str, Any]:
+        """`algorithm.loss_args`, with the defaults that other keys supply."""
+        defaults = {"length": self.rollout.max_new_tokens} if self.algorithm.loss == "dr_grpo" else {}
+        return defaults | self.algorithm.loss_args
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The keys of a training run."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ DEFAULT_KEEP = 2
 # These leave a run's meaning alone, so a resumed run may change them. The data is checked by its content instead.
 FREE_KEYS = (
     *("output", "log", "kernels", "parallel", "checkpoint", "eval.every", "data.train", "data.eval", "reward.timeout"),
-    *("train.steps", "train.microbatch_tokens", "train.recompute", "rollout.save"),
+    *("train.steps", "train.epochs", "train.microbatch_tokens", "train.recompute", "rollout.save"),
     *("optim.implementation", "train.offload", "critic.ranks", "critic.tp", "critic.pp", "critic.cp"),
     *("rollout.servers", "rollout.weights_dir", "rollout.timeout", "rollout.retries", "rollout.max_episodes"),
     *("rollout.cache_gib", "rollout.max_batch", "rollout.prefill_tokens", "rollout.cuda_graphs"),
@@ -29,6 +30,8 @@ FREE_KEYS = (
 class TrainConfig:
     steps: int = 100
     """The step at which the run ends. An RL step is one rollout and its updates."""
+    epochs: float | None = None
+    """Passes over the training data, in the place of train.steps. It may be a fraction."""
     seed: int = 0
     """Decides the data order, the samples and the minibatches."""
     microbatch_tokens: int | None = None
@@ -45,7 +48,15 @@ class TrainConfig:
     def __post_init__(self) -> None:
         require_at_least(1, "train", self, "steps", "microbatch_tokens")
         require_at_least(0, "train", self, "seed")
+        if self.epochs is not None:
+            require(0 < self.epochs < math.inf, f"train.epochs must be a finite number above 0, not {self.epochs}.")
+            require(self.steps == TrainConfig.steps, "Set train.steps or train.epochs, not both.")
         require_choice("train.precision", self.precision, PRECISIONS)
+
+    @property
+    def length_key(self) -> str:
+        """The key that decides how long the run is."""
+        return "train.steps" if self.epochs is None else "train.epochs"
 
     @property
     def least_microbatch_tokens(self) -> int:

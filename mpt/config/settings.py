@@ -29,6 +29,7 @@ Keys = Mapping[str, Key]
 RECIPES = Path(__file__).parents[1] / "recipes"
 _FREE_TEXT = ("chat_template", "chat_template_kwargs", "stop", "prompt", "system", "loss_args", "advantage_args")
 """The keys whose text may hold a `${` of its own, by their last name."""
+_ALTERNATIVES = ({"train.steps", "train.epochs"}, {"optim.warmup_steps", "optim.warmup_ratio"})
 _CLEAR_REFERENCE = re.compile(r"(?<!\\)\$\{(?:oc\.env:[^{}]+|(?P<key>\w+(?:\.\w+)+))\}")
 
 
@@ -44,11 +45,12 @@ def load_config(
     """`source` is a recipe's name or a YAML file. `overrides` are `key=value` strings, or dotted keys with values."""
     keys = schema_keys(schema)
     path = _find_file(source) if source else None
-    pairs = _read_file(path, keys) if path else []
     if isinstance(overrides, Mapping):
-        pairs += [(key, _literal(value, key)) for key, value in _flatten(overrides, keys)]
+        pairs = [(key, _literal(value, key)) for key, value in _flatten(overrides, keys)]
     else:
-        pairs += [_parse(override, keys) for override in overrides]
+        pairs = [_parse(override, keys) for override in overrides]
+    if path:
+        pairs = _without_replaced(_read_file(path, keys), pairs) + pairs
     defaults = [(name, _literal(key.default, name)) for name, key in keys.items()]
     tree: dict[str, Any] = {}
     for key, value in defaults + pairs:
@@ -65,6 +67,13 @@ def load_config(
         return _build(schema, values)
     except UsageError as error:
         raise UsageError(_naming_variables(str(error), values)) from None
+
+
+def _without_replaced(in_file: list[tuple[str, Any]], overrides: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """An override also replaces the file's value of the key that is its alternative."""
+    given = {key for key, value in overrides if value is not None}
+    replaced = {key for alternatives in _ALTERNATIVES if given & alternatives for key in alternatives - given}
+    return [(key, value) for key, value in in_file if key not in replaced]
 
 
 def checked_copy(config: Config) -> Config:

@@ -27,7 +27,16 @@ from mpt.errors import UsageError
 
 _LIBRARIES = ("transformers", "tokenizers", "trl", "jinja2", "numpy", "pyarrow", "datasets")
 # The content behind the first three is in the digest instead. The others change no token.
-_IGNORED_KEYS = ("train", "eval", "chat_template", "shuffle", "cache_gib")
+_IGNORED_KEYS = (
+    "train",
+    "eval",
+    "chat_template",
+    "shuffle",
+    "cache_gib",
+    "weights",
+    "skip_solved_after",
+    "solved_reward",
+)
 _LOADING_OPTIONS = ("is_local", "local_files_only")
 _VALUE_TYPES = (datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone, decimal.Decimal)
 

@@ -15,13 +15,11 @@ import xxhash
 
 from mpt.config.data import CorpusConfig
 from mpt.data.indexed import find_prefix, open_indexed
-from mpt.data.order import epoch_order
+from mpt.data.order import Blend, epoch_order
 from mpt.data.sample import Sample
 from mpt.data.schedule import Batch, Lengths
 from mpt.errors import UsageError, require
 
-# A blend repeats its pattern of datasets after this many sequences.
-_BLEND_PERIOD = 100_000
 # How many documents, and how many tokens of each, are read before the first step.
 _PROBED = 2048
 # Every rank hashes at most this much at each start, since a whole corpus of terabytes would take hours.
@@ -119,18 +117,12 @@ class Corpus:
                 f"The part of {source.name} from {part[0]:.1%} to {part[1]:.1%} has {source.tokens} tokens, but a "
                 f"sequence takes {form.length + 1}. Lower data.sequence_length, or change data.split.",
             )
-        weights = np.array([weight or source.size for (_, weight), source in zip(blend, self._sources, strict=True)])
-        self._counts = np.maximum(1, np.rint(weights / weights.sum() * _BLEND_PERIOD)).astype(np.int64)
-        # Each dataset's turns are evenly spaced, so that every stretch of the stream has the blend's proportions.
-        owners = np.repeat(np.arange(len(blend)), self._counts)
-        turns = np.concatenate([np.arange(count) for count in self._counts])
-        order = np.argsort((turns + 0.5) / self._counts[owners], kind="stable")
-        self._owners = owners[order]
-        self._turns = turns[order]
+        weights = [weight or source.size for (_, weight), source in zip(blend, self._sources, strict=True)]
+        self._blend = Blend(weights)
         self.fingerprint = self._take_fingerprint()
 
     def _take_fingerprint(self) -> str:
-        digest = hashlib.sha256(self._counts.data)
+        digest = hashlib.sha256(self._blend.counts.data)
         for source in self._sources:
             digest.update(source.lengths)
             digest.update(source.probe().data)
@@ -153,6 +145,5 @@ class Corpus:
         return Batch(Lengths.uniform(len(positions), group_size=1, shared=0, own=self.form.length), read)
 
     def sequence(self, position: int) -> np.ndarray:
-        period, place = divmod(position, len(self._owners))
-        owner = self._owners[place]
-        return self._sources[owner].sequence(int(period * self._counts[owner] + self._turns[place]))
+        (owner,), (place,) = self._blend.locate(np.array([position]))
+        return self._sources[owner].sequence(int(place))

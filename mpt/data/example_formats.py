@@ -10,7 +10,7 @@ import numpy as np
 from mpt.config.data import ExampleConfig
 from mpt.data.chat.conversation import Conversation
 from mpt.data.chat.encoding import Tokens
-from mpt.data.chat.messages import with_roles
+from mpt.data.chat.messages import is_blank, normalized_chat, with_roles, with_system
 from mpt.data.chat.renderer import TEMPLATE_COLUMNS, ChatRenderer, Row
 from mpt.data.chat.transcript import Transcript
 from mpt.data.example_trees import join_sequences
@@ -69,6 +69,24 @@ class ExampleFormat(ABC):
         require(all(map(is_unicode, texts)), "the text holds half of a surrogate pair, which is not valid Unicode.")
         return "".join(clipped(text, self.limit, self.tokenizer.encode_batch) for text in texts)
 
+    def _as_asked(self, prompt: Any, answer: Any) -> tuple[Any, Any]:
+        """Applies `data.as_chat` and `data.system` to two strings or two chats. Text with no prompt is no chat."""
+        if isinstance(answer, str):
+            if not (self.config.makes_chats and prompt):
+                return prompt, answer
+            prompt, answer = [{"role": "user", "content": prompt}], [{"role": "assistant", "content": answer}]
+        if self.config.system is None:
+            return prompt, answer
+        require(not is_blank(normalized_chat(prompt + answer if prompt else answer, "the chat")), "the chat is empty.")
+        chat = with_system(prompt + answer, self.config.system)
+        start = len(chat) - len(answer) if prompt else 0
+        return chat[:start], chat[start:]
+
+    def _plain_example(self, sides: list[PlainText | list[Transcript]], columns: set[str]) -> Example:
+        key = "data.as_chat" if self.config.system is None else "data.system"
+        unused = {f"{key}, since the row is plain text with no prompt"} if self.config.makes_chats else set()
+        return Example(sides, columns, unused)
+
     def _transcripts(self, conversation: Conversation) -> list[Transcript]:
         if len(conversation.messages) > _LONG_CHAT and self.config.overlong in ("error", "drop"):
             whole = conversation.as_written()
@@ -88,19 +106,20 @@ class SFTFormat(ExampleFormat):
                 has_prompt, "there is a completion, but no prompt. Choose its column with data.columns.prompt=NAME."
             )
             columns = {"completion", *_prompt_column(row, prompt, completion)}
+            prompt, completion = self._as_asked(prompt, completion)
             if isinstance(completion, str):
                 start = self._joined(prompt)
                 return Example([PlainText(start + self._joined(completion), len(start))], columns)
             return self._chat_example(prompt + completion, len(prompt), row, columns)
         if row.get("messages") is not None:
-            return self._chat_example(message_list(row["messages"], "messages"), 0, row, {"messages"})
+            return self._whole_chat_example(message_list(row["messages"], "messages"), row, {"messages"})
         if isinstance(text := row.get("text"), str):
             require(text.strip(), "the text is empty.")
-            return Example([PlainText(self._joined(text))], {"text"})
+            return self._plain_example([PlainText(self._joined(text))], {"text"})
         if text is not None:
-            return self._chat_example(text, 0, row, {"text"})
+            return self._whole_chat_example(text, row, {"text"})
         if found := chat_in_layout(row):
-            return self._chat_example(found[0], 0, row, found[1])
+            return self._whole_chat_example(found[0], row, found[1])
         raise _missing_column(
             row, "prompt and completion, messages or text", "completion" if "prompt" in row else "text"
         )
@@ -112,6 +131,10 @@ class SFTFormat(ExampleFormat):
             return join_sequences(sequences, group, self.limit)
         ((ids, trained),) = sequences
         return [Sample(ids[:1], ids[1:], trained[1:], group)]
+
+    def _whole_chat_example(self, chat: Any, row: Row, columns: set[str]) -> Example:
+        _, chat = self._as_asked([], chat)
+        return self._chat_example(chat, 0, row, columns)
 
     def _chat_example(self, chat: Any, prompt_length: int, row: Row, columns: set[str]) -> Example:
         conversation = self.renderer.read(chat, row, "the chat", prompt_length)
@@ -133,8 +156,9 @@ class PairFormat(ExampleFormat):
         (prompt, chosen), (_, rejected) = sides
         require(type(chosen) is type(rejected), "chosen and rejected must both be strings, or both chats.")
         columns = {"chosen", "rejected", *(columns if prompt else _prompt_column(row, prompt, chosen))}
-        if isinstance(chosen, str):
-            return Example([PlainText(self._joined(*side)) for side in sides], columns)
+        sides = [self._as_asked(*side) for side in sides]
+        if isinstance(sides[0][1], str):
+            return self._plain_example([PlainText(self._joined(*side)) for side in sides], columns)
 
         example = self.chat_pair(sides, row)
         example.columns |= columns

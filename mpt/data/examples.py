@@ -3,14 +3,14 @@
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from mpt.data.chat.encoding import Tokens
 from mpt.data.example_formats import Example, ExampleFormat, PlainText, Side, shared_length
 from mpt.data.long_text import BATCH_CHARACTERS, token_count
-from mpt.data.order import rows_at
+from mpt.data.order import row_order
 from mpt.data.row_layouts import CHAT_COLUMNS, naming_row
 from mpt.data.schedule import Batch, Lengths
 from mpt.data.sources import SourceCollector, Sources, source_column
@@ -22,13 +22,16 @@ BATCH_ROWS = 1024
 
 
 class ExampleSet:
-    def __init__(self, tokenised: TokenisedSet, form: ExampleFormat, seed: int | None) -> None:
-        """`tokenised` is from `tokenise_examples`. Without a seed, the rows keep their order."""
-        self.form, self.seed = form, seed
+    def __init__(
+        self, tokenised: TokenisedSet, form: ExampleFormat, seed: int | None, weights: Mapping[str, float] | None = None
+    ) -> None:
+        """`tokenised` is from `tokenise_examples`. Without a seed, the rows keep their order. `weights` mix sources."""
+        self.form = form
         arrays, facts = tokenised
         self._tokens, self._trained, self._omitted = arrays["tokens"], arrays["trained"], arrays["omitted"]
         self._offsets, self._sides = arrays["offsets"], arrays["sides"]
         self.sources = Sources.of(tokenised)
+        self.order = row_order(self.sources, weights or {}, seed)
         self.dropped: int = facts["dropped"]
         self.cut: int = facts["cut"]
         self.without_prompt: int = facts["without_prompt"]
@@ -56,7 +59,7 @@ class ExampleSet:
 
     def batch(self, positions: range) -> Batch:
         """The examples at these positions of the stream of epochs."""
-        rows = zip(positions, rows_at(positions, len(self), self.seed), strict=True)
+        rows = zip(positions, self.order.rows(positions).tolist(), strict=True)
         samples = []
         for position, row in rows:
             for sample in self.form.samples(self[row], position):

@@ -1,7 +1,7 @@
 """Samples as a few flat arrays, which is how they travel between ranks.
 
 The fields are read from the `Sample` dataclass, so a new array or scalar field travels with no change here. Fields of
-other types, such as the data's columns, stay behind.
+other types, such as the data's columns, stay behind, except for the reward's terms.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,7 +11,7 @@ from typing import Any, get_type_hints
 
 import numpy as np
 
-from mpt.data.sample import Sample
+from mpt.data.sample import RewardTerm, Sample
 
 _TYPES = get_type_hints(Sample)
 ARRAY_FIELDS = [name for name, kind in _TYPES.items() if kind in (np.ndarray, np.ndarray | None)]
@@ -45,10 +45,12 @@ class JoinedArrays:
 
 @dataclass(frozen=True)
 class FlatSamples:
-    """Both tables are keyed by the name of the field."""
+    """The first two tables are keyed by the name of the field."""
 
     arrays: dict[str, JoinedArrays]
     scalars: dict[str, np.ndarray]
+    reward_terms: dict[int, list[RewardTerm]]
+    """By the sample's place. Most runs have none."""
 
 
 def flatten(samples: Sequence[Sample], without: Collection[str] = ()) -> FlatSamples:
@@ -59,11 +61,14 @@ def flatten(samples: Sequence[Sample], without: Collection[str] = ()) -> FlatSam
 
     arrays = {name: JoinedArrays.of(column(name)) for name in ARRAY_FIELDS if name not in without}
     scalars = {name: np.array(column(name)) for name in SCALAR_FIELDS}
-    return FlatSamples(arrays, scalars)
+    return FlatSamples(arrays, scalars, {place: terms for place, terms in enumerate(column("reward_terms")) if terms})
 
 
 def unflatten(flat: FlatSamples) -> list[Sample]:
     """The samples' arrays are views of those in `flat`."""
     columns: dict[str, list[Any]] = {name: joined.split() for name, joined in flat.arrays.items()}
     columns |= {name: values.tolist() for name, values in flat.scalars.items()}
-    return [Sample(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+    samples = [Sample(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+    for place, terms in flat.reward_terms.items():
+        samples[place].reward_terms = terms
+    return samples

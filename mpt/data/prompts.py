@@ -13,10 +13,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from mpt.config.data import DataConfig
-from mpt.data.chat.messages import is_blank, normalized_chat, with_roles
+from mpt.data.chat.messages import is_blank, normalized_chat, with_roles, with_system
 from mpt.data.chat.renderer import TEMPLATE_COLUMNS, ChatRenderer
 from mpt.data.long_text import BATCH_CHARACTERS, token_count
-from mpt.data.order import rows_at
 from mpt.data.prompt_encoder import PromptEncoder, RenderedPrompt
 from mpt.data.readers import read_tables
 from mpt.data.row_layouts import CHAT_COLUMNS, chat_in_layout, has_layout, message_list, naming_row
@@ -74,7 +73,8 @@ class PromptSet:
         require(not (agent and is_cut), "Tools need whole messages, so set data.overlong to error or drop.")
         self._agent = agent
         self._has_environments = bool(agent and agent.has_environments)
-        self._as_chat = config.as_chat or agent is not None
+        self._as_chat = config.makes_chats or agent is not None
+        self._system = config.system
         self.dropped = 0
         self.cut = 0
         self.unused: Counter[str] = Counter()
@@ -125,10 +125,6 @@ class PromptSet:
         """Those that have no part in any prompt."""
         return [name for name in self._columns if name not in self._prompt_columns]
 
-    def indices(self, start: int, count: int, seed: int, shuffle: bool) -> list[int]:
-        """Rows at positions `start` to `start + count` of the endless stream of epochs."""
-        return rows_at(range(start, start + count), len(self), seed if shuffle else None)
-
     @functools.cached_property
     def fingerprint(self) -> str:
         """Changes with any prompt, token or column value, but not with the path, the format or the process."""
@@ -164,7 +160,7 @@ class PromptSet:
         self._columns |= {name: [None] * len(self) for name in columns if name not in self._columns}
         for name, values in self._columns.items():
             values += [columns[name][row] for row in kept] if name in columns else [None] * len(kept)
-        self._contents += [contents[row] for row in kept]
+        self._contents += [with_system(contents[row], self._system) for row in kept]
 
     def _split_off_prompts(self, table: Table) -> tuple[list[Any], dict[str, list[Any]]]:
         columns = dict(table.columns)
@@ -200,6 +196,9 @@ class PromptSet:
                 require(not isinstance(content, str) or content.strip(), "the prompt is empty.")
                 if self._has_environments and is_blank(chat := normalized_chat(content)):
                     content = [*chat[:-1], {"role": "user", "content": _FROM_ENVIRONMENT}]
+                if self._system:
+                    require(content is not None and not is_blank(normalized_chat(content)), "the prompt is empty.")
+                    content = with_system(content, self._system)
                 prompt = batch[row] = encoder.render(content, self._row_with_tools(table, row), self._limit)
             if prompt.conversation:
                 self.unused.update(prompt.conversation.unused)

@@ -1,7 +1,7 @@
 """The one record that passes between rollouts, rewards and training."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,12 @@ Appended = tuple[int, int, list[dict[str, Any]]]
 
 TURN_REWARDS = "episode"
 """The name of the reward term that sums what `Episode.reward` gave."""
+
+
+class RewardTerm(NamedTuple):
+    name: str
+    value: float
+    weight: float
 
 
 @dataclass
@@ -60,6 +66,8 @@ class Sample:
     advantages: np.ndarray | None = None
     returns: np.ndarray | None = None
     score: float | None = None
+    reward_terms: list[RewardTerm] = field(default_factory=list)
+    """The terms whose weighted sum is `score`, if the advantage estimator reads them."""
     columns: dict[str, Any] = field(default_factory=dict)
     source: str = ""
     """The name of the data source that its row belongs to, or nothing. See `mpt.data.sources`."""

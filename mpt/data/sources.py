@@ -5,9 +5,8 @@ A row with neither has the source "".
 """
 
 from array import array
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -85,7 +84,7 @@ def source_column(table: Table) -> str | None:
     return None if table.source else find_column(SOURCE_COLUMN, table.columns)
 
 
-def require_known_sources(key: str, given: Mapping[str, Any], known: Collection[str]) -> None:
+def require_known_sources(key: str, given: Iterable[str], known: Collection[str]) -> None:
     """Refuses an entry of a key that is given by source, such as `data.weights`, if no row has that source."""
     named = sorted(filter(None, known))
     remedy = f"Name the sources in data.train, as in data.train.NAME=FILE, or in a {SOURCE_COLUMN} column."

@@ -1,11 +1,12 @@
 """What `--dry-run` shows of the data: how much there is, and one example as the model will see it."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from mpt.data.sample import Sample
+from mpt.data.sources import Sources
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import printable
 
@@ -24,6 +25,18 @@ def size_line(key: str, rows: int, unit: str, lengths: np.ndarray) -> str:
 
 def epochs_line(rows: int, unit: str, steps: int, batch: int) -> str:
     return f"{rows:,} {unit}: {steps:,} steps of {batch:,} are {steps * batch / rows:,.2f} epochs"
+
+
+def source_lines(sources: Sources, weights: Mapping[str, float], unit: str, draws: int) -> list[str]:
+    """Each source's part of the `draws` rows that the run plans to read."""
+    sizes = sources.sizes()
+    total = sum((weights or sizes).values())
+    lines = []
+    for name in sources.reported():
+        share = (weights or sizes)[name] / total
+        epochs = draws * share / sizes[name]
+        lines.append(f"{printable(name, 200)}: {sizes[name]:,} {unit}, {share:.1%} of the mix, {epochs:,.2f} epochs")
+    return lines
 
 
 def example_lines(tokenizer: Tokenizer, samples: Sequence[Sample], titles: Iterable[str]) -> list[str]:

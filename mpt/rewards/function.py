@@ -32,16 +32,24 @@ class _Offer(NamedTuple):
 
 
 class RewardFunction:
-    def __init__(self, name: str, target: Callable[..., Any], weight: float, spec: str | None = None) -> None:
-        """`spec` is the text that named the function, or None if Python code gave it."""
+    def __init__(self, name: str, target: Callable[..., Any], weight: float | None, spec: str | None = None) -> None:
+        """`spec` is the text that named the function, or None if Python code gave it.
+
+        Without a `weight`, it scores only the samples of the sources in `source_weights`.
+        """
         self.name = name
         self.target = target
         self.weight = weight
+        self.source_weights: Mapping[str, float] = {}
         self.spec = spec
         self.is_async = _is_async(target)
         self._parameters = inspect.signature(target).parameters
         self._names = frozenset(self._parameters)
         self.form = _form_of(self._names)
+
+    def weight_in(self, source: str) -> float | None:
+        """None if it does not score this source's samples."""
+        return self.source_weights.get(source, self.weight)
 
     def place(self, has_workers: bool) -> Place:
         if self.is_async:

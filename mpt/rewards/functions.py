@@ -6,6 +6,8 @@ from typing import Any
 
 from mpt.config.reward import RewardConfig
 from mpt.data.prompts import Prompt
+from mpt.data.sources import SOURCE_COLUMN
+from mpt.data.table import find_column
 from mpt.data.tokenizer import Chat
 from mpt.errors import UsageError
 from mpt.plugins import load_callable
@@ -41,7 +43,7 @@ class Completion:
 
 
 class RewardFunctions:
-    """The functions of `reward.function`, then the callables in `extra`, each with its weight."""
+    """The functions of `reward.function`, the callables in `extra`, and those of `reward.by_source`, with weights."""
 
     def __init__(self, config: RewardConfig, extra: Sequence[WeightedFunction] = ()) -> None:
         self.config = config
@@ -55,14 +57,27 @@ class RewardFunctions:
             self._add(load_callable(spec), weight, spec)
         for target, weight in extra:
             self._add(target, weight)
+        for spec, weights in config.weights_by_source().items():
+            function = next((each for each in self.all if each.spec == spec), None)
+            function = function or self._add(load_callable(spec), None, spec)
+            function.source_weights = weights
 
     @property
     def names(self) -> list[str]:
         return [function.name for function in self.all]
 
+    def has_terms_for(self, source: str) -> bool:
+        """Whether a function or the reward model scores this data source's samples."""
+        return self.config.model_scores(source) or any(each.weight_in(source) is not None for each in self.all)
+
     def check(self, prompt: Prompt) -> None:
         """Raises now what scoring would raise about the columns of this prompt's set. Runs no function."""
-        self._bind(self.all, [Completion(prompt, [], "", "stop")], {}, self._partial_columns)
+        self._bind(self._of_all_sources, [Completion(prompt, [], "", "stop")], {}, self._partial_columns)
+
+    def check_source(self, prompt: Prompt) -> None:
+        """Like `check`, for the functions that score only some sources, of which this prompt's is one."""
+        own = [each for each in self.all if each.weight is None and prompt.source in each.source_weights]
+        self._bind(own, [Completion(prompt, [], "", "stop")], {}, None if self.episodes_add_columns else ())
 
     def check_sets(self, train: Prompt | None, evaluation: Mapping[str, Prompt]) -> list[str]:
         """Like `check`, with a prompt of each set, by its key. Returns a sentence for each set that lacks columns.
@@ -105,11 +120,16 @@ class RewardFunctions:
         is_split = function.form is Form.VERL_SAMPLE or (self.config.per_sample and place is not Place.MAIN_THREAD)
         return binding.call.split() if is_split else [binding.call]
 
-    def _add(self, target: Callable[..., Any], weight: float, spec: str | None = None) -> None:
+    def _add(self, target: Callable[..., Any], weight: float | None, spec: str | None = None) -> RewardFunction:
         self.all.append(RewardFunction(unused_name(name_of(target), self.names), target, weight, spec))
+        return self.all[-1]
+
+    @property
+    def _of_all_sources(self) -> list[RewardFunction]:
+        return [function for function in self.all if function.weight is not None]
 
     def _used_columns(self, prompt: Prompt) -> set[str]:
-        bindings = self._bind(self.all, [Completion(prompt, [], "", "stop")], {}, None)
+        bindings = self._bind(self._of_all_sources, [Completion(prompt, [], "", "stop")], {}, None)
         return {name for binding in bindings for name in binding.used_columns}
 
     def _bind(
@@ -131,6 +151,9 @@ class RewardFunctions:
             samples["environments"] = LiveObjects(each.environment for each in completions)
         names = dict.fromkeys(name for each in completions for name in each.prompt.columns)
         columns = {name: [each.prompt.columns.get(name) for each in completions] for name in names}
+        if any(each.prompt.source for each in completions):
+            column = find_column(SOURCE_COLUMN, columns) or SOURCE_COLUMN
+            columns[column] = [_source_cell(each.prompt, column) for each in completions]
         return [function.bind(samples, columns, state, may_be_absent) for function in functions]
 
 
@@ -140,6 +163,12 @@ def unused_name(name: str, taken: Container[str]) -> str:
         number += 1
         candidate = f"{name}_{number}"
     return candidate
+
+
+def _source_cell(prompt: Prompt, column: str) -> Any:
+    """A row's own `data_source`, or else the name that the keys give its source."""
+    cell = prompt.columns.get(column)
+    return prompt.source if cell is None and prompt.source else cell
 
 
 def _python_ints(ids: Sequence[int]) -> list[int]:

@@ -60,20 +60,22 @@ class Scorer:
         self._counts_episode_rewards = counts_episode_rewards
         self._on_main_thread = [each for each in functions.all if background.place(each) is Place.MAIN_THREAD]
         self._in_background = [each for each in functions.all if each not in self._on_main_thread]
-        self._weights = {each.name: each.weight for each in functions.all}
-        self._model_term = unused_name("model", self._weights)
-        if functions.config.model:
-            self._weights[self._model_term] = functions.config.model_weight
+        self._model_term = unused_name("model", functions.names)
 
     @property
     def names(self) -> list[str]:
         """The terms, but for those that episodes give."""
-        return list(self._weights)
+        return self.functions.names + ([self._model_term] if self.functions.config.model else [])
 
     @property
     def starts_early(self) -> bool:
         """Whether `start` sets anything going on this rank."""
         return self._replica.is_first and bool(self._in_background)
+
+    def is_for_model(self, completion: Completion) -> bool:
+        """Whether the reward model is to read it."""
+        sources = self.functions.config.model_sources
+        return not completion.has_failed and (sources is None or completion.prompt.source in sources)
 
     def wait_for_workers(self) -> None:
         """Raises on every rank of the replica if a worker cannot load the functions."""
@@ -87,6 +89,8 @@ class Scorer:
         usable = [each for each in completions if not each.has_failed]
         if self.starts_early and usable:
             for function in self._in_background:
+                if not _scores(function, usable[0]):
+                    continue
                 place = self._background.place(function)
                 for call in self.functions.calls(function, place, usable, self._state(step)):
                     group.calls.append(_StartedCall(call, place, self._background.submit(function, call)))
@@ -95,7 +99,7 @@ class Scorer:
     def finish(self, groups: Sequence[StartedGroup], model: ModelScores | None = None) -> Scores:
         """Every rank of the replica calls this with the same groups, and gets the same result.
 
-        `model` has the reward model's scores of the completions that did not fail.
+        `model` has the reward model's scores of the completions that pass `is_for_model`.
         """
         completions = [each for group in groups for each in group.completions]
         places = _places_of_usable(groups)
@@ -110,18 +114,28 @@ class Scorer:
             waits[Place.MAIN_THREAD] = time.perf_counter() - start
         if self._in_background:
             parts += self._gathered(_wait_for_background(groups, places, waits))
-        if model and usable:
-            cut_shares = [model.cut / len(usable)] * len(usable)
-            parts.append(Part(self._model_term, usable, CallResult([*model.scores], {"model_cut_share": cut_shares})))
+        read = [place for place in usable if self.is_for_model(completions[place])]
+        if model and read:
+            cut_shares = [model.cut / len(read)] * len(read)
+            parts.append(Part(self._model_term, read, CallResult([*model.scores], {"model_cut_share": cut_shares})))
 
-        scores = combine(self._weights, parts, list(map(self._episode_rewards, completions)))
+        scores = combine(self._weights(completions), parts, list(map(self._episode_rewards, completions)))
         scores.waits = dict(waits)
         return scores
+
+    def _weights(self, completions: Sequence[Completion]) -> dict[str, list[float]]:
+        """Each term's weight for each sample."""
+        sources = [each.prompt.source for each in completions]
+        weights = {each.name: [each.weight_in(source) or 0.0 for source in sources] for each in self.functions.all}
+        if self.functions.config.model:
+            weights[self._model_term] = [self.functions.config.model_weight] * len(sources)
+        return weights
 
     def _episode_rewards(self, completion: Completion) -> Mapping[str, float | None]:
         if completion.has_failed or not self._counts_episode_rewards:
             return {}
-        if completion.finish_reason == "length" and not (completion.episode_rewards or self._weights):
+        has_terms = self.functions.has_terms_for(completion.prompt.source)
+        if completion.finish_reason == "length" and not (completion.episode_rewards or has_terms):
             # The budget ended it before it could give its reward. Excluding it would spare the longest episodes.
             return {TURN_REWARDS: 0.0}
         return completion.episode_rewards
@@ -136,9 +150,10 @@ class Scorer:
                 places_by_step[groups[index].step] += places[index]
         parts = []
         for step, own in sorted(places_by_step.items()):
-            batch = [completions[place] for place in own]
             for function in self._on_main_thread:
-                parts += [_part(call, own, result) for call, result in self._run_here(function, batch, step)]
+                scored = [place for place in own if _scores(function, completions[place])]
+                if batch := [completions[place] for place in scored]:
+                    parts += [_part(call, scored, result) for call, result in self._run_here(function, batch, step)]
         return parts
 
     def _run_here(
@@ -173,6 +188,10 @@ def own_workers(per_node: int, layout: Layout) -> int:
         return 0
     sharers = [rank for rank, entry in enumerate(ranks) if entry == (node, True)]
     return max(1, len(Axis(len(sharers), sharers.index(layout.world.rank)).share(per_node)))
+
+
+def _scores(function: RewardFunction, completion: Completion) -> bool:
+    return function.weight_in(completion.prompt.source) is not None
 
 
 def _places_of_usable(groups: Sequence[StartedGroup]) -> list[list[int]]:

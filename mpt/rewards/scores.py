@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from mpt.data.sample import RewardTerm
 from mpt.rewards.call import CallResult
 from mpt.rewards.function import Place
 from mpt.rewards.functions import unused_name
@@ -35,9 +36,18 @@ class Scores:
     extras: dict[str, list[Any]] = field(default_factory=dict)
     """What was passed to `log_extra`: a value for each sample."""
     episode_terms: set[str] = field(default_factory=set)
+    weights: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """Each term's weight for each sample. Those that episodes gave are not here, and weigh 1."""
     retries: int = 0
     waits: dict[Place, float] = field(default_factory=dict, compare=False)
     """The seconds that this rank waited for functions, by where they run."""
+
+    def weighted_terms(self, sample: int) -> list[RewardTerm]:
+        return [
+            RewardTerm(name, value, self.weights[name][sample] if name in self.weights else 1.0)
+            for name, values in self.terms.items()
+            if (value := values[sample]) is not None
+        ]
 
     def terms_of(self, sample: int) -> dict[str, float | None]:
         """Leaves out the terms that only other episodes gave, since those depend on the batch."""
@@ -46,11 +56,11 @@ class Scores:
 
 
 def combine(
-    weights: Mapping[str, float], parts: Iterable[Part], episode_rewards: Sequence[Mapping[str, float | None]]
+    weights: Mapping[str, Sequence[float]], parts: Iterable[Part], episode_rewards: Sequence[Mapping[str, float | None]]
 ) -> Scores:
-    """`weights` names the terms of `parts`, in order. `episode_rewards` has an entry for every sample."""
+    """`weights` names the terms of `parts`, in order. Each of them, like `episode_rewards`, has an entry per sample."""
     count = len(episode_rewards)
-    scores = Scores([], {name: [None] * count for name in weights})
+    scores = Scores([], {name: [None] * count for name in weights}, weights=weights)
     order = {name: index for index, name in enumerate(weights)}
     extras: dict[tuple[str, str], list[Any]] = {}
     for term, samples, result in sorted(parts, key=lambda part: (order[part.term], part.samples[0])):
@@ -70,9 +80,8 @@ def combine(
         scores.terms[term] = [rewards.get(name) for rewards in episode_rewards]
         scores.episode_terms.add(term)
 
-    columns = [(weights.get(name, 1.0), values) for name, values in scores.terms.items()]
     for sample in range(count):
-        weighted = [weight * value for weight, values in columns if (value := values[sample]) is not None]
+        weighted = [term.weight * term.value for term in scores.weighted_terms(sample)]
         scores.total.append(sum(weighted) if weighted else None)
     return scores
 

@@ -1,6 +1,6 @@
 """The endless supply of training samples. A group's id is its prompt's position in the data order."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -52,10 +52,12 @@ class RolloutStream:
         agent: EpisodeFunction | None = None,
         say: Callable[[str], None] | None = None,
         records_routes: bool = False,
+        choose_groups: Callable[[int, int], Sequence[int]] | None = None,
     ) -> None:
         """`prompt_at` gives the prompt at a position of the data order. `agent` stands for `rollout.function`.
 
         With `records_routes`, the samples that `take` returns have the routes of a mixture of experts.
+        `choose_groups(start, count)` gives a batch's rising positions, if some from `start` on are to be passed over.
         """
         self.config = config
         self.engine = engine
@@ -63,6 +65,7 @@ class RolloutStream:
         self.position = 0
         self._renderer = renderer
         self._prompt_at = prompt_at
+        self._choose_groups = choose_groups or _consecutive
         self._seed = derive_seed(seed, "rollout")
         self._max_positions = max_positions
         self._function = load_callable(config.function) if config.function else agent
@@ -195,9 +198,9 @@ class RolloutStream:
         runner.tool_seconds = 0.0
 
     def _next_groups(self) -> list[int]:
-        start = self.position
-        self.position += self.config.prompts_per_step
-        return [start + offset for offset in self.layout.dp.share(self.config.prompts_per_step)]
+        groups = self._choose_groups(self.position, self.config.prompts_per_step)
+        self.position = groups[-1] + 1
+        return [groups[place] for place in self.layout.dp.share(len(groups))]
 
     def _wait_for_batch(
         self, runner: EpisodeRunner, new_groups: list[int], step: int, on_group: GroupListener | None
@@ -232,3 +235,7 @@ class RolloutStream:
             self._backlog.finish(cast(int, reply.id), reply.samples)
             if on_group:
                 on_group(reply.samples)
+
+
+def _consecutive(start: int, count: int) -> range:
+    return range(start, start + count)

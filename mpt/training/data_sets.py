@@ -41,11 +41,15 @@ class DataSets(Generic[AnySet]):
         arguments = getattr(loader.config.data, "chat_template_kwargs", None)
         self.renderer = ChatRenderer(tokenizer, None, arguments, self._likely_dates[0])
         self.sets = read(self.renderer)
+        # A set's fingerprint covers its rows, but not the source that each belongs to.
+        self._source_digests = {
+            key: each.sources.digest() for key, each in self.sets.items() if hasattr(each, "sources")
+        }
         # Generation stops at these, and the export lists them as its EOS.
         tokenizer.end_ids |= self.renderer.end_ids()
 
     def state(self) -> dict[str, Any]:
-        return {"data": _fingerprints(self.sets), "date": str(self.renderer.date)}
+        return {"data": _fingerprints(self.sets), "sources": self._source_digests, "date": str(self.renderer.date)}
 
     def restore(self, state: Mapping[str, Any], is_resume: bool) -> None:
         """Refuses to resume on other data. Afterwards `sets` may be new."""
@@ -56,6 +60,7 @@ class DataSets(Generic[AnySet]):
         elif self._is_data_of_release(state["data"]):
             return
         require_same_data(state["data"], _fingerprints(self.sets), is_resume)
+        require_same_data(state.get("sources", self._source_digests), self._source_digests, is_resume)
 
     def say_what_is_left_out(self, key: str, unit: str, dropped: int, cut: int, unused: Counter[str]) -> None:
         if dropped or cut:

@@ -10,7 +10,7 @@ from torch import Tensor
 from mpt.algorithms.losses import LossResult
 from mpt.checkpoint.frozen import FrozenBase, require_same_base
 from mpt.checkpoint.reading import Checkpoint
-from mpt.config.parallel import OptimConfig
+from mpt.config.parallel import OptimConfig, RunLength
 from mpt.models.gpt import GPTModel
 from mpt.models.layers.router import is_choice_bias
 from mpt.models.scoring import Microbatch
@@ -40,6 +40,8 @@ class Learner:
         """`base` says where the weights that do not train, and that checkpoints leave out, come from."""
         self.name, self.model, self.config, self.base = name, model, config, base
         self.optimizer = ShardedAdam(model, model.layout, config, model.tied_weight, releases_gradients=True)
+        self.run_length: Callable[[], RunLength | None] = lambda: None
+        """A trainer sets this, for a learning rate that follows the run's length."""
         self._world_sums = NamedSums(model.layout.world)
 
     def update(
@@ -53,7 +55,7 @@ class Learner:
 
         The micro-batches in `without_gradient` count only in the metrics.
         """
-        lr = self.config.lr * self.config.rate_factor(step)
+        lr = self.config.lr * self.config.rate_factor(step, self.run_length())
         shares = self._forward(without_gradient, objective)
         add_shares(shares, self.backward(microbatches, objective))
         norm = self.optimizer.step(lr)

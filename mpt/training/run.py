@@ -57,7 +57,7 @@ class Run:
         self.rescue = Rescue(self.saver, output, trainer.roles.optimizers_held)
         self.termination = Termination(self.job.is_first, self._can_drop_step)
         self.callbacks = callbacks
-        self.profiler = StepProfiler(self.config.log, self.config.train.steps, self.job, output.folder, output.say)
+        self.profiler = StepProfiler(self.config.log, self.trainer.last_step, self.job, output.folder, output.say)
         self._is_stopped_by_callback = False
         self._newest_row: Metrics = {}
         self._identity: dict[str, object] = {}
@@ -101,7 +101,7 @@ class Run:
     def _has_work(self) -> bool:
         if self._is_stopped_by_callback:
             return False
-        return self.trainer.step < self.config.train.steps or self.trainer.unlogged is not None
+        return self.trainer.step < self.trainer.last_step or self.trainer.unlogged is not None
 
     def _load(self) -> bool:
         """Loads what the run carries on from. Returns whether it resumes."""
@@ -113,14 +113,15 @@ class Run:
         trainer.undo_failed_step(newest)
         if newest and newest.step > trainer.step:
             require(not trainer.step, f"{output.folder} holds a run that is further along. Choose another output.")
-            require(newest.step <= train.steps, f"{newest.folder} is past train.steps={train.steps}. Raise that key.")
+            is_within = train.epochs or newest.step <= train.steps
+            require(is_within, f"{newest.folder} is past train.steps={train.steps}. Raise that key.")
             self.console.say(f"Resuming from {newest.folder}")
             trainer.restore(newest, is_resume=True)
             for notice in resume_notices(newest, self.config):
                 self.console.say(notice)
         elif train.init_from and not trainer.step:
             trainer.load_checkpoint(train.init_from)
-        require(newest or self._has_work(), f"The run starts after step {trainer.step}: raise train.steps.")
+        require(newest or self._has_work(), f"The run starts after step {trainer.step}: raise {train.length_key}.")
         # If the best checkpoint was damaged or deleted, later ones need not beat its value.
         if not self._exists(output.best):
             trainer.best = None
@@ -173,7 +174,7 @@ class Run:
             trainer.before_step = None
         # Only now, so that the finished step is saved if its log could not be written.
         trainer.check_logs()
-        self.console.step(trainer.step, self.config.train.steps, trainer.unlogged)
+        self.console.step(trainer.step, trainer.last_step, trainer.unlogged)
 
     def _evaluate_and_log(self) -> tuple[Metrics, bool]:
         """The row of the step that has just finished, and whether its evaluation is the best so far."""
@@ -224,7 +225,7 @@ class Run:
             agreed = self._agree()
             if (agreed.signal or agreed.save or agreed.stop) and not self._exists(self.output.checkpoint(step)):
                 self._save(is_best=False, agreed=agreed)
-        if agreed.stop and not agreed.signal and step < self.config.train.steps:
+        if agreed.stop and not agreed.signal and step < self.trainer.last_step:
             self._is_stopped_by_callback = True
             self.console.say(f"A callback has stopped the run after step {step}.")
         return agreed.signal
@@ -239,7 +240,7 @@ class Run:
         assert self.rescue.finished
         logged = {"best": self.trainer.best, "unlogged": None}
         contents = replace(self.rescue.finished, state={**self.rescue.finished.state, **logged})
-        is_last = bool(agreed.signal) or agreed.stop or step == self.config.train.steps
+        is_last = bool(agreed.signal) or agreed.stop or step == self.trainer.last_step
         # If this step has a checkpoint already, a rescue wrote it before the step's evaluation.
         is_due = is_last or agreed.save or self._is_due(keys.every) or step == self.saver.newest_step
 
@@ -276,7 +277,8 @@ class Run:
         require(
             not changed,
             f"{' and '.join(changed)} changed after this run finished, so the model in {output.export} was not "
-            "trained with the new version. Choose another output to start again, or raise train.steps to carry on.",
+            "trained with the new version. Choose another output to start again, or raise "
+            f"{self.config.train.length_key} to carry on.",
         )
         if existing:
             self.console.say(f"The run has finished already, at step {step}. {existing}")
@@ -301,4 +303,4 @@ class Run:
 
     def _is_due(self, every: int) -> bool:
         step = self.trainer.step
-        return step == self.config.train.steps or (every > 0 and step % every == 0)
+        return step == self.trainer.last_step or (every > 0 and step % every == 0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from mpt.checkpoint.resuming import open_checked
 from mpt.checkpoint.run_inputs import Fingerprints, changed_code, code_fingerprints, require_inputs_apart
 from mpt.checkpoint.same_run import saved_direction
 from mpt.checkpoint.saving import Contents, Saver
+from mpt.config.parallel import RunLength
 from mpt.config.rl import RLConfig
 from mpt.config.run import RunConfig
 from mpt.config.settings import checked_copy, flat_settings
@@ -41,6 +43,7 @@ from mpt.tracebacks import start_at_users_code
 from mpt.training.callbacks import Callback, Callbacks
 from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.learner import Learner
+from mpt.training.length import DataProgress, changed_rate_notice, run_length
 from mpt.training.loader import ModelLoader
 from mpt.training.roles import ActorRole, CriticRole, ReferenceRole, Roles, RoleSpec, role_specs
 from mpt.training.run import Run
@@ -116,6 +119,11 @@ class Trainer(ABC, Generic[Config]):
     @abstractmethod
     def restore_job(self, state: dict[str, Any], is_resume: bool) -> None: ...
 
+    def data_progress(self) -> DataProgress:
+        """As of the last finished step. It is the same on all ranks, and takes no collective."""
+        require(self.config.train.epochs is None, "This job has no data to count epochs of. Set train.steps.")
+        return DataProgress(epoch_rows=1, batch_rows=1)
+
     def rank_state(self) -> RankState:
         """What only this rank knows and a resumed run needs."""
         return RankState()
@@ -131,6 +139,14 @@ class Trainer(ABC, Generic[Config]):
 
     def close(self) -> None:
         """Frees what the job holds besides its models."""
+
+    def run_length(self) -> RunLength:
+        return run_length(self.config.train, self.data_progress(), self.step)
+
+    @property
+    def last_step(self) -> int:
+        """The step at which the run ends, by `train.steps` or `train.epochs`, as far as is known now."""
+        return self.run_length().last
 
     @property
     def learners(self) -> list[Learner]:
@@ -178,6 +194,10 @@ class Trainer(ABC, Generic[Config]):
         train = self.config.train
         models = [each.model for each in self.learners]
         self._chosen_tokens = choose_microbatch_tokens(train, models, self.layout, self.roles.lent_bytes)
+        # A cycle of references would keep a dropped trainer's models on the device until a collection.
+        trainer = weakref.proxy(self)
+        for learner in self.learners:
+            learner.run_length = lambda: trainer.run_length()
         summary = f"{job} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels"
         if self.layout.device.type == "cuda":
             summary += f", {self.microbatch_tokens:,} tokens a pass"
@@ -191,7 +211,7 @@ class Trainer(ABC, Generic[Config]):
         self._code = self.layout.job.broadcast_object(fingerprints, self.code_rank)
 
     def train(self, keep_rows: bool = True, *, callbacks: Callback | Iterable[Callback] = ()) -> list[Metrics]:
-        """Resumes `output` if it has a checkpoint, and runs to `train.steps`. Returns the rows of the steps it ran.
+        """Resumes `output` if it has a checkpoint, and runs to `last_step`. Returns the rows of the steps it ran.
 
         Without `keep_rows` they are only in metrics.jsonl, and memory stays flat.
         After SIGTERM or Ctrl-C it saves at the end of a step, and raises SystemExit or KeyboardInterrupt.
@@ -256,7 +276,7 @@ class Trainer(ABC, Generic[Config]):
 
         return Contents(
             step=self.step,
-            state={**identity, "best": self.best, "unlogged": self.unlogged, "job": job},
+            state={**identity, "best": self.best, "unlogged": self.unlogged, "job": job, "length": self.run_length()},
             optimizers={learner.name: learner.state() for learner in learners},
             rank_state=own.json,
             tensors=tensors,
@@ -291,6 +311,10 @@ class Trainer(ABC, Generic[Config]):
         if is_resume:
             self.best = state["best"]
             self.unlogged = state.get("unlogged")
+        if is_resume and "length" in state:
+            before = RunLength(*state["length"])
+            if notice := changed_rate_notice(self.config.optim, before, self.run_length(), self.step):
+                self.console.say(notice)
         # The stored value has its sign turned if lower was better.
         if self.best and saved_direction(state["settings"], self.config) != lower_is_better(self.config.eval):
             self.best = -self.best

@@ -66,6 +66,7 @@ class Drawer:
         parts = 1 if self.keys.get("data.split") == WITH_TEST_PART else self.pick(1, 1, 2)
         spreads = [self.draw_spread() for _ in range(parts)]
         self.draw_routing()
+        self.draw_data_and_loss(is_resumed=parts == 2)
         for spread in spreads:
             self.draw_context(spread)
         return Draw(self.seed, self.job, self.keys, spreads, all(map(self.repeats_one_process, spreads)))
@@ -145,6 +146,44 @@ class Drawer:
             self.maybe(0.25, "algorithm.routing_replay", False)
         elif self.job in ("sft", "pretrain"):
             self.maybe(0.7, "train.load_balancing_coef", 0.0, 0.5, 0.5, None)
+
+    def draw_data_and_loss(self, is_resumed):
+        """These have random numbers of their own, so that a seed's other keys stay as they are."""
+        shared, self.random = self.random, random.Random(f"data of {self.seed}")
+        keys = self.keys
+        # A run that is made longer on its resume has had other rates than one that was that long from the start.
+        if not is_resumed:
+            if "optim.warmup_steps" not in keys:
+                self.maybe(0.2, "optim.warmup_ratio", 0.6)
+            if "optim.decay_steps" in keys:
+                self.maybe(0.5, "optim.decay_steps", None)
+        if self.job != "pretrain":
+            if self.chance(0.4):
+                keys["data.train"] = {"first": keys["data.train"], "second": keys["data.train"]}
+                self.maybe(0.6, "data.weights", {"first": 1, "second": 2.5})
+            if "data.max_tokens" not in keys and "data.max_prompt_tokens" not in keys:
+                self.maybe(0.2, "data.as_chat", True)
+                self.maybe(0.2, "data.system", "ok")
+        if self.job in ("ppo", "grpo"):
+            self.draw_rl_data_and_loss()
+        self.random = shared
+
+    def draw_rl_data_and_loss(self):
+        keys = self.keys
+        if isinstance(keys["data.train"], dict):
+            self.maybe(0.6, "reward.by_source", {"second": {f"{FUNCTIONS}:checksum": 3}})
+            if "reward.model" in keys:
+                self.maybe(0.5, "reward.model_sources", ["first"])
+        if self.maybe(0.3, "data.skip_solved_after", 1):
+            self.maybe(0.5, "data.solved_reward", 0.5)
+        if self.chance(0.35):
+            keys["algorithm.loss"] = self.pick("cispo", "sapo", "dr_grpo")
+            arguments = {"cispo": {"max_ratio": 1.05}, "sapo": {"temperature_neg": 3.0}, "dr_grpo": {"length": 4}}
+            keys["algorithm.loss_args"] = self.pick({}, {"entropy_coef": 0.01}, arguments[keys["algorithm.loss"]])
+        if keys["algorithm.advantage"] != "gae" and self.chance(0.25):
+            keys |= {"algorithm.advantage": "gdpo", "algorithm.kl_in": "loss"}
+            for key in ("advantage_args", "reward_clip", "reward_scale"):
+                keys.pop(f"algorithm.{key}", None)
 
     def draw_optimizer(self):
         self.maybe(0.3, "optim.weight_decay", 0.1)

@@ -155,14 +155,14 @@ def test_the_fingerprint_follows_the_content_alone(tmp_path):
     assert one.fingerprint == other.fingerprint
 
 
-def test_indices_walk_through_permuted_epochs():
-    found = prompts(list("abcdefg"))
-    stream = found.indices(0, 70, seed=3, shuffle=True)
-    epochs = [tuple(stream[start : start + 7]) for start in range(0, 70, 7)]
-    assert all(sorted(epoch) == list(range(7)) for epoch in epochs) and len(set(epochs)) == 10
-    assert all(found.indices(start, 9, 3, True) == stream[start : start + 9] for start in range(60))
-    assert found.indices(0, 70, -3, True) != stream
-    assert found.indices(7 * 10**6 + 5, 4, 3, False) == [5, 6, 0, 1]
+def test_a_system_message_goes_only_to_rows_that_have_none():
+    own = [{"role": "system", "content": "Own."}, user("q")]
+    rows = ["hi", [user("q")], own]
+    expected = ["<s>s:Be.</s>u:hi</s>a:", "<s>s:Be.</s>u:q</s>a:", "<s>s:Own.</s>u:q</s>a:"]
+    assert texts(rows, system="Be.") == expected
+    assert prompts(rows, system="Be.")[0].content == [{"role": "system", "content": "Be."}, user("hi")]
+    with pytest.raises(UsageError, match="row 1: the prompt is empty"):
+        prompts([" "], system="Be.")
 
 
 @pytest.mark.hub

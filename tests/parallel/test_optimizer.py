@@ -333,7 +333,7 @@ def test_the_rate_follows_its_curve(keys, curve):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"schedule": "cosine"}, {"decay_steps": 5}, {"min_lr_ratio": 2}, {"beta2": 1}, {"implementation": "lion"}]
+    "keys", [{"warmup_ratio": 2}, {"decay_steps": 5}, {"min_lr_ratio": 2}, {"beta2": 1}, {"implementation": "lion"}]
 )
 def test_wrong_keys_are_named(keys):
     with pytest.raises(UsageError, match=f"optim.{next(iter(keys))}"):

@@ -19,7 +19,7 @@ def grpo_config(settings, **changes):
     return load_config(None, settings | {key.replace("__", "."): value for key, value in changes.items()}, GRPOConfig)
 
 
-def trl_updates(config, rows, folder, options):
+def trl_updates(config, rows, folder, options, rewards=vowel_share):
     """TRL scores these same samples, forms their advantages, and takes two updates on them."""
     trl = pytest.importorskip("trl")
     model = transformers.AutoModelForCausalLM.from_pretrained(config.model.path)
@@ -34,7 +34,7 @@ def trl_updates(config, rows, folder, options):
     )
     trainer = trl.GRPOTrainer(
         model,
-        vowel_share,
+        rewards,
         arguments,
         datasets.Dataset.from_dict({"prompt": PROMPTS}),
         rollout_func=lambda *_: {
@@ -57,6 +57,12 @@ def trl_updates(config, rows, folder, options):
         optimizer.step()
 
 
+def assert_same_updates(run, expected, config):
+    for update, (loss, gradients) in zip(run["updates"]["actor"], expected, strict=True):
+        assert update["metrics"]["actor/loss"] == pytest.approx(loss, rel=1e-4, abs=1e-6)
+        assert_gradients_close(by_transformers_names(update["gradients"], config.model.path), gradients)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("ours", "theirs"),
@@ -75,19 +81,43 @@ def trl_updates(config, rows, folder, options):
             {"loss": "gspo"},
             {"importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 3e-4, "epsilon_high": 4e-4},
         ),
+        ({"loss": "cispo", "loss_args": {"max_ratio": 1.1}}, {"loss_type": "cispo", "epsilon_high": 1.1}),
+        ({"loss": "sapo", "loss_args": {"entropy_coef": 0.1}}, {"loss_type": "sapo", "entropy_coef": 0.1}),
+        (
+            {"loss": "dr_grpo", "advantage_args": {"scale": False}},
+            {"loss_type": "dr_grpo", "scale_rewards": "none", "max_completion_length": 9},
+        ),
     ],
-    ids=["token mean", "sample mean", "clip-higher", "gspo", "gspo at its default clip"],
+    ids=["token mean", "sample mean", "clip-higher", "gspo", "gspo at its default clip", "cispo", "sapo", "dr_grpo"],
 )
 def test_losses_and_gradients_equal_trls(settings, tmp_path, ours, theirs):
     optim = {"lr": 3e-3, "weight_decay": 0, "clip_norm": None}
     algorithm, reference = {"epochs": 2, "kl_coef": 0.04} | ours, settings["reference.path"]
     config = grpo_config(settings, train__steps=1, optim=optim, algorithm=algorithm, reference__path=reference)
     run = record_run(config)
-    assert run["updates"]["actor"][1]["metrics"]["actor/clip_fraction"] > 0
-    expected = trl_updates(config, run["rollouts"][0], tmp_path / "trl", theirs)
-    for update, (loss, gradients) in zip(run["updates"]["actor"], expected, strict=True):
-        assert update["metrics"]["actor/loss"] == pytest.approx(loss, rel=1e-4, abs=1e-6)
-        assert_gradients_close(by_transformers_names(update["gradients"], config.model.path), gradients)
+    # SAPO clips nothing, but its ratios too must have left 1.
+    moved = "kl/old" if config.algorithm.loss == "sapo" else "actor/clip_fraction"
+    assert run["updates"]["actor"][1]["metrics"][moved] > 1e-3
+    assert_same_updates(run, trl_updates(config, run["rollouts"][0], tmp_path / "trl", theirs), config)
+
+
+def scaled_length(completion_ids, **_):
+    """A term of another scale, which some samples lack."""
+    return [None if sum(ids) % 5 == 0 else 100.0 * len(ids) for ids in completion_ids]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_normalising_each_reward_equals_trls(settings, tmp_path):
+    optim = {"lr": 3e-3, "weight_decay": 0, "clip_norm": None}
+    changes = {"algorithm": {"epochs": 2, "kl_coef": 0.04, "advantage": "gdpo"}, "optim": optim, "train__steps": 1}
+    functions = {"tests.tiny:vowel_share": 1, f"{__name__}:scaled_length": 0.3}
+    config = grpo_config(settings, reward__function=functions, reference__path=settings["reference.path"], **changes)
+    run = record_run(config)
+    (rows,) = run["rollouts"]
+    assert any(row["rewards"]["scaled_length"] is None for row in rows)
+
+    options = {"multi_objective_aggregation": "normalize_then_sum", "reward_weights": [1, 0.3]}
+    assert_same_updates(run, trl_updates(config, rows, tmp_path / "trl", options, [vowel_share, scaled_length]), config)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -102,10 +132,7 @@ def test_masking_cut_samples_equals_trls(settings, tmp_path, mean_of_samples, lo
     assert 0.1 < run["metrics"][0]["rollout/cut_share"] < 0.9
     assert not any("loss_mask" in row for row in run["rollouts"][0])
     options = {"mask_truncated_completions": True, "loss_type": loss_type}
-    expected = trl_updates(config, run["rollouts"][0], tmp_path / "trl", options)
-    for update, (loss, gradients) in zip(run["updates"]["actor"], expected, strict=True):
-        assert update["metrics"]["actor/loss"] == pytest.approx(loss, rel=1e-4, abs=1e-6)
-        assert_gradients_close(by_transformers_names(update["gradients"], config.model.path), gradients)
+    assert_same_updates(run, trl_updates(config, run["rollouts"][0], tmp_path / "trl", options), config)
 
 
 def is_long(completion_ids, **_):

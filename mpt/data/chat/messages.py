@@ -54,6 +54,14 @@ def with_roles(message: Any) -> Any:
     return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": value, **others}
 
 
+def with_system(chat: Any, system: str | None) -> Any:
+    """The chat after this system message, unless it has one. What is no chat is left for later checks to refuse."""
+    if system is None or not isinstance(chat, list):
+        return chat
+    roles = [message.get("role") for message in map(with_roles, chat) if isinstance(message, Mapping)]
+    return chat if "system" in roles or "developer" in roles else [{"role": "system", "content": system}, *chat]
+
+
 def with_reasoning(message: Message, reasoning: str | None) -> Message:
     """The message with this reasoning under the names that templates read, or with none."""
     others = {name: value for name, value in message.items() if name not in REASONING_FIELDS}

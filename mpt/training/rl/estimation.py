@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from mpt.algorithms.advantages import ADVANTAGES, SAMPLE_LEVEL, AdvantageInput, token_rewards, whiten
+from mpt.algorithms.advantages import ADVANTAGES, SAMPLE_LEVEL, AdvantageInput, Term, token_rewards, whiten
 from mpt.algorithms.choice import choose_function
 from mpt.algorithms.controllers import RunningMoments, adapt_kl_coef
 from mpt.algorithms.rounding import ABSOLUTE_ROUNDING, LOGPROB_ROUNDING, are_equal
@@ -87,7 +87,9 @@ class Estimator:
         if config.advantage not in SAMPLE_LEVEL and any(sample.turn_rewards is not None for sample in samples):
             rewards += self._shift_to_turns(samples, mask)
         groups = torch.tensor([sample.group for sample in samples], dtype=torch.int64)
-        result = self.advantage(AdvantageInput(rewards, scores, values, mask, groups, self._sum_over_ranks))
+        result = self.advantage(
+            AdvantageInput(rewards, scores, values, mask, groups, self._sum_over_ranks, _terms(samples))
+        )
         advantages, returns = _checked(result, mask)
         if config.whiten_advantages:
             advantages = whiten(advantages, mask, self._sum_over_ranks)
@@ -130,6 +132,17 @@ class Estimator:
         everyone = np.concatenate(self.dp.gather_objects(clipped)).tolist()
         self.rewards.update(everyone)
         return torch.from_numpy(clipped / self._reward_scale).float(), everyone
+
+
+def _terms(samples: Sequence[Sample]) -> dict[str, Term]:
+    tables: dict[str, np.ndarray] = {}
+    for place, sample in enumerate(samples):
+        for name, value, weight in sample.reward_terms:
+            if name not in tables:
+                tables[name] = np.stack([np.full(len(samples), np.nan), np.zeros(len(samples))])
+            tables[name][:, place] = value, weight
+    # The order of a sum must not depend on which samples a rank has.
+    return {name: Term(*torch.from_numpy(tables[name])) for name in sorted(tables)}
 
 
 def _checked(result: Any, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,5 +1,6 @@
 """Evaluation by sampling: mean reward and pass@k for each named set of prompts."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from mpt.rewards.scorer import Scorer
 from mpt.rollout.stream import RolloutStream
 from mpt.seeds import derive_seed
 from mpt.training.evaluation_log import EvaluationLog
+from mpt.training.rl.by_source import GroupMeasure, metric_names, values_by_source
 from mpt.training.rl.failures import FailurePolicy
 from mpt.training.rl.scoring import GroupScoring, ScoredBatch
 from mpt.training.roles import FrozenRewardRole
@@ -118,21 +120,29 @@ class Evaluator:
             log.finish_round(key, rows, layout.world, {})
             return batch
         values = self._measure(batch)
+        values |= values_by_source([batch], prompts.sources.reported(), self._pass_measures)
         if stream.has_episodes:
             values[FAILED] = [completion.has_failed for completion in batch.completions]
         log.finish_round(key, rows, layout.world, values, _records(name, batch) if config.rollout.save else None)
         return batch
 
+    @property
+    def _pass_measures(self) -> dict[str, GroupMeasure]:
+        keys = self.config.eval
+
+        def measure(k: int, rewards: list[float | None]) -> float:
+            return pass_at(k, [reward is not None and reward >= keys.pass_reward for reward in rewards])
+
+        return {f"pass@{k}": functools.partial(measure, k) for k in _reported_ks(keys.samples_per_prompt)}
+
     def _measure(self, batch: ScoredBatch) -> dict[str, Sequence[float | None]]:
         """This replica's values for each metric."""
-        config, scores, reported = self.config, batch.scores, batch.reported
+        scores, reported = batch.scores, batch.reported
         assert reported
-        size = config.eval.samples_per_prompt
-        passed = [score is not None and score >= config.eval.pass_reward for score in scores.total]
-        groups = [passed[start : start + size] for start in range(0, len(passed), size)]
+        groups = [[scores.total[place] for place in places] for places in batch.groups().values()]
         values: dict[str, Sequence[float | None]] = {"reward": scores.total}
-        for k in _reported_ks(size):
-            values[f"pass@{k}"] = [pass_at(k, group) for group in groups]
+        for name, measure in self._pass_measures.items():
+            values[name] = list(map(measure, groups))
         values["length"] = [len(completion.ids) for completion in batch.completions if not completion.has_failed]
         values |= {f"reward/{function}": terms for function, terms in scores.terms.items()}
         for key, logged in (reported.terms | reported.metrics | scores.metrics).items():
@@ -141,7 +151,7 @@ class Evaluator:
 
     def _check_metric(self) -> None:
         metric, terms = self.config.eval.metric, self.scorer.names
-        keys = ["reward", *(f"pass@{k}" for k in _reported_ks(self.config.eval.samples_per_prompt)), "length"]
+        keys = ["reward", *self._pass_measures, "length"]
         if len(terms) > 1:
             keys += [f"reward/{term}" for term in terms]
         keys += [f"metric/{name}" for name in self.reported.names]
@@ -152,7 +162,12 @@ class Evaluator:
         )
         open_prefixes = tuple(f"{_prefix(name)}{kind}/" for name in self.sets for kind in open_kinds)
         if not (metric and metric.startswith(open_prefixes)):
-            require_known_metric(metric, [_prefix(name) + key for name in self.sets for key in keys])
+            known = [
+                _prefix(name) + key
+                for name, prompts in self.sets.items()
+                for key in keys + metric_names(prompts.sources.reported(), self._pass_measures)
+            ]
+            require_known_metric(metric, known)
 
 
 def _records(name: str, batch: ScoredBatch) -> Iterator[dict[str, Any]]:

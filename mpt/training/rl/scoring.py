@@ -32,6 +32,13 @@ class ScoredBatch:
     reported: Scores | None = None
     """In an evaluation, the scores of the functions that are only shown."""
 
+    def groups(self) -> dict[int, list[int]]:
+        """The places of each group's samples, by the group's id."""
+        places: dict[int, list[int]] = {}
+        for place, sample in enumerate(self.samples):
+            places.setdefault(sample.group, []).append(place)
+        return places
+
     def records(self) -> Iterator[dict[str, Any]]:
         """The rows of the rollout log. Their arrays are copies, since the log is written while training goes on."""
         scores = self.scores
@@ -55,6 +62,8 @@ class ScoredBatch:
                 record["advantage"] = float(sample.advantages[sample.loss_mask].mean())
             if completion.prompt.columns:
                 record["columns"] = columns[id(completion.prompt.columns)]
+            if completion.prompt.source:
+                record["source"] = completion.prompt.source
             if not sample.loss_mask.all():
                 record["loss_mask"] = sample.loss_mask.astype("int8")
                 record["turns"] = completion.turns
@@ -145,7 +154,7 @@ class GroupScoring:
         if not self._reward_model:
             return None
         with self._reward_model.active():
-            return self._reward_model.module.score([each for each in completions if not each.has_failed])
+            return self._reward_model.module.score(list(filter(self._scorer.is_for_model, completions)))
 
 
 def _whole_chat(record: EpisodeRecord, completion: Completion) -> Chat:

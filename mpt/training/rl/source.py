@@ -13,7 +13,7 @@ from mpt.checkpoint.continuity import require_same_data
 from mpt.checkpoint.output import Output
 from mpt.checkpoint.reading import Checkpoint
 from mpt.checkpoint.rollout_log import RolloutLog
-from mpt.data.sample import Sample
+from mpt.data.sample import RewardTerm, Sample
 from mpt.models.config import GPTConfig
 from mpt.models.routing import RouteShape
 from mpt.reporting.console import is_milestone
@@ -27,6 +27,8 @@ from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.stream import RolloutStream
 from mpt.training.evaluation_log import EvaluationLog
+from mpt.training.rl.by_source import values_by_source
+from mpt.training.rl.curriculum import Curriculum
 from mpt.training.rl.routes import RouteIntake, group_readers, with_routes_apart
 from mpt.training.rl.scoring import GroupScoring, ScoredBatch
 from mpt.training.rl.task import Task
@@ -45,6 +47,8 @@ class RolloutSource:
         self.config = config
         self.layout = task.layout
         self._route_shape = RouteShape.of(actor)
+        self.curriculum = Curriculum(config, task.order, len(task.prompts), task.layout)
+        self._reported_sources = task.prompts.sources.reported()
         runs_ahead = config.rollout.ranks and config.rollout.max_staleness
         self.stream = (AheadStream if runs_ahead else RolloutStream)(
             config.rollout,
@@ -57,6 +61,7 @@ class RolloutSource:
             task.agent,
             task.console.say,
             records_routes=self._route_shape is not None,
+            choose_groups=self.curriculum.next_groups,
         )
         if isinstance(engine, HybridEngine):
             engine.engine.cache.lent_bytes = roles.lent_bytes
@@ -116,6 +121,8 @@ class RolloutSource:
                 samples = [sample for group in chosen for sample in own_groups.get(group, ())]
             if len(chosen) == wanted:
                 break
+        with stopwatch("exchange"):
+            self.curriculum.observe(batches)
         costs = self.stream.take_costs()
         self._prefill_tokens = costs.prefill_tokens
         if self.stream.has_episodes:
@@ -143,7 +150,8 @@ class RolloutSource:
                 values[f"reward/function/{name}"] += terms
             for name, logged in scores.metrics.items():
                 values[f"reward/logged/{name}"] += logged
-            values["reward/zero_signal_share"] += self._lacks_signal(scores.total)
+            rewards_by_group = ([scores.total[place] for place in places] for places in batch.groups().values())
+            values["reward/zero_signal_share"] += map(self._group_lacks_signal, rewards_by_group)
             samples = [sample for sample in samples if not (sample.episode and sample.episode.failure)]
             values["rollout/length"] += [len(sample.completion_ids) for sample in samples]
             values["rollout/cut_share"] += [sample.finish_reason == "length" for sample in samples]
@@ -160,7 +168,9 @@ class RolloutSource:
         totals = {"reward/excluded": sum(all_excluded), "rollout/batches": len(batches), "perf/tokens": sum(all_tokens)}
         if self.config.reward.retries:
             totals["reward/retries"] = sum(all_retries)
+        values |= values_by_source(batches, self._reported_sources, {"zero_signal_share": self._group_lacks_signal})
         metrics = means(values, self.layout.dp) | totals | self._rollout_counts(batches)
+        metrics |= self.curriculum.take_metrics()
         metrics["reward/std"] = float(all_rewards.std(ddof=1)) if len(all_rewards) > 1 else None
         self._notices.observe(step + 1, metrics, all_rewards.tolist())
         self._slow_rewards.observe(step + 1, self._generation_seconds, max(all_waits, key=Counter.total))
@@ -170,7 +180,7 @@ class RolloutSource:
         """Starts to write the rollout log, and now and then shows a sample on the console."""
         if self.config.rollout.save and self.layout.replica.is_first:
             self.log.start(output, step, [list(batch.records()) for batch in batches])
-        if is_milestone(step, self.config.train.steps):
+        if is_milestone(step, self.task.planned_steps):
             self.task.console.sample(batches[0].completions, batches[0].scores, f"sample of step {step}")
 
     def log_failures_to(self, path: Path | None) -> None:
@@ -191,7 +201,8 @@ class RolloutSource:
         self.stream.close()
 
     def state(self) -> dict[str, Any]:
-        return self.task.data.state() | {"reward_model": self._fingerprint, "data_position": self.stream.position}
+        order = {"data_position": self.stream.position, "curriculum": self.curriculum.state()}
+        return self.task.data.state() | {"reward_model": self._fingerprint} | order
 
     def restore(self, state: dict[str, Any], is_resume: bool) -> None:
         # Checkpoints of 0.1.0 list the reward model among the data.
@@ -202,13 +213,17 @@ class RolloutSource:
         self._share_date()
         self._scoring.cancel()
         self.stream.restore(state["data_position"], [])
+        self.curriculum.restore(state.get("curriculum"), state["data_position"], is_resume)
 
     def rank_state(self) -> RankState:
         groups = self.stream.unfinished()
-        return RankState() if groups is None else with_routes_apart(groups, self.layout.dp.rank)
+        own = RankState() if groups is None else with_routes_apart(groups, self.layout.dp.rank)
+        history = self.curriculum.tensors()
+        return RankState(own.json, lambda: {**own.tensors(), **history()})
 
     def restore_ranks(self, checkpoint: Checkpoint) -> None:
         self.stream.restore(self.stream.position, group_readers(checkpoint, self._route_shape))
+        self.curriculum.load_history(checkpoint)
 
     @property
     def _fingerprint(self) -> str | None:
@@ -252,29 +267,29 @@ class RolloutSource:
     def _usable_groups(self, batch: ScoredBatch) -> dict[int, list[Sample]]:
         """Gives each sample its score. Leaves out those with no reward, and in dynamic sampling groups of equals."""
         groups, rewards = defaultdict(list), defaultdict(list)
-        for sample, reward in zip(batch.samples, batch.scores.total, strict=True):
+        for place, (sample, reward) in enumerate(zip(batch.samples, batch.scores.total, strict=True)):
             if reward is not None:
-                sample.score = reward - self._length_penalty(sample)
+                penalty = self._length_penalty(sample)
+                sample.score = reward + penalty.weight * penalty.value
+                if self.config.algorithm.reads_reward_terms:
+                    sample.reward_terms = [*batch.scores.weighted_terms(place), penalty]
                 groups[sample.group].append(sample)
                 rewards[sample.group].append(reward)
         if not self.config.algorithm.dynamic_sampling:
             return groups
         return {group: samples for group, samples in groups.items() if not are_equal(rewards[group])}
 
-    def _length_penalty(self, sample: Sample) -> float:
+    def _length_penalty(self, sample: Sample) -> RewardTerm:
         algorithm = self.config.algorithm
-        if not algorithm.length_buffer:
-            return 0
         free_length = self.config.rollout.max_new_tokens - algorithm.length_buffer
         overshoot = max(0, len(sample.completion_ids) - free_length)
-        return algorithm.length_penalty * overshoot / algorithm.length_buffer
+        value = -overshoot / algorithm.length_buffer if algorithm.length_buffer else 0.0
+        return RewardTerm("algorithm.length_penalty", value, algorithm.length_penalty)
 
-    def _lacks_signal(self, scores: list[float | None]) -> list[bool]:
-        """For each group, whether its rewards are all equal. A lone sample is no group."""
-        size = self.config.rollout.samples_per_prompt
-        starts = range(0, len(scores), size) if size > 1 else ()
-        groups = ([score for score in scores[start : start + size] if score is not None] for start in starts)
-        return [not group or are_equal(group) for group in groups]
+    def _group_lacks_signal(self, rewards: list[float | None]) -> bool | None:
+        """Whether a group's rewards are all equal. A lone sample is no group."""
+        known = [reward for reward in rewards if reward is not None]
+        return None if len(rewards) == 1 else not known or are_equal(known)
 
 
 def _staleness(sample: Sample, step: int) -> int:

@@ -9,19 +9,22 @@ from mpt.config.data import keyed_sets
 from mpt.config.reward import RewardConfig
 from mpt.config.rl import RLConfig
 from mpt.data.chat.renderer import ChatRenderer
+from mpt.data.order import RowOrder, row_order
 from mpt.data.prompts import Prompt, PromptSet, renamed_tables
 from mpt.data.readers import read_tables
 from mpt.data.table import Table
 from mpt.data.token_cache import TokenisedSet
 from mpt.errors import printable, require
 from mpt.reporting.console import Console
-from mpt.reporting.preview import CLOSE, OPEN, epochs_line, size_line
+from mpt.reporting.preview import CLOSE, OPEN, epochs_line, size_line, source_lines
 from mpt.rewards.background import BackgroundCalls
+from mpt.rewards.by_source import check_rewards_of_sources
 from mpt.rewards.functions import RewardFunctions, WeightedFunction
 from mpt.rewards.scorer import Scorer, own_workers
 from mpt.rollout.tool_agent import Environments, ToolAgent
 from mpt.rollout.tools import Tool
 from mpt.training.data_sets import DataSets
+from mpt.training.length import DataProgress, run_length
 from mpt.training.loader import ModelLoader
 from mpt.training.rl.evaluation import Evaluator
 from mpt.training.rl.failures import FailurePolicy
@@ -53,7 +56,7 @@ class Task:
         require(given.prompts is not None or config.data.train, "Set data.train to a file of prompts.")
         reward = config.reward
         has_episode_rewards = config.rollout.function or (agent and agent.reward_names)
-        has_reward = given.reward_fn or reward.function or reward.model or has_episode_rewards
+        has_reward = given.reward_fn or reward.function or reward.by_source or reward.model or has_episode_rewards
         require(has_reward, "Set reward.function or reward.model.")
         require(reward.model or reward.model_label is None, "reward.model_label is set, but reward.model is not.")
         self.config = config
@@ -82,12 +85,13 @@ class Task:
         if agent:
             agent.keeps_environments = bool(rewards.all or reported.all)
         self._check_reward_arguments(rewards, reported)
+        check_rewards_of_sources(rewards, self.data.sets, config.data.weights, bool(has_episode_rewards))
 
         # The workers start now, and import the user's code while the models load.
         workers = own_workers(reward.workers, self.layout)
         self.background = BackgroundCalls(reward, [*rewards.all, *reported.all], workers)
-        self.scorer = Scorer(rewards, self.background, self.layout, config.train.steps)
-        reporter = Scorer(reported, self.background, self.layout, config.train.steps, counts_episode_rewards=False)
+        self.scorer = Scorer(rewards, self.background, self.layout, self.planned_steps)
+        reporter = Scorer(reported, self.background, self.layout, self.planned_steps, counts_episode_rewards=False)
         self.failures = FailurePolicy(config.rollout.max_failure_share, self.layout.dp, console)
         self.evaluator = Evaluator(config, self._evaluation_sets, self.tokenizer, self.scorer, reporter, self.failures)
 
@@ -95,20 +99,31 @@ class Task:
     def prompts(self) -> PromptSet:
         return self.data.sets["data.train"]
 
+    @functools.cached_property
+    def order(self) -> RowOrder:
+        data = self.config.data
+        return row_order(self.prompts.sources, data.weights, self.config.train.seed if data.shuffle else None)
+
+    @property
+    def planned_steps(self) -> int:
+        start = DataProgress(len(self.order), self.config.rollout.prompts_per_step)
+        return run_length(self.config.train, start).planned
+
     def prompt_at(self, position: int) -> Prompt:
         """The prompt at this position of the endless data order."""
         return self.prompts[self.row_at(position)]
 
     def row_at(self, position: int) -> int:
-        (row,) = self.prompts.indices(position, 1, self.config.train.seed, self.config.data.shuffle)
-        return row
+        return int(self.order.rows([position])[0])
 
     def preview(self) -> list[str]:
         config = self.config
+        steps, batch = self.planned_steps, config.rollout.prompts_per_step
         placeholder = f"{OPEN}up to {config.rollout.max_new_tokens:,} sampled tokens{CLOSE}"
         return [
             *(size_line(key, len(each), "prompts", each.lengths) for key, each in self.data.sets.items()),
-            epochs_line(len(self.prompts), "prompts", config.train.steps, config.rollout.prompts_per_step),
+            *source_lines(self.prompts.sources, config.data.weights, "prompts", steps * batch),
+            epochs_line(len(self.order), "prompts", steps, batch),
             f"The first prompt, with what is trained in {OPEN}brackets{CLOSE}:",
             printable(self.tokenizer.ids_to_text(self.prompt_at(0).ids.tolist())) + placeholder,
         ]

@@ -28,6 +28,7 @@ from mpt.rollout.tools import Tool
 from mpt.seeds import derive_seed
 from mpt.training.experts import ROUTE_MISMATCH, routed_update
 from mpt.training.learner import Learner, Objective
+from mpt.training.length import DataProgress
 from mpt.training.minibatches import Minibatch, schedule_minibatches, schedule_pass
 from mpt.training.objectives import PolicyObjective, ValueObjective, with_value_head
 from mpt.training.rl.estimation import Estimate, Estimator, without_cut_tokens
@@ -79,7 +80,7 @@ class RLTrainer(Trainer[RLConfig]):
         super().__init__(config, layout)
         self.given_functions = {"reward_fn": reward_fn, "metric_fn": metric_fn}
         config, loader, algorithm = self.config, self.loader, self.config.algorithm
-        self.loss = choose_function("algorithm.loss", algorithm.loss, algorithm.loss_args, LOSSES)
+        self.loss = choose_function("algorithm.loss", algorithm.loss, config.loss_arguments, LOSSES)
         self.estimator = Estimator(algorithm, self.layout.dp, loader.precision)
 
         self.handover = Handover(self.layout, config.rollout.ranks)
@@ -113,6 +114,7 @@ class RLTrainer(Trainer[RLConfig]):
             definitions, self._evaluates = self.handover.tell_trainers(lambda: (loader.definitions, self._evaluates))
             loader.definitions |= definitions
             self._hear_from_generators()
+        self._share_progress()
         self._finish_loading(type(self).__name__.removesuffix("Trainer"))
         if self.handover.is_needed:
             self.console.say(self.handover.summary())
@@ -164,6 +166,11 @@ class RLTrainer(Trainer[RLConfig]):
             with self.stopwatch("log"):
                 self.source.log.wait()
         self.step += 1
+        self._share_progress()
+        if self._progress.is_exhausted:
+            self.console.say(
+                f"Every prompt is now solved (data.skip_solved_after), so the run ends at step {self.step}."
+            )
         return self._step_metrics(experience, updates)
 
     def evaluate(self) -> Metrics:
@@ -189,6 +196,9 @@ class RLTrainer(Trainer[RLConfig]):
         if self.source:
             self.source.close()
 
+    def data_progress(self) -> DataProgress:
+        return self._progress
+
     def job_state(self) -> dict[str, Any]:
         return (self.source.state() if self.source else self._generators_state) | self.estimator.state()
 
@@ -201,6 +211,7 @@ class RLTrainer(Trainer[RLConfig]):
         self._hear_from_generators()
         if self.actor:
             self.estimator.restore(state)
+        self._share_progress()
 
     def restore_ranks(self, checkpoint: Checkpoint) -> None:
         if self.source:
@@ -241,6 +252,14 @@ class RLTrainer(Trainer[RLConfig]):
         """The first rank writes the data's position into checkpoints, though it may not generate."""
         if self.handover.has_generators:
             self._generators_state = self.handover.tell_trainers(self.source.state if self.source else dict)
+
+    def _share_progress(self) -> None:
+        """Ranks that do not generate have no data, but must know when the run ends."""
+        progress = self.source.curriculum.progress if self.source else None
+        if self.layout.job.size > self.layout.world.size:
+            progress = self.layout.job.broadcast_object(progress, self.handover.first_rank)
+        assert progress
+        self._progress = progress
 
     def _is_stopping(self) -> bool:
         return bool(self.termination and self.termination.request.signal)

@@ -26,13 +26,15 @@ from mpt.errors import require
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch, plan_schedule
 from mpt.reporting.metrics import Metrics
-from mpt.reporting.preview import CLOSE, OPEN, epochs_line, example_lines, size_line
+from mpt.reporting.preview import CLOSE, OPEN, epochs_line, example_lines, size_line, source_lines
 from mpt.seeds import derive_seed
 from mpt.training.data_sets import DataSets
 from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.experts import routed_update
+from mpt.training.length import DataProgress
 from mpt.training.minibatches import schedule_pass
 from mpt.training.roles import Role, Roles
+from mpt.training.supervised.by_source import with_means_by_source
 from mpt.training.tokenising import Sets, tokenise_once
 from mpt.training.trainer import Trainer
 
@@ -62,6 +64,8 @@ class SupervisedTrainer(Trainer[Config]):
     data_position = 0
     dropout = 0.0
     balancing_coef = 0.0
+    reported_sources: Sequence[str] = ()
+    """The training sources that get metrics of their own."""
 
     @property
     def sets(self) -> Mapping[str, BatchSource]:
@@ -69,8 +73,10 @@ class SupervisedTrainer(Trainer[Config]):
         return self.data.sets
 
     @abstractmethod
-    def objective(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int) -> LossResult:
-        """A micro-batch's sums of the loss and of each metric, divided by `count`."""
+    def objective(
+        self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int, sources: Sequence[str] = ()
+    ) -> LossResult:
+        """A micro-batch's sums of the loss and of each metric, divided by `count`. `sources` get their own too."""
 
     def count(self, samples: Sequence[Sample]) -> int:
         """The number of terms that these samples add to the loss."""
@@ -96,12 +102,13 @@ class SupervisedTrainer(Trainer[Config]):
             count = int(self.layout.dp.sum_(torch.tensor([self._own_count(samples)])))
         with self.stopwatch("update"):
             self.prepare(samples, microbatches)
-            objective = functools.partial(self.objective, count=max(1, count))
+            objective = functools.partial(self.objective, count=max(1, count), sources=self.reported_sources)
             update = routed_update(learner, microbatches, objective, step, balancing_coef=self.balancing_coef)
         self.step = step
         self.data_position = positions.stop
+        update = with_means_by_source(update, self.reported_sources)
         metrics: Metrics = {name.replace(f"{learner.name}/", "train/"): value for name, value in update.items()}
-        metrics["train/epoch"] = self.data_position / len(self.sets["data.train"])
+        metrics["train/epoch"] = self.data_position / self.data_progress().epoch_rows
         seconds = self.stopwatch.take()
         tokens = batch.lengths.total
         return metrics | seconds | {"perf/tokens": tokens, "perf/tokens_per_second": tokens / seconds["time/step"]}
@@ -111,7 +118,7 @@ class SupervisedTrainer(Trainer[Config]):
         return {
             f"{_metric_prefix(key)}/{name}": value
             for key, source in self.sets.items()
-            if key != "data.train" and (key != "data.test" or self.step == self.config.train.steps)
+            if key != "data.train" and (key != "data.test" or self.step == self.last_step)
             for name, value in self._measure(key, source, log).items()
         }
 
@@ -124,6 +131,11 @@ class SupervisedTrainer(Trainer[Config]):
         ]
         first = self.sets["data.train"].batch(range(1))
         return lines + self._example_lines([path for sample in first for path in paths(sample)])
+
+    def data_progress(self) -> DataProgress:
+        train = self.sets["data.train"]
+        rows = len(train.order if isinstance(train, ExampleSet) else train)
+        return DataProgress(rows, self.config.train.batch_size, self.data_position)
 
     def job_state(self) -> dict[str, Any]:
         return self.data.state() | {"data_position": self.data_position}
@@ -174,11 +186,14 @@ class SupervisedTrainer(Trainer[Config]):
             sets = tokenise_once(
                 tokenise, renderer, data, world, self.console, sources=files, tables=in_memory, job=job
             )
-            return {key: ExampleSet(each, form, self._seed_of(key)) for key, each in sets.items()}
+            weights = {"data.train": data.weights}
+            return {key: ExampleSet(each, form, self._seed_of(key), weights.get(key)) for key, each in sets.items()}
 
         self.data = DataSets(self.loader, self.console, read)
         for key, examples in self.sets.items():
             assert isinstance(examples, ExampleSet)
+            if key == "data.train":
+                self.reported_sources = examples.sources.reported()
             self.data.say_what_is_left_out(key, "examples", examples.dropped, examples.cut, examples.unused)
             if count := examples.without_prompt:
                 self.console.say(f"{key}: {count} pairs have no prompt column, so their sides are taken as whole")
@@ -198,8 +213,11 @@ class SupervisedTrainer(Trainer[Config]):
 
     def _announce(self, job: str) -> None:
         self._finish_loading(job)
-        train = self.config.train
-        self.console.say(epochs_line(len(self.sets["data.train"]), self.unit, train.steps, train.batch_size))
+        train, batch, steps = self.sets["data.train"], self.config.train.batch_size, self.last_step
+        if isinstance(train, ExampleSet):
+            for line in source_lines(train.sources, self.config.data.weights, self.unit, steps * batch):
+                self.console.say(line)
+        self.console.say(epochs_line(self.data_progress().epoch_rows, self.unit, steps, batch))
 
     def _own_share(
         self, batch: Batch, dropout: tuple[float, int] | None = None

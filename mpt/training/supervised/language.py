@@ -3,6 +3,7 @@
 import contextlib
 import json
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -24,6 +25,7 @@ from mpt.models.scoring import Microbatch, scored_rows
 from mpt.parallel.layout import Layout
 from mpt.training.data_sets import DataSets
 from mpt.training.supervised.base import BatchSource, EvalRows, Rows, SupervisedTrainer
+from mpt.training.supervised.by_source import source_numbers, sums_by_source
 from mpt_kernels.head import linear_token_loss
 
 Config = TypeVar("Config", SFTConfig, PretrainConfig)
@@ -34,10 +36,17 @@ USUAL_BALANCING_COEF = 0.001
 class LanguageTrainer(SupervisedTrainer[Config]):
     reported = ("loss", "entropy")
 
-    def objective(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int) -> LossResult:
+    def objective(
+        self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int, sources: Sequence[str] = ()
+    ) -> LossResult:
         head = scored_rows(model, microbatch, hidden), model.head_weight, microbatch.targets
-        loss, _, entropy = linear_token_loss(*head, lambda logprobs, *_: -logprobs.sum() / count, **model.head_options)
-        return loss, {"entropy": entropy.sum() / count}
+        loss, logprobs, entropy = linear_token_loss(*head, lambda chunk, *_: -chunk.sum() / count, **model.head_options)
+        metrics = {"entropy": entropy.sum() / count}
+        if sources:
+            samples = microbatch.samples
+            numbers = source_numbers(samples, sources).repeat([int(sample.loss_mask.sum()) for sample in samples])
+            metrics |= sums_by_source(-logprobs, microbatch.own_scored(numbers), sources, count)
+        return loss, metrics
 
     def _load_actor(self, job: str) -> None:
         self.balancing_coef = self._choose_balancing_coef()

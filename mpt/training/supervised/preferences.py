@@ -18,12 +18,14 @@ from mpt.data.example_formats import Example, PairFormat, PlainText, Side, share
 from mpt.data.sample import Sample
 from mpt.data.tokenizer import Chat
 from mpt.errors import require
+from mpt.models.batch import upload
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch, scored_rows, scored_values
 from mpt.parallel.layout import Layout
 from mpt.reporting.preview import example_lines
 from mpt.rewards.models import RewardText
 from mpt.training.supervised.base import Config, EvalRows, Rows, SupervisedTrainer
+from mpt.training.supervised.by_source import source_numbers, sums_by_source
 
 
 class PairTrainer(SupervisedTrainer[Config]):
@@ -37,12 +39,18 @@ class PairTrainer(SupervisedTrainer[Config]):
     def count(self, samples: Sequence[Sample]) -> int:
         return sum(not sample.is_bound for sample in samples)
 
-    def objective(self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int) -> LossResult:
+    def objective(
+        self, model: GPTModel, microbatch: Microbatch, hidden: Tensor, count: int, sources: Sequence[str] = ()
+    ) -> LossResult:
         chosen, rejected = self.rewards(model, microbatch, hidden).view(-1, 2).unbind(1)
         margins = chosen - rejected
         values = {"accuracy": margins > 0, "margin": margins}
         metrics = {name: each.sum() / count for name, each in values.items()}
-        return microbatch.counted_once((pairwise_loss(margins).sum() / count, metrics))
+        losses = pairwise_loss(margins)
+        if sources:
+            numbers = upload(source_numbers(microbatch.samples[::2], sources), losses.device)
+            metrics |= sums_by_source(losses, numbers, sources, count)
+        return microbatch.counted_once((losses.sum() / count, metrics))
 
 
 class RewardFormat(PairFormat):
