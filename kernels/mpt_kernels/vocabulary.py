@@ -47,6 +47,12 @@ class VocabShard:
         dist.all_gather(list(gathered), tensor.contiguous(), group=self.group)
         return gathered
 
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Sums a contiguous tensor over the ranks, in place."""
+        if self.group is not None:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
 
 def row_pieces(rows: int, width: int, device: torch.device, buffers: int) -> Iterator[tuple[slice, Tensor]]:
     """Yields slices of the rows, each with fp32 scratch space of shape `[buffers, rows in the slice, width]`.

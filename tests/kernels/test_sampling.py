@@ -1,12 +1,14 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from mpt.generation import SamplingConfig
-from mpt_kernels.sampling import Penalties, filter_kernel, noise, sample
+from mpt_kernels.sampling import Penalties, filter_kernel, filters, noise, sample, sharded, top_logprobs
 from mpt_kernels.sampling.filters import filtered
+from mpt_kernels.vocabulary import VocabShard
 from tests.generation.oracle import processed
 from tests.kernels.backends import BACKENDS, rank_backends
 from tests.ranks import rank_device, run_ranks
@@ -114,15 +116,20 @@ def test_backends_agree_and_logprobs_are_the_full_distributions(device, argument
     assert_same(sample(*inputs, vocab_size=vocab, backend="triton"), (tokens, logprobs))
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_bisection_finds_what_the_sort_finds(seed, device, monkeypatch):
-    monkeypatch.setattr(filter_kernel, "TILE", 128)
+def awkward_rows(seed, device):
+    """Logits with ties, signed zeros, holes and extreme spreads, and a scale, a top-k and a top-p for each row."""
     generator = torch.manual_seed(seed)
     logits = torch.randn(8, 1500, generator=generator) * torch.tensor([0, 1e-6, 0.1, 1, 3, 30, 1e4, 2])[:, None]
     logits[3], logits[4, ::3], logits[7, 5:] = logits[3].round(), -math.inf, -math.inf
     top_k = torch.tensor([0, 1, 2, 40, 1001, 1499, 1500, 9])[torch.randperm(8, generator=generator)]
     top_p = torch.tensor([1, 1e-9, 0.1, 0.5, 0.9, 0.99, 0.999, 1])[torch.randperm(8, generator=generator)]
-    logits, scale, top_k, top_p = (x.to(device) for x in (logits, torch.linspace(0.5, 2, 8), top_k, top_p))
+    return [x.to(device) for x in (logits, torch.linspace(0.5, 2, 8), top_k, top_p)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_bisection_finds_what_the_sort_finds(seed, device, monkeypatch):
+    monkeypatch.setattr(filter_kernel, "TILE", 128)
+    logits, scale, top_k, top_p = awkward_rows(seed, device)
     for limits in (top_k, None), (None, top_p), (top_k, top_p):
         assert torch.equal(filter_kernel.filtered(logits, scale, *limits), filtered(logits, scale, *limits))
 
@@ -179,7 +186,7 @@ def test_min_p_and_penalties_draw_from_transformers_scores_and_leave_the_logprob
     texts, starts, *strengths = (each.tolist() for each in options["penalties"])
     scores = []
     for row, (presence, frequency, repetition) in enumerate(zip(*strengths, strict=True)):
-        filters = {"top_k": int(top_k[row]), "top_p": float(top_p[row])} if arguments == 6 else {}
+        limits = {"top_k": int(top_k[row]), "top_p": float(top_p[row])} if arguments == 6 else {}
         sampling = SamplingConfig(
             1,
             float(temperature[row]),
@@ -187,7 +194,7 @@ def test_min_p_and_penalties_draw_from_transformers_scores_and_leave_the_logprob
             presence_penalty=presence,
             frequency_penalty=frequency,
             repetition_penalty=repetition,
-            **filters,
+            **limits,
         )
         scores.append(processed(logits[row, :300], texts[row][: positions[row] + 1], starts[row], sampling))
     plain = (logits[:, :300] / temperature.where(temperature > 0, 1)[:, None]).log_softmax(1)
@@ -210,6 +217,31 @@ def test_a_cuda_graph_replays_with_new_positions(device, arguments):
     inputs[2] += 1
     graph.replay()
     assert_same(outputs, sample(*inputs))
+
+
+def one_shard(inputs, options, weigh):
+    """The code for split rows, on one rank that holds them whole."""
+    logits, _, positions, temperature, top_k, top_p = inputs
+    shard = VocabShard.of(logits.shape[1], None, None)
+    scale = 1 / temperature.clamp_min(0.3)
+    return sharded.kept_logits(logits, positions, scale, top_k, top_p, *options.values(), shard, weigh)
+
+
+def test_the_host_never_waits_for_split_rows():
+    inputs, options = with_penalties(*batch("meta", 300), vocab=300)
+    assert one_shard(inputs, options, filters.weights).shape == (6, 300)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_the_filters_of_split_rows(device):
+    inputs, options = with_penalties(*batch(device, 5000), vocab=5000)
+    one_shard(inputs, options, filter_kernel.weights)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        kept = one_shard(inputs, options, filter_kernel.weights)
+    inputs[0].mul_(0.5)
+    graph.replay()
+    assert torch.equal(kept, one_shard(inputs, options, filters.weights))
 
 
 @pytest.mark.parametrize(
@@ -250,5 +282,46 @@ def _check_shards():
         sample(mine[:, :100], *rest, group=group)
 
 
-def test_shards_pick_the_tokens_of_one_process():
-    run_ranks(2, _check_shards)
+def _check_floors():
+    rank, group, device = dist.get_rank(), dist.group.WORLD, rank_device()
+    shard = VocabShard.of(768, 1500, group)
+
+    def own(rows, padding):
+        return torch.nn.functional.pad(rows, (0, 36), value=padding).chunk(2, 1)[rank]
+
+    for seed in range(12):
+        logits, scale, top_k, top_p = awkward_rows(seed, device)
+        weigh = filter_kernel.weights if seed < 2 and "triton" in rank_backends() else filters.weights
+        for limits in (top_k, None), (None, top_p), (top_k, top_p):
+            kept = sharded.kept_logits(own(logits, 1e9), top_k, scale, *limits, None, None, shard, weigh)
+            assert torch.equal(kept, own(filtered(logits, scale, *limits), -math.inf))
+
+    logits = logits[[0, 2, 3, 4, 7]]
+    targets = torch.tensor([0, 767, 768, 1499, 3], device=device)
+    exact = logits.double().log_softmax(1)
+    for count in (0, 5, 2000):
+        of_targets, likeliest, ids = top_logprobs(own(logits, 1e9), targets, count, shard)
+        assert torch.equal(ids, logits.sort(descending=True, stable=True).indices[:, :count])
+        torch.testing.assert_close(likeliest, exact.gather(1, ids).float())
+        torch.testing.assert_close(of_targets, exact[range(5), targets].float())
+
+
+def _elements_sent(vocab):
+    logits, *rest = batch(rank_device(), vocab)
+    (_, *per_row), options = with_penalties(logits, *rest, vocab)
+    with (
+        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
+    ):
+        sample(logits.chunk(2, 1)[dist.get_rank()], *per_row, **options, group=dist.group.WORLD)
+    return sum(call.args[-1].numel() for call in gathers.call_args_list + sums.call_args_list)
+
+
+def _check_split_rows():
+    _check_shards()
+    _check_floors()
+    assert _elements_sent(512) == _elements_sent(32768) == 6 * (8 * 255 + 6)
+
+
+def test_shards_pick_the_tokens_of_one_process_without_gathering_logits():
+    run_ranks(2, _check_split_rows)

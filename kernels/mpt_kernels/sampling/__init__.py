@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mpt_kernels.backend import resolve_backend
-from mpt_kernels.sampling import filters, reference
+from mpt_kernels.sampling import filters, reference, sharded
 from mpt_kernels.sampling.penalties import Penalties, penalized
+from mpt_kernels.sampling.sharded import top_logprobs
 from mpt_kernels.vocabulary import VocabShard
 
-__all__ = ["Penalties", "sample"]
+__all__ = ["Penalties", "sample", "top_logprobs"]
 
 _INTEGERS = (torch.int32, torch.int64)
 
@@ -40,7 +41,7 @@ def sample(
 
     The other tensors are `[B]`. Temperature 0 is greedy, and its log-prob is taken at temperature 1. A row's logits
     pass through its penalties, the temperature, min-p, top-k and top-p, in that order. `min_p = 0`, `top_k <= 0` and
-    `top_p >= 1` turn a row's filters off. Pass None for what no row uses, since each of them gathers whole rows.
+    `top_p >= 1` turn a row's filters off. Pass None for what no row uses, since each of them costs time.
 
     The log-prob is that of the distribution without penalties and filters. It is NaN if a logit is NaN. Ids from
     `vocab_size` on are padding. A CUDA graph can capture this call.
@@ -49,39 +50,58 @@ def sample(
     shard = VocabShard.of(logits.shape[1], vocab_size, group)
     if shard.group is not None and shard.width % reference.BLOCK:
         raise ValueError(f"A shard of the vocabulary must be a multiple of {reference.BLOCK} wide, not {shard.width}.")
-    draw, filtered = _passes(backend, logits.device)
+    draw, filtered, weigh = _passes(backend, logits.device)
 
+    drawn = draw(logits, seeds, positions, temperature, shard)
     if any(each is not None for each in (top_k, top_p, min_p, penalties)):
-        logits = shard.gather(logits).transpose(0, 1).flatten(1)[:, : shard.vocab_size]
-        whole = VocabShard.of(shard.vocab_size, None, None)
         scale = reference.inverse_temperature(temperature)
-        kept = logits if penalties is None else penalized(logits, positions, penalties)
-        if min_p is not None:
-            kept = filters.above_min_p(kept, scale, min_p)
-        if top_k is not None or top_p is not None:
-            kept = filtered(kept, scale, top_k, top_p)
-        _, token, log_weight, _ = draw(kept, seeds, positions, temperature, whole)
+        if shard.group is None:
+            shard = VocabShard.of(shard.vocab_size, None, None)
+            kept = _kept_logits(logits[:, : shard.width], positions, scale, top_k, top_p, min_p, penalties, filtered)
+        else:
+            kept = sharded.kept_logits(logits, positions, scale, top_k, top_p, min_p, penalties, shard, weigh)
+        # Of the first draw, only the normaliser of the unfiltered distribution is used.
+        drawn[:3] = draw(kept, seeds, positions, temperature, shard)[:3]
         if penalties is not None:
-            log_weight = logits.gather(1, token.long()[:, None])[:, 0].double() * scale
-        # This second draw only provides the normaliser of the unfiltered distribution.
-        log_mass = draw(logits, seeds, positions, temperature, whole)[3]
-    elif shard.group is None:
-        _, token, log_weight, log_mass = draw(logits, seeds, positions, temperature, shard)
+            # A rank that holds only padding has drawn no token of its own, and cannot win.
+            columns = (drawn[1].long() - shard.first).clamp_min(0)
+            drawn[2] = logits.gather(1, columns[:, None])[:, 0].double() * scale
+    if shard.group is None:
+        _, token, log_weight, log_mass = drawn
     else:
-        # Each rank draws from its own shard, and the rank whose block has the highest noisy log-mass wins.
-        draws = shard.gather(draw(logits, seeds, positions, temperature, shard))
+        # Each rank has drawn from its own shard, and the rank whose block has the highest noisy log-mass wins.
+        draws = shard.gather(drawn)
         winner = draws[:, :1].argmax(0, keepdim=True)
         _, token, log_weight, _ = draws.gather(0, winner.expand(1, 4, -1))[0]
         log_mass = draws[:, 3].logsumexp(0)
     return token.long(), (log_weight - log_mass).float()
 
 
-def _passes(backend: str, device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+def _kept_logits(
+    logits: Tensor,
+    positions: Tensor,
+    scale: Tensor,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
+    min_p: Tensor | None,
+    penalties: Penalties | None,
+    filtered: Callable[..., Tensor],
+) -> Tensor:
+    """Whole rows after the penalties, with -inf for what the filters drop."""
+    kept = logits if penalties is None else penalized(logits, positions, penalties)
+    if min_p is not None:
+        kept = filters.above_min_p(kept, kept.amax(1), scale, min_p)
+    if top_k is not None or top_p is not None:
+        kept = filtered(kept, scale, top_k, top_p)
+    return kept
+
+
+def _passes(backend: str, device: torch.device) -> tuple[Callable[..., Tensor], ...]:
     if resolve_backend(backend, device) == "torch":
-        return reference.draw, filters.filtered
+        return reference.draw, filters.filtered, filters.weights
     from mpt_kernels.sampling import filter_kernel, kernel
 
-    return kernel.draw, filter_kernel.filtered
+    return kernel.draw, filter_kernel.filtered, filter_kernel.weights
 
 
 def _check(

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mpt_kernels import vocabulary
-from mpt_kernels.operands import power_of_two, unit_stride
+from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.sampling import filters
 
 LOG2_E = tl.constexpr(vocabulary.LOG2_E)
@@ -26,6 +26,25 @@ def filtered(logits: Tensor, scale: Tensor, top_k: Tensor | None, top_p: Tensor 
     with torch.cuda.device_of(logits):
         _filter[(rows,)](logits, logits.stride(0), scale.contiguous(), *limits, out, width, tile, num_warps=WARPS)
     return out
+
+
+def weights(logits: Tensor, top: Tensor, scale: Tensor) -> Tensor:
+    """The same integers that `filtered` sums."""
+    logits = logits.contiguous()
+    rows, width = logits.shape
+    out = logits.new_empty(rows, width, dtype=torch.int64)
+    tile = min(TILE, power_of_two(width))
+    with torch.cuda.device_of(logits):
+        _weigh[(rows, ceil_div(width, tile))](logits, top.contiguous(), scale.contiguous(), out, width, tile)
+    return out
+
+
+@triton.jit(do_not_specialize_on_alignment=["tops", "scales"])
+def _weigh(logits, tops, scales, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
+    x, exists = _load(logits + row * WIDTH, start, WIDTH, TILE)
+    top, scale = tl.maximum(tl.load(tops + row), NO_LOGIT), tl.load(scales + row) * LOG2_E
+    tl.store(out + row * WIDTH + start + tl.arange(0, TILE), _weights(x, exists, top, scale), exists)
 
 
 @triton.jit(do_not_specialize_on_alignment=["scales", "top_k", "top_p"])

@@ -10,6 +10,8 @@ from mpt.data.sample import Sample
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import make_microbatches, scored_rows
 from mpt_kernels.head import head_logits
+from mpt_kernels.sampling import top_logprobs
+from mpt_kernels.vocabulary import VocabShard
 
 ROWS_AT_A_TIME = 128
 
@@ -26,9 +28,10 @@ def score_tokens(model: GPTModel, ids: np.ndarray, start: int, top: int, tempera
     microbatch = next(each for each in make_microbatches([sample], len(ids), layout) if each.samples)
 
     def score_rows(rows: Tensor, targets: Tensor) -> Tensor:
-        logits = layout.tp.gather(head_logits(rows, model.head_weight).T).T[:, :vocab_size]
-        logprobs = (logits / (temperature or 1)).log_softmax(1)
-        return torch.cat((logprobs.gather(1, targets[:, None]), *logprobs.topk(min(top, vocab_size))), dim=1)
+        logits = head_logits(rows, model.head_weight) / (temperature or 1)
+        shard = VocabShard.of(logits.shape[1], vocab_size, layout.tp.group)
+        own, likeliest, ids = top_logprobs(logits, targets, top, shard)
+        return torch.cat((own[:, None], likeliest, ids), dim=1)
 
     def head(_: int, hidden: Tensor) -> Tensor:
         rows = scored_rows(model, microbatch, hidden).split(ROWS_AT_A_TIME)

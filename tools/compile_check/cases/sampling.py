@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mpt_kernels.sampling import Penalties, sample
+from mpt_kernels.sampling import Penalties, filter_kernel, sample
 from tools.compile_check.cases import ModelShape
 
 
@@ -16,3 +16,5 @@ def run(model: ModelShape) -> None:
     for filters in ((), (integers, floats)):
         for options in ({}, {"min_p": floats, "penalties": penalties}):
             sample(logits, integers, integers, floats, *filters, **options, vocab_size=model.vocab, backend="triton")
+    # Only a vocabulary that is split over ranks needs this one.
+    filter_kernel.weights(logits, floats, floats)
