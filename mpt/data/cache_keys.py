@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import datetime
-import decimal
 import functools
 import hashlib
 import importlib.metadata
@@ -22,6 +20,7 @@ import xxhash
 from mpt.config.data import RowConfig
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.readers import source_files
+from mpt.data.stored_rows import PlainPickler
 from mpt.data.table import Table
 from mpt.errors import UsageError
 
@@ -38,16 +37,6 @@ _IGNORED_KEYS = (
     "solved_reward",
 )
 _LOADING_OPTIONS = ("is_local", "local_files_only")
-_VALUE_TYPES = (datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone, decimal.Decimal)
-
-
-class _PlainPickler(pickle.Pickler):
-    """Only for hashing. It refuses functions and objects, whose meaning can change while their pickle does not."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if (value if isinstance(value, type) else type(value)) in _VALUE_TYPES:
-            return NotImplemented
-        raise pickle.PicklingError
 
 
 def recipe_digest(
@@ -99,7 +88,7 @@ def entry_key(recipe: str, sources: Mapping[str, Any]) -> str | None:
 
 def _plain_digest(value: Any) -> str | None:
     digest = xxhash.xxh3_128()
-    pickler = _PlainPickler(SimpleNamespace(write=digest.update), protocol=5)
+    pickler = PlainPickler(SimpleNamespace(write=digest.update), protocol=5)
     # Without its memo, a pickle does not depend on which equal objects are the same object.
     pickler.fast = True
     try:

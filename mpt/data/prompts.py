@@ -19,7 +19,8 @@ from mpt.data.long_text import BATCH_CHARACTERS, token_count
 from mpt.data.prompt_encoder import PromptEncoder, RenderedPrompt
 from mpt.data.readers import read_tables
 from mpt.data.row_layouts import CHAT_COLUMNS, chat_in_layout, has_layout, message_list, naming_row
-from mpt.data.sources import SourceCollector
+from mpt.data.sources import SourceCollector, Sources
+from mpt.data.stored_rows import has_rows, read_row, store_rows
 from mpt.data.table import Renames, Table
 from mpt.data.token_cache import TokenisedSet
 from mpt.data.tokenizer import Chat, Tokenizer
@@ -65,7 +66,8 @@ class PromptSet:
     ) -> None:
         """The tables have had `data.columns` applied. With an `agent`, each prompt is a chat that shows its tools.
 
-        `tokenised` spares the tokenising. It is from a set that was made with the same arguments.
+        `tokenised` spares the tokenising. It is from a set that was made with the same arguments. If it has the
+        rows too, no tables are needed.
         """
         if max_tokens < 1:
             raise UsageError("The model's context leaves no room for a prompt. Lower rollout.max_new_tokens.")
@@ -101,29 +103,28 @@ class PromptSet:
             facts = tokenised.facts
             self.dropped, self.cut, self.unused = facts["dropped"], facts["cut"], Counter(facts["unused"])
             self.fingerprint = facts["fingerprint"]
-        if not self._contents:
+            self.sources, self.other_columns = Sources.of(tokenised), facts["other_columns"]
+        if not len(self):
             cause = f"all {self.dropped} are over {self._limit} tokens" if self.dropped else "there are no rows"
             raise UsageError(f"No prompts in {', '.join(table.name for table in tables)}: {cause}.")
 
     def __len__(self) -> int:
-        return len(self._contents)
+        return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Prompt:
         index = range(len(self))[index]
         ids = np.array(self._tokens[self._offsets[index] : self._offsets[index + 1]], dtype=np.int32)
-        columns = {name: values[index] for name, values in self._columns.items()}
-        return Prompt(
-            self._contents[index], ids, columns, self._template_rows.get(index, {}), self.sources.name_of(index)
-        )
+        content, columns, template_row = read_row(self._arrays, index) if has_rows(self._arrays) else self._row(index)
+        return Prompt(content, ids, columns, template_row, self.sources.name_of(index))
 
     @property
     def lengths(self) -> np.ndarray:
         return np.diff(self._offsets)
 
-    @property
+    @functools.cached_property
     def other_columns(self) -> list[str]:
         """Those that have no part in any prompt."""
-        return [name for name in self._columns if name not in self._prompt_columns]
+        return [str(name) for name in self._columns if name not in self._prompt_columns]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -136,9 +137,14 @@ class PromptSet:
                 digest.update(json.dumps(batch, default=_stable_form, skipkeys=True).encode())
         return digest.hexdigest()
 
-    def tokenised(self) -> TokenisedSet:
+    def tokenised(self, with_rows: bool = False) -> TokenisedSet:
         facts = {"dropped": self.dropped, "cut": self.cut, "unused": dict(self.unused), "fingerprint": self.fingerprint}
-        return TokenisedSet(self._arrays, facts)
+        rows = store_rows(map(self._row, range(len(self)))) if with_rows else {}
+        return self.sources.added_to(TokenisedSet(self._arrays | rows, facts | {"other_columns": self.other_columns}))
+
+    def _row(self, index: int) -> tuple[str | Chat, dict[str, Any], dict[str, Any]]:
+        columns = {name: values[index] for name, values in self._columns.items()}
+        return self._contents[index], columns, self._template_rows.get(index, {})
 
     def _tokenise(self, tables: list[Table], encoder: PromptEncoder) -> dict[str, np.ndarray]:
         """The tokens, where each prompt starts in them, and the rows of each table that are kept."""
@@ -155,9 +161,10 @@ class PromptSet:
 
     def _add(self, table: Table, unpadded: Table, kept: list[int]) -> None:
         contents, columns = self._split_off_prompts(table)
+        first = len(self._contents)
         if unpadded.columns.keys() & set(TEMPLATE_COLUMNS):
-            self._template_rows |= {index: _template_row(unpadded, row) for index, row in enumerate(kept, len(self))}
-        self._columns |= {name: [None] * len(self) for name in columns if name not in self._columns}
+            self._template_rows |= {index: _template_row(unpadded, row) for index, row in enumerate(kept, first)}
+        self._columns |= {name: [None] * first for name in columns if name not in self._columns}
         for name, values in self._columns.items():
             values += [columns[name][row] for row in kept] if name in columns else [None] * len(kept)
         self._contents += [with_system(contents[row], self._system) for row in kept]

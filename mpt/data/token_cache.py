@@ -1,4 +1,4 @@
-"""Keeps tokenised data sets between starts, in a private folder of bounded size. Nothing in it is pickled."""
+"""Keeps tokenised data sets between starts, in a private folder of bounded size. Reading it runs no code."""
 
 import contextlib
 import json

@@ -10,6 +10,7 @@ import torch
 
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.hub_files import loading
+from mpt.data.hub_turns import ask_once
 from mpt.data.long_text import clipped
 from mpt.data.tokenizer import Chat, Tokenizer
 from mpt.errors import UsageError
@@ -85,8 +86,17 @@ def _context_of(path: str) -> int | None:
     if is_supported(path):
         return Pretrained(path).config.max_positions
     with loading("a reward model", path):
-        config = AutoConfig.from_pretrained(os.path.expanduser(path), trust_remote_code=False).get_text_config()
+        config = _from_pretrained(AutoConfig, path).get_text_config()
     return getattr(config, "max_position_embeddings", None)
+
+
+def _from_pretrained(auto_class: Any, path: str, **options: Any) -> Any:
+    path = os.path.expanduser(path)
+
+    def load(is_cached: bool) -> Any:
+        return auto_class.from_pretrained(path, local_files_only=is_cached, trust_remote_code=False, **options)
+
+    return ask_once(path, auto_class.__name__, load)
 
 
 def _as_dialogue(turns: Chat) -> Chat:
@@ -165,10 +175,10 @@ def _load_classifier(path: str, device: torch.device) -> Any:
     from transformers import AutoModelForSequenceClassification
 
     with loading("a reward model", path):
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            os.path.expanduser(path),
+        model, report = _from_pretrained(
+            AutoModelForSequenceClassification,
+            path,
             dtype=torch.float32 if device.type == "cpu" else "auto",
-            trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # These are refused below, by name.
         )

@@ -2,11 +2,15 @@
 
 import datetime
 import os
+import pickle
 import random
 import tempfile
+from decimal import Decimal
 from pathlib import Path
 from unittest import mock
+from zoneinfo import ZoneInfo
 
+import numpy as np
 import pytest
 
 from mpt import PPOTrainer
@@ -16,6 +20,7 @@ from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.example_formats import SFTFormat
 from mpt.data.examples import ExampleSet, tokenise_examples
 from mpt.data.readers import read_tables
+from mpt.data.stored_rows import read_row
 from mpt.data.table import Table
 from mpt.data.token_cache import TokenCache
 from mpt.data.tokenizer import Tokenizer
@@ -23,6 +28,7 @@ from mpt.errors import UsageError
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.reporting.console import Console
+from mpt.training.rl import task
 from mpt.training.tokenising import tokenise_once
 from tests.data.tiny import assistant, user
 from tests.ranks import run_ranks
@@ -150,6 +156,35 @@ def test_a_second_start_has_the_same_data_and_warnings(job, tmp_path, capsys):
         assert "1 overlong" in lines[0] and "mood" in lines[1]
         starts.append((lines, trainer.preview(), trainer.job_state(), trainer.loader.tokenizer.end_ids))
     assert starts[0] == starts[1]
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_a_second_start_reads_no_prompt_file_and_has_the_same_rows(is_plain, tmp_path):
+    import pyarrow
+    import pyarrow.parquet
+
+    values = {"day": datetime.date(2020, 1, 2), "price": Decimal("1.10"), "raw": b"\xff", "pair": {"a": [0.1, None]}}
+    if not is_plain:
+        values["time"] = datetime.datetime(2020, 1, 2, tzinfo=ZoneInfo("Europe/Paris"))
+    rows = [{"question": text, "data_source": text[0], **values} for text in ("abc", "g" * 40, "de")]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    keys = {"data.train": str(tmp_path / "rows.parquet"), "data.columns.prompt": "question", "data.overlong": "drop"}
+    config = ppo_config(ppo_settings(tmp_path) | keys | {"data.max_prompt_tokens": 30})
+    for reads in (True, not is_plain):
+        with mock.patch.object(task, "read_tables", wraps=read_tables) as read_file:
+            sets = PPOTrainer(config, eval_prompts=["x"]).source.task.data.sets
+        assert read_file.called == reads
+        found = [(each.content, each.source, each.columns) for each in sets["data.train"]]
+        assert found == [(text, text[0], {"data_source": text[0], **values}) for text in ("abc", "de")]
+        assert sets["data.train"].other_columns == ["data_source", *values]
+        assert sets["data.eval"][0].content == "x"
+
+
+def test_a_stored_row_cannot_name_a_function():
+    forged = pickle.dumps(len)
+    arrays = {"rows": np.frombuffer(forged, np.uint8), "row offsets": np.array([0, len(forged)])}
+    with pytest.raises(pickle.UnpicklingError, match=r"builtins\.len"):
+        read_row(arrays, 0)
 
 
 def mapped_file(examples):

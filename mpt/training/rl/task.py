@@ -12,7 +12,8 @@ from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.order import RowOrder, row_order
 from mpt.data.prompts import Prompt, PromptSet, renamed_tables
 from mpt.data.readers import read_tables
-from mpt.data.table import Table
+from mpt.data.stored_rows import has_rows
+from mpt.data.table import Renames, Table
 from mpt.data.token_cache import TokenisedSet
 from mpt.errors import printable, require
 from mpt.reporting.console import Console
@@ -66,7 +67,7 @@ class Task:
         self.positions = positions
         self.console = console
 
-        self._readers = _table_readers(config, given)
+        self._files, self._given_tables = _data_sources(config, given)
         self.data = DataSets(loader, console, self._read_sets)
         # These too end a completion, and are hidden from its text.
         self.tokenizer.end_ids.update(loader.origin.config.eos_ids)
@@ -143,20 +144,29 @@ class Task:
         if self.agent:
             self.agent.fit_to(renderer)
         evaluation_tokens = config.eval.sampling(config.rollout).max_new_tokens
-        as_read = {key: read() for key, read in self._readers.items()}
-        tables = renamed_tables(as_read, config.data.columns, self._is_multimodal)
-        rooms = dict.fromkeys(tables, self.positions - evaluation_tokens)
+        files, given = self._files, self._given_tables
+        rooms = dict.fromkeys(files | given, self.positions - evaluation_tokens)
         rooms["data.train"] = self.positions - config.rollout.max_new_tokens
 
+        @functools.cache
+        def all_tables() -> dict[str, list[Table]]:
+            as_read = {key: read_tables(source) for key, source in files.items()} | given
+            return renamed_tables(as_read, config.data.columns, self._is_multimodal)
+
         def prompt_set(key: str, tokenised: TokenisedSet | None = None) -> PromptSet:
-            return PromptSet(tables[key], self.tokenizer, config.data, rooms[key], renderer, self.agent, tokenised)
+            if key in given:
+                tables = list(map(Renames(config.data.columns).apply, given[key]))
+            else:
+                tables = [] if tokenised and has_rows(tokenised.arrays) else all_tables()[key]
+            return PromptSet(tables, self.tokenizer, config.data, rooms[key], renderer, self.agent, tokenised)
 
         def tokenise() -> Sets:
-            return {key: prompt_set(key).tokenised() for key in tables}
+            # Every rank holds the rows from Python anyway. Those of files go with the tokens, and no other rank reads.
+            return {key: prompt_set(key).tokenised(with_rows=key in files) for key in all_tables()}
 
-        job = ["prompts", rooms, self.agent.description if self.agent else None]
+        job = ["prompts", rooms, self.agent.description if self.agent else None, self._is_multimodal]
         world = self.layout.world
-        sets = tokenise_once(tokenise, renderer, config.data, world, self.console, sources={}, tables=tables, job=job)
+        sets = tokenise_once(tokenise, renderer, config.data, world, self.console, sources=files, tables=given, job=job)
         return _with_evaluation_sources({key: prompt_set(key, each) for key, each in sets.items()})
 
     def _say_what_is_unused(self) -> None:
@@ -171,16 +181,12 @@ class Task:
             self.console.say(note)
 
 
-def _table_readers(config: RLConfig, given: Given) -> dict[str, Callable[[], list[Table]]]:
-    """For each set's key, a function that reads it. Rows from Python are kept, since they may come from an iterator."""
+def _data_sources(config: RLConfig, given: Given) -> tuple[dict[str, Any], dict[str, list[Table]]]:
+    """By each set's key, its files or its rows from Python. Those are kept, since they may come from an iterator."""
     data = config.data
     files = keyed_sets(data.train if given.prompts is None else None, data.eval if given.eval_prompts is None else None)
-    readers: dict[str, Callable[[], list[Table]]] = {
-        key: functools.partial(read_tables, source) for key, source in files.items()
-    }
-    for key, rows in keyed_sets(given.prompts, given.eval_prompts).items():
-        readers[key] = [Table.from_python("prompts", rows, "prompt")].copy
-    return readers
+    rows = keyed_sets(given.prompts, given.eval_prompts)
+    return files, {key: [Table.from_python("prompts", each, "prompt")] for key, each in rows.items()}
 
 
 def _with_evaluation_sources(sets: dict[str, PromptSet]) -> dict[str, PromptSet]:
