@@ -1,8 +1,9 @@
-"""Turns a checkpoint into a Hugging Face folder, on one CPU."""
+"""Turns a checkpoint into a Hugging Face folder, on the CPUs of one rank or of many."""
 
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from mpt.checkpoint.export_dtype import choose_dtype
 from mpt.checkpoint.saved_model import SavedModel
@@ -11,6 +12,8 @@ from mpt.files.atomic import staging
 from mpt.files.ownership import publish_into, require_apart
 from mpt.models.export import export_model
 from mpt.models.peft_format import export_adapter
+from mpt.parallel.axis import Axis
+from mpt.parallel.layers import ALONE
 
 ADAPTER_FOLDER = "adapter"
 EXPORT_MARK = "mpt export"
@@ -23,26 +26,40 @@ def export_checkpoint(
 ) -> list[str]:
     """Like `write_export`, into a folder that may hold an earlier export and other files. Returns lines to print."""
     require_apart([target], {"source": source, **SavedModel(source, role, base).inputs})
-    return publish_export(target, lambda folder: [write_export(source, folder, role, base, dtype)])
+    return publish_export(target, lambda folder: [write_export(source, folder, role, base, dtype).report])
+
+
+class Written(NamedTuple):
+    report: str
+    """A sentence on the export's type."""
+    weight_files: list[Path]
+    """Those that this rank wrote."""
 
 
 def write_export(
-    source: Path, folder: Path, role: str | None = None, base: str | None = None, dtype: str = "auto"
-) -> str:
-    """Writes a new folder, and returns a sentence on its type. `role` and `base` are `SavedModel`'s."""
-    saved = SavedModel(source, role, base)
+    source: Path,
+    folder: Path,
+    role: str | None = None,
+    base: str | None = None,
+    dtype: str = "auto",
+    ranks: Axis = ALONE,
+) -> Written:
+    """Writes a new folder, which is whole once all of `ranks` have returned. `role` and `base` are `SavedModel`'s."""
+    saved = SavedModel(source, role, base, ranks)
     origin = saved.origin
-    chosen = choose_dtype(saved, dtype)
+    chosen = choose_dtype(saved, dtype, ranks)
     # Saved anew, since a checkpoint of mpt 0.1 holds files that transformers 4 cannot read.
     tokenizer = Tokenizer.load(source / "tokenizer")
     pad_id = _prepare_padding(tokenizer, origin.config.eos_ids) if saved.scores else None
-    export_model(saved.weights, origin, chosen.dtype, folder, pad_id, carried=saved.carried_tensors())
-    tokenizer.save(folder)
-    if saved.base and saved.base.adapter:
+    carried = saved.carried_tensors()
+    weight_files = export_model(saved.weights, origin, chosen.dtype, folder, pad_id, carried=carried, ranks=ranks)
+    if ranks.is_first:
+        tokenizer.save(folder)
+    if ranks.is_first and saved.base and saved.base.adapter:
         adapted = str(saved.base_path)
         export_adapter(saved.weights.trained, saved.base.adapter, origin, adapted, folder / ADAPTER_FOLDER)
         tokenizer.save(folder / ADAPTER_FOLDER)
-    return chosen.report
+    return Written(chosen.report, weight_files)
 
 
 def publish_export(target: Path, write: Callable[[Path], list[str]]) -> list[str]:

@@ -1,24 +1,32 @@
 """A run's `hf/`: the export of its last checkpoint."""
 
 import shutil
+from collections import ChainMap
 
 from mpt.checkpoint.export import EXPORT_MARK, write_export
 from mpt.checkpoint.manifest import Manifest
 from mpt.checkpoint.output import Output
 from mpt.checkpoint.same_run import is_from_first_release
 from mpt.files.atomic import staging
-from mpt.files.ownership import RECEIPT, Receipt, publish_into
+from mpt.files.ownership import RECEIPT, Receipt, publish_into, seal
+from mpt.parallel.axis import Axis
 
 
-def write_final_model(output: Output, step: int) -> None:
-    checkpoint = Manifest(output.checkpoint(step))
+def write_final_model(output: Output, step: int, job: Axis) -> None:
+    """Every rank calls this. They share out the weight files, and the first publishes the folder once it is whole."""
+    checkpoint = output.checkpoint(step)
     dtype = output.config.checkpoint.export_dtype
     staged = staging(output.export)
     try:
-        report = write_export(checkpoint.folder, staged, dtype=dtype)
-        notes = publish_into(output.export, staged, f"{checkpoint.checksum} {dtype}")
+        report, weight_files = write_export(checkpoint, staged, dtype=dtype, ranks=job)
+        own = {path.name: seal(path) for path in weight_files}
+        sealed = job.reduce_objects(own, lambda shares: dict(ChainMap(*shares)))
+        if not job.is_first:
+            return
+        notes = publish_into(output.export, staged, f"{Manifest(checkpoint).checksum} {dtype}", sealed=sealed)
     finally:
-        shutil.rmtree(staged, ignore_errors=True)
+        if job.is_first:
+            shutil.rmtree(staged, ignore_errors=True)
     for line in (*notes, report, f"The model is in {output.export}"):
         output.say(line)
 

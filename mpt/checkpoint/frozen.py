@@ -7,6 +7,8 @@ import torch
 
 from mpt.errors import require
 from mpt.models.config import Adapter, GPTConfig
+from mpt.parallel.axis import Axis
+from mpt.parallel.layers import ALONE
 from mpt.parallel.weights import RandomWeights, WeightSource
 
 
@@ -35,14 +37,14 @@ class FrozenBase:
             fields["unfrozen"] = tuple(fields["unfrozen"])
         return FrozenBase(**fields)
 
-    def weights(self, config: GPTConfig, scores: int, path: str | None = None) -> WeightSource:
-        """`path` is where the base is now, if it has moved."""
+    def weights(self, config: GPTConfig, scores: int, path: str | None = None, ranks: Axis = ALONE) -> WeightSource:
+        """`path` is where the base is now, if it has moved. All of `ranks` call this, and check it between them."""
         if self.seed is not None:
             return RandomWeights(self.seed, config.init_std, torch.device(str(self.device)))
         from mpt.checkpoint.model_source import open_model  # The base may itself be a checkpoint.
 
         origin = open_model(path or self.path, None).with_vocabulary(config.vocab_size, config.tied_embeddings)
-        require(origin.fingerprint() == self.fingerprint, _changed(origin.path))
+        require(origin.fingerprint(ranks) == self.fingerprint, _changed(origin.path))
         return origin.weights(scores, new_score=scores > 0)
 
 

@@ -1,5 +1,6 @@
 """A checkpoint folder: `manifest.json`, and a safetensors file for each role, kind of tensor and rank."""
 
+import fnmatch
 import functools
 import json
 import shutil
@@ -12,6 +13,7 @@ from mpt.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest
 from mpt.files.atomic import link_or_copy, staging
 from mpt.files.ownership import file_facts
 from mpt.parallel.axis import Axis
+from mpt.parallel.nodes import first_found, sharing_errors
 from mpt.parallel.weights import StoredPiece, StoredShards, read_pieces
 
 __all__ = ["MANIFEST", "RANK_STATE", "Checkpoint", "DamagedCheckpoint"]
@@ -28,14 +30,14 @@ class Checkpoint(Manifest):
         """Each file is read by one of `ranks`. If any is damaged, all raise."""
         ranks = ranks or Axis()
         own_damage = next(filter(None, map(self._damage, self._own_files(ranks))), None)
-        for damage in ranks.gather_objects(own_damage):
-            if damage:
-                raise DamagedCheckpoint(damage)
+        if damage := first_found(own_damage, ranks):
+            raise DamagedCheckpoint(damage)
 
-    def share_headers(self, ranks: Axis) -> None:
-        """Each rank tells the others what is in the files that it has checked, so that none opens a file to look."""
-        paths = [self.folder / name for name in self._own_files(ranks) if Path(name).match(SHARD_FILES)]
-        for headers in ranks.gather_objects({path: read_pieces(path) for path in paths}):
+    def share_headers(self, ranks: Axis, pattern: str = SHARD_FILES) -> None:
+        """Each rank tells the others what is in some of the files that match, so that none opens a file to look."""
+        with sharing_errors(ranks):
+            own = self._own_headers(ranks, pattern)
+        for headers in ranks.gather_objects(own):
             self._headers |= headers
 
     def tensors(self, group: str) -> StoredShards:
@@ -51,9 +53,12 @@ class Checkpoint(Manifest):
         shutil.copytree(self.folder, staging(target), copy_function=link_or_copy)
         publish_checkpoint(target, staging(target))
 
-    def _own_files(self, ranks: Axis) -> list[str]:
-        largest_first = sorted(self.files, key=lambda name: -self.files[name]["bytes"])
+    def _own_files(self, ranks: Axis, pattern: str = "*") -> list[str]:
+        largest_first = sorted(fnmatch.filter(self.files, pattern), key=lambda name: -self.files[name]["bytes"])
         return largest_first[ranks.rank :: ranks.size]
+
+    def _own_headers(self, ranks: Axis, pattern: str) -> dict[Path, list[StoredPiece]]:
+        return {self.folder / name: read_pieces(self.folder / name) for name in self._own_files(ranks, pattern)}
 
     def _pieces_of(self, path: Path) -> list[StoredPiece]:
         return self._headers.get(path) or read_pieces(path)

@@ -15,13 +15,16 @@ from mpt.models.dtypes import stays_fp32
 from mpt.models.export import MergedWeights
 from mpt.models.families.stored import Shapes
 from mpt.models.pretrained import Pretrained, whole_shapes
+from mpt.parallel.axis import Axis
+from mpt.parallel.layers import ALONE
 from mpt.parallel.weights import RandomWeights, WeightSource
 
 
 class SavedModel:
     """`role` defaults to the job's main model. `base` is where the model that it started from has moved to."""
 
-    def __init__(self, source: Path, role: str | None = None, base: str | None = None) -> None:
+    def __init__(self, source: Path, role: str | None = None, base: str | None = None, ranks: Axis = ALONE) -> None:
+        """All of `ranks` call this. Each can then read any tensor."""
         checkpoint = Checkpoint(source)
         self.checkpoint = checkpoint
         roles = checkpoint.state["optimizers"]
@@ -35,12 +38,13 @@ class SavedModel:
         self._carried = CarriedRecord.read(source / self.role)
         self.dtype: torch.dtype = self.origin.hf_config.dtype
         """fp32, unless the start and the run were of one 16-bit type and no adapter trained."""
+        checkpoint.share_headers(ranks, f"{self.role}.weight.*")
         trained = checkpoint.tensors(f"{self.role}.weight")
         config = self.origin.config
         if self.origin.hf_config.architectures == [self.origin.family.causal_lm_class]:
             trained.shapes.pop("score.weight", None)  # An actor's value head.
         self.scores = trained.shapes.get("score.weight", (0,))[0]
-        frozen = self.base.weights(config, self.scores, base) if self.base else trained
+        frozen = self.base.weights(config, self.scores, base, ranks) if self.base else trained
         adapter = self.base.adapter if self.base else None
         self.weights = MergedWeights(whole_shapes(config, self.scores), trained, frozen, adapter)
 

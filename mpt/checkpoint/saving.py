@@ -14,8 +14,8 @@ import torch.distributed as dist
 from mpt.checkpoint.folders import publish_checkpoint
 from mpt.checkpoint.manifest import write_manifest
 from mpt.checkpoint.reading import RANK_STATE
-from mpt.files.atomic import staging, sync
-from mpt.files.ownership import file_facts
+from mpt.files.atomic import staging
+from mpt.files.ownership import seal
 from mpt.parallel.layout import Layout
 from mpt.parallel.rendezvous import fresh_store
 from mpt.parallel.shards import Shard
@@ -174,12 +174,11 @@ def _merged(reports: list[dict[str, Any]], part: str) -> dict[str, Any]:
 
 
 def _write_files(folder: Path, shards: dict[Path, list[Shard]], written: list[Path]) -> dict[str, Any]:
-    """Empties `shards` as it goes, to give the snapshot's memory back. Each file is hashed while it is still cached."""
+    """Empties `shards` as it goes, to give the snapshot's memory back."""
     files = {}
     nonempty = [path for path, own in shards.items() if own]
     for path in written + nonempty:
         if path in shards:
             save_shards(shards.pop(path), path)
-        files[str(path.relative_to(folder))] = file_facts(path)
-        sync(path)
+        files[str(path.relative_to(folder))] = seal(path)
     return files

@@ -44,17 +44,19 @@ class Receipt(NamedTuple):
         write_atomically(folder / RECEIPT, json.dumps(self._asdict(), indent=1))
 
 
-def publish_into(target: Path, staged: Path, source: str = "", weights_only: bool = False) -> list[str]:
+def publish_into(
+    target: Path, staged: Path, source: str = "", weights_only: bool = False, sealed: Mapping[str, Facts] | None = None
+) -> list[str]:
     """Moves the files of `staged` into `target`, in place of those that an earlier call put there.
 
     Everything else in `target` stays. What is in the way gets another name, and the returned sentences say so.
     After a crash `target` may lack files, but it never mixes old and new ones.
     With `weights_only`, the new files bring no tokenizer, so the one in `target` stays.
+    `sealed` has the facts of files that other processes have written and sealed, and that need not be read again.
     """
-    names = sorted(str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file())
-    new = {name: file_facts(staged / name) for name in names if name != RECEIPT}
-    for name in new:
-        sync(staged / name)
+    sealed = sealed or {}
+    names = {str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file()} | sealed.keys()
+    new = {name: sealed.get(name) or seal(staged / name) for name in sorted(names - {RECEIPT})}
     if not os.path.lexists(target):
         Receipt(new, source).write(staged)
         staged.rename(target)
@@ -98,6 +100,13 @@ def file_facts(path: Path) -> Facts:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, xxhash.xxh3_64)
     return {"bytes": path.stat().st_size, "xxh3": digest.hexdigest()}
+
+
+def seal(path: Path) -> Facts:
+    """Puts a file that has just been written on the disk. It is hashed first, while it is still cached."""
+    facts = file_facts(path)
+    sync(path)
+    return facts
 
 
 def is_plain_file(folder: Path, name: str) -> bool:

@@ -17,6 +17,8 @@ from mpt.models.dtypes import stays_fp32
 from mpt.models.families.stored import Shapes
 from mpt.models.hf_config import text_config_of
 from mpt.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
+from mpt.parallel.axis import Axis
+from mpt.parallel.layers import ALONE
 from mpt.parallel.weights import StoredShards, WeightSource, read_whole, write_safetensors
 
 FILE_BYTES = 4 << 30
@@ -54,11 +56,13 @@ def export_model(
     pad_id: int | None = None,
     end_ids: Set[int] = frozenset(),
     carried: CarriedTensors | None = None,
-) -> None:
+    ranks: Axis = ALONE,
+) -> list[Path]:
     """`folder` is new. `origin` is the checkpoint that the model started from, which supplies the configs.
 
     `pad_id` is for a classifier. If it lies past the vocabulary, the embedding grows to hold it.
     `end_ids` stop generation, besides the EOS tokens of `origin`. `carried` are copied beside the weights.
+    Each of `ranks` writes some of the weight files and returns their paths. The first also writes the rest.
     """
     folder.mkdir(parents=True, exist_ok=True)
     shapes = dict(weights.shapes)
@@ -91,25 +95,30 @@ def export_model(
     sizes = {name: math.prod(each.shape(shapes)) * dtype_of(each.members[0]).itemsize for name, each in stored.items()}
     if carried:
         sizes |= {name: carried.nbytes(name, dtype) for name in carried.names}
-    _write_weights(sizes, read, folder)
-    origin.save_configs(folder, config, end_ids)
-    if carried:
-        carried.copy_processor_files(folder)
+    written = _write_weights(sizes, read, folder, ranks)
+    if ranks.is_first:
+        origin.save_configs(folder, config, end_ids)
+        if carried:
+            carried.copy_processor_files(folder)
+    return written
 
 
-def _write_weights(sizes: dict[str, int], read: Callable[[str], Tensor], folder: Path) -> None:
+def _write_weights(sizes: dict[str, int], read: Callable[[str], Tensor], folder: Path, ranks: Axis) -> list[Path]:
     """`sizes` has the bytes of each tensor."""
     files = _split_into_files(sizes)
     weight_map: dict[str, str] = {}
+    written = []
     for number, names in enumerate(files, 1):
         filename = WEIGHTS_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-        content = {name: read(name) for name in names}
-        write_safetensors(content, folder / filename, {"format": "pt"})
-        weight_map |= dict.fromkeys(content, filename)
-        del content
-    if len(files) > 1:
+        weight_map |= dict.fromkeys(names, filename)
+        # The writers are evenly spaced, so that few share a node's memory and its link to the disk.
+        if (number - 1) * ranks.size // len(files) == ranks.rank:
+            write_safetensors({name: read(name) for name in names}, folder / filename, {"format": "pt"})
+            written.append(folder / filename)
+    if len(files) > 1 and ranks.is_first:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         (folder / INDEX_FILE).write_text(json.dumps(index))
+    return written
 
 
 def _split_into_files(sizes: dict[str, int]) -> list[list[str]]:

@@ -1,13 +1,15 @@
 """One dimension of the rank grid, and everything that is sent along it."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from mpt.parallel import relay
 
 T = TypeVar("T")
 
@@ -107,6 +109,16 @@ class Axis:
         dist.all_gather_object(items, item, group=self.group)
         return items
 
+    def reduce_objects(self, item: T, combine: Callable[[list[T]], T]) -> T:
+        """Gives every rank `combine` of all ranks' items, without any rank receiving them all.
+
+        `combine` gets runs of items in rank order, and on many ranks also its own results for such runs.
+        """
+        if self.size <= relay.RADIX:
+            return combine(self.gather_objects(item))
+        assert self.group
+        return cast(T, self.broadcast_object(relay.reduce_to_first(self.group, item, combine)))
+
     def broadcast_object(self, item: T, source: int = 0) -> T:
         box = [item]
         if self.size > 1:
@@ -117,6 +129,9 @@ class Axis:
         """Sends `outgoing[r]` to rank r. Returns what each rank sent here."""
         if self.size == 1:
             return list(outgoing)
+        if self.size > relay.RADIX:
+            assert self.group
+            return cast(list[T], relay.exchange(self.group, outgoing))
         messages = [pickle.dumps(item) for item in outgoing]
         sent_sizes = [len(message) for message in messages]
         one_each = [1] * self.size

@@ -6,9 +6,12 @@ import os
 import socket
 import tempfile
 from collections.abc import Iterator
+from typing import TypeVar
 
 from mpt.errors import UsageError
 from mpt.parallel.axis import Axis
+
+T = TypeVar("T")
 
 
 class Node:
@@ -51,9 +54,14 @@ def sharing_errors(ranks: Axis) -> Iterator[None]:
         yield
     except UsageError as error:
         own = error
-    first = next(filter(None, ranks.gather_objects(own)), None)
+    first = first_found(own, ranks)
     if first:
         raise own or first
+
+
+def first_found(own: T | None, ranks: Axis) -> T | None:
+    """What the first rank that has found anything has found."""
+    return ranks.reduce_objects(own, lambda found: next(filter(None, found), None))
 
 
 def _mapped(path: str) -> mmap.mmap | None:

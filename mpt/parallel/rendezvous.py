@@ -8,10 +8,16 @@ import torch.distributed as dist
 
 from mpt.errors import require
 
+MOST_MESHED_RANKS = 32
+"""By default, gloo connects all pairs of ranks in each group. A larger job connects a pair when it is first used."""
+
 
 def join_job(timeout: float) -> None:
     """Under torchrun, makes the default process group unless there is one. Layouts make their own groups from it."""
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if ranks > MOST_MESHED_RANKS:
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+    if ranks > 1 and not dist.is_initialized():
         limit = timedelta(seconds=timeout)
         store, rank, size = next(dist.rendezvous("env://", timeout=limit))
         own = dist.PrefixStore(f"attempt{_agree_on_attempt(store, rank, size, timeout)}", store)

@@ -13,12 +13,22 @@ Metrics = dict[str, float | None]
 def means(values: Mapping[str, Iterable[float | None]], ranks: Axis | None = None) -> Metrics:
     """The mean of each name's values over all ranks. None is left out, and is the mean of no values."""
     known = {name: [float(value) for value in each if value is not None] for name, each in values.items()}
-    shares = (ranks or Axis()).gather_objects({name: (math.fsum(each), len(each)) for name, each in known.items()})
-    result: Metrics = {}
-    for name in dict.fromkeys(name for share in shares for name in share):
+    ranks = ranks or Axis()
+    own = {name: (math.fsum(each), len(each)) for name, each in known.items()}
+    totals = ranks.reduce_objects(own, _add_by_name)
+    return {name: total / count if count else None for name, (total, count) in totals.items()}
+
+
+def _add_by_name(shares: list[dict[str, tuple[float, int]]]) -> dict[str, tuple[float, int]]:
+    added = {}
+    for name in _names_in(shares):
         totals, counts = zip(*(share[name] for share in shares if name in share), strict=True)
-        result[name] = math.fsum(totals) / sum(counts) if sum(counts) else None
-    return result
+        added[name] = math.fsum(totals), sum(counts)
+    return added
+
+
+def _names_in(shares: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(name for share in shares for name in share))
 
 
 class NamedSums:
@@ -40,6 +50,6 @@ class NamedSums:
         summed = self.ranks.sum_(torch.tensor([*rows, (0.0, len(new_names))], dtype=torch.float64))
         *totals, (_, unknown) = summed.tolist()
         if unknown:
-            self._names |= dict.fromkeys(name for names in self.ranks.gather_objects(list(own)) for name in names)
+            self._names |= dict.fromkeys(self.ranks.reduce_objects(list(own), _names_in))
             return self(own)
         return {name: total for name, (total, holders) in zip(self._names, totals, strict=True) if holders}

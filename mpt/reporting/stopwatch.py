@@ -5,13 +5,28 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from mpt.parallel.axis import Axis
 
 T = TypeVar("T")
+
+
+class _Times(NamedTuple):
+    """The seconds by phase of a run of ranks."""
+
+    first: dict[str, float]
+    slowest: dict[str, float]
+    least_wait: tuple[float, int]
+    """The shortest wait, and its rank."""
+
+    @staticmethod
+    def combine(runs: list["_Times"]) -> "_Times":
+        phases = dict.fromkeys(phase for run in runs for phase in run.slowest)
+        slowest = {phase: max(run.slowest.get(phase, 0.0) for run in runs) for phase in phases}
+        return _Times(runs[0].first, slowest, min(run.least_wait for run in runs))
 
 
 class Stopwatch:
@@ -65,14 +80,14 @@ class Stopwatch:
         own["other"] = max(0.0, time.perf_counter() - self._step_start - sum(own.values()))
         self.reset()
 
-        by_rank = self.ranks.gather_objects(own)
-        first = by_rank[0]
+        first, slowest, (_, least_waiting) = self.ranks.reduce_objects(
+            _Times(own, own, (own["wait"], self.ranks.rank)), _Times.combine
+        )
         times = {"time/step": sum(first.values())} | {f"time/{phase}": seconds for phase, seconds in first.items()}
-        if len(by_rank) > 1:
-            for phase in dict.fromkeys(phase for seconds in by_rank for phase in seconds):
-                times[f"time/slowest/{phase}"] = max(seconds.get(phase, 0.0) for seconds in by_rank)
+        if self.ranks.size > 1:
+            times |= {f"time/slowest/{phase}": seconds for phase, seconds in slowest.items()}
             # The rank that all others wait for is the one that waits least.
-            times["perf/slowest_rank"] = min(range(len(by_rank)), key=lambda rank: by_rank[rank]["wait"])
+            times["perf/slowest_rank"] = least_waiting
         return times
 
     def reset(self) -> None:

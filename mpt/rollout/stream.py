@@ -1,5 +1,6 @@
 """The endless supply of training samples. A group's id is its prompt's position in the data order."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -10,6 +11,7 @@ from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.prompts import Prompt
 from mpt.data.sample import Sample
 from mpt.errors import require
+from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.plugins import load_callable
 from mpt.rollout.backend import Backend, require_backend
@@ -157,7 +159,7 @@ class RolloutStream:
         return [{"group": group, "deadline": deadlines[group], "samples": progress[group]} for group in deadlines]
 
     def restore(self, position: int, saved: list[Callable[[], list[SavedGroup]]]) -> None:
-        """`saved` reads what `unfinished` gave on each replica, however many there were."""
+        """`saved` reads what `unfinished` gave on each replica, however many there were. Every rank calls this."""
         self.position = position
         self._weight_version = None
         self._batches_ahead = self.config.max_staleness if saved else 0
@@ -177,9 +179,15 @@ class RolloutStream:
             return saved[dp.rank]()
         # The number of replicas has changed. Each takes its usual share of every batch, in order of urgency.
         size = self.config.prompts_per_step
-        order = sorted((entry["deadline"], entry["group"]) for read in saved for entry in read())
-        own = {group for place, (_, group) in enumerate(order) if place % size in dp.share(size)}
-        return (entry for read in saved for entry in read() if entry["group"] in own)
+        entries = [entry for read in saved[dp.rank :: dp.size] for entry in read()]
+        shares = dp.gather_objects([(entry["deadline"], entry["group"]) for entry in entries])
+        places = {group: place for place, (_, group) in enumerate(sorted(itertools.chain(*shares)))}
+        takers = [rank for rank in range(dp.size) for _ in Axis(dp.size, rank).share(size)]
+        outgoing: dict[int, list[SavedGroup]] = {}
+        for entry in entries:
+            outgoing.setdefault(takers[places[entry["group"]] % size], []).append(entry)
+        received = dp.exchange([outgoing.get(rank) for rank in range(dp.size)])
+        return sorted((entry for share in received for entry in share or ()), key=lambda entry: places[entry["group"]])
 
     def _new_runner(self, records_routes: bool, is_replicated: bool) -> EpisodeRunner:
         config = self.config

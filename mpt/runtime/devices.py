@@ -61,7 +61,7 @@ def choose_microbatch_tokens(
     room = ACTIVATION_SHARE * (free_gpu_bytes(layout.device) - lent_bytes) * layout.cp.size
     while tokens < MOST_MICROBATCH_TOKENS and 2 * tokens * token_bytes <= room:
         tokens *= 2
-    return min(layout.world.gather_objects(tokens))
+    return layout.world.reduce_objects(tokens, min)
 
 
 def untested_warnings(config: RunConfig) -> list[str]:

@@ -74,9 +74,7 @@ class EvaluationLog:
             part = f"samples_{number}_{ranks.rank}.jsonl"
             write_durably(self._scratch_file(part), "w", map(sample_line, samples))
         known = {name: [float(value) for value in each if value is not None] for name, each in values.items()}
-        shares = ranks.gather_objects((known, part))
-        parts = [name for _, name in shares if name]
-        finished = _Round(key, rows.stop, _joined(share for share, _ in shares), parts)
+        finished = ranks.reduce_objects(_Round(key, rows.stop, known, [part] if part else []), _joined_shares)
         self._rounds.append(finished)
         if self._is_standalone and ranks.is_first:
             write_atomically(self._scratch_file(f"round_{number}.json"), json.dumps(finished))
@@ -127,6 +125,11 @@ class EvaluationLog:
         for part in parts:
             with (self._scratch / part).open(encoding="utf-8") as file:
                 yield from file
+
+
+def _joined_shares(shares: list[_Round]) -> _Round:
+    parts = [part for share in shares for part in share.parts]
+    return shares[0]._replace(values=_joined(share.values for share in shares), parts=parts)
 
 
 def _joined(shares: Iterable[Mapping[str, list[float]]]) -> dict[str, list[float]]:

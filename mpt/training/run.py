@@ -269,11 +269,13 @@ class Run:
             self.rescue.finished = self._snapshot()
             self._save(is_best=False, agreed=Agreement(signal=0, save=True, stop=True, awaits_saves=True))
         self.stopwatch.phase = "export"
+        existing = None
+        if self.job.is_first and not had_work:
+            existing = existing_final_model(output, Manifest(output.checkpoint(step)))
+        if not self.job.broadcast_object(existing):
+            write_final_model(output, step, self.job)
         if not self.job.is_first:
             return
-        existing = None if had_work else existing_final_model(output, Manifest(output.checkpoint(step)))
-        if not existing:
-            write_final_model(output, step)
         require(
             not changed,
             f"{' and '.join(changed)} changed after this run finished, so the model in {output.export} was not "

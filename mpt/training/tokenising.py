@@ -35,7 +35,7 @@ def tokenise_once(
     cache = TokenCache(config.cache_gib)
     recipe = recipe_digest(renderer, config, tables, job)
     # Python code may give each rank other rows. Ranks share tokens only if they are known to want the same.
-    node = Node(ranks, recipe or uuid.uuid4().hex)
+    node = Node(ranks, f"{recipe or uuid.uuid4().hex} {dict(sources)}")
     key = entry_key(recipe, sources) if node.is_leader and recipe and config.cache_gib else None
 
     def read() -> bytearray | None:

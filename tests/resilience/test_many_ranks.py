@@ -1,27 +1,37 @@
 """What a rank reads and writes must not grow with the number of ranks."""
 
+import functools
+import json
 import os
 import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
+from mpt.checkpoint import rollout_log
+from mpt.checkpoint.final_model import write_final_model
 from mpt.checkpoint.manifest import write_manifest
 from mpt.checkpoint.output import Output
 from mpt.checkpoint.resuming import open_checked
 from mpt.checkpoint.rollout_log import RolloutLog
 from mpt.data.hub_turns import ask_once
 from mpt.files.ownership import file_facts
+from mpt.models import export
+from mpt.parallel import relay
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import save_shards
 from mpt.reporting.metrics import NamedSums
+from mpt.reporting.rollout_files import read_rollouts, rollout_files
+from mpt.rollout.stream import RolloutStream
 from tests.ranks import run_ranks
 from tests.resilience.runs import small_settings, train
 from tests.tiny import ppo_config, read_rows
@@ -95,9 +105,71 @@ def sum_by_name(folder, job):
     return totals
 
 
+def write_logs_after_another_layout(folder, job):
+    """Only the last two ranks kept a log before. Then all keep one, in two parts, and then in one file again."""
+    output = Output(ppo_config({"output": str(folder / "parts")}))
+    pair = dist.new_group([1, 2], backend="gloo")
+    logs = [RolloutLog(Axis(2, job.rank - 1, pair), None) if job.rank else None]
+    with mock.patch.object(rollout_log, "REPLICAS_PER_FILE", 2):
+        logs += [RolloutLog(job, keep_steps=2)] * 2
+    logs.append(RolloutLog(job, keep_steps=2))
+    found = []
+    for step, log in enumerate(logs, 1):
+        if log:
+            log.start(output, step, [rows_of(step, 0, job.rank)])
+            log._thread.join(30)
+            assert not log._thread.is_alive(), "the replicas did not meet"
+            log.finish()
+        job.barrier()
+        files = rollout_files(output.folder)
+        found.append({number: [path.parent.name for path in paths] for number, paths in files.items()})
+        job.barrier()
+    return found
+
+
+def restore_partial_rollouts(folder, job):
+    """Four replicas saved two batches of five groups each. Returns the states that were read, and the groups taken."""
+    read = []
+
+    def state(replica):
+        read.append(replica)
+        return [{"group": group, "deadline": group // 5, "samples": []} for group in range(replica, 10, 4)]
+
+    stream = SimpleNamespace(layout=Layout(dp=job), config=SimpleNamespace(prompts_per_step=5))
+    entries = RolloutStream._own_entries(stream, [functools.partial(state, replica) for replica in range(4)])
+    return read, [entry["group"] for entry in entries]
+
+
+def export_together(folder, job):
+    output = Output(ppo_config(json.loads((folder / "settings.json").read_text())), say=[].append)
+    with (
+        mock.patch.object(export, "FILE_BYTES", 8_000),
+        mock.patch.object(export, "write_safetensors", wraps=export.write_safetensors) as write,
+    ):
+        write_final_model(output, 2, job)
+    return [call.args[1].name for call in write.call_args_list]
+
+
+def relay_objects(folder, job):
+    """With hops of two, three ranks already pass messages on."""
+    with mock.patch.object(relay, "RADIX", 2):
+        received = job.exchange([(job.rank, target) if target != 1 else None for target in range(job.size)])
+        return received, job.reduce_objects([job.rank], lambda runs: [rank for run in runs for rank in run])
+
+
 def run_cases(folder):
     job = Layout.create().job
-    return [case(folder, job) for case in (read_own_rows, write_logs, ask_the_hub, sum_by_name)]
+    cases = [read_own_rows, write_logs_after_another_layout, write_logs, ask_the_hub, sum_by_name]
+    return [case(folder, job) for case in (*cases, restore_partial_rollouts, export_together, relay_objects)]
+
+
+def exported_alone(folder):
+    """The export of one process. It is in 16 bits, so that its rounding is measured."""
+    settings = small_settings(folder / "run") | {"checkpoint.export_dtype": "bf16"}
+    (folder / "settings.json").write_text(json.dumps(settings))
+    with mock.patch.object(export, "FILE_BYTES", 8_000):
+        train(settings)
+    return Path(settings["output"], "hf").rename(folder / "alone")
 
 
 def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
@@ -105,7 +177,9 @@ def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
     for rank, name in enumerate(names):
         save_shards([Shard("table", (12, 4), (2 * rank, 0), WHOLE[2 * rank : 2 * rank + 2])], tmp_path / name)
     write_manifest(tmp_path, 1, {}, {name: file_facts(tmp_path / name) for name in names})
-    resumes, logs, answers, sums = zip(*run_ranks(3, run_cases, tmp_path), strict=True)
+    alone = exported_alone(tmp_path)
+    results = zip(*run_ranks(3, run_cases, tmp_path), strict=True)
+    resumes, split_logs, logs, answers, sums, restored, exported, relayed = results
 
     checked, read, rows = zip(*resumes, strict=True)
     assert sorted(name for own in checked for name in own) == names
@@ -121,6 +195,23 @@ def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
     assert answers[2] == (False, True)
 
     assert list(sums) == [[{"all": 3, "only 0": 0.5, "only 1": 0.5, "only 2": 0.5}, {"all": 3}, {}]] * 3
+
+    whole, parts = ["rollouts"], ["part_0", "part_1"]
+    assert split_logs[0] == [{1: whole}, {1: whole, 2: parts}, {2: parts, 3: parts}, {3: parts, 4: whole}]
+    assert [row["ids"] for row in read_rollouts(tmp_path / "parts", 3)] == [[3, 0, 0, 0], [3, 0, 0, 1], [3, 0, 2, 0]]
+
+    assert list(restored) == [([0, 3], [0, 1, 5, 6]), ([1], [2, 3, 7, 8]), ([2], [4, 9])]
+
+    together = tmp_path / "run" / "output" / "hf"
+    assert all(exported)
+    assert [name for own in exported for name in own] == sorted(path.name for path in alone.glob("*.safetensors"))
+    assert {path.name: path.read_bytes() for path in together.iterdir()} == {
+        path.name: path.read_bytes() for path in alone.iterdir()
+    }
+
+    for rank, (received, reduced) in enumerate(relayed):
+        assert received == [(source, rank) if rank != 1 else None for source in range(3)]
+        assert reduced == [0, 1, 2]
 
 
 def test_old_rollouts_are_pruned_unless_they_were_edited(tmp_path):

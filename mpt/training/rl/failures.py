@@ -46,10 +46,9 @@ class FailurePolicy:
             if sample.episode and sample.episode.failure:
                 row = row_of(sample.group)
                 own.append({"step": step, "set": key, "row": row + 1, **_details(prompts[row], sample.episode.failure)})
-        shares = self._dp.gather_objects((own, len(samples)))
-        failures = [failure for share, _ in shares for failure in share]
+        failures, count = self._dp.reduce_objects((own, len(samples)), _joined)
         failed = failed_before + len(failures)
-        total = total or sum(count for _, count in shares)
+        total = total or count
         if self.log and failures:
             write_durably(self.log, "a", map(json_line, failures))
         place = f" All are in {self.log}." if self.log else ""
@@ -64,6 +63,10 @@ class FailurePolicy:
                 self._shown_causes.add(cause)
                 self._console.say(f"Failed episodes are excluded.{place} One was {_summary(failure)}")
         return len(failures)
+
+
+def _joined(shares: list[tuple[list[dict[str, Any]], int]]) -> tuple[list[dict[str, Any]], int]:
+    return [failure for share, _ in shares for failure in share], sum(count for _, count in shares)
 
 
 def _details(prompt: Prompt, traceback: str) -> dict[str, Any]:

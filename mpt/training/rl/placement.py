@@ -15,8 +15,10 @@ def move_samples(samples: list[Sample], layout: Layout) -> tuple[list[Sample], S
     """The actor's ranks keep their samples. Each of the critic's replicas gets copies of a share of the groups."""
     if not _is_split(layout):
         return samples, Shipment([samples], Axis())
-    leads_critic = layout.job.gather_objects(layout.placement == 1 and layout.replica.is_first)
-    receivers = [rank for rank, leads in enumerate(leads_critic) if leads]
+    # The critic's ranks come last. Its first stage has a TP group of each replica, one after the other.
+    own = layout.job.size - layout.world.size, layout.dp.size, layout.tp.size
+    first, replicas, stride = layout.job.broadcast_object(own, layout.job.size - 1)
+    receivers = range(first, first + replicas * stride, stride)
     outgoing: list[list[Sample]] = [[] for _ in range(layout.job.size)]
     for sample in samples:
         outgoing[receivers[sample.group % len(receivers)]].append(sample)

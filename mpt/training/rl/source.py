@@ -31,6 +31,7 @@ from mpt.training.rl.by_source import values_by_source
 from mpt.training.rl.curriculum import Curriculum
 from mpt.training.rl.routes import RouteIntake, group_readers, with_routes_apart
 from mpt.training.rl.scoring import GroupScoring, ScoredBatch
+from mpt.training.rl.tally import Tally
 from mpt.training.rl.task import Task
 from mpt.training.roles import FrozenRewardRole, Roles
 from mpt.training.trainer import RankState
@@ -162,18 +163,16 @@ class RolloutSource:
             if self.config.rollout.max_staleness:
                 values["rollout/staleness"] += [_staleness(sample, step) for sample in samples]
         rewards = [reward for reward in values["reward/mean"] if reward is not None]
-        shares = self.layout.dp.gather_objects((tokens, excluded, np.array(rewards), retries, waits))
-        all_tokens, all_excluded, reward_shares, all_retries, all_waits = zip(*shares, strict=True)
-        all_rewards = np.concatenate(reward_shares)
-        totals = {"reward/excluded": sum(all_excluded), "rollout/batches": len(batches), "perf/tokens": sum(all_tokens)}
+        tally = self.layout.dp.reduce_objects(Tally(tokens, excluded, retries, np.array(rewards), waits), Tally.combine)
+        totals = {"reward/excluded": tally.excluded, "rollout/batches": len(batches), "perf/tokens": tally.tokens}
         if self.config.reward.retries:
-            totals["reward/retries"] = sum(all_retries)
+            totals["reward/retries"] = tally.retries
         values |= values_by_source(batches, self._reported_sources, {"zero_signal_share": self._group_lacks_signal})
         metrics = means(values, self.layout.dp) | totals | self._rollout_counts(batches)
         metrics |= self.curriculum.take_metrics()
-        metrics["reward/std"] = float(all_rewards.std(ddof=1)) if len(all_rewards) > 1 else None
-        self._notices.observe(step + 1, metrics, all_rewards.tolist())
-        self._slow_rewards.observe(step + 1, self._generation_seconds, max(all_waits, key=Counter.total))
+        metrics["reward/std"] = float(tally.rewards.std(ddof=1)) if len(tally.rewards) > 1 else None
+        self._notices.observe(step + 1, metrics, tally.rewards.tolist())
+        self._slow_rewards.observe(step + 1, self._generation_seconds, tally.longest_waits)
         return metrics
 
     def save(self, batches: Batches, output: Output, step: int) -> None:

@@ -25,7 +25,7 @@ from mpt.data.tree import paths
 from mpt.errors import require
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch, plan_schedule
-from mpt.reporting.metrics import Metrics
+from mpt.reporting.metrics import Metrics, NamedSums
 from mpt.reporting.preview import CLOSE, OPEN, epochs_line, example_lines, size_line, source_lines
 from mpt.seeds import derive_seed
 from mpt.training.data_sets import DataSets
@@ -251,8 +251,9 @@ class SupervisedTrainer(Trainer[Config]):
                 if layout.pp.is_last:
                     own["count"] += self._own_count(samples)
                 log.advance(size)
-            sums = {name: [value] for name, value in own.items()}
-            log.finish_round(key, rows, layout.world, sums if layout.tp.is_first else {})
+            summed = NamedSums(layout.world)(own if layout.tp.is_first else {})
+            sums = {name: [value] for name, value in summed.items()}
+            log.finish_round(key, rows, layout.world, sums if layout.world.is_first else {})
         totals = {name: math.fsum(values) for name, values in log.values(key).items()}
         count = max(1, totals.pop("count"))
         return {name: total / count for name, total in totals.items()}
