@@ -8,7 +8,7 @@ from mpt_kernels.convolution import causal_conv, causal_conv_step
 from mpt_kernels.decode import PageTables, decode_attention, group_tiles, rows_per_tile
 from mpt_kernels.delta import DeltaGates, delta_rule, delta_rule_step
 from mpt_kernels.experts import ClampedGLU, ExpertLinear, expert_mlp
-from mpt_kernels.head import cross_entropy, head_logits, linear_logprobs, linear_token_loss
+from mpt_kernels.head import cross_entropy, head_logits, linear_divergence, linear_logprobs, linear_token_loss
 from mpt_kernels.norm import add_norm
 from mpt_kernels.recurrence import RecurrentPlan
 from mpt_kernels.rotary import rotary_qkv
@@ -36,6 +36,7 @@ __all__ = [
     "expert_mlp",
     "group_tiles",
     "head_logits",
+    "linear_divergence",
     "linear_logprobs",
     "linear_token_loss",
     "packed_attention",

@@ -107,6 +107,14 @@ def _linear_token_loss(trial: _Trial) -> Sequence[Tensor]:
     return ops.linear_token_loss(*_head_operands(trial), loss, vocab_size=VOCAB, backend=trial.backend)[:1]
 
 
+def _linear_divergence(trial: _Trial) -> Sequence[Tensor]:
+    student = _head_operands(trial)[:2]
+    teacher = trial.constant(ROWS, WIDTH), trial.constant(PADDED_VOCAB, WIDTH, scale=0.2)
+    betas = (1.0, 0.0, 0.3) if trial.thorough else (0.3,)
+    divergence = functools.partial(ops.linear_divergence, *student, *teacher, vocab_size=VOCAB, backend=trial.backend)
+    return [divergence(beta=beta)[0] for beta in betas]
+
+
 def _cross_entropy(trial: _Trial) -> Sequence[Tensor]:
     logits, labels = trial.leaf(ROWS, PADDED_VOCAB), trial.integers(VOCAB)
     return [ops.cross_entropy(logits, labels, vocab_size=VOCAB, backend=trial.backend)]
@@ -233,6 +241,7 @@ CHECKS = (
     _decode_attention,
     _linear_logprobs,
     _linear_token_loss,
+    _linear_divergence,
     _cross_entropy,
     _sample,
     _add_norm,

@@ -18,13 +18,22 @@ from torch.distributed import ProcessGroup
 
 from mpt_kernels.backend import resolve_backend
 from mpt_kernels.head import reference
-from mpt_kernels.head.linear import Logprobs, Loss, TokenLoss, call_loss
+from mpt_kernels.head.divergence import Divergence
+from mpt_kernels.head.linear import Logprobs, TokenLoss, call_loss, needs_gradient, token_loss
 from mpt_kernels.head.logits import logits_buffer, write_logits
 from mpt_kernels.head.softmax import IGNORED, CrossEntropy, Softmax
 from mpt_kernels.operands import unit_stride
 from mpt_kernels.vocabulary import VocabShard
 
-__all__ = ["IGNORED", "TokenLoss", "cross_entropy", "head_logits", "linear_logprobs", "linear_token_loss"]
+__all__ = [
+    "IGNORED",
+    "TokenLoss",
+    "cross_entropy",
+    "head_logits",
+    "linear_divergence",
+    "linear_logprobs",
+    "linear_token_loss",
+]
 
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -78,13 +87,48 @@ def linear_token_loss(
     """
     _check_operands(hidden, weight)
     softmax = _softmax(len(weight), hidden, targets, temperature, vocab_size, group, backend)
-    needs_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     # An fp16 gradient formed before the loss scale arrives would underflow, so fp16 recomputes.
-    if needs_gradient and weight.dtype != torch.float16:
-        return Loss.apply(hidden, weight, targets.long(), softmax, loss_fn, reduce_hidden_grad)
+    if needs_gradient(hidden, weight) and weight.dtype != torch.float16:
+        return token_loss(hidden, weight, targets.long(), softmax, loss_fn, reduce_hidden_grad)
     logprobs, entropy = Logprobs.apply(hidden, weight, targets.long(), softmax, True, reduce_hidden_grad)
     loss = call_loss(loss_fn, logprobs, entropy, slice(0, len(hidden))) if len(hidden) else logprobs.sum()
     return loss, logprobs.detach(), entropy.detach()
+
+
+def linear_divergence(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    *,
+    beta: float = 1.0,
+    temperature: float = 1.0,
+    vocab_size: int | None = None,
+    group: ProcessGroup | None = None,
+    reduce_hidden_grad: bool = True,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the sum over rows of a divergence from the teacher, then each row's detached reverse KL and entropy.
+
+    With p the student's distribution and q the teacher's, `beta` 1 is KL(p || q) and 0 is KL(q || p). Between them
+    it is the generalised Jensen-Shannon divergence `beta KL(q || m) + (1 - beta) KL(p || m)`, where m is the mixture
+    `(1 - beta) p + beta q`.
+
+    The teacher may have another width, and gets no gradient. Its weight holds the same ids as the student's.
+    """
+    _check_operands(hidden, weight)
+    _check_operands(teacher_hidden, teacher_weight)
+    shapes = [
+        (len(rows), len(head), head.dtype, head.device)
+        for rows, head in ((hidden, weight), (teacher_hidden, teacher_weight))
+    ]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"Student and teacher must share rows, vocabulary, type and device, but have {shapes}.")
+    if not 0 <= beta <= 1:
+        raise ValueError(f"beta must be from 0 to 1, not {beta}.")
+    softmax = _softmax(len(weight), hidden, None, temperature, vocab_size, group, backend)
+    teacher = teacher_hidden.detach(), teacher_weight.detach()
+    return Divergence(softmax, float(beta)).of_rows(hidden, weight, *teacher, reduce_hidden_grad)
 
 
 def cross_entropy(
@@ -107,7 +151,7 @@ def cross_entropy(
 def _softmax(
     width: int,
     rows: Tensor,
-    targets: Tensor,
+    targets: Tensor | None,
     temperature: float,
     vocab_size: int | None,
     group: ProcessGroup | None,
@@ -116,7 +160,8 @@ def _softmax(
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive and finite, not {temperature}.")
     shard = VocabShard.of(width, vocab_size, group)
-    _check_targets(targets, rows, shard.vocab_size)
+    if targets is not None:
+        _check_targets(targets, rows, shard.vocab_size)
     if resolve_backend(backend, rows.device) == "torch":
         return Softmax(shard, 1 / temperature, reference)
     from mpt_kernels.head import kernel

@@ -17,6 +17,8 @@ from mpt_kernels.matmul import add_product
 from mpt_kernels.operands import ceil_div
 
 TokenLoss = Callable[[Tensor, Tensor, slice], Tensor]
+ChunkLoss = Callable[[slice, Tensor, Tensor | None, Tensor | None], Tensor]
+"""From a chunk's rows, logits and shift to its loss. The last argument, if it is a tensor, gets their gradient."""
 
 CPU_CHUNK_ROWS = 256
 GPU_CHUNK_ROWS = 2048
@@ -30,7 +32,7 @@ class Logprobs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax, entropy: bool, reduce: bool
     ) -> tuple[Tensor, Tensor]:
         stats = RowStats(*(hidden.new_empty(len(hidden), dtype=torch.float32) for _ in RowStats._fields))
-        buffer = _chunk_buffer(len(hidden), weight)
+        buffer = chunk_buffer(len(hidden), weight)
         for rows, logits, shift in _chunks(hidden, weight, slice(0, len(hidden)), buffer):
             chunk_stats = softmax.row_stats(logits, shift, targets[rows], entropy)
             for whole, part in zip(stats, chunk_stats, strict=True):
@@ -48,7 +50,7 @@ class Logprobs(torch.autograd.Function):
         hidden, weight, targets, *stats = ctx.saved_tensors
         d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
         d_weight = _weight_total(ctx.parameter) if ctx.needs_input_grad[1] else None
-        buffer = _chunk_buffer(len(hidden), weight)
+        buffer = chunk_buffer(len(hidden), weight)
         for span, d_logits in _spans(len(hidden), weight):
             for rows, logits, shift in _chunks(hidden, weight, span, buffer):
                 incoming = [None if d is None else d[rows] for d in (d_logprobs, d_entropy)]
@@ -72,21 +74,15 @@ class Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax, loss_fn: TokenLoss, reduce: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx: Any, hidden: Tensor, weight: Tensor, on_chunk: ChunkLoss, group: dist.ProcessGroup | None
+    ) -> Tensor:
         loss = hidden.new_zeros((), dtype=torch.float32)
-        logprobs, entropy = loss.new_empty(len(hidden)), loss.new_empty(len(hidden))
         d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
         d_weight = last_d_logits = last_hidden = None
-        buffer = _chunk_buffer(len(hidden), weight)
+        buffer = chunk_buffer(len(hidden), weight)
         for span, d_logits in _spans(len(hidden), weight):
             for rows, logits, shift in _chunks(hidden, weight, span, buffer):
-                stats = softmax.row_stats(logits, shift, targets[rows], entropy=True)
-                logprobs[rows], entropy[rows] = stats.logprobs, stats.entropy
-                chunk_loss, d_logprobs, d_entropy = _differentiate(loss_fn, stats, rows)
-                loss += chunk_loss
-                out = _within(d_logits, span, rows)
-                softmax.write_gradient(logits, shift, targets[rows], stats, d_logprobs, d_entropy, out)
+                loss += on_chunk(rows, logits, shift, _within(d_logits, span, rows))
             if d_hidden is not None:
                 torch.mm(d_logits, weight, out=d_hidden[span])
             if ctx.needs_input_grad[1] and span.stop == len(hidden):
@@ -96,14 +92,13 @@ class Loss(torch.autograd.Function):
                     d_weight = loss.new_zeros(weight.shape)
                 add_product(d_weight, d_logits.T, hidden[span])
         ctx.save_for_backward(d_hidden, d_weight, last_d_logits, last_hidden)
-        ctx.mark_non_differentiable(logprobs, entropy)
         ctx.parameter = weight
-        ctx.group = softmax.shard.group if reduce else None
-        return loss, logprobs, entropy
+        ctx.group = group
+        return loss
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, earlier_spans, last_d_logits, last_hidden = ctx.saved_tensors
         d_weight = _weight_total(ctx.parameter) if ctx.needs_input_grad[1] else None
         if d_weight is not None and earlier_spans is not None:
@@ -112,7 +107,38 @@ class Loss(torch.autograd.Function):
             add_product(d_weight, last_d_logits.T, _scaled(last_hidden, d_loss))
         if d_hidden is not None:
             d_hidden = _scaled(d_hidden, d_loss)
-        return *_finish_backward(ctx, d_hidden, d_weight), None, None, None, None
+        return *_finish_backward(ctx, d_hidden, d_weight), None, None
+
+
+def needs_gradient(hidden: Tensor, weight: Tensor) -> bool:
+    return torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+
+
+def summed_loss(hidden: Tensor, weight: Tensor, on_chunk: ChunkLoss, group: dist.ProcessGroup | None) -> Tensor:
+    """The sum of the chunks' losses. The gradient of `hidden` is summed over `group`."""
+    if needs_gradient(hidden, weight):
+        return Loss.apply(hidden, weight, on_chunk, group)
+    loss = hidden.new_zeros((), dtype=torch.float32)
+    for rows, logits, shift in _chunks(hidden, weight, slice(0, len(hidden)), chunk_buffer(len(hidden), weight)):
+        loss += on_chunk(rows, logits, shift, None)
+    return loss
+
+
+def token_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax, loss_fn: TokenLoss, reduce: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, and the rows' log-probs and entropy, in a pass that needs a gradient."""
+    logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
+    entropy = torch.empty_like(logprobs)
+
+    def on_chunk(rows: slice, logits: Tensor, shift: Tensor | None, d_logits: Tensor) -> Tensor:
+        stats = softmax.row_stats(logits, shift, targets[rows], entropy=True)
+        logprobs[rows], entropy[rows] = stats.logprobs, stats.entropy
+        loss, d_logprobs, d_entropy = _differentiate(loss_fn, stats, rows)
+        softmax.write_gradient(logits, shift, targets[rows], stats, d_logprobs, d_entropy, d_logits)
+        return loss
+
+    return Loss.apply(hidden, weight, on_chunk, softmax.shard.group if reduce else None), logprobs, entropy
 
 
 def call_loss(loss_fn: TokenLoss, logprobs: Tensor, entropy: Tensor, rows: slice) -> Tensor:
@@ -138,7 +164,7 @@ def _chunk_rows(weight: Tensor) -> int:
     return CPU_CHUNK_ROWS if weight.is_cpu else GPU_CHUNK_ROWS
 
 
-def _chunk_buffer(count: int, weight: Tensor) -> Tensor:
+def chunk_buffer(count: int, weight: Tensor) -> Tensor:
     return logits_buffer(min(_chunk_rows(weight), count), weight)
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from mpt_kernels.head import cross_entropy, linear_logprobs, linear_token_loss
+from mpt_kernels.head import cross_entropy, linear_divergence, linear_logprobs, linear_token_loss
 from tools.compile_check.cases import ModelShape
 
 
@@ -14,4 +14,6 @@ def run(model: ModelShape) -> None:
     options = {"vocab_size": model.vocab, "backend": "triton"}
     linear_logprobs(hidden, weight, targets, entropy=False, **options)[0].sum().backward()
     linear_token_loss(hidden, weight, targets, lambda a, b, _: (a + b).sum(), **options)[0].backward()
+    for beta in (1.0, 0.0, 0.5):
+        linear_divergence(hidden, weight, hidden, weight, beta=beta, **options)[0].backward()
     cross_entropy(model.empty(3001, model.vocab, requires_grad=True), targets, backend="triton").sum().backward()
