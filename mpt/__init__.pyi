@@ -1,4 +1,5 @@
 from .checkpoint.model_source import open_model as open_model
+from .config.distill import DistillConfig as DistillConfig
 from .config.parallel import ParallelConfig as ParallelConfig
 from .config.rl import GRPOConfig as GRPOConfig
 from .config.rl import PPOConfig as PPOConfig
@@ -17,6 +18,7 @@ from .models.roles import RewardModel as RewardModel
 from .parallel.layout import Layout as Layout
 from .training.callbacks import Callback as Callback
 from .training.callbacks import CallbackEvent as CallbackEvent
+from .training.rl.distillation import DistillTrainer as DistillTrainer
 from .training.rl.trainer import GRPOTrainer as GRPOTrainer
 from .training.rl.trainer import PPOTrainer as PPOTrainer
 from .training.supervised.language import PretrainTrainer as PretrainTrainer

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Mapping
 
+from mpt.config.rl import SampledEvalConfig
 from mpt.config.run import EvalConfig
 from mpt.errors import require, suggestion
 
@@ -20,7 +21,7 @@ def lower_is_better(config: EvalConfig) -> bool:
     if config.lower_is_better is not None:
         return config.lower_is_better
     *path, name = (config.metric or config.first_metric).lower().split("/")
-    is_reward_term = path[-1:] == ["reward"] and config.first_metric == "reward"
+    is_reward_term = path[-1:] == ["reward"] and isinstance(config, SampledEvalConfig)
     words = set(re.split(r"[^a-z0-9]+", name))
     return not is_reward_term and bool(words & _COSTS) and not words & _NEGATIONS
 

@@ -21,7 +21,7 @@ from mpt.plugins import source_digests
 DATA_KEYS = ("data.train", "data.eval")
 PATH_KEYS = (
     *("model.path", "reference.path", "critic.path", "reward.model", "lora.path", "train.init_from"),
-    *("data.chat_template", "data.tokenizer"),
+    *("data.chat_template", "data.tokenizer", "teacher.path", "teacher.by_source"),
 )
 CODE_KEYS = (
     *("reward.function", "eval.function", "rollout.function", "rollout.engine"),

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from mpt.config.distill import DistillConfig
 from mpt.config.rl import GRPOConfig, PPOConfig
 from mpt.config.run import RunConfig
 from mpt.config.supervised import DPOConfig, PretrainConfig, RewardModelConfig, SFTConfig
@@ -18,6 +19,7 @@ class JobKind(NamedTuple):
 JOBS = {
     "ppo": JobKind(PPOConfig, "PPOTrainer", "Train a model with PPO.", "sentiment"),
     "grpo": JobKind(GRPOConfig, "GRPOTrainer", "Train with GRPO, RLOO, REINFORCE++, DAPO or GSPO.", "larger"),
+    "distill": JobKind(DistillConfig, "DistillTrainer", "Learn from a teacher on own samples.", "distill_gpt2"),
     "sft": JobKind(SFTConfig, "SFTTrainer", "Fine-tune on texts, chats or completions.", "tiny_sft"),
     "reward": JobKind(RewardModelConfig, "RewardTrainer", "Train a reward model on preference pairs.", "tiny_reward"),
     "dpo": JobKind(DPOConfig, "DPOTrainer", "Train on preference pairs with DPO.", "tiny_dpo"),

@@ -1,7 +1,7 @@
 """The keys of PPO and GRPO."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from mpt.config.algorithm import AlgorithmConfig
 from mpt.config.data import DataConfig
@@ -51,6 +51,9 @@ class SampledEvalConfig(EvalConfig):
 
 @dataclass
 class RLConfig(RunConfig):
+    has_teacher: ClassVar[bool] = False
+    """A sample then has something to learn even without a reward."""
+
     data: DataConfig = field(default_factory=DataConfig)
     train: RLTrainConfig = field(default_factory=RLTrainConfig)
     eval: SampledEvalConfig = field(default_factory=SampledEvalConfig)
@@ -69,11 +72,8 @@ class RLConfig(RunConfig):
             algorithm.minibatches <= samples,
             f"algorithm.minibatches={algorithm.minibatches} is more than a step's {samples} samples.",
         )
-        compares = algorithm.advantage in ("grpo", "gdpo", "rloo") or algorithm.advantage_args.get("group_baseline")
-        require(
-            rollout.samples_per_prompt > 1 or not (compares or algorithm.dynamic_sampling),
-            "This algorithm compares a prompt's samples: set rollout.samples_per_prompt to 2 or more.",
-        )
+        if not self.has_teacher:
+            self.require_groups()
         require(
             algorithm.length_buffer <= rollout.max_new_tokens, "algorithm.length_buffer is over rollout.max_new_tokens."
         )
@@ -91,6 +91,15 @@ class RLConfig(RunConfig):
         """`algorithm.loss_args`, with the defaults that other keys supply."""
         defaults = {"length": self.rollout.max_new_tokens} if self.algorithm.loss == "dr_grpo" else {}
         return defaults | self.algorithm.loss_args
+
+    def require_groups(self) -> None:
+        """Refuses lone samples if the algorithm would compare their rewards with those of others."""
+        algorithm = self.algorithm
+        compares = algorithm.advantage in ("grpo", "gdpo", "rloo") or algorithm.advantage_args.get("group_baseline")
+        require(
+            self.rollout.samples_per_prompt > 1 or not (compares or algorithm.dynamic_sampling),
+            "This algorithm compares a prompt's samples: set rollout.samples_per_prompt to 2 or more.",
+        )
 
 
 @dataclass
@@ -137,16 +146,22 @@ class PPOConfig(RLConfig):
         )
 
 
+def grpo_algorithm() -> AlgorithmConfig:
+    return AlgorithmConfig(
+        epochs=1, minibatches=1, kl_coef=0.0, kl_in="loss", advantage="grpo", whiten_advantages=False
+    )
+
+
+def require_no_critic(algorithm: AlgorithmConfig) -> None:
+    require(algorithm.advantage != "gae", "algorithm.advantage=gae needs a critic: use mpt ppo.")
+    require_default("algorithm", algorithm, "value_clip", "value_coef", when="without a critic: use mpt ppo")
+
+
 @dataclass
 class GRPOConfig(RLConfig):
     rollout: RolloutConfig = field(default_factory=lambda: RolloutConfig(prompts_per_step=8, samples_per_prompt=8))
-    algorithm: AlgorithmConfig = field(
-        default_factory=lambda: AlgorithmConfig(
-            epochs=1, minibatches=1, kl_coef=0.0, kl_in="loss", advantage="grpo", whiten_advantages=False
-        )
-    )
+    algorithm: AlgorithmConfig = field(default_factory=grpo_algorithm)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.algorithm.advantage != "gae", "algorithm.advantage=gae needs a critic: use mpt ppo.")
-        require_default("algorithm", self.algorithm, "value_clip", "value_coef", when="without a critic: use mpt ppo")
+        require_no_critic(self.algorithm)

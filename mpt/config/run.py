@@ -20,7 +20,7 @@ FREE_KEYS = (
     *("rollout.prefix_cache", "rollout.max_failure_share", "reward.workers", "reward.retries"),
     "eval.prompts_per_round",
     *("reward.per_sample", "data.cache_gib", "rollout.keep_steps"),
-    *(f"{section}.{name}" for section in ("reference", "reward") for name in LAYOUT_KEYS),
+    *(f"{section}.{name}" for section in ("reference", "reward", "teacher") for name in LAYOUT_KEYS),
     *("rollout.ranks", "rollout.tp", "rollout.pp", "rollout.ep"),
     *("algorithm.skip_zero_advantage", "rollout.speculation"),
 )

@@ -62,6 +62,9 @@ class Sample:
     old_logprobs: np.ndarray | None = None
     """Under the actor before the step's updates."""
     ref_logprobs: np.ndarray | None = None
+    teacher_logprobs: np.ndarray | None = None
+    teacher_hidden: np.ndarray | None = None
+    """The teacher's last hidden state at each trained token, as flat bytes, since teachers differ in width."""
     values: np.ndarray | None = None
     advantages: np.ndarray | None = None
     returns: np.ndarray | None = None

@@ -73,7 +73,12 @@ class Microbatch:
     def own_scored(self, values: np.ndarray) -> Tensor:
         """This rank's N entries, on the device, of an array that has one for each of the pack's scored tokens."""
         assert len(values) == len(self._holders)
-        return upload(values if self.cp.size == 1 else values[self._holders == self.cp.rank], self.device)
+        return upload(values if self.cp.size == 1 else values[self.is_scored_here], self.device)
+
+    @property
+    def is_scored_here(self) -> np.ndarray:
+        """For each of the pack's scored tokens, whether it is among this rank's N."""
+        return self._holders == self.cp.rank
 
     def joined(self, values: Tensor) -> Tensor:
         """From each CP rank's `[N, ...]` to the values of all the pack's scored tokens, on all those ranks.
@@ -166,14 +171,8 @@ def scored_values(model: GPTModel, microbatch: Microbatch, hidden: Tensor) -> Te
 
 def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperature: float = 1.0) -> np.ndarray:
     """For all scored tokens, on every rank: a column of log-probs, the score head's columns, or both in that order."""
-    order = list(range(len(microbatches)))
-    # With EP, the order decides whose rows share a matmul. It stays that of an update, so that both round alike.
-    if model.ep.size == 1:
-        # Stages wait least for each other when neighbouring micro-batches have similar lengths.
-        order.sort(key=lambda index: -len(microbatches[index].batch.ids))
 
-    def head(turn: int, hidden: Tensor) -> Tensor:
-        microbatch = microbatches[order[turn]]
+    def head(microbatch: Microbatch, hidden: Tensor) -> Tensor:
         columns = []
         if model.has_vocabulary:
             rows = scored_rows(model, microbatch, hidden)
@@ -182,7 +181,21 @@ def forward_scores(model: GPTModel, microbatches: Sequence[Microbatch], temperat
             columns.append(scored_values(model, microbatch, hidden))
         return microbatch.joined(torch.cat(columns, dim=1))
 
-    results = model.run_batches([microbatches[index].batch for index in order], head)
+    return forward_rows(model, microbatches, head)
+
+
+def forward_rows(
+    model: GPTModel, microbatches: Sequence[Microbatch], head: Callable[[Microbatch, Tensor], Tensor]
+) -> np.ndarray:
+    """The rows that `head` makes of each micro-batch's last hidden rows, joined in order, on every rank."""
+    order = list(range(len(microbatches)))
+    # With EP, the order decides whose rows share a matmul. It stays that of an update, so that both round alike.
+    if model.ep.size == 1:
+        # Stages wait least for each other when neighbouring micro-batches have similar lengths.
+        order.sort(key=lambda index: -len(microbatches[index].batch.ids))
+
+    batches = [microbatches[index].batch for index in order]
+    results = model.run_batches(batches, lambda turn, hidden: head(microbatches[order[turn]], hidden))
     if results:
         results = [results[turn] for turn in np.argsort(order)]
     return from_last_stage(results, model.layout)

@@ -34,6 +34,9 @@ class _ShapeLoader(ModelLoader):
     def companion(self, key: str, path: str | None, is_loaded: bool = True) -> Pretrained:
         return self.origin if path in (None, self.config.model.path) else self._job.origin(path)
 
+    def teacher(self, key: str, path: str) -> Pretrained:
+        return self._job.origin(path).with_vocabulary(self.origin.config.vocab_size)
+
     def fingerprint(self, origin: Pretrained) -> str:
         return "planned"
 
@@ -82,6 +85,8 @@ def build_holdings(job: Job, layout: Layout, is_apart: bool = False) -> Holdings
     loader, held = _ShapeLoader(job, replace(layout, placement=int(is_apart))), Holdings()
     for role in Roles(role_specs(job.config, loader), loader).loaded:
         held.add(role.name, role.model, role.learner, role.residency.flats)
+        if role.kept_for_updates is not None:
+            held.sizes[role.name, "head"] = role.kept_for_updates.nbytes
     return held
 
 

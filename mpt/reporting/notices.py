@@ -21,6 +21,11 @@ class SignalNotices:
         self._last_said: dict[str, int] = {}
 
     def observe(self, step: int, metrics: Metrics, rewards: Sequence[float]) -> None:
+        if not self.config.has_teacher:
+            self._observe_rewards(step, metrics, rewards)
+        self._observe_lengths(step, metrics)
+
+    def _observe_rewards(self, step: int, metrics: Metrics, rewards: Sequence[float]) -> None:
         rollout = self.config.rollout
         if not rewards:
             self._say(step, "none", "every reward is None, so nothing is trained. Check the reward function.")
@@ -29,6 +34,8 @@ class SignalNotices:
         elif metrics.get("reward/zero_signal_share") == 1:
             self._say(step, "equal", "rewards are equal within every group, so no sample is preferred to another.")
 
+    def _observe_lengths(self, step: int, metrics: Metrics) -> None:
+        rollout = self.config.rollout
         cut_share = metrics["rollout/cut_share"] or 0
         if cut_share > 0.5 and not rollout.ignore_eos:
             limit = f"rollout.max_new_tokens={rollout.max_new_tokens}"

@@ -135,7 +135,9 @@ class Scorer:
         if completion.has_failed or not self._counts_episode_rewards:
             return {}
         has_terms = self.functions.has_terms_for(completion.prompt.source)
-        if completion.finish_reason == "length" and not (completion.episode_rewards or has_terms):
+        episodes_can_reward = self.functions.episodes_add_columns or self.functions.has_environments
+        is_unrewarded = episodes_can_reward and not (completion.episode_rewards or has_terms)
+        if completion.finish_reason == "length" and is_unrewarded:
             # The budget ended it before it could give its reward. Excluding it would spare the longest episodes.
             return {TURN_REWARDS: 0.0}
         return completion.episode_rewards

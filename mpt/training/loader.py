@@ -17,7 +17,7 @@ from mpt.config.rl import RLConfig
 from mpt.config.run import RunConfig
 from mpt.data.prompt_encoder import read_chat_template
 from mpt.data.tokenizer import Tokenizer
-from mpt.errors import require
+from mpt.errors import UsageError, require
 from mpt.interop.fp8 import check_fp8, use_fp8
 from mpt.models.carried import CarriedRecord
 from mpt.models.config import Adapter
@@ -96,6 +96,25 @@ class ModelLoader:
         )
         return other
 
+    def teacher(self, key: str, path: str) -> Pretrained:
+        """A model whose distributions will be compared with the main model's, read into tables of the same size."""
+        other = open_model(path, self.layout.job)
+        self.definitions[key] = definition_of(other.path)
+        own, theirs = self.tokenizer.hf.get_vocab(), Tokenizer.load(other.tokenizer_path).hf.get_vocab()
+        if differences := own.items() ^ theirs.items():
+            token = min(differences, key=lambda entry: entry[::-1])[0]
+            raise UsageError(
+                f"{key}={path} has another vocabulary than model.path: the token {token!r:.60} has the id "
+                f"{theirs.get(token, 'none')} there and {own.get(token, 'none')} in the student's tokenizer. "
+                "Choose a teacher with the student's tokenizer."
+            )
+        # Tables are padded past the tokenizer's last id, and by different amounts.
+        return other.with_vocabulary(self.origin.config.vocab_size)
+
+    def weights(self, origin: Pretrained) -> WeightSource:
+        """The weights that a language model from `origin` starts with."""
+        return self._read(Actor, origin)[1]
+
     @functools.cached_property
     def reward_origin(self) -> Pretrained | None:
         """`reward.model`, unless only transformers can run it. Every rank reads this while the roles are listed."""
@@ -112,7 +131,7 @@ class ModelLoader:
 
     def reference(self, actor: RoleModel, origin: Pretrained) -> GPTModel:
         """The frozen model that `actor` is kept close to. With one origin and layout, they share frozen weights."""
-        weights = self._read(Actor, origin)[1]
+        weights = self.weights(origin)
         if origin is actor.origin and not self.home:
             return starting_point(actor.model, weights, keep_adapter=origin.imported is not None)
         model = self._build(origin, 0, weights)

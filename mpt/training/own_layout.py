@@ -1,5 +1,6 @@
 """A frozen model's own TP x PP x DP grid, on the same ranks as the actor's."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mpt.config.parallel import FrozenLayoutKeys, ParallelConfig
@@ -9,12 +10,14 @@ from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 
 
-def own_layout(home: Layout, section: str, keys: FrozenLayoutKeys, model: GPTConfig, timeout: float) -> Layout:
-    """The layout that the keys of `section` give `model`. It is `home` itself, unless they ask for another.
+def own_layout(
+    home: Layout, section: str, keys: FrozenLayoutKeys, models: Sequence[GPTConfig], timeout: float
+) -> Layout:
+    """The layout that the keys of `section` give `models`. It is `home` itself, unless they ask for another.
 
-    All ranks of the job call this. It refuses a layout over which the model does not split.
+    All ranks of the job call this. It refuses a layout over which a model does not split.
     """
-    has_experts = bool(model.moe_specs)
+    has_experts = any(model.moe_specs for model in models)
     require(has_experts or (keys.ep or 1) == 1, f"{section}.ep={keys.ep} splits experts, but that model has none.")
     layout = home
     is_planned = home.device.type == "meta"
@@ -28,7 +31,8 @@ def own_layout(home: Layout, section: str, keys: FrozenLayoutKeys, model: GPTCon
         elif config:
             layout = home.with_other(section, config, ranks).of(section)
     if not home.placement:
-        _check_split(model, layout, section)
+        for model in models:
+            _check_split(model, layout, section)
     return layout
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mpt.algorithms.losses import LOSSES
 from mpt.checkpoint.continuity import definition_of
+from mpt.config.distill import DistillConfig
 from mpt.config.reward import RewardConfig
 from mpt.config.rl import PPOConfig, RLConfig
 from mpt.config.run import RunConfig
@@ -26,6 +27,7 @@ from mpt.models.pretrained import Pretrained
 from mpt.models.roles import Actor, Critic, RewardModel
 from mpt.models.routing import with_routing
 from mpt.models.scoring import Microbatch, forward_scores, per_sample
+from mpt.models.teacher import detach_head, hidden_states
 from mpt.parallel.layout import PLACEMENTS, Layout
 from mpt.parallel.offload import Offload
 from mpt.parallel.optimizer import STORED_KINDS
@@ -44,6 +46,8 @@ class Role:
     """None for a frozen model."""
     reads_tokens = True
     """False for a model that reads text through its own tokenizer, and so takes no part in passes over samples."""
+    kept_for_updates: Tensor | None = None
+    """What the actor's loss reads of a frozen role. It is no part of `model`, and never leaves the device."""
 
     def __init__(self, loader: ModelLoader, origin: Pretrained, earlier: Sequence["Role"]) -> None:
         """A subclass loads its model. `earlier` are this rank's roles so far, with which it may share weights."""
@@ -121,6 +125,38 @@ class ReferenceRole(Role):
     def annotate(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
         for sample, logprobs in per_sample(samples, forward_scores(self.model, microbatches, self.temperature)[:, 0]):
             sample.ref_logprobs = logprobs
+
+
+class TeacherRole(Role):
+    """For a divergence over the whole vocabulary, `model` has no head: that is `kept_for_updates`."""
+
+    name = "teacher"
+
+    def __init__(self, loader: ModelLoader, origin: Pretrained, earlier: Sequence[Role]) -> None:
+        super().__init__(loader, origin, earlier)
+        config = loader.config
+        assert isinstance(config, DistillConfig)
+        (actor,) = (role for role in earlier if isinstance(role, ActorRole))
+        number = sum(isinstance(role, TeacherRole) for role in earlier)
+        self.path, self.key = list(config.teacher.keys_by_path().items())[number]
+        if number:
+            self.name = f"{self.name} {number + 1}"
+        self._config = config
+        self.model = loader.reference(actor.module, origin)
+        self.fingerprint = loader.fingerprint(origin)
+        if not config.distill.is_sampled:
+            self.kept_for_updates = detach_head(self.model, loader.weights(origin), actor.model.layout)
+
+    def teaches(self, sample: Sample) -> bool:
+        return self._config.teacher.path_of(sample.source) == self.path
+
+    def annotate(self, samples: Sequence[Sample], microbatches: Sequence[Microbatch]) -> None:
+        if not self._config.distill.is_sampled:
+            for sample, hidden in hidden_states(self.model, samples, microbatches):
+                sample.teacher_hidden = hidden
+            return
+        for sample, logprobs in per_sample(samples, forward_scores(self.model, microbatches, self.temperature)[:, 0]):
+            sample.teacher_logprobs = logprobs
 
 
 class CriticRole(Role):
@@ -205,6 +241,14 @@ class FrozenRewardRole(Role):
         super().start_offloading(actor_weights)
 
 
+def annotate_on_own_layout(role: Role, samples: Sequence[Sample], home: Layout, microbatch_tokens: int) -> None:
+    """Runs the role's pass over the samples that the replicas of `home` hold, wherever the role's replicas are."""
+    share, shipment = schedule_pass(samples, role.model, microbatch_tokens, home=home)
+    with role.active():
+        role.annotate(share.samples, share.microbatches(role.model.layout))
+    shipment.return_arrays()
+
+
 def _outputs_on_own_layout(model: GPTModel, samples: list[Sample], home: Layout, tokens: int) -> np.ndarray:
     """`[samples, labels]` from a classifier, for the samples of this replica of `home`."""
     for sample in samples:
@@ -238,8 +282,10 @@ def role_specs(config: RunConfig, loader: ModelLoader) -> list[RoleSpec]:
 
     if isinstance(config, DPOConfig) or (isinstance(config, RLConfig) and _needs_reference(config)):
         origin = loader.companion("reference.path", config.reference.path, is_loaded=False)
-        layout = own_layout(loader.layout, "reference", config.reference, origin.config, config.parallel.timeout)
+        layout = own_layout(loader.layout, "reference", config.reference, [origin.config], config.parallel.timeout)
         specs.append(RoleSpec(ReferenceRole, origin, layout=layout))
+    if isinstance(config, DistillConfig):
+        specs += _teacher_specs(config, loader)
     if isinstance(config, PPOConfig) and not config.critic.on_actor:
         placement = 1 if config.critic.ranks else 0
         origin = loader.companion("critic.path", config.critic.path, is_loaded=placement == loader.layout.placement)
@@ -251,13 +297,21 @@ def role_specs(config: RunConfig, loader: ModelLoader) -> list[RoleSpec]:
     return specs
 
 
+def _teacher_specs(config: DistillConfig, loader: ModelLoader) -> list[RoleSpec]:
+    origins = [loader.teacher(key, path) for path, key in config.teacher.keys_by_path().items()]
+    require(origins, "Set teacher.path to a hub id or a folder.")
+    models = [origin.config for origin in origins]
+    layout = own_layout(loader.layout, "teacher", config.teacher, models, config.parallel.timeout)
+    return [RoleSpec(TeacherRole, origin, layout=layout) for origin in origins]
+
+
 def _reward_layout(config: RewardConfig, loader: ModelLoader) -> Layout | None:
     origin = loader.reward_origin
     if not config.has_own_layout:
         return None
     require(origin, f"mpt cannot split {config.model}, so each rank holds all of it. Remove reward.tp, pp, ep and cp.")
     assert origin
-    return own_layout(loader.layout, "reward", config, origin.config, loader.config.parallel.timeout)
+    return own_layout(loader.layout, "reward", config, [origin.config], loader.config.parallel.timeout)
 
 
 def _has_experts(loader: ModelLoader, specs: Sequence[RoleSpec]) -> bool:

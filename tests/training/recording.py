@@ -5,8 +5,10 @@ from pathlib import Path
 
 import torch
 
-from mpt import GRPOTrainer, PPOConfig, PPOTrainer, load_config
+from mpt import DistillConfig, DistillTrainer, GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer, load_config
 from tests.tiny import read_rows
+
+TRAINERS = {PPOConfig: PPOTrainer, GRPOConfig: GRPOTrainer, DistillConfig: DistillTrainer}
 
 
 def assemble(shards, world):
@@ -22,7 +24,7 @@ def assemble(shards, world):
 
 
 def record_run(config, **trainer_options):
-    trainer = (PPOTrainer if isinstance(config, PPOConfig) else GRPOTrainer)(config, **trainer_options)
+    trainer = TRAINERS[type(config)](config, **trainer_options)
     world, updates = trainer.layout.world, {learner.name: [] for learner in trainer.learners}
 
     def watch(learner):

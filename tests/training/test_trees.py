@@ -6,14 +6,14 @@ import pytest
 import torch
 import transformers
 
-from mpt import GRPOTrainer, Layout, PPOConfig, PPOTrainer
+from mpt import Layout, PPOConfig
 from mpt.config.algorithm import AlgorithmConfig
 from mpt.data.sample import Sample
 from mpt.parallel.axis import Axis
 from mpt.training.rl.estimation import Estimator
 from tests.ranks import rank_device, run_ranks
 from tests.tiny import WIDE_VOCAB, make_model, ppo_config, ppo_settings
-from tests.training.recording import assemble, assert_gradients_close
+from tests.training.recording import TRAINERS, assemble, assert_gradients_close
 from tests.training.test_grpo import grpo_config
 from tests.training.test_ppo_oracle import by_transformers_names
 from tests.training.trees import GivenSamples, context_of, random_trees
@@ -34,10 +34,10 @@ def make_config(job, settings, **changes):
 
 
 def trainer_on(config, samples, layout=None):
-    trainer = (PPOTrainer if isinstance(config, PPOConfig) else GRPOTrainer)(config, layout=layout)
+    trainer = TRAINERS[type(config)](config, layout=layout)
     if trainer.source:
         trainer.source.close()
-        trainer.source = GivenSamples(samples, trainer.layout.dp)
+        trainer.source = GivenSamples(samples, trainer.layout.dp, trainer.source.curriculum)
     return trainer
 
 

@@ -57,7 +57,8 @@ class GivenSamples:
 
     is_on_policy = False
 
-    def __init__(self, samples, dp):
+    def __init__(self, samples, dp, curriculum):
+        self.curriculum = curriculum
         groups = dp.share(1 + max(sample.group for sample in samples))
         self.samples = [sample for sample in samples if sample.group in groups]
 
@@ -66,6 +67,9 @@ class GivenSamples:
 
     def describe(self, batches, step):
         return {"perf/tokens": 0}
+
+    def free_engine(self):
+        pass
 
     def log_failures_to(self, path):
         pass

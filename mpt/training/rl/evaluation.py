@@ -2,10 +2,12 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mpt.checkpoint.best import require_known_metric
+from mpt.config.distill import KL_METRIC
 from mpt.config.rl import RLConfig
 from mpt.data.prompts import PromptSet
 from mpt.data.sample import Sample
@@ -49,6 +51,8 @@ class Evaluator:
         self.scorer = scorer
         self.reported = reported
         self._failures = failures
+        self.on_samples: Callable[[str, list[Sample]], None] | None = None
+        """Is given the prefix of a set's metrics and this replica's samples, after each round."""
         self._check_metric()
 
     def run(
@@ -116,6 +120,8 @@ class Evaluator:
                 total = len(prompts) * config.eval.samples_per_prompt
                 self._failures.apply(samples, key, prompts, int, step, failed_before, total)
             batch = scoring.finish(samples, step)
+        if self.on_samples:
+            self.on_samples(_prefix(name), [replace(each, source=own_prompts[each.group].source) for each in samples])
         if not layout.replica.is_first:
             log.finish_round(key, rows, layout.world, {})
             return batch
@@ -152,6 +158,8 @@ class Evaluator:
     def _check_metric(self) -> None:
         metric, terms = self.config.eval.metric, self.scorer.names
         keys = ["reward", *self._pass_measures, "length"]
+        if self.config.has_teacher:
+            keys.append(KL_METRIC)
         if len(terms) > 1:
             keys += [f"reward/{term}" for term in terms]
         keys += [f"metric/{name}" for name in self.reported.names]

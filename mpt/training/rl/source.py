@@ -264,7 +264,7 @@ class RolloutSource:
         return batch
 
     def _usable_groups(self, batch: ScoredBatch) -> dict[int, list[Sample]]:
-        """Gives each sample its score. Leaves out those with no reward, and in dynamic sampling groups of equals."""
+        """Gives each sample its score. Leaves out those with nothing to learn, and in dynamic sampling equal groups."""
         groups, rewards = defaultdict(list), defaultdict(list)
         for place, (sample, reward) in enumerate(zip(batch.samples, batch.scores.total, strict=True)):
             if reward is not None:
@@ -274,6 +274,8 @@ class RolloutSource:
                     sample.reward_terms = [*batch.scores.weighted_terms(place), penalty]
                 groups[sample.group].append(sample)
                 rewards[sample.group].append(reward)
+            elif self.config.has_teacher and not (sample.episode and sample.episode.failure):
+                groups[sample.group].append(sample)
         if not self.config.algorithm.dynamic_sampling:
             return groups
         return {group: samples for group, samples in groups.items() if not are_equal(rewards[group])}

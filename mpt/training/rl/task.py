@@ -58,7 +58,8 @@ class Task:
         reward = config.reward
         has_episode_rewards = config.rollout.function or (agent and agent.reward_names)
         has_reward = given.reward_fn or reward.function or reward.by_source or reward.model or has_episode_rewards
-        require(has_reward, "Set reward.function or reward.model.")
+        self.has_reward = bool(has_reward)
+        require(has_reward or config.has_teacher, "Set reward.function or reward.model.")
         require(reward.model or reward.model_label is None, "reward.model_label is set, but reward.model is not.")
         self.config = config
         self.layout = loader.layout
@@ -86,7 +87,9 @@ class Task:
         if agent:
             agent.keeps_environments = bool(rewards.all or reported.all)
         self._check_reward_arguments(rewards, reported)
-        check_rewards_of_sources(rewards, self.data.sets, config.data.weights, bool(has_episode_rewards))
+        check_rewards_of_sources(
+            rewards, self.data.sets, config.data.weights, bool(has_episode_rewards) or config.has_teacher
+        )
 
         # The workers start now, and import the user's code while the models load.
         workers = own_workers(reward.workers, self.layout)

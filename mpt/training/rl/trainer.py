@@ -98,6 +98,7 @@ class RLTrainer(Trainer[RLConfig]):
             task = Task(config, given, loader.on(layout), positions, self._console_of_task(layout))
             if task.agent:
                 self.given_functions["tools and environment_factory"] = task.agent.code
+            self._check_task(task)
         if self.handover.has_generators:
             # The export lists these as its EOS.
             loader.tokenizer.end_ids |= self.handover.tell_trainers(lambda: loader.tokenizer.end_ids)
@@ -273,6 +274,9 @@ class RLTrainer(Trainer[RLConfig]):
             return
         with self.stopwatch("wait"):
             arrive(self.layout.job).wait()
+
+    def _check_task(self, task: Task) -> None:
+        """A job's own checks of its data and rewards, before any weights load."""
 
     def _direct_failure_log(self) -> None:
         """Only `train` has an output folder."""

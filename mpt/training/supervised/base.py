@@ -32,8 +32,7 @@ from mpt.training.data_sets import DataSets
 from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.experts import routed_update
 from mpt.training.length import DataProgress
-from mpt.training.minibatches import schedule_pass
-from mpt.training.roles import Role, Roles
+from mpt.training.roles import Role, Roles, annotate_on_own_layout
 from mpt.training.supervised.by_source import with_means_by_source
 from mpt.training.tokenising import Sets, tokenise_once
 from mpt.training.trainer import Trainer
@@ -148,10 +147,7 @@ class SupervisedTrainer(Trainer[Config]):
         # All ranks of a CP group have the same samples, so only the first sends them.
         cp = self.layout.cp
         sent = samples if cp.is_first else []
-        share, shipment = schedule_pass(sent, reference.model, self.microbatch_tokens, home=self.layout)
-        with reference.active():
-            reference.annotate(share.samples, share.microbatches(reference.model.layout))
-        shipment.return_arrays()
+        annotate_on_own_layout(reference, sent, self.layout, self.microbatch_tokens)
         for sample, logprobs in zip(samples, cp.broadcast_object([each.ref_logprobs for each in sent]), strict=True):
             sample.ref_logprobs = logprobs
 
