@@ -34,14 +34,13 @@ class Residency:
         self, model: nn.Module, layout: Layout, buckets: Sequence[Bucket], spared: Iterable[Tensor]
     ) -> None:
         """`buckets` hold the weights that train. Frozen ones stay whole if they use the storage of any of `spared`."""
-        storages = {tensor.untyped_storage() for tensor in spared}
+        storages = {tensor.untyped_storage() for tensor in (*spared, *(bucket.weights for bucket in buckets))}
         # Vectors are small, and a checkpoint reads and writes a router's fixed bias at any time.
         frozen = [
             part
             for part in model_parts(model, layout.tp)
             if part.parameter.ndim > 1
             and part.parameter.is_floating_point()
-            and not part.parameter.requires_grad
             and part.parameter.untyped_storage() not in storages
             and part.reduction_axis(layout).size > 1
         ]

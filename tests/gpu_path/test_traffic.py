@@ -15,7 +15,7 @@ from mpt.training.learner import Learner
 from tests.gpu_path.models import build
 from tests.gpu_path.traffic import Collective, recording, replay
 from tests.ranks import rank_device, run_ranks
-from tests.tiny import ppo_config, ppo_settings
+from tests.tiny import ppo_config, ppo_settings, save_model
 
 
 def record_ppo(config):
@@ -32,6 +32,9 @@ def record_ppo(config):
 def test_a_ppo_step_cannot_deadlock(tmp_path, tp, pp, dp, virtual_stages):
     changes = {"train.steps": 1, "algorithm.epochs": 1, "rollout.max_new_tokens": 6, "train.microbatch_tokens": 16}
     changes |= {"data.eval": str(tmp_path / "prompts.jsonl"), "eval.max_new_tokens": 2, "eval.top_k": 5}
+    if dp > 1:
+        # It is gathered between generation and the other roles' gathers.
+        changes["reward.model"] = save_model(tmp_path / "reward", labels=1)
     config = ppo_config(
         ppo_settings(tmp_path) | changes, parallel__tp=tp, parallel__pp=pp, parallel__virtual_stages=virtual_stages
     )
