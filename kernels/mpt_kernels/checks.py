@@ -217,15 +217,18 @@ def _delta_rule(trial: _Trial, head_sizes: tuple[int, int] | None = None) -> Seq
 
 
 def _delta_decode(trial: _Trial) -> Sequence[Tensor]:
-    """The convolution's step and the rule's. The second row is idle."""
+    """The convolution's step and the rule's, in place and then from another slot. The second row is idle."""
     size = 128 if trial.thorough else 16
-    slots = torch.tensor([1, -1], device=trial.device)
+    slots, later_slots = torch.tensor([[1, -1], [0, -1]], device=trial.device)
     windows, states = trial.constant(2, 3, WIDTH), trial.constant(2, 2, size, size).float()
     x, weight = trial.constant(2, WIDTH), trial.constant(WIDTH, 4)
-    convolved = ops.causal_conv_step(x, weight, windows, slots, backend=trial.backend)
     q, k, v = trial.constant(2, 4, size).split([1, 1, 2], 1)
     gates = ops.DeltaGates(*trial.constant(2, 2, 2), *trial.constant(2, 2))
-    return convolved, windows, ops.delta_rule_step(q, k, v, gates, states, slots, backend=trial.backend), states
+    results = [windows, states]
+    for targets, sources in ((slots, None), (later_slots, slots)):
+        results.append(ops.causal_conv_step(x, weight, windows, targets, sources=sources, backend=trial.backend))
+        results.append(ops.delta_rule_step(q, k, v, gates, states, targets, sources=sources, backend=trial.backend))
+    return results
 
 
 def _swiglu(trial: _Trial) -> Sequence[Tensor]:

@@ -13,12 +13,13 @@ def check_pool(pool: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dty
         )
 
 
-def check_slots(slots: Tensor, rows: Tensor) -> None:
-    if slots.shape != rows.shape[:1] or slots.dtype not in (torch.int32, torch.int64) or slots.device != rows.device:
-        raise ValueError(
-            f"slots must be int32 or int64 [{len(rows)}] on {rows.device}, "
-            f"not {slots.dtype} {list(slots.shape)} on {slots.device}."
-        )
+def check_slots(slots: Tensor, sources: Tensor | None, rows: Tensor) -> None:
+    for name, each in {"slots": slots, "sources": slots if sources is None else sources}.items():
+        if each.shape != rows.shape[:1] or each.dtype not in (torch.int32, torch.int64) or each.device != rows.device:
+            raise ValueError(
+                f"{name} must be int32 or int64 [{len(rows)}] on {rows.device}, "
+                f"not {each.dtype} {list(each.shape)} on {each.device}."
+            )
 
 
 def read_slots(pool: Tensor, slots: Tensor) -> Tensor:

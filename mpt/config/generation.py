@@ -9,6 +9,8 @@ from mpt.errors import require
 TOKEN_VARIABLE = "MPT_SERVER_TOKEN"
 # The trainer sends the token in this header, since a proxy's password in a server's URL takes up `Authorization`.
 TOKEN_HEADER = "MPT-Token"
+# With the token that is drawn anyway, a draft then spans no more of the cache than a burst of decode steps.
+MAX_DRAFT_TOKENS = 15
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,24 @@ class EngineConfig:
     """Replays each decode step as one CUDA graph, with the Triton kernels on a GPU."""
     prefix_cache: bool = True
     """Reuses cached tokens across turns and prompts. Without it, only running samples of one prompt share theirs."""
+    speculation: int | str = "auto"
+    """Guesses tokens ahead, which changes no sample: auto where it pays, off, or a fixed number of draft tokens."""
 
     def __post_init__(self) -> None:
         for name in ("cache_gib", "max_batch", "prefill_tokens"):
             value = getattr(self, name)
             require(value is None or value > 0, f"{name} must be above 0, not {value}.")
+        # YAML reads a bare off as false.
+        if self.speculation in ("False", 0):
+            self.speculation = "off"
+        require(
+            self.speculation in ("auto", "off", *range(1, MAX_DRAFT_TOKENS + 1)) and self.speculation is not True,
+            f"speculation must be auto, off or a number of tokens up to {MAX_DRAFT_TOKENS}, not {self.speculation}.",
+        )
+
+    @property
+    def fixed_draft_tokens(self) -> int:
+        return self.speculation if isinstance(self.speculation, int) else 0
 
 
 @dataclass

@@ -91,6 +91,7 @@ class KVCache(Pool):
         self.window_pages = pages_for(self.window.window - 1) if self.window else 0
         """The whole pages before its own that a token of a windowed layer can see."""
         self.states = StatePool(*pool_of(set(recurrent))) if recurrent else None
+        self.recurrent_layers = len(recurrent)
         self.conv_widths = {state.conv_width for state in recurrent.values()}
         shape = RouteShape.of(model.config)
         self.routes = RouteCache(model, shape, PAGE_SIZE) if shape else None

@@ -23,6 +23,8 @@ class StepShape(NamedTuple):
     rows: int
     prompt_pages: int
     own_pages: int
+    state_rounds: int
+    """The recurrent layers take a draft's tokens one after another, in this many rounds."""
     uses_top_k: bool
     uses_top_p: bool
     uses_min_p: bool
@@ -30,7 +32,11 @@ class StepShape(NamedTuple):
 
 
 class DecodeStep:
-    """After `load`, a `run` of each virtual stage samples a token for every row and advances the rows on the device."""
+    """After `load`, a `run` of each virtual stage samples a token for every row and advances the rows on the device.
+
+    Each token of a sequence's draft has a row after the sequence's own, as if that token had been drawn already. Keys
+    and values are written before attention reads them, so those rows see each other in order.
+    """
 
     def __init__(self, model: GPTModel, cache: KVCache, shape: StepShape) -> None:
         self.model = model
@@ -63,7 +69,8 @@ class DecodeStep:
         """What a pipeline stage sends to the next."""
         self.hidden = self.message[:hidden_values].view(shape.rows, -1)
         if cache.states:
-            self.state_slots = buffer(torch.int32)
+            self.state_slots = buffer(torch.int32, shape.state_rounds, shape.rows)
+            self.state_sources = buffer(torch.int32)
             self.stop_ids = buffer(torch.int64, shape.rows, DEVICE_STOP_IDS)
             self.has_sampled = buffer(torch.bool, 1)
             self.has_stopped = buffer(torch.bool)
@@ -82,37 +89,30 @@ class DecodeStep:
                 repetition=buffer(torch.float32),
             )
 
-    def load(self, rows: list[Generation]) -> None:
-        filler = self.shape.rows - len(rows)
+    def load(self, sequences: list[Generation]) -> None:
+        rows = _Rows.of(sequences)
         vocab_size = self.model.config.vocab_size
-        tiles = np.array([row.tile for row in rows] + [SCRATCH_PAGE] * filler)
-        prompt_lens = [row.tile_pages * PAGE_SIZE for row in rows]
-        own_counts = [row.length - 1 - shared for row, shared in zip(rows, prompt_lens, strict=True)]
+        shared_pages = [each.shared_pages for each in sequences]
+        prompt_lens = rows.spread(shared_pages) * PAGE_SIZE
+        known = rows.spread([each.length - 1 for each in sequences]) - prompt_lens
         for buffer, values, blank in (
-            (self.tokens, [row.last_token for row in rows], 0),
-            (self.seeds, [row.seed for row in rows], 0),
+            (self.tokens, np.array([token for each in sequences for token in (each.last_token, *each.draft)]), 0),
+            (self.seeds, rows.spread([each.seed for each in sequences]), 0),
             (self.prompt_lens, prompt_lens, 0),
-            (self.own_counts, own_counts, 0),
-            (self.own_limits, [count + row.tokens_left for row, count in zip(rows, own_counts, strict=True)], 1),
-            (self.temperature, [row.sampling.temperature for row in rows], 1),
-            (self.top_k, [min(max(row.sampling.top_k, 0), vocab_size) for row in rows], 0),
-            (self.top_p, [row.sampling.top_p for row in rows], 1),
+            (self.own_counts, known + rows.places, 0),
+            (self.own_limits, known + rows.spread([each.tokens_left for each in sequences]), 1),
+            (self.temperature, rows.spread([each.sampling.temperature for each in sequences]), 1),
+            (self.top_k, rows.spread([min(max(each.sampling.top_k, 0), vocab_size) for each in sequences]), 0),
+            (self.top_p, rows.spread([each.sampling.top_p for each in sequences]), 1),
         ):
             _write_rows(buffer, values, blank)
+        tiles = _padded(rows.spread([each.tile for each in sequences]), self.shape.rows, SCRATCH_PAGE)
         _write(self.tile_rows, group_tiles(tiles, self.cache.rows_per_tile))
-        prompt_pages = [row.tree_pages[: row.tile_pages] for row in rows]
-        own_pages = [row.tree_pages[row.tile_pages :] + row.pages for row in rows]
-        prompt_table = page_table(prompt_pages, self.prompt_pages.shape)
-        own_table = page_table(own_pages, self.own_pages.shape)
-        _write(self.prompt_pages, prompt_table)
-        _write(self.own_pages, own_table)
-        if window := self.cache.window:
-            _write(self.window_prompt_pages, window.places(prompt_table))
-            _write(self.window_own_pages, window.places(own_table))
+        self._load_pages(rows, shared_pages)
         if self.cache.states:
             self._load_states(rows)
         if self.shape.uses_min_p:
-            _write_rows(self.min_p, [row.sampling.min_p for row in rows], 0)
+            _write_rows(self.min_p, rows.spread([each.sampling.min_p for each in sequences]), 0)
         if self.penalties:
             _load_penalties(self.penalties, rows)
         self.steps_done.zero_()
@@ -135,6 +135,7 @@ class DecodeStep:
             slots=slots,
             routing=self.cache.recorder(slots),
             state_slots=self._live_slots(virtual_stage, is_spent) if self.cache.states else None,
+            state_sources=self.state_sources if self.shape.state_rounds > 1 else None,
         )
         if self.cache.window:
             view = self._view(self.window_prompt_pages, self.window_own_pages, written, is_spent)
@@ -176,11 +177,28 @@ class DecodeStep:
         )
         return tables, pages.long() * PAGE_SIZE + written % PAGE_SIZE
 
-    def _load_states(self, rows: list[Generation]) -> None:
-        _write_rows(self.state_slots, [row.slot for row in rows], NO_SLOT)
+    def _load_pages(self, rows: "_Rows", shared_pages: list[int]) -> None:
+        pages = [each.tree_pages + each.pages for each in rows.sequences]
+        prompt_pages = [own[:shared] for own, shared in zip(pages, shared_pages, strict=True)]
+        own_pages = [own[shared:] for own, shared in zip(pages, shared_pages, strict=True)]
+        prompt_table = page_table([prompt_pages[owner] for owner in rows.owners], self.prompt_pages.shape)
+        own_table = page_table([own_pages[owner] for owner in rows.owners], self.own_pages.shape)
+        _write(self.prompt_pages, prompt_table)
+        _write(self.own_pages, own_table)
+        if window := self.cache.window:
+            _write(self.window_prompt_pages, window.places(prompt_table))
+            _write(self.window_own_pages, window.places(own_table))
+
+    def _load_states(self, rows: "_Rows") -> None:
+        slots = np.array([slot for each in rows.sequences for slot in (each.slot, *each.draft_slots)], np.int64)
+        by_round = np.full(self.state_slots.shape, NO_SLOT)
+        by_round[rows.places, np.arange(len(slots))] = slots
+        _write(self.state_slots, by_round)
+        # A drafted token starts from the state of the row before it.
+        _write_rows(self.state_sources, np.where(rows.places > 0, np.roll(slots, 1), slots), NO_SLOT)
         stop_ids = np.full(self.stop_ids.shape, NO_TOKEN)
-        for index, row in enumerate(rows):
-            own = row.device_stop_ids
+        for index, owner in enumerate(rows.owners):
+            own = rows.sequences[owner].device_stop_ids
             stop_ids[index, : len(own)] = own
         _write(self.stop_ids, stop_ids)
         self.has_sampled.zero_()
@@ -196,21 +214,49 @@ class DecodeStep:
         return self.state_slots.masked_fill(is_spent | (self.sent_stops != 0), NO_SLOT)
 
 
-def _load_penalties(penalties: Penalties, rows: list[Generation]) -> None:
+class _Rows(NamedTuple):
+    """A step's rows: one for each sequence, and one more for each token of its draft."""
+
+    sequences: list[Generation]
+    owners: list[int]
+    """The index of each row's sequence."""
+    places: np.ndarray
+    """How many drafted tokens each row has taken in."""
+
+    @staticmethod
+    def of(sequences: list[Generation]) -> "_Rows":
+        counts = np.array([1 + len(each.draft) for each in sequences], np.int64)
+        owners = np.arange(len(sequences)).repeat(counts)
+        return _Rows(sequences, owners.tolist(), np.arange(len(owners)) - (counts.cumsum() - counts)[owners])
+
+    def spread(self, values: Sequence[float]) -> np.ndarray:
+        """From a value for each sequence to one for each row."""
+        array = np.array(values)
+        return array if len(self.owners) == len(values) else array[self.owners]
+
+
+def _load_penalties(penalties: Penalties, rows: _Rows) -> None:
+    sequences = rows.sequences
     tokens = np.zeros(penalties.tokens.shape, np.int32)
-    for index, row in enumerate(rows):
-        if row.sampling.has_penalties:
-            tokens[index, : row.length] = row.all_ids
+    for index, (owner, place) in enumerate(zip(rows.owners, rows.places.tolist(), strict=True)):
+        sequence = sequences[owner]
+        if sequence.sampling.has_penalties:
+            tokens[index, : sequence.length] = sequence.all_ids
+            tokens[index, sequence.length : sequence.length + place] = sequence.draft[:place]
     _write(penalties.tokens, tokens)
-    _write_rows(penalties.output_starts, [len(row.prompt_ids) - row.generated for row in rows], 0)
-    _write_rows(penalties.presence, [row.sampling.presence_penalty for row in rows], 0)
-    _write_rows(penalties.frequency, [row.sampling.frequency_penalty for row in rows], 0)
-    _write_rows(penalties.repetition, [row.sampling.repetition_penalty for row in rows], 1)
+    _write_rows(penalties.output_starts, rows.spread([len(each.prompt_ids) - each.generated for each in sequences]), 0)
+    _write_rows(penalties.presence, rows.spread([each.sampling.presence_penalty for each in sequences]), 0)
+    _write_rows(penalties.frequency, rows.spread([each.sampling.frequency_penalty for each in sequences]), 0)
+    _write_rows(penalties.repetition, rows.spread([each.sampling.repetition_penalty for each in sequences]), 1)
 
 
-def _write_rows(buffer: torch.Tensor, values: Sequence[float], blank: float) -> None:
+def _padded(values: np.ndarray, rows: int, blank: int) -> np.ndarray:
     """The rows that only fill the batch get `blank`."""
-    _write(buffer, np.array([*values, *[blank] * (len(buffer) - len(values))]))
+    return np.concatenate((values, np.full(rows - len(values), blank, values.dtype)))
+
+
+def _write_rows(buffer: torch.Tensor, values: np.ndarray, blank: int) -> None:
+    _write(buffer, _padded(values, len(buffer), blank))
 
 
 def _write(buffer: torch.Tensor, values: np.ndarray) -> None:

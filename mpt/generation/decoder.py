@@ -84,19 +84,28 @@ class Decoder:
         self._addresses: list[int] = []
         self._widths = (1, 1)
 
-    def decode(self, rows: list[Generation], steps: int) -> np.ndarray:
-        """`[steps, 2, rows]`: tokens and log-probs, on every rank."""
+    def decode(self, rows: list[Generation], steps: int, meanwhile: Callable[[], None] | None = None) -> np.ndarray:
+        """`[steps, 2, columns]`: tokens and log-probs, on every rank. A sequence's column is followed by its draft's.
+
+        The host calls `meanwhile` before it waits for the device.
+        """
         pp = self.model.layout.pp
         if self._capture:
             self._drop_stale_graphs(rows)
         shares = [rows[a:b] for a, b in pairwise(len(rows) * lane // pp.size for lane in range(pp.size + 1))]
+        if any(row.draft for row in rows):
+            # Lanes follow each other through the stages, which would only make a single step take longer.
+            shares = [[] for _ in shares[1:]] + [rows]
         lanes = [self._load(index, share) for index, share in enumerate(shares)]
         self.run_burst(lanes, steps)
+        if meanwhile:
+            meanwhile()
+        counts = list(map(_row_count, shares))
         if pp.is_last:
-            kept = [lane.history[:steps, :, : len(share)] for lane, share in zip(lanes, shares, strict=True) if lane]
+            kept = [lane.history[:steps, :, :count] for lane, count in zip(lanes, counts, strict=True) if lane]
             history = torch.cat(kept, dim=2).cpu()
         else:
-            history = torch.empty(steps, 2, len(rows), dtype=torch.float64)
+            history = torch.empty(steps, 2, sum(counts), dtype=torch.float64)
         return pp.broadcast_(history, pp.size - 1).numpy()
 
     def run_burst(self, lanes: list[DecodeStep | None], steps: int) -> None:
@@ -142,19 +151,25 @@ class Decoder:
             any(each.min_p > 0 for each in samplings),
             any(each.has_penalties for each in samplings),
         )
-        count, *used = self.model.ep.largest([len(rows), *own_filters])
+        longest_draft = max((len(row.draft) for row in rows), default=0)
+        count, longest_draft, *used = self.model.ep.largest([_row_count(rows), longest_draft, *own_filters])
         if not count:
             return None
         filters = map(bool, used)
+        rounds = 1 + longest_draft if self.cache.states else 1
         if self._capture:
-            key = lane, StepShape(bucket_rows(count), *self._widths, *filters)
+            prompt_width, own_width = self._widths
+            if longest_draft:
+                # The rows of a draft can share all of their sequence's pages.
+                prompt_width += own_width
+            key = lane, StepShape(bucket_rows(count), prompt_width, own_width, power_of_two(rounds), *filters)
             if key not in self.steps:
                 self.steps[key] = DecodeStep(self.model, self.cache, key[1])
             step = self.steps[key]
         else:
-            prompt_width = max((row.tile_pages for row in rows), default=0) or 1
-            own_width = max((len(row.tree_pages) + len(row.pages) - row.tile_pages for row in rows), default=1)
-            step = DecodeStep(self.model, self.cache, StepShape(count, prompt_width, own_width, *filters))
+            prompt_width = max((row.shared_pages for row in rows), default=0) or 1
+            own_width = max((len(row.tree_pages) + len(row.pages) - row.shared_pages for row in rows), default=1)
+            step = DecodeStep(self.model, self.cache, StepShape(count, prompt_width, own_width, rounds, *filters))
         step.load(rows)
         return step
 
@@ -175,3 +190,7 @@ class Decoder:
         if is_any_stale:
             self.reset()
             self._addresses, self._widths = addresses, (prompt_width, own_width)
+
+
+def _row_count(rows: list[Generation]) -> int:
+    return len(rows) + sum(len(row.draft) for row in rows)

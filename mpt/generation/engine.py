@@ -25,6 +25,7 @@ from mpt.generation.lockstep import Lockstep
 from mpt.generation.mixed_scheduler import MixedScheduler
 from mpt.generation.prefix_tree import as_text
 from mpt.generation.scheduler import Generation, Prefix, Reads, Scheduler
+from mpt.generation.speculation import Speculator, accepted
 from mpt.models.gpt import GPTModel
 from mpt.parallel.layers import ParallelLinear
 from mpt.seeds import derive_seed
@@ -49,6 +50,9 @@ class Engine:
         self.version = 0
         self.prefill_tokens = 0
         """A running total of the tokens that prefill has computed."""
+        self.sampled_tokens = 0
+        self.sequence_passes = 0
+        """A running total of the decode passes that gave a sequence tokens. Drafts keep it below `sampled_tokens`."""
         on_gpu = model.layout.device.type == "cuda"
         # A burst spares host time and pipeline bubbles, but a row that ends early idles until the burst does.
         self.burst = MAX_BURST if on_gpu else 4 if model.layout.pp.size > 1 else 1
@@ -57,6 +61,7 @@ class Engine:
         self.scheduler: Scheduler = scheduler(self.cache, config.max_batch, config.prefix_cache)
         use_graphs = config.cuda_graphs and on_gpu and model.kernels == "triton"
         self.decoder = Decoder(model, self.cache, partial(CudaGraphs, model.layout.device) if use_graphs else None)
+        self.speculator = Speculator(self.cache, config)
         self.lockstep = Lockstep(model.ep)
         self.eos_ids = frozenset((*model.config.eos_ids, *(tokenizer.end_ids if tokenizer else ())))
         self._has_newcomers = True
@@ -184,18 +189,15 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Generation]:
-        """Admits what fits and decodes one burst. Returns the samples that grew."""
+        """Admits what fits, and decodes one burst or verifies drafts. Returns the samples that grew."""
         self._reserve_cache()
         try:
-            unread = self.scheduler.schedule(self.burst)
+            unread = self.scheduler.schedule(max(self.burst, 1 + self.speculator.most_tokens))
             if not (rows := self.scheduler.batch()):
                 if steps := self.lockstep.agree_on_steps(0):
                     self._run_filler(steps)
                 return []
-            history = self._compute(unread, rows)
-            tokens, logprobs = history[:, 0].T.astype(np.int64).tolist(), history[:, 1].T.tolist()
-            for row, new_tokens, new_logprobs in zip(rows, tokens, logprobs, strict=True):
-                self._extend(row, new_tokens[: row.tokens_left], new_logprobs)
+            self._take_draws(rows, self._compute(unread, rows))
         except BaseException:
             # The prefix tree already lists the tokens that this step should have written, and states have moved on.
             self.weights_changed(self.version)
@@ -218,6 +220,7 @@ class Engine:
         self._packed = {}
         self._steps_on_these_weights = 0
         self.scheduler.empty_cache()
+        self.speculator.reset()
         self._unreserved = len(self.scheduler.waiting)
         self._has_newcomers = True
 
@@ -241,11 +244,26 @@ class Engine:
         # Short turns never have many steps ahead of them, so the steps so far count too.
         if self._steps_on_these_weights + most_left >= PACKING_PAYS_AFTER and not self._packed:
             self._pack_weights()
-        steps = min(self.burst, most_left)
-        self._steps_on_these_weights += steps
+        drafts = self.speculator.choose(rows, self.burst)
+        steps = self.lockstep.agree_on_steps(1 if drafts else min(self.burst, most_left))
+        # The host must see a draft's result before the next step, so it is dropped if an EP peer wants a burst.
+        if drafts and steps == 1:
+            self.speculator.attach(rows, drafts)
+        self._steps_on_these_weights += min(steps, most_left)
         self.prefill_tokens += unread.tokens
         with reading(self._packed):
-            return self._run_passes(unread, rows, self.lockstep.agree_on_steps(steps))
+            return self._run_passes(unread, rows, steps)
+
+    def _take_draws(self, rows: list[Generation], history: np.ndarray) -> None:
+        tokens, logprobs = history[:, 0].astype(np.int64), history[:, 1]
+        if any(row.draft for row in rows):
+            drawn = tokens[0].tolist()
+            for row, run in zip(rows, accepted(rows, drawn), strict=True):
+                self.speculator.detach(row, kept=self._extend(row, drawn[run], logprobs[0, run].tolist()))
+            self.sequence_passes += len(rows)
+            return
+        for row, new_tokens, new_logprobs in zip(rows, tokens.T.tolist(), logprobs.T.tolist(), strict=True):
+            self.sequence_passes += self._extend(row, new_tokens[: row.tokens_left], new_logprobs)
 
     @torch.no_grad()
     def _run_filler(self, steps: int) -> None:
@@ -259,7 +277,7 @@ class Engine:
             self.decoder.find_weights()
             self._has_newcomers = False
         unread.prefill(self.cache, self.config.prefill_tokens)
-        return self.decoder.decode(rows, steps)
+        return self.decoder.decode(rows, steps, partial(self.speculator.read, rows, steps) if rows else None)
 
     def _collect_routes(self, rows: list[Generation]) -> None:
         """Copies new routes out of the cache after every burst, since a sequence can lose its pages before the next."""
@@ -295,7 +313,8 @@ class Engine:
             weights += [model.head_weight] if model.layout.pp.is_last else []
             self._packed = {weight: pack(weight) for weight in weights}
 
-    def _extend(self, row: Generation, tokens: list[int], logprobs: list[float]) -> None:
+    def _extend(self, row: Generation, tokens: list[int], logprobs: list[float]) -> int:
+        """Returns how many of the tokens come before the sample's end."""
         steps = len(tokens)
         if not row.stop_ids.isdisjoint(tokens):
             tokens = tokens[: 1 + next(index for index, token in enumerate(tokens) if token in row.stop_ids)]
@@ -310,6 +329,8 @@ class Engine:
         row.versions += [self.version] * len(tokens)
         if not (row.finish_reason or row.tokens_left):
             row.finish_reason = "length"
+        self.sampled_tokens += len(tokens)
+        return len(tokens)
 
     def _tokens_to_stop_string(self, row: Generation, tokens: list[int]) -> int | None:
         assert self.tokenizer
@@ -317,7 +338,7 @@ class Engine:
         # A token has at least a byte, so a stop string cannot reach further back than this.
         reach = min(max(len(stop.encode()) for stop in stops) + STOP_CONTEXT_TOKENS, row.generated + len(row.tokens))
         # One token more, whose text is left out: some tokenizers drop the space that a text opens with.
-        context = (row.prompt_ids[-reach - 1 :].tolist() + row.tokens[-reach - 1 :])[-reach - 1 :]
+        context = row.last_tokens(reach + 1)
         start = len(decode(context[: len(context) - reach]))
 
         def matches(count: int) -> int:

@@ -6,7 +6,7 @@ how far the cache has grown before, so a resumed run decides as the first one di
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple, Protocol
@@ -89,6 +89,12 @@ class Generation:
     """Set this before the next step to get `routes` from this position on. It must be a position in the prompt."""
     routes: RouteLog = field(default_factory=RouteLog, repr=False)
     """Each position's routes as the cache first held them. Reading the sequence again does not change them."""
+    earlier_answers: Sequence[np.ndarray] = field(default=(), repr=False)
+    """What the model has answered to this prompt before. Set this before the next step to draft from it."""
+    draft: list[int] = field(default_factory=list)
+    """The guesses at its next tokens that the current pass verifies."""
+    draft_slots: list[int] = field(default_factory=list)
+    """For each of those, the slot that gets the recurrent state after it."""
 
     @property
     def all_ids(self) -> np.ndarray:
@@ -111,14 +117,30 @@ class Generation:
         return sorted(token for token in self.stop_ids if 0 <= token < 2**31)[:DEVICE_STOP_IDS]
 
     @property
+    def shared_pages(self) -> int:
+        """The rows of a draft share all the sequence's whole pages, if that saves more reads than the prompt does."""
+        if not self.draft:
+            return self.tile_pages
+        whole = (self.length - 1) // PAGE_SIZE
+        return whole if (whole - self.tile_pages) * len(self.draft) > self.tile_pages else self.tile_pages
+
+    @property
     def tile(self) -> int:
-        """Is the same for rows with the same shared prompt, since a page also stands for all the pages before it."""
-        return self.tree_pages[self.tile_pages - 1] if self.tile_pages else SCRATCH_PAGE
+        """Is the same for rows with the same shared pages, since a page also stands for all the pages before it."""
+        shared, in_tree = self.shared_pages, len(self.tree_pages)
+        if shared > in_tree:
+            return self.pages[shared - in_tree - 1]
+        return self.tree_pages[shared - 1] if shared else SCRATCH_PAGE
 
     @property
     def most_pages(self) -> int:
         """Enough to finish alone, with one page to spare."""
         return pages_for(len(self.prompt_ids) + self.sampling.max_new_tokens) + 1
+
+    def last_tokens(self, count: int) -> list[int]:
+        if len(self.tokens) >= count:
+            return self.tokens[-count:]
+        return (self.prompt_ids[-count:].tolist() + self.tokens)[-count:]
 
     def pages_missing(self, steps: int) -> int:
         needed = pages_for(self.length - 1 + min(steps, self.tokens_left))
@@ -143,6 +165,11 @@ class Generation:
         self.lent_leaf = None
         self.tree_pages = []
         self.pages = []
+        self.forget_draft()
+
+    def forget_draft(self) -> None:
+        self.draft = []
+        self.draft_slots = []
 
 
 class Scheduler:

@@ -50,7 +50,12 @@ class TokenBatch:
     views: Mapping[int, "TokenBatch"] = field(default_factory=dict)
     """What the layers at these indices get in place of this batch. Windowed layers have pages of their own."""
     state_slots: Tensor | None = None
-    """In a decode step, the slot of each row's recurrent state. A row with a negative one changes nothing."""
+    """`[rounds, T]` in a decode step: the slot of each row's recurrent state, in the one round in which it is live.
+
+    A negative slot changes nothing. Drafted tokens need further rounds, since each continues from the row before it.
+    """
+    state_sources: Tensor | None = None
+    """The slot from which each row reads its state, if that can differ from the one that it writes."""
     recurrent_plans: Mapping[int, RecurrentPlan] = field(default_factory=dict)
     """In prefill, the plan that reads and writes the slots, for each width of a convolution."""
     cp: Axis = field(default_factory=Axis)

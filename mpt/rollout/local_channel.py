@@ -90,12 +90,9 @@ class LocalChannel(Channel):
         # In this order a group's samples are adjacent, and a resumed run fills its batches as the first run did.
         self._starting = sorted(wanted, key=lambda order: order.turn.key)
         self.chunk_requests += len(wanted)
-        read_before = self._engine.prefill_tokens
         chunks = [order.turn.next_chunk(self.chunk_size, self.records_routes) for order in self._starting]
         abandoned = [self._abandoned.popleft() for _ in range(len(self._abandoned))]
-        grown = self._loop.step([*chunks, *abandoned])
-        self.prefill_tokens += self._engine.prefill_tokens - read_before
-        for generation in grown or ():
+        for generation in self._counted_step([*chunks, *abandoned]):
             if order := self._running.get(generation):
                 self._deliver_whole_chunks(generation, order)
 
@@ -118,6 +115,15 @@ class LocalChannel(Channel):
         self._engine.serve_peers()
         self._rest()
         return self._ranks.broadcast_object(result)  # type: ignore[return-value]
+
+    def _counted_step(self, orders: list[Chunk | Key]) -> list[Generation]:
+        engine = self._engine
+        read, sampled, passes = engine.prefill_tokens, engine.sampled_tokens, engine.sequence_passes
+        grown = self._loop.step(orders)
+        self.prefill_tokens += engine.prefill_tokens - read
+        self.sampled_tokens += engine.sampled_tokens - sampled
+        self.sequence_passes += engine.sequence_passes - passes
+        return grown or []
 
     def _note_if_abandoned(self, key: Key, future: Future[None]) -> None:
         if future.cancelled():

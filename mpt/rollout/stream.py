@@ -31,6 +31,8 @@ SavedGroup = dict[str, Any]
 @dataclass
 class RolloutCosts:
     prefill_tokens: int = 0
+    sampled_tokens: int = 0
+    sequence_passes: int = 0
     tool_seconds: float = 0.0
     """How long the engine was idle because all episodes were in their own code."""
 
@@ -200,9 +202,12 @@ class RolloutStream:
         return EpisodeRunner(channel, player, keeps_failures=True)
 
     def _add_costs_of(self, runner: EpisodeRunner) -> None:
-        self._costs.prefill_tokens += runner.channel.prefill_tokens
+        channel = runner.channel
+        self._costs.prefill_tokens += channel.prefill_tokens
+        self._costs.sampled_tokens += channel.sampled_tokens
+        self._costs.sequence_passes += channel.sequence_passes
         self._costs.tool_seconds += runner.tool_seconds
-        runner.channel.prefill_tokens = 0
+        channel.prefill_tokens = channel.sampled_tokens = channel.sequence_passes = 0
         runner.tool_seconds = 0.0
 
     def _next_groups(self) -> list[int]:

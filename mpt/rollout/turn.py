@@ -243,6 +243,9 @@ class Channel(ABC):
         self.chunk_requests = 0
         self.prefill_tokens = 0
         """How many tokens the engine has had to read for this channel's turns."""
+        self.sampled_tokens = 0
+        self.sequence_passes = 0
+        """Of the engine's counts with these names, what this channel's steps have added. A server reports neither."""
 
     @abstractmethod
     def start(self, turn: Turn) -> Future[None]:

@@ -86,7 +86,15 @@ def test_logprobs_over_a_cache_equal_the_full_pass(tmp_path, family, chunk):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"prefill_tokens": 7}, {"max_batch": 3}, {"pages": 9}, {"burst": 3}, {"burst": 16}, {"pages": 7, "burst": 5}],
+    [
+        {},
+        {"prefill_tokens": 7},
+        {"max_batch": 3},
+        {"pages": 9},
+        {"burst": 3},
+        {"burst": 16},
+        {"pages": 7, "burst": 5, "speculation": "off"},
+    ],
     ids=str,
 )
 def test_a_sample_is_the_same_however_it_is_scheduled(tiny, alone, options):

@@ -45,10 +45,12 @@ def with_delta_nets(config):
     return replace(config, layers=tuple(layers))
 
 
-def build(family, device="cpu", dtype=torch.float32, layers=2, **options):
+def build(family, device="cpu", dtype=torch.float32, layers=2, layout=None, **options):
     config = GPTConfig(101, layers, 64, 96, num_heads=2, max_positions=128, **FAMILIES[family])
     if family == "experts":
         config = with_experts(config)
     if family == "hybrid":
         config = with_delta_nets(config)
-    return GPTModel(config, Layout(torch.device(device)), dtype=dtype, weights=RandomWeights(std=0.2), **options)
+    return GPTModel(
+        config, layout or Layout(torch.device(device)), dtype=dtype, weights=RandomWeights(std=0.2), **options
+    )

@@ -93,9 +93,9 @@ def packed(inputs, plan, backend, shape=SMALL, pools=(None, None)):
     return delta_rule(*shape.split(x), inputs.gates, plan, states=pools[1], backend=backend)
 
 
-def stepped(inputs, pools, slots, backend, shape=SMALL):
-    x = causal_conv_step(inputs.x, inputs.weight, pools[0], slots, backend=backend)
-    return delta_rule_step(*shape.split(x), inputs.gates, pools[1], slots, backend=backend)
+def stepped(inputs, pools, slots, backend, shape=SMALL, sources=None):
+    x = causal_conv_step(inputs.x, inputs.weight, pools[0], slots, sources=sources, backend=backend)
+    return delta_rule_step(*shape.split(x), inputs.gates, pools[1], slots, sources=sources, backend=backend)
 
 
 def path_to(row, end):
@@ -254,6 +254,17 @@ def test_an_idle_row_touches_no_slot(slots, backend, device):
     for pool, old in zip(pools, before, strict=True):
         assert pool.isfinite().all()
         assert [not torch.equal(*pair) for pair in zip(pool, old, strict=True)] == [s in slots for s in range(3)]
+
+
+@backends
+def test_a_step_from_another_slot_equals_one_on_a_copy_of_it(backend, device):
+    inputs, pools = draw(3, device), make_pools(4, device)
+    copies = [pool.clone() for pool in pools]
+    for pool in copies:
+        pool[3] = pool[0]
+    slots, sources = torch.tensor([[3, -1, 2], [0, 1, 2]], dtype=torch.int32, device=device)
+    actual = stepped(inputs, pools, slots, backend, sources=sources)
+    torch.testing.assert_close((actual, *pools), (stepped(inputs, copies, slots, backend), *copies), rtol=0, atol=0)
 
 
 @backends

@@ -80,8 +80,8 @@ def assert_same_run(actual, expected, may_be_zero=False):
 
 
 def results_only(rows):
-    """What prefill reads depends on which prompts share a replica."""
-    costs = ("time/", "perf/", "rollout/prefill_tokens")
+    """What prefill reads, and what is drafted, depends on which prompts share a replica."""
+    costs = ("time/", "perf/", "rollout/prefill_tokens", "rollout/tokens_per_pass")
     return [{key: value for key, value in row.items() if not key.startswith(costs)} for row in rows]
 
 

@@ -23,7 +23,7 @@ import torch
 from harness import Settings, measure_roofline
 from report import describe
 
-from mpt.config.generation import SamplingConfig
+from mpt.config.generation import EngineConfig, SamplingConfig
 from mpt.generation.cache import PAGE_SIZE
 from mpt.generation.engine import Engine
 from mpt.generation.scheduler import Generation
@@ -56,7 +56,7 @@ def workloads(settings: Settings) -> dict[str, list[Workload]]:
 
 
 def measure(model: GPTModel, work: Workload, bandwidth: float) -> dict[str, Any]:
-    engine, rng = Engine(model), np.random.default_rng(0)
+    engine, rng = Engine(model, config=EngineConfig(speculation="off")), np.random.default_rng(0)
     sampling = SamplingConfig(work.new_tokens, n_samples_per_prompt=work.samples, ignore_eos=True)
     prompts = rng.integers(model.config.vocab_size, size=(work.prompts, work.prompt_tokens))
     rows = [row for seed, prompt in enumerate(prompts) for row in engine.add(prompt, sampling, seed)]

@@ -29,7 +29,7 @@ from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.prompts import Prompt, load_prompts
 from mpt.data.sample import Sample
 from mpt.files.atomic import sync
-from mpt.generation import Engine, SamplingConfig
+from mpt.generation import Engine, EngineConfig, SamplingConfig
 from mpt.generation.decode_step import MAX_BURST
 from mpt.models import GPTConfig, GPTModel
 from mpt.models.families import FAMILIES
@@ -77,7 +77,7 @@ def host(folder: Path) -> Lines:
     """Python's time per decode step, with the device's work left out as a CUDA graph would; and packing."""
     model = GPTModel(GPTConfig(256, 1, 16, 16, 1, 4096))
     for batch in (1, 32, 256, 512):
-        engine = Engine(model)
+        engine = Engine(model, config=EngineConfig(speculation="off"))
         engine.burst = MAX_BURST
         engine.decoder.run_burst = lambda *_: None
         for seed in range(max(1, batch // 8)):

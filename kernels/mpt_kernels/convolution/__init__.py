@@ -37,16 +37,19 @@ def causal_conv(
     return _ops(backend, x).convolve(x, weight, plan)
 
 
-def causal_conv_step(x: Tensor, weight: Tensor, windows: Tensor, slots: Tensor, *, backend: str = "auto") -> Tensor:
+def causal_conv_step(
+    x: Tensor, weight: Tensor, windows: Tensor, slots: Tensor, *, sources: Tensor | None = None, backend: str = "auto"
+) -> Tensor:
     """One token per row of `x [rows, channels]`, which is shifted into the row's window in place. It has no gradient.
 
-    No two rows may name one slot. A row with a negative slot changes nothing, and its result is zero.
+    No two rows may name one slot. A row with a negative slot changes nothing, and its result is zero. With `sources`,
+    a row starts from the window in that slot, which no other row may write.
     """
     _check(x, weight, windows)
-    check_slots(slots, x)
+    check_slots(slots, sources, x)
     if needs_grad(x, weight):
         raise ValueError("A decode step has no gradient: call it under torch.no_grad().")
-    return _ops(backend, x).step(x, weight, windows, slots)
+    return _ops(backend, x).step(x, weight, windows, slots, sources)
 
 
 def _check(x: Tensor, weight: Tensor, windows: Tensor | None) -> None:

@@ -70,7 +70,7 @@ def conv_input_gradient(
 
 @triton.jit
 def conv_step(
-    X, Weight, Windows, Slots, Out,
+    X, Weight, Windows, Slots, Sources, Out,
     STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
@@ -79,10 +79,13 @@ def conv_step(
     slot = tl.load(Slots + row).to(tl.int64)
     mask = column < tl.where(slot >= 0, CHANNELS, 0)
     Window = Windows + slot * (WIDTH - 1) * CHANNELS + column
+    Source = Window
+    if Sources is not None:
+        Source = Windows + tl.load(Sources + row).to(tl.int64) * (WIDTH - 1) * CHANNELS + column
     newer = tl.load(X + row * STRIDE + column, mask, 0.0)
     total = newer.to(tl.float32) * tl.load(Weight + column * WIDTH + WIDTH - 1, mask, 0.0).to(tl.float32)
     for tap in tl.static_range(WIDTH - 2, -1, -1):
-        older = tl.load(Window + tap * CHANNELS, mask, 0.0)
+        older = tl.load(Source + tap * CHANNELS, mask, 0.0)
         total += older.to(tl.float32) * tl.load(Weight + column * WIDTH + tap, mask, 0.0).to(tl.float32)
         # The compiler may give an element's load and its store to different threads.
         tl.debug_barrier()
@@ -138,12 +141,12 @@ def _launch_rows(x: Tensor, by_tap: Tensor, plan: RecurrentPlan, grad: Tensor | 
     return out
 
 
-def step(x: Tensor, weight: Tensor, windows: Tensor, slots: Tensor) -> Tensor:
+def step(x: Tensor, weight: Tensor, windows: Tensor, slots: Tensor, sources: Tensor | None) -> Tensor:
     x = unit_stride(x)
     out = x.new_empty(x.shape)
     with torch.cuda.device_of(x):
         conv_step[len(x), ceil_div(x.shape[1], STEP_BLOCK)](
-            x, weight.contiguous(), windows, slots.contiguous(), out,
+            x, weight.contiguous(), windows, slots.contiguous(), None if sources is None else sources.contiguous(), out,
             x.stride(0), *weight.shape, STEP_BLOCK, **early_launch(x),
         )  # fmt: skip
     return out

@@ -25,8 +25,8 @@ def _convolve(x: Tensor, weight: Tensor, taps: Tensor) -> Tensor:
     return F.silu(total).to(x.dtype)
 
 
-def step(x: Tensor, weight: Tensor, windows: Tensor, slots: Tensor) -> Tensor:
-    inputs = torch.cat((read_slots(windows, slots), x[:, None]), 1)
+def step(x: Tensor, weight: Tensor, windows: Tensor, slots: Tensor, sources: Tensor | None) -> Tensor:
+    inputs = torch.cat((read_slots(windows, slots if sources is None else sources), x[:, None]), 1)
     write_slots(windows, slots, inputs[:, 1:])
     total = (inputs.float() * weight.T.contiguous()).sum(1)
     return select_rows(slots >= 0, F.silu(total), 0.0).to(x.dtype)

@@ -55,17 +55,26 @@ def delta_rule(
 
 
 def delta_rule_step(
-    q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Tensor, slots: Tensor, *, backend: str = "auto"
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: DeltaGates,
+    states: Tensor,
+    slots: Tensor,
+    *,
+    sources: Tensor | None = None,
+    backend: str = "auto",
 ) -> Tensor:
     """One token per row, which updates the state in the row's slot in place. It has no gradient.
 
-    No two rows may name one slot. A row with a negative slot changes nothing, and its result is zero.
+    No two rows may name one slot. A row with a negative slot changes nothing, and its result is zero. With `sources`,
+    a row starts from the state in that slot, which no other row may write.
     """
     _check(q, k, v, gates, states)
-    check_slots(slots, q)
+    check_slots(slots, sources, q)
     if needs_grad(q, k, v, *gates):
         raise ValueError("A decode step has no gradient: call it under torch.no_grad().")
-    return _ops(backend, q).step(q, k, v, gates, states, slots)
+    return _ops(backend, q).step(q, k, v, gates, states, slots, sources)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Tensor | None) -> None:

@@ -110,7 +110,7 @@ def _softplus(x):
 @triton.jit
 def delta_step(
     Q, q_strides, Keys, k_strides, Values, v_strides, Decay, decay_stride, Beta, beta_stride, ALog, DtBias,
-    States, Slots, Out, scale, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    States, Slots, Sources, Out, scale, HEADS: tl.constexpr, GROUP: tl.constexpr,
     K: tl.constexpr, V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
@@ -119,7 +119,10 @@ def delta_step(
     key = tl.arange(0, BLOCK_K)
     value = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
     slot = tl.load(Slots + row).to(tl.int64)
-    state = _load(States, slot * HEADS + head, key, value, K, V)
+    source = slot
+    if Sources is not None:
+        source = tl.where(slot >= 0, tl.load(Sources + row).to(tl.int64), slot)
+    state = _load(States, source * HEADS + head, key, value, K, V)
     q = _load_unit(Q, q_strides, row, head // GROUP, key, K) * scale
     k = _load_unit(Keys, k_strides, row, head // GROUP, key, K)
     v = tl.load(Values + row * v_strides[0] + head * v_strides[1] + value, value < V, 0.0).to(tl.float32)

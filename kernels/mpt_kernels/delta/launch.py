@@ -78,15 +78,18 @@ def _tiling(key_dim: int, value_dim: int) -> dict[str, int]:
     return {"K": key_dim, "V": value_dim, "BLOCK_K": max(16, power_of_two(key_dim)), "BLOCK_V": BLOCK_V}
 
 
-def step(q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Tensor, slots: Tensor) -> Tensor:
+def step(
+    q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Tensor, slots: Tensor, sources: Tensor | None
+) -> Tensor:
     q, k, v, decay, beta, a_log, dt_bias, slots = map(unit_stride, (q, k, v, *gates, slots))
+    sources = None if sources is None else unit_stride(sources)
     rows, heads, value_dim = v.shape
     _, key_heads, key_dim = k.shape
     out = v.new_empty(v.shape)
     with torch.cuda.device_of(v):
         delta_step[rows, heads, ceil_div(value_dim, BLOCK_V)](
             q, q.stride()[:2], k, k.stride()[:2], v, v.stride()[:2], decay, decay.stride(0), beta, beta.stride(0),
-            a_log, dt_bias, states, slots, out, key_dim**-0.5, heads, heads // key_heads,
+            a_log, dt_bias, states, slots, sources, out, key_dim**-0.5, heads, heads // key_heads,
             **_tiling(key_dim, value_dim), **early_launch(v),
         )  # fmt: skip
     return out

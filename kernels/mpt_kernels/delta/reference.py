@@ -32,11 +32,16 @@ def _stack(tensors: dict[int, Tensor], count: int) -> Tensor:
     return torch.stack([tensors[index] for index in range(count)])
 
 
-def step(q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Tensor, slots: Tensor) -> Tensor:
+def step(
+    q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Tensor, slots: Tensor, sources: Tensor | None
+) -> Tensor:
     log_decay, beta = gates.activate()
     group = v.shape[1] // k.shape[1]
     q, k = (x.repeat_interleave(group, 1)[:, :, None] for x in normalise(q, k))
     rows, runs = slot_runs(slots)
+    if sources is not None:
+        moved = rows[sources[rows] != slots[rows]]
+        states[slots[moved]] = states[sources[moved]]
     inputs = (q, k, v[:, :, None], log_decay.exp()[..., None, None], beta[..., None, None])
     sizes = [run.stop - run.start for run in runs]
     results = []

@@ -1,5 +1,6 @@
 """The gated delta net: a token mixer that keeps a state of fixed size per head, in place of keys and values."""
 
+import functools
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 
@@ -195,8 +196,9 @@ class DeltaNet(nn.Module):
     def _mix(self, qkv: Tensor, gates: DeltaGates, batch: TokenBatch, cache: tuple[Tensor, Tensor] | None) -> Tensor:
         weight, width = self.conv.weight, self.spec.conv_width
         if cache and batch.state_slots is not None:
-            qkv = causal_conv_step(qkv, weight, cache[0], batch.state_slots, backend=self.kernels)
-            return delta_rule_step(*self._split_heads(qkv), gates, cache[1], batch.state_slots, backend=self.kernels)
+            rounds = (self._step(qkv, gates, cache, slots, batch.state_sources) for slots in batch.state_slots)
+            # A row's result is zero in all rounds but its own.
+            return functools.reduce(torch.add, rounds)
         if cache:
             plan = batch.recurrent_plans[width]
         else:
@@ -205,6 +207,13 @@ class DeltaNet(nn.Module):
         windows, states = cache or (None, None)
         qkv = causal_conv(qkv, weight, plan, windows=windows, backend=self.kernels)
         return delta_rule(*self._split_heads(qkv), gates, plan, states=states, backend=self.kernels)
+
+    def _step(
+        self, qkv: Tensor, gates: DeltaGates, cache: tuple[Tensor, Tensor], slots: Tensor, sources: Tensor | None
+    ) -> Tensor:
+        windows, states = cache
+        qkv = causal_conv_step(qkv, self.conv.weight, windows, slots, sources=sources, backend=self.kernels)
+        return delta_rule_step(*self._split_heads(qkv), gates, states, slots, sources=sources, backend=self.kernels)
 
     def _mix_over_cp(self, qkv: Tensor, decay: Tensor, beta: Tensor, batch: TokenBatch) -> Tensor:
         """Each CP rank runs the convolution and the rule over the rows of them all, with its share of the heads."""

@@ -25,7 +25,7 @@ from mpt.rollout.ahead import AheadStream
 from mpt.rollout.backend import Backend
 from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
-from mpt.rollout.stream import RolloutStream
+from mpt.rollout.stream import RolloutCosts, RolloutStream
 from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.rl.by_source import values_by_source
 from mpt.training.rl.curriculum import Curriculum
@@ -76,7 +76,7 @@ class RolloutSource:
         self._notices = SignalNotices(config, task.console)
         self._slow_rewards = SlowRewardNotice(config.reward, task.console)
         self._generation_seconds = 0.0
-        self._prefill_tokens = 0
+        self._costs = RolloutCosts()
         self._reward_model = roles.find(FrozenRewardRole)
         self._scoring = GroupScoring(
             task.tokenizer,
@@ -124,10 +124,9 @@ class RolloutSource:
                 break
         with stopwatch("exchange"):
             self.curriculum.observe(batches)
-        costs = self.stream.take_costs()
-        self._prefill_tokens = costs.prefill_tokens
+        self._costs = self.stream.take_costs()
         if self.stream.has_episodes:
-            stopwatch.move(costs.tool_seconds, "generate", "tools")
+            stopwatch.move(self._costs.tool_seconds, "generate", "tools")
         return samples, batches
 
     def run_ahead(self, step: int, is_stopping: Callable[[], bool], ends_step: bool) -> None:
@@ -244,7 +243,9 @@ class RolloutSource:
         """Totals over all replicas."""
         counts: Counter[str] = Counter()
         if isinstance(self.stream.engine, Backend):
-            counts["rollout/prefill_tokens"] = self._prefill_tokens
+            counts["rollout/prefill_tokens"] = self._costs.prefill_tokens
+            counts["sampled"] = self._costs.sampled_tokens
+            counts["passes"] = self._costs.sequence_passes
         records = [sample.episode for batch in batches for sample in batch.samples if sample.episode]
         if self.stream.has_episodes:
             counts["rollout/turns"] = sum(record.turns for record in records)
@@ -254,7 +255,9 @@ class RolloutSource:
             counts["rollout/tool_errors"] = sum(record.tool_errors for record in records)
         # Only the first rank of a replica is sure to know what prefill has read.
         totals = self._world_sums(counts if self.layout.replica.is_first else {})
-        return {name: int(total) for name, total in totals.items()}
+        sampled, passes = totals.pop("sampled", 0), totals.pop("passes", 0)
+        metrics: Metrics = {name: int(total) for name, total in totals.items()}
+        return metrics | {"rollout/tokens_per_pass": sampled / passes if passes else None}
 
     def _score(self, samples: list[Sample], step: int) -> ScoredBatch:
         batch = self._scoring.finish(samples, step)

@@ -23,6 +23,8 @@ def run(model: ModelShape, tokens: int = 4096) -> None:
 
     slots = model.empty(tokens, dtype=torch.int32)
     states = model.empty(tokens, model.heads, model.head_size, model.head_size, dtype=torch.float32)
+    windows = model.empty(tokens, WIDTH - 1, channels)
     with torch.no_grad():
-        causal_conv_step(x, weight, model.empty(tokens, WIDTH - 1, channels), slots, backend="triton")
-        delta_rule_step(q, k, v, gates, states, slots, backend="triton")
+        for sources in (None, slots):
+            causal_conv_step(x, weight, windows, slots, sources=sources, backend="triton")
+            delta_rule_step(q, k, v, gates, states, slots, sources=sources, backend="triton")

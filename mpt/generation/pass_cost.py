@@ -1,0 +1,89 @@
+"""The estimated time of a decode pass, from the model's shape alone. No clock is read, so all ranks agree."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from mpt.generation.cache import PAGE_SIZE, KVCache
+from mpt.generation.scheduler import Generation
+
+
+class Speeds(NamedTuple):
+    """Only the ratios between these matter, and they differ far less from device to device than the speeds do."""
+
+    bytes_per_second: float
+    flops_per_second: float
+    layer_seconds: float
+    """What a layer takes beyond its reads and its arithmetic: the launches of its kernels."""
+    round_seconds: float
+    """What each further token of the longest draft adds to a recurrent layer's launches."""
+    logit_seconds: float
+    """The sampler's time per row and token of the vocabulary."""
+    visit_seconds: float
+    """The host's work between two bursts."""
+
+
+# The first three follow the decode steps that were measured on an H100. The visit is a cautious guess.
+GPU = Speeds(3e12, 4e14, 40e-6, 10e-6, 3e-12, 1e-3)
+CPU = Speeds(2e10, 1e11, 300e-6, 250e-6, 4e-9, 0)
+
+
+class PassTimes(NamedTuple):
+    """In seconds, for one batch."""
+
+    plain: float
+    """A step inside a burst."""
+    verifying: float
+    """A pass that could verify drafts, before it gets any."""
+    per_draft_token: float
+    per_draft_position: float
+    """The cost of each token of the longest draft."""
+
+
+class PassCost:
+    def __init__(self, cache: KVCache) -> None:
+        model = cache.model
+        config, layout = model.config, model.layout
+        speeds = GPU if layout.device.type == "cuda" else CPU
+        self._speeds = speeds
+        self._stages = layout.pp.size
+        bandwidth = speeds.bytes_per_second
+        flops = config.flops_per_token + config.head_flops
+        seconds_per_flop = 1 / (speeds.flops_per_second * layout.tp.size)
+        # A token spends two FLOPs on each weight that it uses.
+        read_seconds_per_flop = torch.finfo(model.dtype).bits / 16 / (bandwidth * layout.tp.size)
+
+        mixtures = config.moe_specs.values()
+        expert_flops = sum(6 * moe.hidden_size * moe.ffn_size * moe.top_k for moe in mixtures)
+        self._expert_read = expert_flops * read_seconds_per_flop
+        self._used_expert_share = min((moe.top_k / moe.experts for moe in mixtures), default=1.0)
+        self._fixed = config.num_layers * speeds.layer_seconds + (flops - expert_flops) * read_seconds_per_flop
+
+        # The cache gives the sizes on one pipeline stage.
+        state_bytes = self._stages * cache.states.entry_bytes if cache.states else 0
+        self._row = flops * seconds_per_flop + 2 * state_bytes / bandwidth + config.vocab_size * speeds.logit_seconds
+        self._pair = config.flops_per_pair * seconds_per_flop
+        self._page_read = self._stages * cache.entry_bytes / bandwidth
+        self._round = cache.recurrent_layers * speeds.round_seconds
+
+    def of(self, rows: Sequence[Generation], burst: int) -> PassTimes:
+        count = len(rows)
+        tokens = sum(row.length for row in rows)
+        tile_pages = sum(row.tile_pages for row in rows)
+        own_pages = tokens / PAGE_SIZE - tile_pages
+        row_seconds = self._row + self._pair * tokens / count
+        # A further row also reads those of its experts that no other row has chosen.
+        unchosen = (1 - self._used_expert_share) ** count
+        fixed = self._fixed + self._expert_read * (1 - unchosen) / self._used_expert_share
+        batch = count * row_seconds + own_pages * self._page_read
+        visit = self._speeds.visit_seconds
+        # A draft's rows read either the group's prompt or the sequence's own pages once more, whichever is less.
+        reread = min(tile_pages, own_pages) / count * self._page_read
+        return PassTimes(
+            # In a burst the pipeline's stages work on parts of the batch at once.
+            plain=fixed + batch / self._stages + visit / burst,
+            verifying=fixed + batch + visit,
+            per_draft_token=row_seconds + self._expert_read * unchosen + reread,
+            per_draft_position=self._round,
+        )
