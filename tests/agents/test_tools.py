@@ -135,6 +135,18 @@ def test_an_environment_is_scored_when_the_budget_ends_its_episode():
     assert (record.turns, record.rewards) == (1, {"Counter": 1})
 
 
+def test_the_console_shows_where_a_tool_raised():
+    def divide():
+        return 1 / 0
+
+    said = []
+    asyncio.run(
+        Toolbox([divide], Notices(said.append)).run([{"id": "", "function": {"name": "divide", "arguments": {}}}])
+    )
+    (frame,) = [line for line in said[0].splitlines() if line.startswith('  File "')]
+    assert frame.endswith("in divide")
+
+
 def test_blocking_tools_all_run_at_once():
     barrier = threading.Barrier(100)
 

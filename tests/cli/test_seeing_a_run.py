@@ -1,4 +1,4 @@
-"""The console, the trackers and the report."""
+"""The console, the rollout log and the trackers."""
 
 import io
 import re
@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 from mpt import GRPOConfig, GRPOTrainer, PPOTrainer, UsageError, load_config
@@ -106,23 +105,6 @@ def test_trackers_carry_on_across_a_resume(settings, tmp_path, monkeypatch):
     assert [event.step for event in board.Scalars("eval/reward")] == [0, 1, 2]
     assert len({run for run, _ in logged}) == 1
     assert [row.get("reward/mean") for _, row in logged] == [None, *(row["reward/mean"] for row in rows)]
-
-
-def test_the_report_compares_runs(settings, tmp_path, monkeypatch):
-    runs = {
-        name: PPOTrainer(ppo_config(settings, output=tmp_path / name, train__seed=len(name))).train()
-        for name in ("a", "bb")
-    }
-    figures, save = [], Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda figure, *a, **k: (figures.append(figure), save(figure, *a, **k)))
-    mpt("report", tmp_path / "a", tmp_path / "bb")
-    assert (tmp_path / "a" / "report.png").read_bytes().startswith(b"\x89PNG")
-    panels = {axes.get_title(): axes for axes in figures[0].axes}
-    drawn = [list(line.get_ydata()) for line in panels["reward/mean"].lines]
-    assert drawn == [[row["reward/mean"] for row in rows] for rows in runs.values()]
-    assert list(panels["eval/reward"].lines[0].get_xdata()) == [0, 2]
-    with pytest.raises(UsageError, match=r"no metrics\.jsonl"):
-        mpt("report", tmp_path)
 
 
 def test_a_dry_run_checks_everything_and_writes_nothing(settings, tmp_path):
