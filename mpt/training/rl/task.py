@@ -60,6 +60,7 @@ class Task:
         has_reward = given.reward_fn or reward.function or reward.by_source or reward.model or has_episode_rewards
         self.has_reward = bool(has_reward)
         require(has_reward or config.has_teacher, "Set reward.function or reward.model.")
+        require(has_reward or not config.data.skip_solved_after, "data.skip_solved_after needs a reward.")
         require(reward.model or reward.model_label is None, "reward.model_label is set, but reward.model is not.")
         self.config = config
         self.layout = loader.layout
