@@ -67,7 +67,7 @@ class RunRecord:
             return None
         if not isinstance(tree, dict):
             return None
-        flat = {}
+        flat: dict[str, Any] = {}
         for section, keys in tree.items():
             named = {f"{section}.{name}": keys[name] for name in keys} if isinstance(keys, dict) else {section: keys}
             flat |= {str(key): _without_credentials(value, str(key)) for key, value in named.items()}
