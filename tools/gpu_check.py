@@ -90,7 +90,11 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
     if toy:
         return [[*checks, *parallel, *decode, *step, *kernels("sampling", 150, "sampling")]]
     names = sorted(path.stem.removeprefix("bench_") for path in ROOT.glob("kernels/benchmarks/bench_*.py"))
-    return [checks, parallel, decode, step, *(kernels(name, 70, name) for name in names)]
+    arguments = ["-m", "tools.benchmarks.speculation", "--model", "Qwen3-1.7B", "--pass-cost", "--tokens", "2048"]
+    drafts = [
+        Job("benchmark drafts", arguments, 60, lambda log: "; ".join(re.findall(r"^batch .*", log, re.MULTILINE)))
+    ]
+    return [checks, parallel, decode, step, drafts, *(kernels(name, 70, name) for name in names)]
 
 
 def parallel_layouts(gpus: int) -> list[tuple[int, int, int]]:
@@ -104,7 +108,7 @@ def parallel_layouts(gpus: int) -> list[tuple[int, int, int]]:
 
 def tests_job(toy: bool) -> Job:
     """The kernels' tests use a GPU if there is one, and elsewhere those that need one are marked."""
-    files = {path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text()}
+    files = {path for path in ROOT.glob("tests/**/test_*.py") if re.search(r"mark\.gpu|DEVICES", path.read_text())}
     files |= set(ROOT.glob("tests/kernels/test_*.py")) - {ROOT / "tests/kernels/test_benchmarks.py"}
     selection = [*sorted(files - {LIBRARY_TESTS}), "-m", "not hub"]
     if toy:

@@ -17,7 +17,8 @@ SHAPES = {
     "hybrid-0.8b": (248320, 24, 1024, 3584, 8, 2, 256, True),
 }
 # Qwen2.5 is built as a Llama with biases: under its own name, transformers would replace the made-up tokenizer.
-_VARIANTS: dict[str, dict[str, Any]] = {"Qwen2.5-0.5B": {"attention_bias": True}, "Qwen3-1.7B": {"model_type": "qwen3"}}
+_VARIANTS: dict[str, dict[str, Any]] = {"Qwen2.5-0.5B": {"attention_bias": True}}
+_VARIANTS["Qwen3-1.7B"] = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
 # These two are not published. They are Qwen3-MoE at sizes that a CPU and one GPU can train in full.
 _QWEN3_MOE = {"model_type": "qwen3_moe", "norm_topk_prob": True}
 _VARIANTS["moe-70m"] = _QWEN3_MOE | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 192}

@@ -1,8 +1,9 @@
-"""Times whole training steps of mpt and of TRL, in turn, in fresh processes, on the same work.
+"""Times whole training steps of mpt and of its peers, in turn, in fresh processes, on the same work.
 
-    python -m tools.benchmarks.step [WORKLOAD ...] [--ppo-peer FOLDER] [--out FOLDER]
+    python -m tools.benchmarks.step [WORKLOAD ...] [--search] [--ppo-peer FOLDER] [--out FOLDER]
 
-TRL dropped PPO after 1.12, so the PPO rows need `pip install --no-deps --target FOLDER trl==1.12.0`.
+TRL dropped PPO after 1.12, so the PPO rows need `pip install --no-deps --target FOLDER trl==1.12.0`. The verified
+rows for a GPU need Liger, and `minisgl` with FlashInfer on the path.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import dataclasses
 import importlib
 import itertools
 import json
+import math
 import os
 import resource
 import statistics
@@ -68,7 +70,34 @@ def measure(side: str, work: Workload, options: argparse.Namespace, settings: li
     seconds = [after - before for before, after in itertools.pairwise(marks)]
     if work.has_reached_goal(result["rewards"]):
         result |= {"steps_to_goal": len(seconds), "seconds_to_goal": sum(seconds)}
+    if work.is_verified:
+        result["token_seconds"] = sum(seconds[1:]) / sum(result["tokens"][1:])
     return result | {"start_seconds": marks[0] - start, "seconds": seconds, "step": statistics.median(seconds[1:])}
+
+
+def cost(result: dict[str, Any]) -> float:
+    """Seconds per step, or per sampled token where the sides' lengths can differ."""
+    return result.get("token_seconds", result.get("step", math.inf))
+
+
+def search(side: str, work: Workload, options: argparse.Namespace, settings: list[str]) -> dict[str, Any]:
+    """Tries the side's settings one after another, each with the best of those before it."""
+    best = measure(side, work, options, settings)
+    tried = {}
+    choices = work.peer_choices(side)
+    for name, values in choices.items():
+        tried[f"{name}={getattr(work, name)}"] = best.get("error") or f"{cost(best):.4g} s"
+        for candidate in [dataclasses.replace(work, **{name: each}) for each in values if each != getattr(work, name)]:
+            result = measure(side, candidate, options, settings)
+            tried[f"{name}={getattr(candidate, name)}"] = result.get("error") or f"{cost(result):.4g} s"
+            if cost(result) < cost(best):
+                best, work = result, candidate
+    return best | {"tried": tried}
+
+
+def peer_cost(work: Workload, results: dict[str, dict[str, Any]]) -> float:
+    """Infinite unless every part of the peer has run. Moving weights between two parts is free."""
+    return sum(cost(results.get(side, {})) for side in work.sides if side != "mpt")
 
 
 def has_both_sides(results: dict[str, dict[str, Any]]) -> bool:
@@ -84,6 +113,8 @@ def report(name: str, work: Workload, results: dict[str, dict[str, Any]]) -> Non
         timed = result["seconds"][1:]
         facts = [f"{result['step']:6.2f} s per step ({min(timed):.2f} to {max(timed):.2f})"]
         facts += [f"start {result['start_seconds']:.1f} s", f"peak {result['peak_gib']:.2f} GiB"]
+        if "token_seconds" in result:
+            facts.append(f"{1 / result['token_seconds']:.1f} sampled tokens/s")
         if floor := result.get("floor_seconds"):
             facts.append(f"{result['step'] / floor:.2f}x the FLOP floor of {floor:.2f} s")
         if "steps_to_goal" in result:
@@ -95,19 +126,22 @@ def report(name: str, work: Workload, results: dict[str, dict[str, Any]]) -> Non
             medians = {phase: statistics.median(step[phase] for step in phases) for phase in phases[0]}
             shown = [f"{phase} {median:.2f}" for phase, median in medians.items() if phase != "step" and median > 0.005]
             print(" " * 11, ", ".join(shown))
-    if has_both_sides(results):
-        ratio = results["trl"]["step"] / results["mpt"]["step"]
-        print(
-            f"  {ratio:.2f}x TRL {results['trl']['version']}; the target of {work.target}x is",
-            "met" if ratio >= work.target else "MISSED",
-        )
+        if tried := result.get("tried"):
+            print(" " * 11, "tried", "; ".join(f"{setting}: {outcome}" for setting, outcome in tried.items()))
+    if "step" in results.get("mpt", ()) and "step" in results.get("minisgl", ()):
+        ours = results["mpt"]
+        generation = sum(step["generate"] for step in ours["phases"][1:]) / sum(ours["tokens"][1:])
+        print(f"  generation alone is {cost(results['minisgl']) / generation:.2f}x mini-sglang")
+    if has_both_sides(results) and math.isfinite(ratio := peer_cost(work, results) / cost(results["mpt"])):
+        peer = f"TRL {results['trl']['version']}" + (" with mini-sglang" if "minisgl" in work.sides else "")
+        print(f"  {ratio:.2f}x {peer}; the target of {work.target}x is", "met" if ratio >= work.target else "MISSED")
     sys.stdout.flush()
 
 
 def plot(everything: dict[str, dict[str, dict[str, Any]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    names = [name for name, results in everything.items() if has_both_sides(results)]
+    names = [name for name, results in everything.items() if has_both_sides(results) and "minisgl" not in results]
     ours = [everything[name]["mpt"]["step"] for name in names]
     theirs = [everything[name]["trl"]["step"] for name in names]
     figure = Figure(figsize=(7, 1.2 + 0.45 * len(names)), layout="constrained")
@@ -129,7 +163,8 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; or cpu, or gpu")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--sides", default="mpt,trl", help="of mpt, trl and autocast, which is TRL with fp32 weights")
+    parser.add_argument("--sides", help="of mpt, minisgl, trl and autocast, which is TRL with fp32 weights")
+    parser.add_argument("--search", action="store_true", help="tries other settings for the peers, and keeps the best")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a key for mpt")
     parser.add_argument("--change", type=json.loads, default={}, help='workload fields, as in {"prompts": 20}')
     parser.add_argument("--ppo-peer", help="a folder that holds TRL 1.12")
@@ -139,21 +174,26 @@ def main() -> int:
     if options.task:
         print(json.dumps(run_here(options.task)))
         return 0
-    sides = {"mpt": ("mpt", options.set), "trl": ("trl", []), "autocast": ("trl", ["autocast"])}
+    sides = {
+        "mpt": ("mpt", options.set),
+        "minisgl": ("minisgl", []),
+        "trl": ("trl", []),
+        "autocast": ("trl", ["autocast"]),
+    }
     everything = {}
     suites = {"cpu": CPU, "gpu": GPU}
     names = [name for word in options.names or ["cpu"] for name in suites.get(word, [word])]
     for name in names:
         work = dataclasses.replace(WORKLOADS[name], **options.change)
         everything[name] = {}
-        for side in options.sides.split(","):
+        for side in options.sides.split(",") if options.sides else work.sides:
             library, settings = sides[side]
-            everything[name][side] = measure(library, work, options, settings)
+            everything[name][side] = (search if options.search else measure)(library, work, options, settings)
         report(name, work, everything[name])
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
         (options.out / "steps.json").write_text(json.dumps(everything, indent=1))
-        if {"mpt", "trl"} <= set(options.sides.split(",")):
+        if any(map(has_both_sides, everything.values())):
             plot(everything, options.out / "steps.png")
     has_failed = any("error" in result for results in everything.values() for result in results.values())
     return 1 if has_failed else 0

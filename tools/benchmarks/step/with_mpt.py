@@ -1,13 +1,17 @@
 """A workload on mpt, through its Python interface and with its defaults."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 import mpt
+from mpt.generation import Engine
+from mpt.generation.scheduler import Generation
 from mpt.models.dtypes import DTYPES
 from tools.benchmarks.model_shapes import even_share
+from tools.benchmarks.step.verified import verify
 from tools.benchmarks.step.workloads import Workload
 
 
@@ -15,6 +19,8 @@ def run(
     work: Workload, path: str, rows: list[dict[str, Any]], steps: int, seed: int, settings: list[str]
 ) -> dict[str, Any]:
     trainer = _trainer(work, path, rows, seed, settings)
+    if work.median_tokens:
+        _force_lengths(trainer.source.stream.engine.engine, work)
     marks = [time.time()]
     metrics = []
     for _ in range(steps):
@@ -27,9 +33,30 @@ def run(
     return {
         "marks": marks,
         "rewards": [row.get("reward/mean") for row in metrics],
+        "tokens": [row.get("rollout/length", 0) * work.prompts * work.samples for row in metrics],
         "phases": [_phases(row) for row in metrics],
         "floor_seconds": needed_flops(work, config, metrics[-1]) / rate,
     }
+
+
+def _force_lengths(engine: Engine, work: Workload) -> None:
+    """Each sample ends at its length as it would at an EOS."""
+    add, step = engine.add, engine.step
+
+    def add_with_lengths(ids: Any, sampling: Any, seed: int, first_index: int, generated: int) -> list[Generation]:
+        rows = add(ids, sampling, seed, first_index, generated)
+        for index, row in enumerate(rows, first_index):
+            length = work.forced_length(ids[: len(ids) - generated], index)
+            row.sampling = replace(sampling, max_new_tokens=length - generated)
+        return rows
+
+    def step_to_eos() -> list[Generation]:
+        rows = step()
+        for row in rows:
+            row.finish_reason = row.finish_reason and "stop"
+        return rows
+
+    vars(engine).update(add=add_with_lengths, step=step_to_eos)
 
 
 def _phases(metrics: dict[str, Any]) -> dict[str, float]:
@@ -45,8 +72,10 @@ def _trainer(work: Workload, path: str, rows: list[dict[str, Any]], seed: int, s
         keys += [f"rollout.prompts_per_step={work.prompts}", f"rollout.samples_per_prompt={work.samples}"]
         keys += [f"rollout.max_new_tokens={work.new_tokens}", f"rollout.ignore_eos={not work.honours_eos}"]
         keys += [f"algorithm.{name}={getattr(work, name)}" for name in ("epochs", "minibatches", "kl_coef")]
+        keys.append(f"rollout.max_staleness={work.staleness}")
         trainer = mpt.PPOTrainer if work.job == "ppo" else mpt.GRPOTrainer
-        return trainer(mpt.load_config(None, keys + settings, trainer.schema), prompts=rows, reward_fn=even_share)
+        reward = verify if work.is_verified else even_share
+        return trainer(mpt.load_config(None, keys + settings, trainer.schema), prompts=rows, reward_fn=reward)
     keys += [f"train.batch_size={work.prompts}", *settings]
     if work.job == "sft":
         return mpt.SFTTrainer(mpt.load_config(None, keys, mpt.SFTConfig), examples=rows)
@@ -64,8 +93,11 @@ def needed_flops(work: Workload, config: Any, metrics: dict[str, Any]) -> float:
     trunk_flops = (prompt_tokens + answer_tokens) * config.flops_per_token
     head_flops = answer_tokens * 2 * config.hidden_size * config.vocab_size
     # Sampling and the reference take a forward pass each; an epoch takes three, or two with frozen weights.
-    training_passes = work.epochs * (2 if work.lora_rank else 3)
-    flops = (2 + training_passes) * (trunk_flops + head_flops)
+    training_passes: float = work.epochs * (2 if work.lora_rank else 3)
+    if work.is_verified:
+        # Half of the groups need no update.
+        training_passes /= 2
+    flops = (1 + bool(work.kl_coef) + training_passes) * (trunk_flops + head_flops)
     if work.job == "ppo":
         # The critic has no vocabulary head, and takes one forward pass for its values.
         flops += (1 + training_passes) * trunk_flops

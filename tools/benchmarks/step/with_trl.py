@@ -1,6 +1,8 @@
 """A workload on TRL at its fastest: one precision, no activation checkpointing, dropout, logging or saving."""
 
 import copy
+import functools
+import random
 import tempfile
 import time
 from typing import Any
@@ -13,6 +15,7 @@ import trl
 
 from mpt.models.dtypes import DTYPES
 from tools.benchmarks.model_shapes import even_share
+from tools.benchmarks.step.verified import verify
 from tools.benchmarks.step.workloads import SENTIMENT_MODEL, Workload
 
 
@@ -22,6 +25,11 @@ class Clock(transformers.TrainerCallback):
         self.steps = steps
         self.marks = list[float]()
         self.rewards = list[float]()
+        self.tokens = list[int]()
+
+    async def verify(self, completion_ids: list[list[int]], **columns: Any) -> list[float]:
+        self.tokens.append(sum(map(len, completion_ids)))
+        return await verify(completion_ids, **columns)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.marks.append(time.time())
@@ -73,7 +81,7 @@ def run(
         try:
             trainer.train()
         except StopIteration:
-            return {"marks": clock.marks, "rewards": clock.rewards, "version": trl.__version__}
+            return {"marks": clock.marks, "rewards": clock.rewards, "tokens": clock.tokens, "version": trl.__version__}
     raise RuntimeError("TRL ended before its last step.")
 
 
@@ -90,6 +98,8 @@ def _trainer(work: Workload, model: Any, rows: list[Any], common: dict[str, Any]
         arguments = trl.GRPOConfig(
             num_generations=work.samples,
             max_completion_length=work.new_tokens,
+            use_transformers_continuous_batching=work.peer_continuous_batching,
+            use_liger_kernel=bool(work.median_tokens) and torch.cuda.is_available(),
             generation_kwargs=None if work.honours_eos else {"min_new_tokens": work.new_tokens},
             beta=work.kl_coef,
             # mpt has no load-balancing loss in RL, so TRL is spared its own.
@@ -99,11 +109,23 @@ def _trainer(work: Workload, model: Any, rows: list[Any], common: dict[str, Any]
             **common,
         )
         _reference_from(model, trl.trainer.grpo_trainer)
-        return trl.GRPOTrainer(model, even_share, arguments, data, **shared)
+        (clock,) = shared["callbacks"]
+        reward = clock.verify if work.is_verified else even_share
+        answers = functools.partial(_given_answers, work) if work.median_tokens else None
+        return trl.GRPOTrainer(model, reward, arguments, data, rollout_func=answers, **shared)
     name = {"sft": "SFT", "reward": "Reward", "dpo": "DPO"}[work.job]
     arguments = getattr(trl, f"{name}Config")(train_sampling_strategy="sequential", **common)
     reference = {"ref_model": copy.deepcopy(model)} if work.job == "dpo" and not work.lora_rank else {}
     return getattr(trl, f"{name}Trainer")(model, args=arguments, train_dataset=data, **reference, **shared)
+
+
+def _given_answers(work: Workload, prompts: list[str], trainer: Any) -> dict[str, Any]:
+    """Random tokens in the forced lengths, which stand for another engine's. A group's prompts are adjacent."""
+    prompt_ids = trainer.processing_class(prompts)["input_ids"]
+    lengths = [work.forced_length(ids, place % work.samples) for place, ids in enumerate(prompt_ids)]
+    words = range(1, trainer.model.config.vocab_size)
+    answers = [random.choices(words, k=length) for length in lengths]
+    return {"prompt_ids": prompt_ids, "completion_ids": answers, "logprobs": None}
 
 
 def _reference_from(model: Any, module: Any) -> None:
