@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Collection, Mapping
+from typing import Any
 
+from mpt.checkpoint.manifest import Manifest
 from mpt.config.rl import SampledEvalConfig
 from mpt.config.run import EvalConfig
 from mpt.errors import require, suggestion
@@ -33,6 +35,23 @@ def deciding_value(config: EvalConfig, evaluation: Mapping[str, float | None]) -
     if value is None or math.isnan(value):
         return None
     return -value if lower_is_better(config) else value
+
+
+def best_step_line(config: EvalConfig, best: Manifest | None, evaluations: list[dict[str, Any]]) -> str | None:
+    """Names the step of `best_checkpoint`. `evaluations` are the rows of eval.jsonl."""
+    rows = [row for row in evaluations if best and row["step"] == best.step]
+    if not (best and rows):
+        return None
+    metric = config.metric or next(name for name in rows[-1] if name != "step")
+    value = rows[-1].get(metric)
+    if not isinstance(value, int | float):
+        return None
+    line = f"The best step is {best.step}, with {metric} {value:.4g}. Its checkpoint is {best.folder}"
+    # The start is evaluated, but never saved.
+    start = evaluations[0].get(metric) if evaluations[0]["step"] == 0 else None
+    if isinstance(start, int | float) and (start < value if lower_is_better(config) else start > value):
+        line += f"\nThe model was better before training, with {start:.4g}."
+    return line
 
 
 def require_known_metric(metric: str | None, names: Collection[str]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpt.checkpoint.export_dtype import choose_dtype
+from mpt.checkpoint.model_card import write_model_card
 from mpt.checkpoint.saved_model import SavedModel
 from mpt.data.tokenizer import Tokenizer
 from mpt.files.atomic import staging
@@ -26,7 +27,13 @@ def export_checkpoint(
 ) -> list[str]:
     """Like `write_export`, into a folder that may hold an earlier export and other files. Returns lines to print."""
     require_apart([target], {"source": source, **SavedModel(source, role, base).inputs})
-    return publish_export(target, lambda folder: [write_export(source, folder, role, base, dtype).report])
+
+    def write(folder: Path) -> list[str]:
+        report = write_export(source, folder, role, base, dtype).report
+        write_model_card(source, folder, target)
+        return [report]
+
+    return publish_export(target, write)
 
 
 class Written(NamedTuple):

@@ -5,6 +5,7 @@ from collections import ChainMap
 
 from mpt.checkpoint.export import EXPORT_MARK, write_export
 from mpt.checkpoint.manifest import Manifest
+from mpt.checkpoint.model_card import write_model_card
 from mpt.checkpoint.output import Output
 from mpt.checkpoint.same_run import is_from_first_release
 from mpt.files.atomic import staging
@@ -23,6 +24,7 @@ def write_final_model(output: Output, step: int, job: Axis) -> None:
         sealed = job.reduce_objects(own, lambda shares: dict(ChainMap(*shares)))
         if not job.is_first:
             return
+        write_model_card(checkpoint, staged, output.export)
         notes = publish_into(output.export, staged, f"{Manifest(checkpoint).checksum} {dtype}", sealed=sealed)
     finally:
         if job.is_first:

@@ -1,8 +1,6 @@
 """A run's output folder. The first rank writes these files, except for the rollouts."""
 
 import contextlib
-import errno
-import fcntl
 import functools
 import os
 import re
@@ -20,6 +18,7 @@ from mpt.config.settings import comparable_settings, load_config, to_yaml
 from mpt.errors import UsageError, require
 from mpt.files.atomic import staging
 from mpt.files.ledger import Ledger
+from mpt.files.lock import locked
 from mpt.files.ownership import file_facts
 from mpt.reporting.logs import drop_rows_after, is_log, read_log, write_durably
 from mpt.reporting.rollout_files import ROLLOUTS, numbered, rollout_folders
@@ -62,7 +61,9 @@ class Output:
         if is_run:
             foreign = [log for log in self.logs if not is_log(log)]
         else:
-            foreign = [path for path in self.written if _is_taken(path)]
+            # `mpt eval` may have left a copy of its newest result, which a run can replace.
+            copies = self.ledger.owned([self.evaluations])
+            foreign = [path for path in self.written if _is_taken(path) and path not in copies]
         foreign += [path for path in self.subfolders if _is_no_folder(path)]
         if foreign:
             raise UsageError(f"{foreign[0]} exists, but not from an mpt run. Choose another output.")
@@ -75,14 +76,7 @@ class Output:
     def claim(self) -> Iterator[None]:
         """Holds the folder against other jobs, for as long as this process lives."""
         self.check()
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / ".lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EAGAIN, errno.EACCES):
-                    raise UsageError(f"Another job is writing to {self.folder}. Choose another output.") from None
-                # Some cluster file systems are mounted without locks.
+        with locked(self.folder, self.folder):
             self._clean_up_after_crash()
             self.check()
             yield

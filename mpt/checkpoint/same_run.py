@@ -19,6 +19,11 @@ def stored_settings(config: RunConfig) -> dict[str, Any]:
     return json.loads(json.dumps(flat_settings(config)))
 
 
+def binding_settings(config: RunConfig) -> dict[str, Any]:
+    """The stored keys that a resume may not change."""
+    return {key: value for key, value in stored_settings(config).items() if not _is_free(key)}
+
+
 def is_from_first_release(state: Mapping[str, Any]) -> bool:
     """That release kept no record of code or of files, and chose the best evaluation by the kind of job."""
     return "code" not in state

@@ -1,5 +1,6 @@
 """The training jobs, by the names of their commands."""
 
+import re
 from typing import NamedTuple
 
 from mpt.config.distill import DistillConfig
@@ -25,3 +26,12 @@ JOBS = {
     "dpo": JobKind(DPOConfig, "DPOTrainer", "Train on preference pairs with DPO.", "tiny_dpo"),
     "pretrain": JobKind(PretrainConfig, "PretrainTrainer", "Pretrain on tokenised text.", "tiny_pretrain"),
 }
+
+
+def job_of_recipe(name: str) -> str | None:
+    """A recipe's first line shows its command."""
+    from mpt.config.settings import RECIPES, recipe_names
+
+    text = (RECIPES / f"{name}.yaml").read_text() if name in recipe_names() else ""
+    command = re.search(r"mpt (\w+)", text)
+    return command[1] if command else None

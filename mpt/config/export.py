@@ -1,5 +1,6 @@
 """The keys of `mpt export`."""
 
+import re
 from dataclasses import dataclass, field
 
 from mpt.config.model import PRECISIONS
@@ -16,6 +17,19 @@ class MegatronConfig:
     def __post_init__(self) -> None:
         require_choice("megatron.spec", self.spec, ("transformer_engine", "local"))
         require_at_least(1, "megatron", self, "vocab_multiple")
+
+
+@dataclass
+class HubConfig:
+    repo: str | None = None
+    """Also uploads the export to this repository of the Hugging Face hub, given as owner/name."""
+    private: bool = True
+    """Makes a new repository private, and refuses one that is public already."""
+
+    def __post_init__(self) -> None:
+        is_id = self.repo is None or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.repo)
+        require(is_id, f"hub.repo must have the form owner/name, not {self.repo}.")
+        require(self.repo or self.private, "hub.private needs hub.repo.")
 
 
 @dataclass
@@ -37,6 +51,7 @@ class ExportConfig:
     tokenizer: str | None = None
     """For Megatron weights: a folder, hub id or sentencepiece file; null takes architecture."""
     megatron: MegatronConfig = field(default_factory=MegatronConfig)
+    hub: HubConfig = field(default_factory=HubConfig)
 
     def __post_init__(self) -> None:
         require(self.source and self.output, "Set source to what is to be exported, and output to a new folder.")

@@ -63,6 +63,12 @@ def source_files(source: Any) -> Iterator[tuple[str, list[str]]]:
             yield name.string, [each["filename"] for each in _load_hub(name).cache_files]
 
 
+def hub_dataset(name: str) -> str | None:
+    """The repository that `name` means, unless it is a file or a glob."""
+    hub_id = _HUB_ID.fullmatch(name)
+    return hub_id["repo"] if hub_id and _suffix(name) not in _READERS else None
+
+
 def _expanded(source: Any) -> Iterator[str | re.Match[str]]:
     """Each file's path, and each hub id in its parts."""
     for name in source_names(source, "A data source"):
@@ -70,7 +76,7 @@ def _expanded(source: Any) -> Iterator[str | re.Match[str]]:
         hub_id = _HUB_ID.fullmatch(name)
         if files:
             yield from files
-        elif hub_id and _suffix(name) not in _READERS:
+        elif hub_id and hub_dataset(name):
             yield hub_id
         else:
             raise UsageError(f"No file matches {name} (the working folder is {Path.cwd()}).")

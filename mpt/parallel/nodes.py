@@ -5,8 +5,8 @@ import mmap
 import os
 import socket
 import tempfile
-from collections.abc import Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from mpt.errors import UsageError
 from mpt.parallel.axis import Axis
@@ -62,6 +62,15 @@ def sharing_errors(ranks: Axis) -> Iterator[None]:
 def first_found(own: T | None, ranks: Axis) -> T | None:
     """What the first rank that has found anything has found."""
     return ranks.reduce_objects(own, lambda found: next(filter(None, found), None))
+
+
+def on_first_rank(work: Callable[[], T], ranks: Axis) -> T:
+    """The first rank does the work, and all get its result or the user's mistake that it found."""
+    result: Any = None
+    with sharing_errors(ranks):
+        if ranks.is_first:
+            result = work()
+    return ranks.broadcast_object(result)
 
 
 def _mapped(path: str) -> mmap.mmap | None:

@@ -1,13 +1,14 @@
 """What this machine offers: versions, devices, optional libraries, and where the Triton kernels can be checked."""
 
 import importlib
-import importlib.metadata
 import importlib.util
 import os
 import platform
 import warnings
 
 import torch
+
+from mpt.version import installed_version
 
 # Each distribution, with the module that has to import for it to be of use.
 OPTIONAL_LIBRARIES = {
@@ -19,7 +20,7 @@ OPTIONAL_LIBRARIES = {
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
-    found |= {name: _version(name) for name in ("mpt-toolkit", "torch", "triton", "transformers")}
+    found |= {name: installed_version(name) for name in ("mpt-toolkit", "torch", "triton", "transformers")}
     if torch.cuda.is_available():
         found["CUDA"] = str(torch.version.cuda)
         if torch.distributed.is_nccl_available():
@@ -48,13 +49,6 @@ def prepare_triton() -> tuple[torch.device, list[torch.dtype]]:
     return torch.device("cpu"), [torch.float32] if importlib.util.find_spec("triton") else []
 
 
-def _version(distribution: str) -> str:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
 def _library_state(name: str, module: str) -> str:
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -62,4 +56,4 @@ def _library_state(name: str, module: str) -> str:
     except Exception as error:  # Without their GPU libraries these raise OSError or RuntimeError, too.
         is_absent = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
         return "not installed" if is_absent else f"unusable: importing {module} raised {error!r}"
-    return f"usable, version {_version(name)}"
+    return f"usable, version {installed_version(name)}"

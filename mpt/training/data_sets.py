@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, Protocol, TypeVar
 
 from mpt.checkpoint.continuity import require_same_data
+from mpt.checkpoint.manifest import Manifest
 from mpt.checkpoint.output import Output
 from mpt.data.chat.release import ReleaseRenderer
 from mpt.data.chat.renderer import ChatRenderer
@@ -34,6 +35,7 @@ class DataSets(Generic[AnySet]):
         self._read = read
         self._console = console
         self._output = Output(loader.config)
+        self._loader = loader
         tokenizer = loader.tokenizer
         world = loader.layout.world
         # A template may write today's date. It stays that of the run's first day, on every rank.
@@ -81,6 +83,11 @@ class DataSets(Generic[AnySet]):
     def _start_dates(self) -> list[datetime.date]:
         """When the run started. Checkpoints of 0.1.0 do not say, so there the files' times give some guesses."""
         today = datetime.date.today()
+        if not self._loader.trains:
+            # A checkpoint is evaluated on the prompts that its run saw.
+            checkpoint = self._loader.origin.checkpoint
+            saved = Manifest(checkpoint).state["job"].get("date") if checkpoint else None
+            return [datetime.date.fromisoformat(saved) if saved else today]
         newest = self._output.newest_manifest()
         if newest is None:
             return [today]

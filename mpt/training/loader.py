@@ -47,7 +47,10 @@ class ModelLoader:
     home: Layout | None = None
     """The actor's layout, in a loader that `on` has given another."""
 
-    def __init__(self, config: RunConfig, layout: Layout) -> None:
+    trains = True
+
+    def __init__(self, config: RunConfig, layout: Layout, trains: bool = True) -> None:
+        self.trains = trains
         self.config = config
         self.layout = layout
         require(config.model.path, "Set model.path to a hub id or a folder.")
@@ -166,6 +169,9 @@ class ModelLoader:
         built = role(model, origin, end_ids, carried)
         self._trained[name] = built
         optim = self.config.optim if lr is None else replace(self.config.optim, lr=lr)
+        if not self.trains:
+            # The optimizer then has nothing to keep.
+            model.requires_grad_(False)
         learner = Learner(name, model, optim, self._frozen_base(model, origin))
         if model.dtype != torch.float32 and (adapter or model.dtype != self._stored_dtype(origin)):
             # The masters get the digits that the 16-bit weights lost.
@@ -254,7 +260,7 @@ class ModelLoader:
         console = Console(self.layout.world.is_first)
         if added := origin.added_ids:
             console.say(f"The {name}'s vocabulary grows from {added.start:,} to {added.stop:,} tokens")
-        if model.frozen_layers is not None and set(VOCABULARY_TABLES) & set(self._unfrozen(origin)):
+        if self.trains and model.frozen_layers is not None and set(VOCABULARY_TABLES) & set(self._unfrozen(origin)):
             console.say(f"The {name}'s vocabulary tables train in full, since added tokens or lora.path changed them")
 
     def _frozen_base(self, model: GPTModel, origin: Pretrained) -> FrozenBase | None:

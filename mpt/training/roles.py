@@ -280,13 +280,14 @@ def role_specs(config: RunConfig, loader: ModelLoader) -> list[RoleSpec]:
         placement = PLACEMENTS["rollout"] if config.rollout.ranks else 0
         specs.insert(0, RoleSpec(FrozenRewardRole, loader.origin, placement, _reward_layout(config.reward, loader)))
 
-    if isinstance(config, DPOConfig) or (isinstance(config, RLConfig) and _needs_reference(config)):
+    # DPO's metrics need its reference, but an evaluation by sampling reads neither a reference nor a critic.
+    if isinstance(config, DPOConfig) or (isinstance(config, RLConfig) and loader.trains and _needs_reference(config)):
         origin = loader.companion("reference.path", config.reference.path, is_loaded=False)
         layout = own_layout(loader.layout, "reference", config.reference, [origin.config], config.parallel.timeout)
         specs.append(RoleSpec(ReferenceRole, origin, layout=layout))
     if isinstance(config, DistillConfig):
         specs += _teacher_specs(config, loader)
-    if isinstance(config, PPOConfig) and not config.critic.on_actor:
+    if isinstance(config, PPOConfig) and loader.trains and not config.critic.on_actor:
         placement = 1 if config.critic.ranks else 0
         origin = loader.companion("critic.path", config.critic.path, is_loaded=placement == loader.layout.placement)
         specs.append(RoleSpec(CriticRole, origin, placement))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from mpt.checkpoint.best import deciding_value, lower_is_better, require_known_metric
+from mpt.checkpoint.best import best_step_line, deciding_value, lower_is_better, require_known_metric
 from mpt.checkpoint.final_model import existing_final_model, write_final_model
 from mpt.checkpoint.manifest import Manifest, readable_manifest
 from mpt.checkpoint.output import Output
@@ -17,7 +17,7 @@ from mpt.checkpoint.rescue import Rescue
 from mpt.checkpoint.resuming import newest_intact, resume_notices
 from mpt.checkpoint.saving import Contents, Saver
 from mpt.errors import require
-from mpt.reporting.logs import append_row
+from mpt.reporting.logs import append_row, read_log
 from mpt.reporting.metrics import Metrics
 from mpt.reporting.profiler import StepProfiler
 from mpt.reporting.trackers import Track, tracking
@@ -284,6 +284,8 @@ class Run:
         )
         if existing:
             self.console.say(f"The run has finished already, at step {step}. {existing}")
+        if line := best_step_line(self.config.eval, readable_manifest(output.best), read_log(output.evaluations)):
+            self.console.say(line)
 
     def _exists(self, checkpoint: Path) -> bool:
         """The first rank looks for all, since other nodes may see a new folder late."""

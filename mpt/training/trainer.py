@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from mpt.checkpoint.best import lower_is_better
 from mpt.checkpoint.continuity import require_same_definitions, require_same_reference
@@ -67,6 +67,8 @@ class Trainer(ABC, Generic[Config]):
 
     roles: Roles
     """A job loads these once it has checked its data."""
+    trains = True
+    """False for a trainer from `for_evaluation`."""
 
     def __init__(self, config: Config, layout: Layout | None = None) -> None:
         config = checked_copy(config)
@@ -78,7 +80,7 @@ class Trainer(ABC, Generic[Config]):
         self.layout = self._with_other_layouts(layout or self._create_layout())
         self.role_specs: list[RoleSpec] = []
         self._limit_collectives()
-        self.loader = ModelLoader(config, self.layout)
+        self.loader = ModelLoader(config, self.layout, self.trains)
         self.role_specs = role_specs(config, self.loader)
         self._limit_collectives()
         self.console = Console(self.layout.job.is_first)
@@ -98,11 +100,19 @@ class Trainer(ABC, Generic[Config]):
         """Set while `train` runs."""
         self.changed_code: list[str] = []
         """The user's code that differs from what the resumed checkpoint was trained with."""
-        self._code: Fingerprints = {}
+        self.code: Fingerprints = {}
         self.unlogged: Metrics | None = None
         """The metrics of a finished step whose evaluation or row is still to come."""
         self.before_step: Contents | None = None
         """Set while `train` runs a step, so it outlives a step that fails."""
+
+    @classmethod
+    def for_evaluation(cls, config: Config, **arguments: Any) -> Self:
+        """A trainer that can only `evaluate`. It needs no `data.train`, and holds no optimizer state or idle model."""
+        trainer = cls.__new__(cls)
+        trainer.trains = False
+        cls.__init__(trainer, config, **arguments)
+        return trainer
 
     @abstractmethod
     def train_step(self) -> Metrics:
@@ -198,17 +208,18 @@ class Trainer(ABC, Generic[Config]):
         trainer = weakref.proxy(self)
         for learner in self.learners:
             learner.run_length = lambda: trainer.run_length()
-        summary = f"{job} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels"
+        task = job if self.trains else f"{job} evaluation"
+        summary = f"{task} on {path}: {self.layout}, {loader.precision}, {loader.kernels} kernels"
         if self.layout.device.type == "cuda":
             summary += f", {self.microbatch_tokens:,} tokens a pass"
         self.console.say(summary)
-        if loader.origin.imported and not self.config.lora.path:
+        if self.trains and loader.origin.imported and not self.config.lora.path:
             self.console.say("model.path brings a LoRA adapter, so the base model's weights stay as they are")
         for warning in untested_warnings(self.config):
             self.console.say(warning)
         knows_code = self.layout.job.rank == self.code_rank
         fingerprints = code_fingerprints(self.config, self.given_functions) if knows_code else {}
-        self._code = self.layout.job.broadcast_object(fingerprints, self.code_rank)
+        self.code = self.layout.job.broadcast_object(fingerprints, self.code_rank)
 
     def train(self, keep_rows: bool = True, *, callbacks: Callback | Iterable[Callback] = ()) -> list[Metrics]:
         """Resumes `output` if it has a checkpoint, and runs to `last_step`. Returns the rows of the steps it ran.
@@ -217,6 +228,7 @@ class Trainer(ABC, Generic[Config]):
         After SIGTERM or Ctrl-C it saves at the end of a step, and raises SystemExit or KeyboardInterrupt.
         After an error it saves the last finished step, unless the failed one had begun to update the weights.
         """
+        require(self.trains, "This trainer was made for evaluation, and has no optimizer.")
         self.output = Output(self.config, self.console.say)
         try:
             return Run(self, self.output, Callbacks(self, callbacks)).execute(keep_rows)
@@ -261,7 +273,7 @@ class Trainer(ABC, Generic[Config]):
         kind = type(self.config).__name__
         device = self.layout.device.type
         definitions = self.loader.definitions
-        return {"kind": kind, "settings": settings, "code": self._code, "definitions": definitions, "device": device}
+        return {"kind": kind, "settings": settings, "code": self.code, "definitions": definitions, "device": device}
 
     def snapshot(self, identity: Mapping[str, Any]) -> Contents:
         """The state between two steps. Its tensors are the live ones, and stay valid until the next update."""
@@ -292,7 +304,7 @@ class Trainer(ABC, Generic[Config]):
             f"{checkpoint.folder} is from another kind of job, or has other models than this one. To start from its "
             "weights, set model.path to its run's hf folder, or to what mpt export makes of it.",
         )
-        self.changed_code = changed_code(state.get("code", {}), self._code) if is_resume else []
+        self.changed_code = changed_code(state.get("code", {}), self.code) if is_resume else []
         self.restore_job(state["job"], is_resume)
         if isinstance(self.config, RLConfig | DPOConfig):
             saved = state["job"].get("reference")

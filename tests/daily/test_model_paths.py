@@ -37,6 +37,7 @@ def test_an_adapter_brings_its_base_and_can_be_merged(lora_run, tmp_path):
         assert_same_logits(lora_run / "hf", convert(ExportConfig(str(source), str(tmp_path / name))))
 
 
+@pytest.mark.slow
 def test_lora_on_a_checkpoint_with_a_reward_run_and_an_adapter_as_reference(keys, run, lora_run, tmp_path):
     reward_keys = {"output": tmp_path / "rm", "model.path": run, "train.steps": 1, "lora.rank": 2, "optim.lr": 0.1}
     reward_keys |= {"train.precision": "fp32", "train.batch_size": 1}

@@ -91,7 +91,12 @@ def test_an_earlier_export_is_replaced_around_the_users_files(checkpoint, tmp_pa
     export(checkpoint, output)
     assert "config.json.kept" in capsys.readouterr().out
     fresh = contents(export(checkpoint, tmp_path / "fresh"))
-    assert contents(output) == fresh | own | {"config.json.kept": b"edited"}
+    # The user's README takes the place of the model card, so the receipt does not list one.
+    receipt = json.loads(fresh.pop(".mpt_files.json"))
+    del receipt["files"]["README.md"]
+    found = contents(output)
+    assert json.loads(found.pop(".mpt_files.json")) == receipt
+    assert found == fresh | own | {"config.json.kept": b"edited"}
 
 
 def test_export_checkpoint_keeps_the_users_files(checkpoint, tmp_path):

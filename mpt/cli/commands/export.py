@@ -14,7 +14,15 @@ def export(config: ExportConfig) -> None:
     require(os.environ.get("WORLD_SIZE", "1") == "1", "mpt export runs in one process. Start it without torchrun.")
     from mpt.checkpoint.convert import convert
 
-    print(f"The model is in {convert(config)}")
+    repository = None
+    if config.hub.repo:
+        from mpt.checkpoint.pushing import HubRepository
+
+        repository = HubRepository(config.hub)
+    folder = convert(config)
+    print(f"The model is in {folder}")
+    if repository:
+        print(f"It is on the hub at {repository.push(folder)}")
 
 
 def add_to(app: typer.Typer) -> None:

@@ -17,15 +17,28 @@ if TYPE_CHECKING:
 
 
 def generate(config: GenerateConfig) -> None:
-    """Continue a prompt, printing the text as it comes."""
+    """Continue a prompt, printing the text as it comes, or complete every row of a file."""
+    if config.data.input is None:
+        _continue_prompt(config)
+        return
+    from mpt.inference.batch_output import BatchOutput
+
+    # This needs no torch, so a wrong output is refused at once.
+    BatchOutput(str(config.output)).check()
+    from mpt.inference.batch import generate_file
+
+    generate_file(config)
+
+
+def _continue_prompt(config: GenerateConfig) -> None:
     from mpt.generation.api import stream
 
     actor, encoder = _load(config)
-    turns = {"system": config.system, "user": config.prompt}
+    turns = {"system": config.system_message, "user": config.prompt}
     chat = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     pieces = stream(
         actor,
-        chat if config.chat or config.system is not None else str(config.prompt),
+        chat if config.makes_chats else str(config.prompt),
         seed=config.train.seed,
         tokenizer=encoder.tokenizer,
         data=encoder.config,
@@ -51,31 +64,20 @@ def serve(config: ServeConfig) -> None:
 
 
 def _load(config: InferenceConfig) -> tuple["Actor", "PromptEncoder"]:
-    from mpt.checkpoint.model_source import open_model
     from mpt.data.prompt_encoder import PromptEncoder
-    from mpt.data.tokenizer import Tokenizer
-    from mpt.models.dtypes import DTYPES
-    from mpt.models.roles import Actor
+    from mpt.inference.loading import InferenceLoader
     from mpt.parallel.layout import Layout
-    from mpt.runtime.devices import choose_kernels, choose_precision, keep_freed_memory
 
-    keep_freed_memory()
     layout = Layout.create(config.parallel)
     require(
         layout.dp.size == 1,
         f"There are {layout.world.size} processes, but parallel.tp x parallel.pp is {layout.replica.size}. "
         "This command runs one copy of the model: make them equal, and start it again for each further copy.",
     )
-    kernels = choose_kernels(config.kernels, layout.device)
-    origin = open_model(str(config.model.path), layout.world)
-    precision = choose_precision(config.train.precision, layout.device)
-    encoder = PromptEncoder(Tokenizer.load(origin.tokenizer_path), DataConfig(**vars(config.data)))
-    origin = origin.fitted_to(encoder.tokenizer)
-    actor = Actor.from_pretrained(origin, layout, dtype=DTYPES[precision], kernels=kernels)
-    if layout.world.is_first:
-        name = origin.checkpoint or config.model.path
-        print(f"{name}: {layout}, {precision}, {kernels} kernels", file=sys.stderr, flush=True)
-    return actor, encoder
+    loader = InferenceLoader(config, layout)
+    data = DataConfig(chat_template=config.data.chat_template, chat_template_kwargs=config.data.chat_template_kwargs)
+    encoder = PromptEncoder(loader.tokenizer, data)
+    return loader.load(), encoder
 
 
 def add_to(app: typer.Typer) -> None:

@@ -1,11 +1,10 @@
 """`mpt plan`."""
 
-import re
 from typing import Annotated
 
 import typer
 
-from mpt.cli.jobs import JOBS
+from mpt.cli.jobs import JOBS, job_of_recipe
 from mpt.cli.keyed import Settings, read_settings
 from mpt.errors import require, require_choice
 
@@ -23,7 +22,7 @@ def plan(
 ) -> None:
     """Show a run's memory, traffic and pipeline bubble, and recommend a layout. Needs no weights and no GPU."""
     require(gpu_gib > 0, f"--gpu-gib must be above 0, not {gpu_gib}.")
-    job = job or _job_of(settings[0] if settings else "")
+    job = job or job_of_recipe(settings[0] if settings else "") or "ppo"
     require_choice("--job", job, tuple(JOBS))
     config: object = read_settings(settings, JOBS[job].schema)
     from mpt.planning.job import Cluster, Job
@@ -34,15 +33,6 @@ def plan(
     print(f"{job}: ", end="")
     for line in report(planner):
         print(line)
-
-
-def _job_of(source: str) -> str:
-    """A recipe's first line shows its command."""
-    from mpt.config.settings import RECIPES, recipe_names
-
-    text = (RECIPES / f"{source}.yaml").read_text() if source in recipe_names() else ""
-    command = re.search(r"mpt (\w+)", text)
-    return command[1] if command else "ppo"
 
 
 def add_to(app: typer.Typer) -> None:

@@ -17,15 +17,20 @@ from mpt.data.sample import Sample
 from mpt.data.sources import require_known_sources
 from mpt.errors import require, require_default
 from mpt.reporting.metrics import Metrics
+from mpt.training.evaluation_log import Values
 from mpt.training.learner import Objective
 from mpt.training.minibatches import Minibatch, schedule_pass
 from mpt.training.rl.divergence import DivergenceObjective, with_policy_loss
 from mpt.training.rl.estimation import Estimate
+from mpt.training.rl.evaluation import SUMS
 from mpt.training.rl.placement import merge_metrics
 from mpt.training.rl.source import Batches
 from mpt.training.rl.task import Task
 from mpt.training.rl.trainer import Experience, RLTrainer
 from mpt.training.roles import ActorRole, Role, TeacherRole, annotate_on_own_layout
+
+_KL_SUM = f"{SUMS}kl"
+_KL_TOKENS = f"{SUMS}tokens"
 
 
 class DistillTrainer(RLTrainer):
@@ -46,15 +51,37 @@ class DistillTrainer(RLTrainer):
 
     def evaluate(self) -> Metrics:
         """Each set's KL comes first, so that it decides the best checkpoint."""
-        sampled: dict[str, list[Sample]] = defaultdict(list)
+        log = self.standalone_log
+        waiting: list[tuple[str, list[Sample]]] = []
+
+        def on_samples(key: str, samples: list[Sample]) -> Values:
+            if not log:
+                # The teacher may be on other ranks, so it reads these once generation has ended.
+                waiting.append((key, samples))
+                return {}
+            # A round must be complete when it is logged, since a resumed evaluation does not sample it again.
+            total, tokens = self._evaluation_sums(samples)
+            return {_KL_SUM: [total], _KL_TOKENS: [tokens]} if self.layout.dp.is_first else {}
+
+        prefixes: dict[str, str] = {}
         if self.source:
-            self.source.task.evaluator.on_samples = lambda prefix, samples: sampled[prefix].extend(samples)
+            self.source.task.evaluator.on_samples = on_samples
+            prefixes = self.source.task.evaluator.prefixes
         metrics = super().evaluate()
-        divergences: Metrics = {}
-        for prefix in self.layout.job.broadcast_object(list(sampled), self.handover.first_rank):
-            samples, _ = self.handover.move(sampled.pop(prefix, []))
+        prefixes, keys = self.layout.job.broadcast_object(
+            (prefixes, [key for key, _ in waiting]), self.handover.first_rank
+        )
+        sums = {key: defaultdict(list, log.values(key) if log else {}) for key in prefixes}
+        for key in keys:
+            samples, _ = self.handover.move(waiting.pop(0)[1] if waiting else [])
             with self.roles.optimizers_parked():
-                divergences[prefix + KL_METRIC] = self._evaluation_kl(samples) if self.actor else None
+                total, tokens = self._evaluation_sums(samples) if self.actor else (0.0, 0.0)
+            sums[key][_KL_SUM].append(total)
+            sums[key][_KL_TOKENS].append(tokens)
+        divergences: Metrics = {}
+        for key, prefix in prefixes.items():
+            tokens = sum(sums[key][_KL_TOKENS])
+            divergences[prefix + KL_METRIC] = sum(sums[key][_KL_SUM]) / tokens if tokens else None
         return merge_metrics(divergences, self.layout) | _without_missing_rewards(metrics)
 
     def job_state(self) -> dict[str, Any]:
@@ -77,7 +104,9 @@ class DistillTrainer(RLTrainer):
     def _check_task(self, task: Task) -> None:
         teacher = self.config.teacher
         sources = {key: prompts.sources.names for key, prompts in task.data.sets.items()}
-        require_known_sources("teacher.by_source", teacher.by_source, set().union(*sources.values()))
+        # `mpt eval` does not read the training data, whose sources the keys may name.
+        if self.trains:
+            require_known_sources("teacher.by_source", teacher.by_source, set().union(*sources.values()))
         for key, names in sources.items():
             for name in names:
                 rows = f"the source {name!r}" if name else "rows without a source"
@@ -139,10 +168,10 @@ class DistillTrainer(RLTrainer):
     def _divergence(self, token_count: int) -> DivergenceObjective:
         return DivergenceObjective(self.teachers, self.config.distill, self.config.rollout.temperature, token_count)
 
-    def _evaluation_kl(self, samples: list[Sample]) -> float | None:
-        """The mean reverse KL per token, at the temperature of training."""
+    def _evaluation_sums(self, samples: list[Sample]) -> tuple[float, float]:
+        """The reverse KL at the temperature of training, summed over all replicas' tokens, and their number."""
         total = sum(map(self._summed_kl, self._in_step_sized_parts(samples)))
-        return self._per_token(total, samples)
+        return self._with_token_count(total, samples)
 
     def _in_step_sized_parts(self, samples: list[Sample]) -> Iterator[list[Sample]]:
         """Yields copies, so that no more of the teacher's hidden states exist at once than in a step."""
@@ -176,9 +205,13 @@ class DistillTrainer(RLTrainer):
         annotate_on_own_layout(role, samples, self.layout, self.microbatch_tokens)
 
     def _per_token(self, own_total: float, samples: Sequence[Sample]) -> float | None:
+        total, tokens = self._with_token_count(own_total, samples)
+        return total / tokens if tokens else None
+
+    def _with_token_count(self, own_total: float, samples: Sequence[Sample]) -> tuple[float, float]:
         own_tokens = sum(np.count_nonzero(sample.loss_mask) for sample in samples)
         total, tokens = self.layout.dp.sum_(torch.tensor([own_total, own_tokens], dtype=torch.float64)).tolist()
-        return total / tokens if tokens else None
+        return total, tokens
 
 
 def _without_missing_rewards(metrics: Metrics) -> Metrics:

@@ -18,13 +18,15 @@ from mpt.reporting.metrics import Metrics, means
 from mpt.rewards.scorer import Scorer
 from mpt.rollout.stream import RolloutStream
 from mpt.seeds import derive_seed
-from mpt.training.evaluation_log import EvaluationLog
+from mpt.training.evaluation_log import EvaluationLog, Values
 from mpt.training.rl.by_source import GroupMeasure, metric_names, values_by_source
 from mpt.training.rl.failures import FailurePolicy
 from mpt.training.rl.scoring import GroupScoring, ScoredBatch
 from mpt.training.roles import FrozenRewardRole
 
 FAILED = "failed"
+SUMS = "sums/"
+"""Starts the names of logged values that are no metrics themselves."""
 BATCHES_PER_ROUND = 4
 """The engine runs empty at the end of each round, so a round is several of its batches."""
 
@@ -51,8 +53,8 @@ class Evaluator:
         self.scorer = scorer
         self.reported = reported
         self._failures = failures
-        self.on_samples: Callable[[str, list[Sample]], None] | None = None
-        """Is given the prefix of a set's metrics and this replica's samples, after each round."""
+        self.on_samples: Callable[[str, list[Sample]], Values] | None = None
+        """Gets a set's key and this replica's samples after each round. The log keeps the `SUMS` that it returns."""
         self._check_metric()
 
     def run(
@@ -79,6 +81,11 @@ class Evaluator:
         # What evaluation has cost is no part of the next step.
         stream.take_costs()
         return metrics
+
+    @property
+    def prefixes(self) -> dict[str, str]:
+        """For each set's key, how the names of its metrics start."""
+        return {_key(name): _prefix(name) for name in self.sets}
 
     def _round_size(self, layout: Layout) -> int:
         keys = self.config.eval
@@ -120,12 +127,13 @@ class Evaluator:
                 total = len(prompts) * config.eval.samples_per_prompt
                 self._failures.apply(samples, key, prompts, int, step, failed_before, total)
             batch = scoring.finish(samples, step)
+        sums: Values = {}
         if self.on_samples:
-            self.on_samples(_prefix(name), [replace(each, source=own_prompts[each.group].source) for each in samples])
+            sums = self.on_samples(key, [replace(each, source=own_prompts[each.group].source) for each in samples])
         if not layout.replica.is_first:
             log.finish_round(key, rows, layout.world, {})
             return batch
-        values = self._measure(batch)
+        values = {**self._measure(batch), **sums}
         values |= values_by_source([batch], prompts.sources.reported(), self._pass_measures)
         if stream.has_episodes:
             values[FAILED] = [completion.has_failed for completion in batch.completions]
@@ -190,7 +198,7 @@ def _records(name: str, batch: ScoredBatch) -> Iterator[dict[str, Any]]:
 
 def _summary(values: dict[str, list[float]]) -> Metrics:
     """A set's metrics. One sum over all samples makes them the same on any layout."""
-    found = means(values)
+    found = means({name: each for name, each in values.items() if not name.startswith(SUMS)})
     # A lone term says no more than the reward. Only now are the terms of all replicas known.
     terms = [key for key in found if key.startswith("reward/")]
     if len(terms) == 1:

@@ -48,8 +48,8 @@ class RolloutSource:
         self.config = config
         self.layout = task.layout
         self._route_shape = RouteShape.of(actor)
-        self.curriculum = Curriculum(config, task.order, len(task.prompts), task.layout)
-        self._reported_sources = task.prompts.sources.reported()
+        self.curriculum = Curriculum(config, task.order, len(task.sources.codes), task.layout)
+        self._reported_sources = task.sources.reported()
         runs_ahead = config.rollout.ranks and config.rollout.max_staleness
         self.stream = (AheadStream if runs_ahead else RolloutStream)(
             config.rollout,

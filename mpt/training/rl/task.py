@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from mpt.config.data import keyed_sets
 from mpt.config.reward import RewardConfig
 from mpt.config.rl import RLConfig
@@ -12,6 +14,7 @@ from mpt.data.chat.renderer import ChatRenderer
 from mpt.data.order import RowOrder, row_order
 from mpt.data.prompts import Prompt, PromptSet, renamed_tables
 from mpt.data.readers import read_tables
+from mpt.data.sources import Sources
 from mpt.data.stored_rows import has_rows
 from mpt.data.table import Renames, Table
 from mpt.data.token_cache import TokenisedSet
@@ -51,10 +54,11 @@ class Task:
         """`positions` is the longest sample that all of the run's models can read."""
         agent = self.agent = ToolAgent.of(config.rollout, given.tools, given.environment_factory)
         has_environments = bool(agent and agent.has_environments)
-        if has_environments and given.prompts is None and not config.data.train:
+        lacks_prompts = loader.trains and given.prompts is None and not config.data.train
+        if has_environments and lacks_prompts:
             # The environment's reset supplies each prompt.
             given = replace(given, prompts=[{"prompt": None}])
-        require(given.prompts is not None or config.data.train, "Set data.train to a file of prompts.")
+        require(has_environments or not lacks_prompts, "Set data.train to a file of prompts.")
         reward = config.reward
         has_episode_rewards = config.rollout.function or (agent and agent.reward_names)
         has_reward = given.reward_fn or reward.function or reward.by_source or reward.model or has_episode_rewards
@@ -104,10 +108,15 @@ class Task:
     def prompts(self) -> PromptSet:
         return self.data.sets["data.train"]
 
+    @property
+    def sources(self) -> Sources:
+        """Those of the training prompts. A trainer that only evaluates has none."""
+        return self.prompts.sources if "data.train" in self.data.sets else Sources([], np.zeros(0, np.int32))
+
     @functools.cached_property
     def order(self) -> RowOrder:
         data = self.config.data
-        return row_order(self.prompts.sources, data.weights, self.config.train.seed if data.shuffle else None)
+        return row_order(self.sources, data.weights, self.config.train.seed if data.shuffle else None)
 
     @property
     def planned_steps(self) -> int:
@@ -171,17 +180,18 @@ class Task:
         job = ["prompts", rooms, self.agent.description if self.agent else None, self._is_multimodal]
         world = self.layout.world
         sets = tokenise_once(tokenise, renderer, config.data, world, self.console, sources=files, tables=given, job=job)
-        return _with_evaluation_sources({key: prompt_set(key, each) for key, each in sets.items()})
+        return _with_evaluation_sources({key: prompt_set(key, each) for key, each in sets.items()}, config.reward)
 
     def _say_what_is_unused(self) -> None:
         for key, prompts in self.data.sets.items():
             self.data.say_what_is_left_out(key, "prompts", prompts.dropped, prompts.cut, prompts.unused)
-        if names := self.prompts.other_columns:
+        if "data.train" in self.data.sets and (names := self.prompts.other_columns):
             self.console.say(f"data.train: columns for reward functions, unused by the prompt: {names!s:.300}")
 
     def _check_reward_arguments(self, rewards: RewardFunctions, reported: RewardFunctions) -> None:
-        first_rows = {key: prompts[0] for key, prompts in self.data.sets.items() if key != "data.train"}
-        for note in rewards.check_sets(self.prompts[0], first_rows) + reported.check_sets(None, first_rows):
+        first_rows = {key: prompts[0] for key, prompts in self.data.sets.items()}
+        training_row = first_rows.pop("data.train", None)
+        for note in rewards.check_sets(training_row, first_rows) + reported.check_sets(None, first_rows):
             self.console.say(note)
 
 
@@ -193,8 +203,10 @@ def _data_sources(config: RLConfig, given: Given) -> tuple[dict[str, Any], dict[
     return files, {key: [Table.from_python("prompts", each, "prompt")] for key, each in rows.items()}
 
 
-def _with_evaluation_sources(sets: dict[str, PromptSet]) -> dict[str, PromptSet]:
-    training = sets["data.train"].sources.names if "data.train" in sets else []
+def _with_evaluation_sources(sets: dict[str, PromptSet], reward: RewardConfig) -> dict[str, PromptSet]:
+    # Without the training data, the sources that matter are known from the rewards.
+    scored = [*reward.by_source, *(reward.model_sources or ())]
+    training = sets["data.train"].sources.names if "data.train" in sets else scored
     for key, prompts in sets.items():
         if key.startswith("data.eval."):
             prompts.sources = prompts.sources.in_evaluation_set(key.removeprefix("data.eval."), training)

@@ -162,7 +162,7 @@ class SupervisedTrainer(Trainer[Config]):
             key: [*each] if isinstance(each, Iterator) else each for key, each in keyed_sets(rows, eval_rows).items()
         }
         files = keyed_sets(data.train if rows is None else None, data.eval if eval_rows is None else None)
-        require("data.train" in files | given, "Set data.train to a file of examples.")
+        require("data.train" in files | given or not self.trains, "Set data.train to a file of examples.")
 
         def read(renderer: ChatRenderer) -> dict[str, BatchSource]:
             in_memory = {key: [Table.from_python("examples", each, "text")] for key, each in given.items()}
@@ -209,6 +209,8 @@ class SupervisedTrainer(Trainer[Config]):
 
     def _announce(self, job: str) -> None:
         self._finish_loading(job)
+        if not self.trains:
+            return
         train, batch, steps = self.sets["data.train"], self.config.train.batch_size, self.last_step
         if isinstance(train, ExampleSet):
             for line in source_lines(train.sources, self.config.data.weights, self.unit, steps * batch):

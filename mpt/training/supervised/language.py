@@ -87,7 +87,9 @@ class PretrainTrainer(LanguageTrainer[PretrainConfig]):
     unit = "sequences"
 
     def __init__(self, config: PretrainConfig, *, layout: Layout | None = None) -> None:
-        require(config.data.train, "Set data.train to a folder from mpt preprocess, or to a .bin/.idx prefix.")
+        needs_train = self.trains or config.data.split
+        advice = "Set data.train to a folder from mpt preprocess, or to a .bin/.idx prefix."
+        require(config.data.train or not needs_train, advice)
         tokenizers = _data_tokenizers(config)
         if config.model.random_init and config.model.path and tokenizers:
             # The loader finds a model's tokenizer beside its config, and reads no more of a model without weights.
@@ -120,7 +122,7 @@ class PretrainTrainer(LanguageTrainer[PretrainConfig]):
         edges = data.split_edges()
         parts = {key: (source, [0.0, 1.0]) for key, source in data.sources().items()}
         for index, key in enumerate(("data.train", "data.eval", "data.test")):
-            if edges[index] < edges[index + 1]:
+            if data.train and edges[index] < edges[index + 1]:
                 parts[key] = data.train, edges[index : index + 2]
         return {
             key: Corpus(weighted_prefixes(source, key), part, form, self._seed_of(key))

@@ -1,0 +1,180 @@
+"""`mpt eval` gives what training's own evaluation gave, and leaves the run alone."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+import mpt as package
+from mpt import DistillConfig, DistillTrainer, PPOConfig, PPOTrainer, UsageError, load_config
+from mpt.cli.jobs import JOBS
+from tests.daily.commands import contents, mpt
+from tests.daily.conftest import trained
+from tests.ranks import run_ranks
+from tests.tiny import PROMPTS, read_rows, save_model
+
+SCORED = []
+FAILS_AFTER = []
+
+
+def counted(prompts, completions):
+    if FAILS_AFTER and len(SCORED) >= FAILS_AFTER[0]:
+        raise KeyError("interrupted")
+    SCORED.extend(prompts)
+    return [len(set(text)) for text in completions]
+
+
+async def agent(episode):
+    await episode.generate(max_new_tokens=2)
+    episode.append("?")
+    await episode.generate(max_new_tokens=2)
+
+
+def interrupt(evaluate):
+    """Ends the evaluation in its last round."""
+    SCORED.clear()
+    FAILS_AFTER.append(5)
+    try:
+        with pytest.raises(Exception, match="interrupted"):
+            evaluate()
+    finally:
+        FAILS_AFTER.clear()
+
+
+def as_file(keys, path):
+    path.write_text(yaml.safe_dump(keys))
+    return path
+
+
+def only_evaluation(output):
+    (folder,) = (output / "evaluations").iterdir()
+    return folder
+
+
+def assert_reproduces(output, run, step, exact=True):
+    expected = [row for row in read_rows(run / "eval.jsonl") if row["step"] == step]
+    assert read_rows(output / "eval.jsonl") == expected
+    found, wanted = (read_rows(each / f"eval_samples/step_{step}.jsonl") for each in (only_evaluation(output), run))
+    for row in () if exact else (*found, *wanted):
+        del row["logprobs"]
+    assert found == wanted
+
+
+def test_a_checkpoint_reproduces_its_evaluation(run, lora_run, tmp_path):
+    for number, folder in enumerate((run, lora_run)):
+        output = tmp_path / str(number)
+        mpt("eval", folder / "checkpoints/checkpoint_1", f"output={output}", "data.train=gone.jsonl")
+        assert_reproduces(output, folder, 1)
+        assert read_rows(folder / "eval_samples/step_0.jsonl") != read_rows(folder / "eval_samples/step_1.jsonl")
+
+
+def test_a_run_is_left_as_it_was(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    before = contents(copy)
+    mpt("eval", copy)
+    assert {name: data for name, data in contents(copy).items() if name.parts[0] != "evaluations"} == before
+    assert read_rows(only_evaluation(copy) / "eval.jsonl") == read_rows(run / "eval.jsonl")[-1:]
+
+
+@pytest.mark.slow
+def test_a_run_can_start_where_its_model_was_evaluated(keys, tmp_path, capsys):
+    keys = keys | {"train.steps": 1, "rollout.function": f"{__name__}:agent", "lora.rank": 2}
+    output = tmp_path / "out"
+    mpt("eval", as_file(keys, tmp_path / "run.yaml"), f"output={output}")
+    (baseline,) = read_rows(output / "eval.jsonl")
+    trained(keys, output)
+    start, last = read_rows(output / "eval.jsonl")
+    assert start == baseline == read_rows(only_evaluation(output) / "eval.jsonl")[0]
+    assert baseline["eval/failed"] == 0
+    assert f"The best step is 1, with eval/reward {last['eval/reward']:.4g}." in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_it_resumes_only_its_own_rounds(keys, run, tmp_path):
+    keys = keys | {"data.train": None, "reward.function": f"{__name__}:counted", "eval.samples_per_prompt": 1}
+    file = as_file(keys, tmp_path / "run.yaml")
+
+    def scored(output, *words):
+        SCORED.clear()
+        mpt("eval", file, f"output={tmp_path / output}", *words)
+        return SCORED
+
+    interrupt(lambda: scored("cut"))
+    shutil.copytree(tmp_path / "cut", tmp_path / "other")
+    assert scored("cut", "rollout.max_batch=2") == PROMPTS[5:]
+    assert scored("cut") == []
+    assert scored("whole") == PROMPTS
+    assert_reproduces(tmp_path / "cut", only_evaluation(tmp_path / "whole"), 0, exact=False)
+    other_data = tmp_path / "other.txt"
+    other_data.write_text("\n".join(PROMPTS[::-1]))
+    for change in (f"model.path={run / 'hf'}", "eval.temperature=0.5", f"data.eval={other_data}", "train.seed=1"):
+        assert len(scored("other", change)) == len(PROMPTS)
+
+
+@pytest.mark.slow
+def test_a_resumed_evaluation_of_distillation_has_the_kl_of_all_rounds(keys, lora_run, tmp_path):
+    own = {"teacher.path": str(lora_run), "output": str(tmp_path / "run"), "train.steps": 1, "algorithm.kl_coef": 0}
+    own |= {"reward.function": f"{__name__}:counted", "eval.samples_per_prompt": 1}
+    DistillTrainer(load_config(None, keys | own, DistillConfig)).train()
+    words = "eval", tmp_path / "run", f"output={tmp_path / 'out'}"
+    interrupt(lambda: mpt(*words))
+    assert "Resuming" in mpt(*words)
+    assert_reproduces(tmp_path / "out", tmp_path / "run", 1)
+
+
+def test_nothing_for_training_is_loaded(keys):
+    unused = {"data.train": None, "critic.path": "/no/critic", "reference.path": "/no/reference"}
+    trainer = PPOTrainer.for_evaluation(load_config(None, keys | unused, PPOConfig))
+    assert [role.name for role in trainer.roles.loaded] == ["actor"]
+    assert trainer.learners[0].optimizer.buckets == []
+    with pytest.raises(UsageError, match="made for evaluation"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("job", ["sft", "reward", "dpo"])
+def test_supervised_jobs_reproduce_their_evaluations(job, keys, tmp_path):
+    answers = {"completion": "yes"} if job == "sft" else {"chosen": "yes", "rejected": "not so"}
+    data = tmp_path / "rows.jsonl"
+    data.write_text("".join(json.dumps({"prompt": prompt, **answers}) + "\n" for prompt in PROMPTS[:3]))
+    own = {"model.path": keys["model.path"], "data.train": str(data), "data.eval": str(data), "optim.lr": 0.01}
+    own |= {"train.steps": 1, "train.batch_size": 2, "train.precision": "fp32", "output": str(tmp_path / "run")}
+    getattr(package, JOBS[job].trainer)(load_config(None, own, JOBS[job].schema)).train()
+    expected = read_rows(tmp_path / "run/eval.jsonl")[-1]
+    mpt("eval", tmp_path / "run", f"output={tmp_path / 'checkpoint'}")
+    assert read_rows(tmp_path / "checkpoint/eval.jsonl") == [expected]
+    # Here only the data and the export's head say which job it is.
+    file = as_file(own | {"output": str(tmp_path / "export")}, tmp_path / "run.yaml")
+    mpt("eval", file, f"model.path={tmp_path / 'run/hf'}")
+    assert read_rows(tmp_path / "export/eval.jsonl") == [pytest.approx(expected | {"step": 0}, abs=1e-5)]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["reward.function=a.py:b"], "Set data.eval"),
+        (["data.eval=DATA"], "Set reward.function"),
+        (["data.eval=DATA", "--job=dpo"], "Set reference.path"),
+        (["data.eval=DATA", "--job=judge"], "--job=judge"),
+        (["data.eval=DATA", "train.batch_size=0"], "must be at least 1"),
+    ],
+)
+def test_mistakes_are_named(keys, words, message):
+    with pytest.raises(UsageError, match=message):
+        mpt("eval", f"model.path={keys['model.path']}", *(word.replace("DATA", keys["data.eval"]) for word in words))
+
+
+def evaluate_on_ranks(commands):
+    for words in commands:
+        mpt("eval", *words)
+
+
+@pytest.mark.slow
+def test_other_layouts_reproduce_the_evaluation(keys, run, tmp_path):
+    moe_keys = {"model.path": save_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=2), "lora.rank": 2}
+    moe = trained(keys | moe_keys | {"train.steps": 1, "rollout.function": f"{__name__}:agent"}, tmp_path / "moe")
+    cases = [(run, "parallel.tp=2"), (run, "parallel.pp=2"), (run, "parallel.cp=2"), (moe, "parallel.ep=2")]
+    commands = [(folder / "checkpoints/checkpoint_1", key, f"output={tmp_path / key}") for folder, key in cases]
+    run_ranks(4, evaluate_on_ranks, commands)
+    for folder, key in cases:
+        assert_reproduces(tmp_path / key, folder, 1, exact=False)
