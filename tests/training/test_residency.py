@@ -1,0 +1,188 @@
+"""Idle roles keep only their share of the weights, and no reader sees weights that are still being gathered."""
+
+import contextlib
+import math
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from mpt import Critic, Layout, PPOTrainer, UsageError
+from mpt.models.gpt import GPTModel
+from mpt.models.layers.block import Block
+from mpt.parallel import buckets
+from mpt.parallel.residency import Residency
+from mpt.training.roles import CriticRole, Roles
+from tests.gpu_path.traffic import recording, replay
+from tests.ranks import rank_device, run_ranks
+from tests.supervised.runs import job_settings, make_trainer
+from tests.tiny import VOCAB, make_tokenizer, ppo_config, ppo_settings, vowel_share
+from tests.training.recording import results_only
+
+SHORT = {"rollout.max_new_tokens": 3, "rollout.prompts_per_step": 2, "algorithm.epochs": 1, "reward.function": None}
+START_GATHER = buckets.FlatWeights.start_gather
+IDS = torch.tensor([[5, 6, 7]])
+
+
+class LateGather:
+    """The slowest gather that a backend may make: the other ranks' weights are NaN until this rank waits."""
+
+    pending = set()
+
+    def __init__(self, flat):
+        with mock.patch.object(type(flat.axis), "start_gather", lambda *_: (None, None)):
+            START_GATHER(flat)
+        self.target = flat.weights
+        self.whole = flat.axis.gather(flat.share)
+        self.target[: flat.owned.start] = self.target[flat.owned.stop :] = math.nan
+        self.pending.add(self)
+
+    def wait(self):
+        if self in self.pending:
+            self.pending.remove(self)
+            self.target.copy_(self.whole)
+
+
+@contextlib.contextmanager
+def late_gathers():
+    """Yields, for each block that runs, the number of gathers that are still pending."""
+    counts, forward = [], Block.forward
+
+    def counting_forward(block, *arguments):
+        counts.append(len(LateGather.pending))
+        return forward(block, *arguments)
+
+    with (
+        mock.patch.object(buckets.FlatWeights, "start_gather", lambda flat: LateGather(flat)),
+        mock.patch.object(Block, "forward", counting_forward),
+    ):
+        yield counts
+    assert not LateGather.pending
+
+
+@contextlib.contextmanager
+def all_resident():
+    """Every role stays whole, and every gather is waited for at once."""
+
+    def keep_whole(residency, model, *_, **__):
+        # transformers leaves weights at their offsets in the file, and a CPU's rounding depends on the alignment.
+        for weight in () if isinstance(model, GPTModel) else model.parameters():
+            weight.data = weight.data.clone()
+
+    with (
+        mock.patch.object(Residency, "keep_only_shares", keep_whole),
+        mock.patch.object(Residency, "overlapping", contextlib.nullcontext),
+    ):
+        yield
+
+
+def held_bytes(roles: Roles):
+    def size_of(tensors):
+        return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
+
+    weights = {
+        role.name: size_of([*role.model.parameters(), *role.residency.idle_tensors(role.model)])
+        for role in roles.loaded
+    }
+    gradients = size_of(bucket.gradients for learner in roles.learners for bucket in learner.optimizer.buckets)
+    return weights | {"gradients": gradients}
+
+
+def run_ppo(config, layout):
+    generating, addresses = [], set()
+
+    def watch(completions, **_):
+        generating.append(held_bytes(trainer.roles))
+        addresses.add(tuple(weight.data_ptr() for weight in trainer.actor.parameters()))
+        return vowel_share(completions)
+
+    trainer = PPOTrainer(config, reward_fn=watch, layout=layout)
+    rows = [trainer.train_step() for _ in range(2)]
+    assert len(addresses) == 1 and generating[0] == generating[1]
+    return trainer, results_only(rows), generating[0]
+
+
+def use_idle_critic(trainer, folder):
+    with pytest.raises(UsageError, match=r"role\.active\(\)"):
+        trainer.critic(IDS)
+    with trainer.roles.find(CriticRole).active(), torch.no_grad():
+        values = trainer.critic(IDS).cpu()
+    trainer.critic.save_pretrained(folder)
+    torch.testing.assert_close(Critic.from_pretrained(folder)(IDS), values)
+
+
+def run_dpo(settings, layout):
+    trainer = make_trainer("dpo", settings, layout=layout)
+    return results_only(trainer.train()), [weight.cpu() for weight in trainer.actor.parameters()]
+
+
+def on_two_replicas(configs, dpo, folder):
+    buckets.BUCKET_ELEMENTS = 4000
+    layout, found = Layout.create(device=rank_device()), {}
+    for name, config in configs.items():
+        with all_resident():
+            _, expected, whole = run_ppo(config, layout)
+        with late_gathers() as pending:
+            trainer, rows, idle = run_ppo(config, layout)
+        found[name] = {"rows": rows, "expected": expected, "whole": whole, "idle": idle, "pending": pending}
+        if name == "full":
+            use_idle_critic(trainer, folder / "critic")
+    with all_resident():
+        expected = run_dpo(dpo | {"output": folder / "resident"}, layout)
+    with late_gathers() as pending, recording() as operations:
+        actual = run_dpo(dpo | {"output": folder / "late"}, layout)
+    found["dpo"] = {"rows": actual, "expected": expected, "pending": pending, "operations": operations}
+    return found
+
+
+@pytest.fixture(scope="module")
+def two_replicas(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("residency")
+    sizes = {"hidden_size": 32, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(VOCAB), num_labels=1, **sizes)
+    transformers.BertForSequenceClassification(config).save_pretrained(folder / "bert")
+    make_tokenizer().save_pretrained(folder / "bert")
+    settings = ppo_settings(folder / "ppo") | SHORT
+    cases = {
+        "full": {"reward.model": str(folder / "bert")},
+        "lora": {"lora.rank": 2, "train.precision": "bf16", "reward.model": settings["critic.path"]},
+    }
+    configs = {name: ppo_config(settings | keys) for name, keys in cases.items()}
+    return run_ranks(2, on_two_replicas, configs, job_settings(folder)["dpo"], folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["full", "lora"])
+def test_generation_has_no_gradients_and_half_of_each_idle_role(two_replicas, case):
+    for found in two_replicas:
+        idle, whole = found[case]["idle"], found[case]["whole"]
+        assert idle["gradients"] == 0 and idle["actor"] == whole["actor"]
+        for role in ("reference", "critic", "reward model"):
+            assert idle[role] == pytest.approx(whole[role] / 2, rel=0.1), role
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["full", "lora", "dpo"])
+def test_gathers_overlap_the_forward_pass_and_change_no_bit(two_replicas, case):
+    for found in two_replicas:
+        torch.testing.assert_close(found[case]["rows"], found[case]["expected"], rtol=0, atol=0)
+        assert any(found[case]["pending"])
+    replay([found["dpo"]["operations"] for found in two_replicas])
+
+
+def test_a_critic_never_loads_the_base_that_it_shares(tmp_path):
+    settings = ppo_settings(tmp_path) | {"critic.path": None, "reference.path": None, "lora.rank": 2}
+    built, build = [], GPTModel.__init__
+
+    def record(model, *arguments, **options):
+        build(model, *arguments, **options)
+        if not next(model.parameters()).is_meta:
+            built.append({weight.data_ptr() for weight in model.layers.parameters()})
+
+    with mock.patch.object(GPTModel, "__init__", record):
+        trainer = PPOTrainer(ppo_config(settings))
+    assert built[0] == built[1]
+    # One replica has nothing to gather.
+    assert not any(role.residency.flats for role in trainer.roles.loaded)
+    assert held_bytes(trainer.roles)["gradients"] == 0
