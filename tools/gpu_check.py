@@ -81,6 +81,7 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
     parallel += expert_parallel_jobs(gpus, toy, scratch) + context_parallel_jobs(gpus, toy, scratch)
     if not toy:
         parallel += [ppo_job(*layout, toy, scratch, "hybrid") for layout in layouts[:2]]
+        parallel.append(residency_job())
     arguments = ["-m", "tools.benchmarks.decode", *size, "--out", out / "decode_step.json"]
     decode = [Job("benchmark decode step", arguments, 80, lambda _: describe_decode(out / "decode_step.json"))]
     # TRL is the peer where it is installed.
@@ -131,6 +132,12 @@ def shared_gpu_job() -> Job:
     """With one GPU, two ranks take turns on it."""
     selection = ["tests/training/test_layouts.py", "-k", "2-1-1 or 1-2-1 or 1-1-2"]
     return Job("NCCL on one GPU", [*pytest_arguments(3), *selection], 120, environment={"SHARE_GPU": "1"})
+
+
+def residency_job() -> Job:
+    """Freed gradients, idle roles' shares and gathers that overlap the forward pass, at DP 2."""
+    arguments = [*pytest_arguments(0), "tests/training/test_residency.py"]
+    return Job("tests of residency over NCCL", arguments, 200, environment={"SHARE_GPU": "1"})
 
 
 def expert_parallel_jobs(gpus: int, toy: bool, scratch: Path) -> list[Job]:

@@ -8,12 +8,14 @@ import pytest
 import torch
 import transformers
 
-from mpt import Critic, Layout, PPOTrainer, UsageError
+from mpt import Callback, Critic, Layout, PPOTrainer, UsageError
+from mpt.generation import cache
 from mpt.models.gpt import GPTModel
 from mpt.models.layers.block import Block
 from mpt.parallel import buckets
 from mpt.parallel.residency import Residency
 from mpt.training.roles import CriticRole, Roles
+from tests.gpu_path.models import build
 from tests.gpu_path.traffic import recording, replay
 from tests.ranks import rank_device, run_ranks
 from tests.supervised.runs import job_settings, make_trainer
@@ -117,7 +119,12 @@ def run_dpo(settings, layout):
     return results_only(trainer.train()), [weight.cpu() for weight in trainer.actor.parameters()]
 
 
-def on_two_replicas(configs, dpo, folder):
+class ReadsWeights(Callback):
+    def on_step(self, event):
+        assert all(weight.isfinite().all() for weight in event.trainer.actor.parameters())
+
+
+def on_two_replicas(configs, jobs, folder):
     buckets.BUCKET_ELEMENTS = 4000
     layout, found = Layout.create(device=rank_device()), {}
     for name, config in configs.items():
@@ -128,6 +135,10 @@ def on_two_replicas(configs, dpo, folder):
         found[name] = {"rows": rows, "expected": expected, "whole": whole, "idle": idle, "pending": pending}
         if name == "full":
             use_idle_critic(trainer, folder / "critic")
+    with late_gathers():
+        sft = jobs["sft"] | {"output": folder / "sft", "train.steps": 1, "data.eval": None}
+        make_trainer("sft", sft, layout=layout).train(callbacks=ReadsWeights())
+    dpo = jobs["dpo"] | {"data.eval": None}
     with all_resident():
         expected = run_dpo(dpo | {"output": folder / "resident"}, layout)
     with late_gathers() as pending, recording() as operations:
@@ -149,7 +160,7 @@ def two_replicas(tmp_path_factory):
         "lora": {"lora.rank": 2, "train.precision": "bf16", "reward.model": settings["critic.path"]},
     }
     configs = {name: ppo_config(settings | keys) for name, keys in cases.items()}
-    return run_ranks(2, on_two_replicas, configs, job_settings(folder)["dpo"], folder)
+    return run_ranks(2, on_two_replicas, configs, job_settings(folder), folder)
 
 
 @pytest.mark.slow
@@ -173,10 +184,10 @@ def test_gathers_overlap_the_forward_pass_and_change_no_bit(two_replicas, case):
 
 def test_a_critic_never_loads_the_base_that_it_shares(tmp_path):
     settings = ppo_settings(tmp_path) | {"critic.path": None, "reference.path": None, "lora.rank": 2}
-    built, build = [], GPTModel.__init__
+    built, construct = [], GPTModel.__init__
 
     def record(model, *arguments, **options):
-        build(model, *arguments, **options)
+        construct(model, *arguments, **options)
         if not next(model.parameters()).is_meta:
             built.append({weight.data_ptr() for weight in model.layers.parameters()})
 
@@ -186,3 +197,17 @@ def test_a_critic_never_loads_the_base_that_it_shares(tmp_path):
     # One replica has nothing to gather.
     assert not any(role.residency.flats for role in trainer.roles.loaded)
     assert held_bytes(trainer.roles)["gradients"] == 0
+    largest = max(learner.optimizer.gradient_bytes for learner in trainer.learners)
+    assert trainer.source.stream.engine.engine.cache.lent_bytes == largest
+
+
+def test_a_cache_gets_the_freed_memory_but_keeps_only_what_an_update_leaves(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (300, 2000))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 1500)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 700)
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda _: {"inactive_split_bytes.all.current": 100})
+    for lent_bytes, stays in ((0, True), (500, False)):
+        pages = cache.KVCache(build("llama"), None)
+        pages.model.layout = Layout(torch.device("cuda"))
+        pages.lent_bytes, pages.entry_bytes, pages.capacity = lent_bytes, 1, 60
+        assert (pages.budget_bytes(), pages.fits_beside_training) == (800, stays)
