@@ -23,14 +23,14 @@ from tests.tiny import VOCAB, make_tokenizer, ppo_config, ppo_settings, vowel_sh
 from tests.training.recording import results_only
 
 SHORT = {"rollout.max_new_tokens": 3, "rollout.prompts_per_step": 2, "algorithm.epochs": 1, "reward.function": None}
+SHORT |= {"train.microbatch_tokens": 256}
 START_GATHER = buckets.FlatWeights.start_gather
+PENDING = set()
 IDS = torch.tensor([[5, 6, 7]])
 
 
 class LateGather:
     """The slowest gather that a backend may make: the other ranks' weights are NaN until this rank waits."""
-
-    pending = set()
 
     def __init__(self, flat):
         with mock.patch.object(type(flat.axis), "start_gather", lambda *_: (None, None)):
@@ -38,11 +38,11 @@ class LateGather:
         self.target = flat.weights
         self.whole = flat.axis.gather(flat.share)
         self.target[: flat.owned.start] = self.target[flat.owned.stop :] = math.nan
-        self.pending.add(self)
+        PENDING.add(self)
 
     def wait(self):
-        if self in self.pending:
-            self.pending.remove(self)
+        if self in PENDING:
+            PENDING.remove(self)
             self.target.copy_(self.whole)
 
 
@@ -52,7 +52,7 @@ def late_gathers():
     counts, forward = [], Block.forward
 
     def counting_forward(block, *arguments):
-        counts.append(len(LateGather.pending))
+        counts.append(len(PENDING))
         return forward(block, *arguments)
 
     with (
@@ -60,7 +60,7 @@ def late_gathers():
         mock.patch.object(Block, "forward", counting_forward),
     ):
         yield counts
-    assert not LateGather.pending
+    assert not PENDING
 
 
 @contextlib.contextmanager
@@ -154,7 +154,7 @@ def two_replicas(tmp_path_factory):
     config = transformers.BertConfig(vocab_size=len(VOCAB), num_labels=1, **sizes)
     transformers.BertForSequenceClassification(config).save_pretrained(folder / "bert")
     make_tokenizer().save_pretrained(folder / "bert")
-    settings = ppo_settings(folder / "ppo") | SHORT
+    settings = ppo_settings(folder / "ppo", num_hidden_layers=2) | SHORT
     cases = {
         "full": {"reward.model": str(folder / "bert")},
         "lora": {"lora.rank": 2, "train.precision": "bf16", "reward.model": settings["critic.path"]},
