@@ -5,6 +5,7 @@ A model's chunks are numbered from 0 to PP x `virtual_stages`, and rank r holds 
 
 import functools
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 FORWARD_SLOTS = 1
@@ -31,6 +32,13 @@ class Transfer(NamedTuple):
 def bubble_share(pp: int, virtual_stages: int, microbatches: int) -> float:
     """The share of an update for which a rank idles, if all micro-batches and all chunks cost the same."""
     return (pp - 1) / (virtual_stages * microbatches + pp - 1)
+
+
+def update_length(pp: int, virtual_stages: int, costs: Sequence[float]) -> float:
+    """How long an update takes, if both passes of each micro-batch take its cost on every rank."""
+    per_slot = [cost / virtual_stages / (FORWARD_SLOTS + BACKWARD_SLOTS) for cost in costs]
+    starts = _start_slots(pp, virtual_stages, per_slot)
+    return max(start + each.slots * per_slot[each.microbatch] for each, start in starts.items())
 
 
 def chunks_in_flight(pp: int, rank: int, virtual_stages: int, microbatches: int) -> int:
@@ -62,8 +70,8 @@ def rank_program(pp: int, rank: int, virtual_stages: int, microbatches: int) -> 
     All ranks cut their programs out of one timetable. So none can wait for another in a circle, even where each
     transfer blocks both of its ends, as NCCL's may.
     """
-    timetable: list[tuple[int, ChunkPass | Transfer]] = []
-    for source, start in _start_slots(pp, virtual_stages, microbatches).items():
+    timetable: list[tuple[float, ChunkPass | Transfer]] = []
+    for source, start in _start_slots(pp, virtual_stages, [1] * microbatches).items():
         is_own = source.chunk % pp == rank
         if is_own:
             timetable.append((start, source))
@@ -83,18 +91,22 @@ def _successor(source: ChunkPass, chunks: int) -> ChunkPass | None:
     return ChunkPass(index, chunk + 1, False) if chunk + 1 < chunks else ChunkPass(index, chunk, True)
 
 
-def _start_slots(pp: int, virtual_stages: int, microbatches: int) -> dict[ChunkPass, int]:
-    """When each pass of any rank starts, if it waits only for its input and for its rank."""
+def _start_slots(pp: int, virtual_stages: int, per_slot: Sequence[float]) -> dict[ChunkPass, float]:
+    """When each pass of any rank starts, if it waits only for its input and for its rank.
+
+    `per_slot` has the length of a slot for each micro-batch.
+    """
+    microbatches = len(per_slot)
     queues = [deque(rank_passes(pp, rank, virtual_stages, microbatches)) for rank in range(pp)]
-    input_at = {ChunkPass(index, 0, False): 0 for index in range(microbatches)}
-    free_at = [0] * pp
+    input_at = {ChunkPass(index, 0, False): 0.0 for index in range(microbatches)}
+    free_at = [0.0] * pp
     starts = {}
     while any(queues):
         for rank, queue in enumerate(queues):
             while queue and queue[0] in input_at:
                 current = queue.popleft()
                 starts[current] = max(free_at[rank], input_at[current])
-                free_at[rank] = starts[current] + current.slots
+                free_at[rank] = starts[current] + current.slots * per_slot[current.microbatch]
                 if successor := _successor(current, pp * virtual_stages):
                     input_at[successor] = free_at[rank]
     return starts

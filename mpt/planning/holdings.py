@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,19 +13,31 @@ from mpt.config.generation import EngineConfig
 from mpt.generation.engine import Engine
 from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import Pretrained
+from mpt.models.tuning import add_adapter
 from mpt.parallel.buckets import FlatWeights
 from mpt.parallel.layout import Layout
+from mpt.parallel.weights import RandomWeights
 from mpt.planning.job import Job
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
 from mpt.training.roles import Roles, role_specs
 
+SAMPLER = "rollout"
+"""Stands in the place of a role for generation's copy of the weights."""
+GATHERED = "gathered weights"
+"""The kind of the weights that exist only in their role's own phase."""
+HEAD = "head"
+"""The kind of a teacher's vocabulary head, which lies beside the student's and never leaves the GPU."""
+
+Sizes = dict[tuple[str, str], int]
+"""Bytes by role and kind. What roles share counts for the first of them."""
+
 
 class _ShapeLoader(ModelLoader):
     """Opens no tokenizer and no weights: on the meta device, random ones cost nothing."""
 
-    def __init__(self, job: Job, layout: Layout) -> None:
-        self._job, config = job, job.config
+    def __init__(self, job: Job, layout: Layout, config: Any) -> None:
+        self._job = job
         # These two need a GPU, and keep the same tensors.
         train, optim = replace(config.train, fp8=False), replace(config.optim, implementation="torch")
         self.config, self.layout = replace(config, train=train, optim=optim), layout
@@ -56,18 +69,22 @@ class _ShapeLoader(ModelLoader):
 @dataclass
 class Holdings:
     models: dict[str, GPTModel] = field(default_factory=dict)
+    trained: list[str] = field(default_factory=list)
+    """The roles that have a learner."""
     learners: list[Learner] = field(default_factory=list)
-    sizes: dict[tuple[str, str], int] = field(default_factory=dict)
-    """Bytes by role and kind. What roles share counts for the first of them."""
+    sizes: Sizes = field(default_factory=dict)
+    sampler: GPTModel | None = None
+    """The model that generates on this rank."""
     _seen: set[torch.UntypedStorage] = field(default_factory=set)
 
     def add(self, role: str, model: nn.Module, learner: Learner | None, flats: Sequence[FlatWeights]) -> None:
-        self._count(role, "gathered weights", (flat.weights for flat in flats))
+        self._count(role, GATHERED, (flat.weights for flat in flats))
         self._count(role, "weights", [*model.parameters(), *(flat.share for flat in flats)])
         if isinstance(model, GPTModel):
             self.models[role] = model
             self._count("rotary", "tables", model.rotary_tables)
         if learner:
+            self.trained.append(role)
             self.learners.append(learner)
             buckets = learner.optimizer.buckets
             self._count(role, "gradients", (bucket.gradients for bucket in buckets))
@@ -76,18 +93,37 @@ class Holdings:
     def _count(self, role: str, kind: str, tensors: Iterable[Tensor]) -> None:
         new = {tensor.untyped_storage() for tensor in tensors} - self._seen
         self._seen |= new
-        if new or kind != "gathered weights":
+        if new or kind != GATHERED:
             self.sizes[role, kind] = self.sizes.get((role, kind), 0) + sum(storage.nbytes() for storage in new)
 
 
-def build_holdings(job: Job, layout: Layout, is_apart: bool = False) -> Holdings:
-    """`is_apart` gives those of `critic.ranks`."""
-    loader, held = _ShapeLoader(job, replace(layout, placement=int(is_apart))), Holdings()
-    for role in Roles(role_specs(job.config, loader), loader).loaded:
+def build_holdings(job: Job, layout: Layout, placement: int = 0, config: Any = None) -> Holdings:
+    """`placement` says which ranks, as in `Layout`. `config` takes the place of the job's."""
+    config = config or job.config
+    loader, held = _ShapeLoader(job, replace(layout, placement=placement), config), Holdings()
+    for role in Roles(role_specs(config, loader), loader).loaded:
         held.add(role.name, role.model, role.learner, role.residency.flats)
         if role.kept_for_updates is not None:
-            held.sizes[role.name, "head"] = role.kept_for_updates.nbytes
+            held.sizes[role.name, HEAD] = role.kept_for_updates.nbytes
     return held
+
+
+def build_sampler(actor: GPTModel, layout: Layout) -> tuple[GPTModel, Sizes]:
+    """One stage of generation's copy of the whole `actor`."""
+    copy = GPTModel(actor.config, layout, dtype=actor.dtype)
+    if actor.adapter:
+        add_adapter(copy, actor.adapter, RandomWeights())
+    frozen = {name for name, parameter in actor.named_parameters() if not parameter.requires_grad}
+    weights = dict(copy.named_parameters())
+    trained = sum(weight.nbytes for name, weight in weights.items() if name not in frozen)
+    return copy, sampler_sizes(actor, sum(weight.nbytes for weight in weights.values()), trained)
+
+
+def sampler_sizes(actor: GPTModel, weights: int, trained: int) -> Sizes:
+    """Between rollouts, the copy frees the weights that will be sent again, unless those are only an adapter."""
+    if actor.adapter:
+        return {(SAMPLER, "weights"): weights}
+    return {(SAMPLER, "weights"): weights - trained, (SAMPLER, GATHERED): trained}
 
 
 def cache_bytes(job: Job, actor: GPTModel, budget: float) -> tuple[int, float]:

@@ -1,147 +1,274 @@
-"""Memory by phase, and traffic, for one choice of the keys that leave a run's result alone."""
+"""Memory by phase, traffic and estimated time, for one choice of the keys that leave a run's result alone."""
 
 import functools
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from mpt.generation.cache import GPU_BUDGET_SHARE, RESIDENT_SHARE
-from mpt.planning.activations import forward_bytes, generation_bytes, update_bytes
-from mpt.planning.holdings import Holdings, build_holdings, cache_bytes
+from mpt.config.parallel import ParallelConfig
+from mpt.errors import require
+from mpt.parallel.layout import PLACEMENTS
+from mpt.planning.choice import Choice
+from mpt.planning.holdings import GATHERED, SAMPLER, Holdings, Sizes, build_holdings, build_sampler, cache_bytes
+from mpt.planning.inventory import Inventory
 from mpt.planning.job import Cluster, Grid, Job, Pass
+from mpt.planning.phases import (
+    ACTIVATIONS,
+    CACHE,
+    CONTEXT_BYTES,
+    USABLE_SHARE,
+    CacheRoom,
+    Moment,
+    Phase,
+    prefill_bytes,
+    resident,
+    stage_phases,
+    with_margin,
+)
+from mpt.planning.timing import StepTime, Timer
 from mpt.planning.traffic import step_traffic
-from mpt.training.roles import FrozenRewardRole, ReferenceRole
+from mpt.runtime.devices import largest_microbatch_tokens
 
-# The rest is left for CUDA's context, NCCL's buffers, fragmentation and the estimate's error.
-USABLE_SHARE = 0.9
-FROZEN_PHASES = {ReferenceRole.name: "forward", FrozenRewardRole.name: "reward"}
+MAIN, CRITIC, GENERATORS = (PLACEMENTS[section] for section in ("parallel", "critic", "rollout"))
 
 
-class Choice(NamedTuple):
-    tp: int
-    pp: int
-    virtual_stages: int
-    ep: int
-    cp: int
-    microbatch_tokens: int
-    recompute: bool
-    offload: bool | None
-    """Only RL has this key."""
+class Grids(NamedTuple):
+    """Where a choice puts the work."""
 
-    def keys(self, implied: Collection[str]) -> str:
-        """The keys to paste. The `implied` sizes go without saying where they are 1."""
-        shown = self._asdict()
-        if self.offload is None:
-            del shown["offload"]
-        for key in implied:
-            if shown[key] == 1:
-                del shown[key]
-        sections = dict(zip(self._fields, 5 * ["parallel"] + 3 * ["train"], strict=True))
-        return " ".join(f"{sections[key]}.{key}={value}".lower() for key, value in shown.items())
+    training: Grid
+    generation: Grid | None = None
+    """None if these GPUs do not generate."""
+    is_copied: bool = False
+    """Generation reads a copy of the weights, in a layout or on ranks of its own."""
+    is_apart: bool = False
+    """The ranks that generate do not train."""
 
 
 @dataclass
 class Ranks:
-    """The main ranks, or those of a critic that is set apart."""
+    """The main ranks, or those that are set apart for a critic or for generation."""
 
+    placement: int
     grid: Grid
-    update: Pass
-    stages: list[dict[str, dict[str, int]]]
+    update: Pass | None
+    stages: list[dict[str, Phase]]
     """For each stage and phase, bytes by what takes them."""
-    traffic: dict[str, float]
+    traffic: dict[str, float] = field(default_factory=dict)
     """The most bytes that a rank sends in a step, by axis."""
-    cache_share: float
+    cache_share: float = 1
     """The KV cache's share of the pages with which no sample would have to wait."""
+    sequences: int | None = None
+    """How many full-length sequences the caches of all replicas have room for, if these ranks generate."""
 
     @property
     def peak(self) -> int:
         return max(map(stage_peak, self.stages))
 
+    @property
+    def peak_with_margin(self) -> float:
+        return max(with_margin(phase) for phases in self.stages for phase in phases.values())
 
-def stage_peak(phases: dict[str, dict[str, int]]) -> int:
+
+def stage_peak(phases: dict[str, Phase]) -> int:
     return max(sum(sizes.values()) for sizes in phases.values())
 
 
 class Planner:
-    def __init__(self, job: Job, cluster: Cluster) -> None:
+    def __init__(self, job: Job, cluster: Cluster, like: "Planner | None" = None) -> None:
+        """`like` is a planner of the same job on another cluster, whose whole models need not be built again."""
         self.job = job
         self.cluster = cluster
-        self.usable = USABLE_SHARE * cluster.gpu_gib * 2**30
-        self.apart = job.critic.ranks if job.critic else 0
-        self.holdings = functools.cache(self._holdings)
-        parallel, train = job.config.parallel, job.config.train
-        offload = train.offload if job.is_rl else None
-        splits = parallel.tp, parallel.pp, parallel.virtual_stages, parallel.ep, parallel.cp
-        self.given = Choice(*splits, train.least_microbatch_tokens, train.recompute, offload)
+        self.gpu_bytes = cluster.gpu_gib * 2**30
+        self.usable = USABLE_SHARE * self.gpu_bytes
+        self.critic_ranks = job.critic.ranks if job.critic else 0
+        self.generates = job.is_rl and job.config.rollout.engine != "remote"
+        self.inventory: Callable[[int], Inventory] = functools.cache(functools.partial(Inventory, job))
+        if like:
+            self.inventory = like.inventory
+        self.timer = functools.cache(lambda placement: Timer(self.inventory(placement), cluster))
+        self._built = functools.cache(self._build)
+        self._prefill_bytes = functools.cache(self._sampler_activations)
 
-    def grid(self, choice: Choice) -> Grid:
-        self.job.model.check_tp(choice.tp)
-        ranks = self.cluster.gpus - self.apart
-        return self.cluster.grid(ranks, choice.tp, choice.pp, choice.virtual_stages, choice.ep, choice.cp)
+    @functools.cached_property
+    def given(self) -> Choice:
+        """The configured keys, with the size of micro-batch that the trainer would choose if that is left to it."""
+        choice = Choice.of(self.job.config)
+        train, inventory = self.job.config.train, self.inventory(MAIN)
+        ranks = self.training_ranks(choice)
+        if train.microbatch_tokens or self.critic_ranks or ranks <= 0 or ranks % (choice.tp * choice.pp):
+            return choice
+        grid = Grid.of(self.job.config.parallel, ranks)
+        held = inventory.holdings(grid, 0)
+        # The trainer sets aside what a role takes back in its own phase.
+        used = max(sum(resident(held.sizes, Moment("update", role), False).values()) for role in held.trained)
+        models = [held.models[role] for role in held.trained]
+        free = self.gpu_bytes - CONTEXT_BYTES - used
+        return choice._replace(microbatch_tokens=largest_microbatch_tokens(train, models, grid.layout(), free))
 
-    def plan(self, choice: Choice) -> list[Ranks]:
-        return [self._ranks(choice, self.grid(choice), False), *self.plan_apart(choice)]
+    def training_ranks(self, choice: Choice) -> int:
+        return self.cluster.gpus - self.critic_ranks - choice.rollout_ranks
 
-    def plan_apart(self, choice: Choice) -> list[Ranks]:
+    def grids(self, choice: Choice) -> Grids:
+        """Refuses a choice that cannot run."""
+        model, ranks = self.job.model, self.training_ranks(choice)
+        model.check_tp(choice.tp)
+        training = self.cluster.grid(ranks, choice.tp, choice.pp, choice.virtual_stages, choice.ep, choice.cp)
+        if not self.generates:
+            return Grids(training)
+        keys = {
+            "ranks": choice.rollout_ranks,
+            "tp": choice.rollout_tp,
+            "pp": choice.rollout_pp,
+            "ep": choice.rollout_ep,
+        }
+        usual = ParallelConfig(choice.tp, choice.pp, ep=choice.ep)
+        own = replace(self.job.config.rollout, **keys).own_layout(usual, ranks)
+        if not own:
+            return Grids(training, training)
+        generation = self.cluster.grid(choice.rollout_ranks or ranks, own.tp, own.pp, ep=own.ep)
+        require(own.ep == 1 or model.moe_specs, f"rollout.ep={own.ep} splits experts, but the model has none.")
+        model.check_split(replace(generation.layout(), section="rollout"))
+        return Grids(training, generation, is_copied=True, is_apart=choice.rollout_ranks > 0)
+
+    def plan(self, choice: Choice, exact: bool = True) -> list[Ranks]:
+        """Unless it is `exact`, the memory is scaled from the whole models, and there is no traffic."""
+        grids = self.grids(choice)
+        plans = [self._ranks(choice, MAIN, grids.training, None if grids.is_apart else grids, exact)]
+        if grids.generation and grids.is_apart:
+            plans.append(self._ranks(choice, GENERATORS, grids.generation, grids, exact))
+        return plans + self.plan_critic(choice, exact)
+
+    def plan_critic(self, choice: Choice, exact: bool = True) -> list[Ranks]:
+        """The critic's own ranks, if it has any."""
+        grid = self.critic_grid()
+        return [self._ranks(choice, CRITIC, grid, None, exact)] if grid else []
+
+    def critic_grid(self) -> Grid | None:
         critic = self.job.critic
-        if not (critic and critic.ranks):
-            return []
-        return [self._ranks(choice, self.cluster.grid(critic.ranks, critic.tp, critic.pp, cp=critic.cp), True)]
+        return self.cluster.grid(critic.ranks, critic.tp, critic.pp, cp=critic.cp) if critic and critic.ranks else None
 
     def fits(self, plans: list[Ranks]) -> bool:
-        return all(ranks.peak <= self.usable for ranks in plans)
+        return all(ranks.peak_with_margin <= self.usable for ranks in plans)
 
-    def _holdings(self, grid: Grid, is_apart: bool) -> list[Holdings]:
-        return [build_holdings(self.job, grid.layout(stage), is_apart) for stage in range(grid.pp)]
+    def time(self, choice: Choice) -> StepTime:
+        """An estimate."""
+        grids, offload = self.grids(choice), bool(choice.offload)
+        score, update = self.training_seconds(grids.training, choice.microbatch_tokens, choice.recompute)
+        generate = self.generation_seconds(grids, self.cache_room(grids, offload).budget(choice.cache_gib))
+        return StepTime(generate, score, update, self.moving_seconds(grids, offload), self.is_overlapped(grids))
 
-    def _ranks(self, choice: Choice, grid: Grid, is_apart: bool) -> Ranks:
-        job, holdings = self.job, self.holdings(grid, is_apart)
+    def is_overlapped(self, grids: Grids) -> bool:
+        return grids.is_apart and self.job.config.rollout.max_staleness > 0
+
+    def training_seconds(self, grid: Grid, tokens: int, recompute: bool, rough: bool = False) -> tuple[float, float]:
+        """For scoring and for the updates. A critic with its own ranks does both beside the actor."""
+        sides = [(self.timer(MAIN), grid)]
+        if critic_grid := self.critic_grid():
+            sides.append((self.timer(CRITIC), critic_grid))
+        score = max(timer.score(own, tokens, rough) for timer, own in sides)
+        return score, max(timer.update(own, tokens, recompute, rough) for timer, own in sides)
+
+    def generation_seconds(self, grids: Grids, budget: float) -> float:
+        if not grids.generation:
+            return 0
+        seconds = self.timer(MAIN).generate(grids.generation, budget)
+        if grids.is_apart:
+            # The reward model is on those ranks.
+            seconds += self.timer(GENERATORS).score(grids.generation, self.job.config.train.least_microbatch_tokens)
+        return seconds
+
+    def moving_seconds(self, grids: Grids, offload: bool) -> float:
+        """For offloading, for gathering the idle roles' weights, and for filling generation's copy."""
+        timer = self.timer(MAIN)
+        seconds = timer.residency(grids.training, offload)
+        if grids.generation and grids.is_copied:
+            seconds += timer.transfer(grids.training, grids.generation, grids.is_apart, offload)
+        return seconds
+
+    def cache_room(self, grids: Grids, offload: bool) -> CacheRoom:
+        """On the fullest rank that generates, from the scaled sizes."""
+        if not grids.generation:
+            return CacheRoom(0, 0)
+        placement, grid = (GENERATORS, grids.generation) if grids.is_apart else (MAIN, grids.training)
+        return self.room_beside(self.inventory(placement).idle_bytes(grid, offload), grids)
+
+    def room_beside(self, idle_bytes: float, grids: Grids) -> CacheRoom:
+        """`idle_bytes` are those that the roles hold during generation."""
+        assert grids.generation
+        copy = sum(self.inventory(MAIN).sampler_sizes(grids.generation).values()) if grids.is_copied else 0
+        return CacheRoom.beside(idle_bytes + copy, self._prefill_bytes(grids.generation._replace(cp=1)), self.gpu_bytes)
+
+    def sequence_bytes(self, grid: Grid) -> float:
+        """What one sample of the full length takes of a rank's cache."""
+        shape = self.timer(MAIN).cache_shape(grid.tp, grid.pp, grid.virtual_stages)
+        return shape.sequence_bytes(self.job.tokens + self.job.new_tokens)
+
+    def sequences(self, grid: Grid, budget: float) -> int:
+        """How many samples of the full length all replicas can run at once, with caches of `budget` bytes."""
+        return grid.dp * min(self.job.config.rollout.max_batch, int(max(budget, 0) // self.sequence_bytes(grid)))
+
+    def _sampler_activations(self, grid: Grid) -> int:
+        stages = (self.inventory(MAIN).stage_of("actor", grid, stage) for stage in {0, grid.pp - 1})
+        return max(prefill_bytes(self.job, Holdings(sampler=stage)) for stage in stages)
+
+    def _build(self, placement: int, grid: Grid) -> list[Holdings]:
+        return [build_holdings(self.job, grid.layout(stage), placement) for stage in range(grid.pp)]
+
+    def _holdings(self, placement: int, grid: Grid, grids: Grids | None, exact: bool) -> list[Holdings]:
+        """Each stage's, or only those that can be the fullest. `grids` is given if these ranks may generate."""
+        inventory = self.inventory(placement)
+        if exact:
+            holdings = self._built(placement, grid)
+        else:
+            holdings = [inventory.holdings(grid, stage) for stage in inventory.telling_stages(grid)]
+        if not (grids and grids.generation):
+            return holdings
+        if not grids.is_copied:
+            return [replace(held, sampler=held.models["actor"]) for held in holdings]
+        # A rank's stage of the copy need not be its stage in training, so each is given the largest.
+        actors = self.inventory(MAIN)
+        stage = actors.fullest_stage("actor", grids.generation)
+        sizes: Sizes = actors.sampler_sizes(grids.generation)
+        sampler = actors.stage_of("actor", grids.generation, stage)
+        if exact:
+            sampler, sizes = build_sampler(actors.models["actor"], grids.generation.layout(stage))
+        if grids.is_apart:
+            sizes = {(SAMPLER, "weights"): sum(sizes.values())}
+        tables = sum(table.nbytes for table in sampler.rotary_tables)
+        sizes = sizes | {(SAMPLER, "tables"): tables}
+        return [replace(held, sampler=sampler, sizes=held.sizes | sizes) for held in holdings]
+
+    def _ranks(self, choice: Choice, placement: int, grid: Grid, grids: Grids | None, exact: bool) -> Ranks:
+        job, holdings = self.job, self._holdings(placement, grid, grids, exact)
         update, forward = (job.share(grid, choice.microbatch_tokens, parts) for parts in (job.minibatches, 1))
-        stages = [self._phases(held, choice, update, forward) for held in holdings]
-        generates = "generate" in stages[0]
-        share = self._add_caches(stages, holdings) if generates else 1.0
-        sent = [step_traffic(job, held, grid, choice.recompute, generates) for held in holdings]
-        return Ranks(grid, update, stages, {axis: max(each[axis] for each in sent) for axis in sent[0]}, share)
+        stages = [stage_phases(job, held, update, forward, choice.recompute, bool(choice.offload)) for held in holdings]
+        ranks = Ranks(placement, grid, None if placement == GENERATORS else update, stages)
+        if grids and grids.generation:
+            self._add_caches(ranks, holdings, grids.generation, choice.cache_gib, exact)
+        if exact:
+            sent = [step_traffic(job, held, grid, choice.recompute) for held in holdings]
+            ranks.traffic = {axis: max(each.get(axis, 0) for each in sent) for axis in sent[0]}
+        return ranks
 
-    def _add_caches(self, stages: list[dict[str, dict[str, int]]], holdings: list[Holdings]) -> float:
-        """Adds the KV cache to the phases in which it exists. Returns the share of its demand that it meets."""
-        used = max(sum(phases["generate"].values()) - phases["generate"]["activations"] for phases in stages)
-        room = GPU_BUDGET_SHARE * (self.usable - used)
-        fixed_gib = self.job.config.rollout.cache_gib
-        budget = fixed_gib * 2**30 if fixed_gib else room
-        sizes, shares = zip(*(cache_bytes(self.job, held.models["actor"], budget) for held in holdings), strict=True)
-        is_resident = max(sizes) <= RESIDENT_SHARE * room
-        for phases, size in zip(stages, sizes, strict=True):
-            for phase in phases.keys() - {"load"} if is_resident else ["generate"]:
-                phases[phase]["KV cache"] = size
-        return shares[0]
-
-    def _phases(self, held: Holdings, choice: Choice, update: Pass, forward: Pass) -> dict[str, dict[str, int]]:
-        """For each phase of one pipeline stage, the bytes by what takes them."""
-        job = self.job
-        config = job.config
-        passing = {"load": 0}
-        if job.is_rl and "actor" in held.models and config.rollout.engine != "remote":
-            rows = min(config.rollout.prefill_tokens, job.tokens * config.rollout.prompts_per_step)
-            prefill = Pass(1, 1, rows, min(len(job.samples), config.rollout.max_batch))
-            passing["generate"] = generation_bytes(held.models["actor"], prefill)
-        if (FrozenRewardRole.name, "weights") in held.sizes:
-            model = held.models.get(FrozenRewardRole.name)
-            passing["reward"] = forward_bytes(model, forward) if model else 0
-        if job.is_rl or "reference" in held.models:
-            passing["forward"] = max(forward_bytes(model, forward) for model in held.models.values())
-        passing["update"] = max(update_bytes(each.model, update, choice.recompute) for each in held.learners)
-
-        def is_present(role: str, kind: str, phase: str) -> bool:
-            if kind == "gradients":
-                return phase == "update"
-            if kind == "gathered weights":
-                return phase in ((FROZEN_PHASES[role],) if role in FROZEN_PHASES else ("forward", "update"))
-            own_phase = "update" if kind == "optimizer" else FROZEN_PHASES.get(role, phase)
-            return not choice.offload or phase in ("load", own_phase)
-
-        return {
-            phase: {" ".join(key): size for key, size in held.sizes.items() if is_present(*key, phase)}
-            | {"activations": activations}
-            for phase, activations in passing.items()
-        }
+    def _add_caches(
+        self, ranks: Ranks, holdings: list[Holdings], grid: Grid, cache_gib: float | None, exact: bool
+    ) -> None:
+        """Adds the KV cache to the phases in which it exists."""
+        job, generating = self.job, [phases["generate"] for phases in ranks.stages]
+        held = max(sum(phase.values()) - phase[ACTIVATIONS] for phase in generating)
+        room = CacheRoom.beside(held, max(phase[ACTIVATIONS] for phase in generating), self.gpu_bytes)
+        budget, one = room.budget(cache_gib), self.sequence_bytes(grid)
+        max_batch = job.config.rollout.max_batch
+        ranks.sequences = self.sequences(grid, budget)
+        if exact:
+            by_sampler = {each.sampler: cache_bytes(job, each.sampler, budget) for each in holdings if each.sampler}
+            sizes = [by_sampler[each.sampler][0] for each in holdings if each.sampler]
+            ranks.cache_share = min(share for _, share in by_sampler.values())
+        else:
+            demand = one * min(max_batch, -(-len(job.samples) // grid.dp))
+            sizes = [int(max(one, min(budget, demand)))] * len(holdings)
+        # Freeing a copy of the weights frees the cache too.
+        stays = room.keeps(max(sizes)) and (SAMPLER, GATHERED) not in holdings[0].sizes
+        for phases, size in zip(ranks.stages, sizes, strict=True):
+            for phase in phases.keys() - {"load"} if stays else ["generate"]:
+                phases[phase][CACHE] = size

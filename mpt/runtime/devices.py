@@ -50,18 +50,25 @@ def choose_microbatch_tokens(
     """
     if layout.device.type != "cuda":
         return train.microbatch_tokens or CPU_MICROBATCH_TOKENS
+    if not (models and all(model.kernels == "triton" for model in models)):
+        return train.least_microbatch_tokens
+    tokens = largest_microbatch_tokens(train, models, layout, free_gpu_bytes(layout.device) - lent_bytes)
+    return layout.world.reduce_objects(tokens, min)
+
+
+def largest_microbatch_tokens(train: TrainConfig, models: Sequence[GPTModel], layout: Layout, free_bytes: float) -> int:
+    """What one GPU with the Triton kernels would choose."""
     tokens = train.least_microbatch_tokens
     # If recomputation or offloading is on, assume that memory is tight.
     saves_memory = train.recompute or getattr(train, "offload", False)
-    is_fused = all(model.kernels == "triton" for model in models)
     # A pipeline idles longer on larger micro-batches.
-    if train.microbatch_tokens or layout.pp.size > 1 or saves_memory or not (models and is_fused):
+    if train.microbatch_tokens or layout.pp.size > 1 or saves_memory:
         return tokens
     token_bytes = max(sum(saved_bytes(model, block) for block in model.blocks) for model in models)
-    room = ACTIVATION_SHARE * (free_gpu_bytes(layout.device) - lent_bytes) * layout.cp.size
+    room = ACTIVATION_SHARE * free_bytes * layout.cp.size
     while tokens < MOST_MICROBATCH_TOKENS and 2 * tokens * token_bytes <= room:
         tokens *= 2
-    return layout.world.reduce_objects(tokens, min)
+    return tokens
 
 
 def untested_warnings(config: RunConfig) -> list[str]:

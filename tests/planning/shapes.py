@@ -17,7 +17,11 @@ _QWEN = {"model_type": "qwen2", "vocab_size": 151936, "max_position_embeddings":
 _QWEN3_MOE = {"model_type": "qwen3_moe", "vocab_size": 151936, "max_position_embeddings": 40960, "head_dim": 128}
 _QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True, "tie_word_embeddings": False}
 _MOE_KEYS = (*_KEYS, "moe_intermediate_size")
+_QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "tie_word_embeddings": False}
 SHAPES = {
+    # Qwen3-8B reaches this many positions with YaRN.
+    "qwen3-8b": _QWEN3 | dict(zip(_KEYS, (4096, 12288, 36, 32, 8), strict=True)) | {"max_position_embeddings": 131072},
+    "qwen3-32b": _QWEN3 | dict(zip(_KEYS, (5120, 25600, 64, 64, 8), strict=True)) | {"max_position_embeddings": 40960},
     "0.5b": _QWEN | dict(zip(_KEYS, (896, 4864, 24, 14, 2), strict=True)),
     "8b": _LLAMA | dict(zip(_KEYS, (4096, 14336, 32, 32, 8), strict=True)),
     "70b": _LLAMA | dict(zip(_KEYS, (8192, 28672, 80, 64, 8), strict=True)),

@@ -1,6 +1,5 @@
 """The planner's exact figures against a real trainer's tensors, and the command."""
 
-import contextlib
 import re
 
 import pytest
@@ -23,10 +22,12 @@ def size_of(tensors):
 
 
 def measure(config):
-    """What a real trainer holds in an update and while it generates, by kind."""
-    critic = config.critic
+    """What a real trainer holds in each update and while it generates, by kind."""
+    critic, rollout = config.critic, config.rollout
     apart = (critic.ranks, ParallelConfig(critic.tp, critic.pp)) if critic.ranks else None
-    layout = Layout.create(config.parallel, Layout().device, apart)
+    if rollout.ranks:
+        apart = rollout.ranks, rollout.own_layout(config.parallel, 0)
+    layout = Layout.create(config.parallel, Layout().device, apart, "rollout" if rollout.ranks else "critic")
     prompts = [letter * 20 for letter in "abcdefgh"]
     trainer = PPOTrainer(config, prompts=prompts, layout=layout)
     roles = trainer.roles.loaded
@@ -35,19 +36,20 @@ def measure(config):
     def held():
         weights = [weight for role in roles for weight in role.residency.idle_tensors(role.model)]
         weights += [flat.weights for role in roles for flat in role.residency.flats if flat.is_whole]
+        weights += trainer.sampler.module.parameters() if trainer.sampler.module else ()
         gradients = [bucket.gradients for bucket in buckets]
         state = [tensor for bucket in buckets for tensor in bucket.state.values()]
         optimizer = size_of(weights + gradients + state) - size_of(weights + gradients)
         return {"weights": size_of(weights), "gradients": size_of(gradients), "optimizer": optimizer}
 
-    with contextlib.ExitStack() as stack:
-        for role in trainer.roles.trained:
-            stack.enter_context(role.active())
+    found = {}
+    for phase, role in zip(("update", "critic"), trainer.roles.trained, strict=False):
+        with trainer.roles.updating(), role.active():
             role.learner.optimizer.hold_gradients()
-            stack.callback(role.learner.optimizer.zero_gradients)
-        found = {"update": held()}
-    if trainer.source:
-        with trainer.roles.optimizers_parked():
+            found[phase] = held()
+            role.learner.optimizer.zero_gradients()
+    with trainer.roles.optimizers_parked(), trainer.sampler.active(trainer.source and trainer.source.free_engine):
+        if trainer.source:
             trainer.source.stream.take(0)
             cache = trainer.source.stream.engine.engine.cache
             found["generate"] = held() | {"cache": size_of(each for layer in cache.layers for each in layer)}
@@ -61,7 +63,7 @@ def measure_all(configs):
 
 def assert_exact(config, results):
     planner = Planner(Job(config, tokens=20), Cluster(len(results), 80))
-    plans = planner.plan(planner.given)
+    plans = {ranks.placement: ranks for ranks in planner.plan(planner.given)}
     for placement, stage, found in results:
         for phase, kinds in found.items():
             planned = plans[placement].stages[stage][phase]
@@ -110,6 +112,9 @@ def test_they_are_exact_on_every_rank(settings, tmp_path):
         {"parallel.pp": 2, "parallel.virtual_stages": 2},
         SHARED | {"parallel.tp": 2, "parallel.pp": 2, "lora.rank": 2},
         {"critic.ranks": 2, "critic.tp": 2, "train.offload": True},
+        {"parallel.pp": 2, "rollout.pp": 1, "rollout.tp": 2, "reward.tp": 1, "reward.pp": 1},
+        SHARED | {"parallel.tp": 2, "rollout.tp": 1, "lora.rank": 2},
+        {"rollout.ranks": 2, "rollout.tp": 2},
         *(experts | {"parallel.ep": ep} for ep in (1, 2, 4)),
     ]
     configs = [ppo_config(settings | layout) for layout in layouts]

@@ -17,7 +17,7 @@ from mpt.generation.engine import Engine
 from mpt.models.gpt import GPTModel
 from mpt.models.scoring import forward_scores, make_microbatches
 from mpt.parallel.layout import Layout
-from mpt.planning.activations import forward_bytes, update_bytes
+from mpt.planning.activations import forward_bytes, generation_bytes, update_bytes
 from mpt.planning.holdings import build_holdings
 from mpt.planning.job import Grid, Job
 from mpt.planning.traffic import step_traffic
@@ -79,11 +79,11 @@ def gpu_path(monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: lambda *args, **kwargs: None)
 
 
-def make_job(folder, fields, samples, **keys):
+def make_job(folder, fields, samples, tokens=257, **keys):
     keys = {key.replace("__", "."): value for key, value in keys.items()}
     settings = {"model.path": config_folder(folder, fields), "rollout.prompts_per_step": samples}
     settings |= {"rollout.max_new_tokens": 768, "algorithm.minibatches": 1, "algorithm.epochs": 1}
-    return Job(load_config(None, settings | keys), tokens=257)
+    return Job(load_config(None, settings | keys), tokens)
 
 
 def pack(job, count, layout):
@@ -148,7 +148,7 @@ def test_activations_fall_in_proportion_to_cp(tmp_path, recompute):
                 learner.backward(microbatches, objectives["actor"])
             if cp > 1:
                 del held.models["reference"]
-                planned = step_traffic(job, held, grid, recompute, generates=False)["CP"]
+                planned = step_traffic(job, held, grid, recompute)["CP"]
                 assert planned == pytest.approx(meter.sent[layout.cp.group.group_name], rel=0.01)
         assert update_bytes(learner.model, job.share(grid, 4096), recompute) == pytest.approx(meter.peak, rel=0.2)
         peaks[cp] = meter.peak
@@ -168,6 +168,30 @@ def test_forward_passes_are_within_a_fifth_too(tmp_path, monkeypatch):
                 assert forward_bytes(learner.model, job.share(grid, 4096)) == pytest.approx(meter.peak, rel=0.2), name
 
 
+def test_a_delta_nets_padding_and_its_states_in_prefill_are_counted(tmp_path):
+    # Each sample of ten rows fills a chunk of 64.
+    fields = MODELS["qwen3_5"] | {"num_hidden_layers": 1}
+    job = make_job(tmp_path, fields, 32, tokens=6, rollout__max_new_tokens=5, critic__ranks=1, algorithm__kl_coef=0)
+    with lone_rank(Grid(), 0) as layout:
+        (learner,) = build_holdings(job, layout).learners
+        microbatches, objectives = pack(job, 32, layout)
+        with Meter() as meter:
+            learner.backward(microbatches, objectives["actor"])
+        assert update_bytes(learner.model, job.share(Grid(), 4096), False) == pytest.approx(meter.peak, rel=0.2)
+
+        # In the second case, the copies of a prompt's state for its samples set the peak.
+        for prompts, samples in ((32, 1), (2, 64)):
+            engine = Engine(learner.model, config=EngineConfig(cache_gib=8))
+            for prompt in range(prompts):
+                engine.add(np.full(6, prompt), SamplingConfig(5, n_samples_per_prompt=samples), seed=0)
+            engine.scheduler.reserve()
+            unread = engine.scheduler.schedule(1)
+            with torch.no_grad(), Meter() as meter:
+                unread.prefill(engine.cache, 8192)
+            estimate = generation_bytes(learner.model, 8192, 6, prompts, prompts * samples)
+            assert estimate == pytest.approx(meter.peak, rel=0.2)
+
+
 @pytest.mark.parametrize("stage", [0, 15])
 def test_one_of_512_ranks_updates_a_70b_model(tmp_path, stage):
     grid = Grid(tp=8, pp=16, dp=4)
@@ -183,7 +207,7 @@ def test_one_of_512_ranks_updates_a_70b_model(tmp_path, stage):
     assert learner.optimizer.counters.updates == 1
     assert len(learner.model.layers) == (4 if stage else 6)
     assert update_bytes(learner.model, job.share(grid, 4096), False) == pytest.approx(meter.peak, rel=0.2)
-    assert step_traffic(job, held, grid, recompute=False, generates=False) == pytest.approx(sent, rel=0.06)
+    assert step_traffic(job, held, grid, recompute=False) == pytest.approx(sent, rel=0.06)
 
 
 @pytest.mark.slow
@@ -212,7 +236,7 @@ def test_one_of_128_ranks_trains_and_decodes_a_235b_mixture(tmp_path):
     assert learner.optimizer.counters.updates == 1
     assert model.blocks[0].mlp.experts.up.weight.shape == (16 * 2 * 1536, 4096)
     assert update_bytes(model, job.share(grid, 4096), False) == pytest.approx(meter.peak, rel=0.2)
-    planned = step_traffic(job, held, grid, recompute=False, generates=False)
+    planned = step_traffic(job, held, grid, recompute=False)
     assert planned["DP"] == pytest.approx(sent(meter, layout.dp, layout.expert_dp), rel=0.01)
     # The plan also has the value head's scoring pass, which adds one forward pass to the update's two.
     assert planned["EP"] * 2 / 3 == pytest.approx(sent(meter, layout.expert_ranks), rel=0.02)
