@@ -50,14 +50,19 @@ class Console:
         """Control characters are shown and not acted on, since the text may quote a model, a file or a key."""
         if self.enabled:
             shown = printable(text, MAX_CHARACTERS)
-            print(f"{CLEAR_LINE if self._bar else ''}{shown}\n{self._bar}", end="", flush=True)
+            # The bar on this line may be another rank's.
+            print(f"{CLEAR_LINE if sys.stdout.isatty() else ''}{shown}\n{self._bar}", end="", flush=True)
 
     def step(self, step: int, steps: int, metrics: Mapping[str, float | None]) -> None:
         seconds = metrics["time/step"] or 0.0
         self._recent_seconds.append(seconds)
         mean_seconds = sum(self._recent_seconds) / len(self._recent_seconds)
         left = f"ETA {timedelta(seconds=round(mean_seconds * (steps - step)))}"
-        shown = [form.format(metrics[name]) for name, form in HEADLINES.items() if metrics.get(name) is not None]
+        known = {name: value for name, value in metrics.items() if value is not None}
+        if "reward/mean" not in known:
+            # Distillation needs no rewards, and learns from every group.
+            known.pop("reward/zero_signal_share", None)
+        shown = [form.format(known[name]) for name, form in HEADLINES.items() if name in known]
         count = f"{step:{len(str(steps))}}/{steps}"
         fields = [f"step {count}", *shown, f"{seconds:.1f} s", left]
         if not (self.enabled and sys.stdout.isatty()):

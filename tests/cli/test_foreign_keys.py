@@ -25,7 +25,7 @@ def test_every_suggested_key_exists():
 def test_every_name_of_trl_is_in_trl():
     import trl
 
-    configs = trl.GRPOConfig, trl.SFTConfig, trl.DPOConfig, trl.ModelConfig, trl.ScriptArguments
+    configs = trl.GRPOConfig, trl.SFTConfig, trl.DPOConfig, trl.DistillationConfig, trl.ModelConfig, trl.ScriptArguments
     known = {field.name for config in configs for field in dataclasses.fields(config)}
     known |= inspect.signature(trl.GRPOTrainer.__init__).parameters.keys()
     assert {name for each in COUNTERPARTS for name in each.trl.split()} - known == set()

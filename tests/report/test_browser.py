@@ -36,7 +36,11 @@ def write_runs(folder):
         ],
     )
     outside = MARKUP + "\x1b\u202e\udc80😀"
-    rows = [sample_row(1, 2.0, outside, columns={MARKUP: MARKUP}), sample_row(1, 2.0), sample_row(2, -1.0)]
+    rows = [
+        sample_row(1, 2.0, outside, columns={MARKUP: MARKUP}),
+        sample_row(1, 2.0),
+        sample_row(2, -1.0, source="code"),
+    ]
     write_rows(first / "rollouts" / "step_1.jsonl", rows)
     write_rows(first / "rollouts" / "step_2.jsonl", [sample_row(3, 9.0)])
     write_rows(second / "eval_samples" / "step_0.jsonl", [sample_row(0, 0.25, set="math", **chat)])
@@ -127,6 +131,7 @@ def test_samples_are_sorted_filtered_and_searched(page):
     for control, value, expected in [
         ("#ending", "length", "1 sample in 1 group, with a mean reward of 0"),
         ("#source", "evaluation: math", "1 sample in 1 group, with a mean reward of 0.25"),
+        ("#source", "training: code", "1 sample in 1 group, with a mean reward of -1"),
         ("#signal", "equal", "2 samples in 1 group, with a mean reward of 2"),
     ]:
         page.select_option(control, value)

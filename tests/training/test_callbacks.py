@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import mpt
@@ -111,10 +112,23 @@ def test_chosen_steps_are_profiled_with_their_phases(settings, tmp_path):
     assert traced_phases(trace) >= {"step 2", "data", "update"}
 
 
+class ReadsWeights(mpt.Callback):
+    """A step's weights are whole as soon as it is reported, though the loop gathers them in the background."""
+
+    def weights(self, event):
+        return [parameter.detach().clone() for parameter in event.trainer.actor.parameters()]
+
+    def on_step(self, event):
+        self.seen = self.weights(event)
+
+    def on_save(self, event):
+        torch.testing.assert_close(self.seen, self.weights(event), rtol=0, atol=0)
+
+
 def _only_the_last_rank_has_a_callback(settings):
     script = Script({("step", 1): "save", ("save", 2): "stop"})
     config = ppo_config(settings, log__profile_steps=[1], log__profile_ranks=[1])
-    rows = mpt.PPOTrainer(config).train(callbacks=[script] if dist.get_rank() else [])
+    rows = mpt.PPOTrainer(config).train(callbacks=[ReadsWeights(), script] if dist.get_rank() else [])
     return [row["step"] for row in rows], script.calls
 
 

@@ -49,7 +49,8 @@ def shown_group(rows: list[Json]) -> Json:
             }
         )
     prompt = [_shown_message(message) for message in chats[0][:shared]]
-    return {"group": _text(rows[0].get("group")), "prompt": prompt, "columns": _texts(common), "samples": samples}
+    names = {"group": _text(rows[0].get("group")), "dataSource": _text(rows[0].get("source"))}
+    return names | {"prompt": prompt, "columns": _texts(common), "samples": samples}
 
 
 def rewards_of(rows: list[Json]) -> list[float]:

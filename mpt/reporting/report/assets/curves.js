@@ -107,9 +107,15 @@ function drawCurve(plot, name) {
     hovermode: "x unified",
     uirevision: String(isLog),
     xaxis: stepAxis(traces.flatMap((trace) => trace.x)),
-    yaxis: { type: isLog ? "log" : "linear" },
+    yaxis: isLog ? { type: "log" } : { type: "linear", ...constantRange(traces) },
   });
   if (isNew) plot.on("plotly_click", ({ points }) => followClick(plot, name, points));
+}
+
+/** Plotly would show a constant learning rate on an axis from -1 to 1. */
+function constantRange(traces) {
+  const [value, ...others] = distinct(known(traces.flatMap((trace) => trace.y)));
+  return value && !others.length ? { range: [Math.min(0, 2 * value), Math.max(0, 2 * value)] } : {};
 }
 
 /** Waits for a second click, since a double click is for zooming out. */

@@ -14,10 +14,12 @@ function startSamples() {
   readData("samples").forEach((batches, index) => {
     // Within a step, training comes before evaluation.
     for (const batch of batches.sort((a, b) => b.kind.localeCompare(a.kind))) {
-      const source = batch.set ? `${batch.kind}: ${batch.set}` : batch.kind;
-      const place = { run: summary.runs[index], kind: batch.kind, source, step: batch.step };
+      const place = { run: summary.runs[index], kind: batch.kind, step: batch.step };
       browser.batches.push({ ...batch, ...place });
-      for (const group of batch.groups) browser.groups.push(Object.assign(group, place));
+      for (const group of batch.groups) {
+        const name = batch.set || group.dataSource;
+        browser.groups.push(Object.assign(group, place, { source: name ? `${batch.kind}: ${name}` : batch.kind }));
+      }
     }
   });
   const samples = browser.groups.flatMap((group) => group.samples);
