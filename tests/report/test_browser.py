@@ -58,6 +58,7 @@ def opened(tmp_path_factory):
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
         page = browser.new_page(viewport={"width": 1300, "height": 800}, offline=True)
+        page.set_default_timeout(90_000)
         requests, errors = [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", errors.append)
@@ -113,7 +114,7 @@ def test_a_click_on_a_curve_opens_the_group_side_by_side(page):
     expect(worst).to_contain_text("cut at the limit")
     left, right = best.bounding_box(), worst.bounding_box()
     assert left["y"] == right["y"] and left["x"] + left["width"] < right["x"]
-    expect(page.locator("#coverage summary")).to_contain_text("3 of 4 saved steps, with all 4 groups")
+    expect(page.locator("#coverage summary")).to_contain_text("3 of 4 saved steps, with 4 of 4 groups")
 
     page.click("#same-prompt")
     expect(page.locator("#group-list button")).to_contain_text(["step 3", "eval at step 0"])

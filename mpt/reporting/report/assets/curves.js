@@ -2,6 +2,7 @@
 
 const MAX_MARKED_POINTS = 30;
 const MIN_SMOOTHED_POINTS = 50;
+const DOUBLE_CLICK_MS = 400;
 const SECTION_TITLES = new Map([
   ["eval", "Evaluation"], ["reward", "More on rewards"], ["rollout", "Rollouts"], ["kl", "KL divergences"], ["actor", "Actor"],
   ["critic", "Critic"], ["train", "Training"], ["moe", "Experts"], ["perf", "Performance"], ["time", "Seconds"],
@@ -109,7 +110,7 @@ function drawCurve(plot, name) {
     xaxis: stepAxis(traces.flatMap((trace) => trace.x)),
     yaxis: isLog ? { type: "log" } : { type: "linear", ...constantRange(traces) },
   });
-  if (isNew) plot.on("plotly_click", ({ points }) => followClick(plot, name, points));
+  if (isNew) openSamplesOnClick(plot, name.startsWith("eval/") ? "evaluation" : "training");
 }
 
 /** Plotly would show a constant learning rate on an axis from -1 to 1. */
@@ -119,12 +120,16 @@ function constantRange(traces) {
 }
 
 /** Waits for a second click, since a double click is for zooming out. */
-function followClick(plot, name, points) {
-  const runs = points.map((point) => summary.runs[point.data.meta]);
-  const kind = name.startsWith("eval/") ? "evaluation" : "training";
-  clearTimeout(plot.clickTimer);
-  plot.clickTimer = setTimeout(() => openSamplesNear(runs, kind, points[0].x), 350);
-  plot.once("plotly_doubleclick", () => clearTimeout(plot.clickTimer));
+function openSamplesOnClick(plot, kind) {
+  let timer;
+  plot.on("plotly_doubleclick", () => clearTimeout(timer));
+  plot.on("plotly_click", ({ points, event }) => {
+    clearTimeout(timer);
+    // Plotly also reports the second click of a double click, after the double click itself.
+    if (event.detail > 1) return;
+    const runs = points.map((point) => summary.runs[point.data.meta]);
+    timer = setTimeout(() => openSamplesNear(runs, kind, points[0].x), DOUBLE_CLICK_MS);
+  });
 }
 
 /** A smoothed curve is drawn over the faint real one, whose values the pointer shows. */

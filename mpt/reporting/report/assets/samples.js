@@ -232,6 +232,6 @@ function coverageView() {
 }
 
 function coverageText({ steps, savedSteps, groups, savedGroups }) {
-  const part = (some, all, noun) => `${some === all ? "all" : `${some.toLocaleString("en")} of`} ${count(all, noun)}`;
-  return `${part(steps, savedSteps, "saved step")}, with ${part(groups, savedGroups, "group")} of the chosen steps`;
+  const part = (some, all, noun) => `${some.toLocaleString("en")} of ${count(all, noun)}`;
+  return `${part(steps, savedSteps, "saved step")}, with ${part(groups, savedGroups, "group")} in the chosen steps`;
 }
