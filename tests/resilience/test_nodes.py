@@ -5,6 +5,7 @@ import pytest
 from mpt.config.settings import to_yaml
 from tests.resilience.runs import assert_same_output, train
 from tests.tiny import ppo_config
+from tools.faults.generators import SHORT_FAULTS, GeneratorScenario
 from tools.faults.rig import linked_namespaces, two_nodes
 from tools.faults.scenarios import Scenarios
 
@@ -26,6 +27,14 @@ def test_two_nodes_equal_one_process(settings, out, tmp_path, ranks, keys):
     assert train(settings, train__steps=3) == [3]
     train(settings, train__steps=3, output=tmp_path / "alone")
     assert_same_output(out, tmp_path / "alone", 3, exact=False)
+
+
+@pytest.mark.slow
+def test_generators_on_another_node_learn_and_lose_nothing_in_faults(tmp_path):
+    with linked_namespaces() as namespaces:
+        if not namespaces:
+            pytest.skip(NO_PRIVILEGE)
+        assert "4 faults" in GeneratorScenario(tmp_path, namespaces, ranks=1).run(SHORT_FAULTS)
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,8 @@ from mpt.training.trainer import Trainer
 def is_in(phase, trainer):
     if phase == "save":
         return any(trainer.output.checkpoints.glob(".*.partial"))
-    return trainer.stopwatch.phase in {"generation": ("generate",), "update": ("actor", "critic")}[phase]
+    names = {"generation": ("generate",), "ahead": ("ahead",), "update": ("actor", "critic")}
+    return trainer.stopwatch.phase in names[phase]
 
 
 def kill_when_due(trainer, phase, steps, polls):
