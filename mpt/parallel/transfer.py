@@ -1,12 +1,13 @@
 """Copies weights from one layout to another over torch.distributed, in pieces of a bounded size."""
 
+import itertools
 import math
 import os
 import socket
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,8 @@ from mpt import heartbeat
 from mpt.parallel.axis import Axis
 from mpt.parallel.shards import Bounds, Shard, overlap, relative
 from mpt_kernels.operands import ceil_div
+
+T = TypeVar("T")
 
 BUFFER_BYTES = 1 << 28
 """The most that a rank has under way at a time, to and from all its peers together."""
@@ -45,6 +48,24 @@ class _Copy(NamedTuple):
     target: int
 
 
+class Message(NamedTuple):
+    """What goes to a peer, or comes from one, in a round."""
+
+    peer: int
+    is_outgoing: bool
+    views: list[Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(_packed_bytes, self.views))
+
+    def slots_in(self, packed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each view, and its place in the message's bytes with the same type and shape."""
+        runs = packed.split(list(map(_packed_bytes, self.views)))
+        for view, run in zip(self.views, runs, strict=True):
+            yield view, run[: view.nbytes].view(view.dtype).view(view.shape)
+
+
 class Transfer:
     """Fills every rank's `targets` from whichever ranks have those values among their `sources`.
 
@@ -65,47 +86,47 @@ class Transfer:
         self.device = device
         sources, targets = list(sources), list(targets)
         self._local: list[tuple[Tensor, Tensor]] = []
-        outgoing, incoming = defaultdict(list), defaultdict(list)
+        links: dict[tuple[int, bool], list[Tensor]] = defaultdict(list)
         for copy in _plan(sources, targets, ranks):
             if copy.sender == copy.receiver:
                 self._local.append((_view(targets[copy.target], copy), _view(sources[copy.source], copy)))
             elif copy.sender == ranks.rank:
-                outgoing[copy.receiver].append(_view(sources[copy.source], copy))
+                links[copy.receiver, True].append(_view(sources[copy.source], copy))
             else:
-                incoming[copy.sender].append(_view(targets[copy.target], copy))
-        (most_peers,) = ranks.largest([len(outgoing) + len(incoming)])
-        limit = buffer_bytes // max(1, most_peers)
-        self.outgoing = {peer: _cut_into_messages(views, limit) for peer, views in outgoing.items()}
-        """For each peer, the views that each message to it is packed from."""
-        self.incoming = {peer: _cut_into_messages(views, limit) for peer, views in incoming.items()}
-        if most_peers:
+                links[copy.sender, False].append(_view(targets[copy.target], copy))
+        (most_links,) = ranks.largest([len(links)])
+        limit = buffer_bytes // max(1, most_links)
+        # gloo may connect two ranks at their first transfer, which blocks. In rising order, none wait in a circle.
+        by_link = [_cut_into_messages(*link, links[link], limit) for link in sorted(links)]
+        self.rounds = [list(filter(None, messages)) for messages in itertools.zip_longest(*by_link)]
+        """Round n is one batch, with the n-th message to and from each peer. So no rank waits for a later round."""
+        if most_links:
             # NCCL needs every rank of a group in its first operation, which a batch of sends would not be.
             ranks.sum_(torch.zeros(1, device=device))
 
     @torch.no_grad()
     def run(self) -> None:
-        """Round n is one batch, with the n-th message to and from each peer. So no rank waits for a later round."""
         for target, source in self._local:
             target.copy_(source)
-        rounds = max(map(len, [*self.outgoing.values(), *self.incoming.values()]), default=0)
-        for number in range(rounds):
-            self._run_round(number)
+        # NCCL keeps a freed buffer from being reused until the device is done with it, so all rounds share one.
+        size = max((sum(message.nbytes for message in messages) for messages in self.rounds), default=0)
+        buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
+        for messages in self.rounds:
+            self._run_round(messages, buffer)
             heartbeat.beat()
 
-    def _run_round(self, number: int) -> None:
+    def _run_round(self, messages: list[Message], buffer: Tensor) -> None:
+        sizes = [message.nbytes for message in messages]
         operations = []
-        arrivals: list[tuple[Tensor, Tensor]] = []
-        for peer, views in _messages_of_round(self.outgoing, number):
-            buffer, slots = _new_buffer(views, self.device)
-            for slot, view in zip(slots, views, strict=True):
-                slot.copy_(view)
-            operations.append(dist.P2POp(dist.isend, buffer, group=self.ranks.group, group_peer=peer))
-        for peer, views in _messages_of_round(self.incoming, number):
-            buffer, slots = _new_buffer(views, self.device)
-            arrivals += zip(views, slots, strict=True)
-            operations.append(dist.P2POp(dist.irecv, buffer, group=self.ranks.group, group_peer=peer))
-        # gloo may connect two ranks at their first transfer, which blocks. In rising order, none wait in a circle.
-        operations.sort(key=lambda operation: operation.group_peer)
+        arrivals = []
+        for message, packed in zip(messages, buffer[: sum(sizes)].split(sizes), strict=True):
+            for view, slot in message.slots_in(packed):
+                if message.is_outgoing:
+                    slot.copy_(view)
+                else:
+                    arrivals.append((view, slot))
+            kind = dist.isend if message.is_outgoing else dist.irecv
+            operations.append(dist.P2POp(kind, packed, group=self.ranks.group, group_peer=message.peer))
         for work in dist.batch_isend_irecv(operations):
             work.wait()
         for view, slot in arrivals:
@@ -119,26 +140,32 @@ def transfer(sources: Iterable[Shard], targets: Iterable[Shard], ranks: Axis, de
 
 def _plan(sources: list[Shard], targets: list[Shard], ranks: Axis) -> list[_Copy]:
     """The copies that this rank takes part in. Each whole tensor is planned by one rank, so none sees all shards."""
-    node = os.environ.get("GROUP_RANK") or socket.gethostname()
-    by_planner: list[tuple[list[_Rectangle], list[_Rectangle]]] = [([], []) for _ in range(ranks.size)]
-    for side, shards in enumerate((sources, targets)):
-        for number, shard in enumerate(shards):
-            rectangle = _Rectangle(shard.name, shard.bounds, shard.data.dtype, ranks.rank, node, number)
-            by_planner[zlib.crc32(shard.name.encode()) % ranks.size][side].append(rectangle)
-
-    held: dict[str, list[_Rectangle]] = defaultdict(list)
-    wanted: dict[str, list[_Rectangle]] = defaultdict(list)
-    for sides in ranks.exchange(by_planner):
-        for by_name, rectangles in zip((held, wanted), sides, strict=True):
-            for rectangle in rectangles:
-                by_name[rectangle.name].append(rectangle)
-
-    by_rank: list[list[_Copy]] = [[] for _ in range(ranks.size)]
+    held = _tell_planners(sources, ranks)
+    wanted = _tell_planners(targets, ranks)
+    by_rank: dict[int, list[_Copy]] = defaultdict(list)
     for name in wanted:
         for copy in _copies_of_tensor(held[name], wanted[name]):
             for rank in {copy.sender, copy.receiver}:
                 by_rank[rank].append(copy)
-    return sorted(copy for copies in ranks.exchange(by_rank) for copy in copies)
+    return sorted(_deliver(by_rank, ranks))
+
+
+def _tell_planners(shards: list[Shard], ranks: Axis) -> dict[str, list[_Rectangle]]:
+    """Returns all ranks' rectangles of the tensors that this rank plans, by name."""
+    node = os.environ.get("GROUP_RANK") or socket.gethostname()
+    by_planner = defaultdict(list)
+    for number, shard in enumerate(shards):
+        rectangle = _Rectangle(shard.name, shard.bounds, shard.data.dtype, ranks.rank, node, number)
+        by_planner[zlib.crc32(shard.name.encode()) % ranks.size].append(rectangle)
+    by_name = defaultdict(list)
+    for rectangle in _deliver(by_planner, ranks):
+        by_name[rectangle.name].append(rectangle)
+    return by_name
+
+
+def _deliver(by_rank: dict[int, list[T]], ranks: Axis) -> list[T]:
+    received = ranks.exchange([by_rank.get(rank) for rank in range(ranks.size)])
+    return [item for items in received for item in items or ()]
 
 
 def _copies_of_tensor(held: list[_Rectangle], wanted: list[_Rectangle]) -> list[_Copy]:
@@ -193,28 +220,16 @@ def _packed_bytes(view: Tensor) -> int:
     return ceil_div(view.nbytes, _ALIGNMENT) * _ALIGNMENT
 
 
-def _cut_into_messages(views: list[Tensor], limit: int) -> list[list[Tensor]]:
+def _cut_into_messages(peer: int, is_outgoing: bool, views: list[Tensor], limit: int) -> list[Message]:
     """A message has at most `limit` bytes, unless a single row is longer."""
-    messages: list[list[Tensor]] = []
+    messages: list[Message] = []
     room = 0
     for view in views:
         row_bytes = view.nbytes // len(view)
         for piece in view.split(max(1, (limit - _ALIGNMENT) // row_bytes)):
             if _packed_bytes(piece) > room:
-                messages.append([])
+                messages.append(Message(peer, is_outgoing, []))
                 room = limit
-            messages[-1].append(piece)
+            messages[-1].views.append(piece)
             room -= _packed_bytes(piece)
     return messages
-
-
-def _messages_of_round(messages: dict[int, list[list[Tensor]]], number: int) -> list[tuple[int, list[Tensor]]]:
-    return [(peer, each[number]) for peer, each in messages.items() if number < len(each)]
-
-
-def _new_buffer(views: list[Tensor], device: torch.device) -> tuple[Tensor, list[Tensor]]:
-    """A message's bytes, and the place of each view in them, with that view's type and shape."""
-    sizes = list(map(_packed_bytes, views))
-    buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-    runs = zip(buffer.split(sizes), views, strict=True)
-    return buffer, [run[: view.nbytes].view(view.dtype).view(view.shape) for run, view in runs]

@@ -71,7 +71,7 @@ def senders_of_rows(world):
     plan = Transfer(sources, targets, world, whole.device)
     plan.run()
     assert all(torch.equal(target.data, whole[target.index]) for target in targets)
-    return list(plan.incoming)
+    return [message.peer for messages in plan.rounds for message in messages if not message.is_outgoing]
 
 
 def four_rank_checks(configs):

@@ -67,8 +67,7 @@ def sizes_of_copy(settings, keys):
         measure()
     measure()
     trainer.close()
-    messages = [message for each in trainer.sampler.transfer.incoming.values() for message in each]
-    return sizes, sum(view.nbytes for message in messages for view in message)
+    return sizes, sum(message.nbytes for message in chain(*trainer.sampler.transfer.rounds) if not message.is_outgoing)
 
 
 def asynchronous_config(settings, steps, **keys):

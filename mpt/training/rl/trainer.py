@@ -103,7 +103,9 @@ class RLTrainer(Trainer[RLConfig]):
             # The export lists these as its EOS.
             loader.tokenizer.end_ids |= self.handover.tell_trainers(lambda: loader.tokenizer.end_ids)
 
-        self.roles = Roles(self.role_specs, loader, config.train.offload)
+        # A rank that only generates keeps its cache, so its reward model could not count on finding room again.
+        only_generates = self.handover.has_generators and self.handover.generates
+        self.roles = Roles(self.role_specs, loader, config.train.offload and not only_generates)
         self.sampler = build_sampler(config, loader, self.roles, self.handover)
         self.source: RolloutSource | None = None
         if task:
