@@ -79,6 +79,7 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
         checks += [ppo_job(1, 1, 1, toy, scratch, model) for model in ("experts", "hybrid")]
     parallel = [ppo_job(*layout, toy, scratch) for layout in layouts] or [shared_gpu_job()]
     parallel += expert_parallel_jobs(gpus, toy, scratch) + context_parallel_jobs(gpus, toy, scratch)
+    parallel += generation_layout_jobs(gpus, toy, scratch)
     if not toy:
         parallel += [ppo_job(*layout, toy, scratch, "hybrid") for layout in layouts[:2]]
         parallel.append(residency_job())
@@ -162,6 +163,19 @@ def context_parallel_jobs(gpus: int, toy: bool, scratch: Path) -> list[Job]:
     return jobs
 
 
+def generation_layout_jobs(gpus: int, toy: bool, scratch: Path) -> list[Job]:
+    """Weight transfers over NCCL, and CUDA graphs on the copy that they fill. The tests' ranks can share a GPU."""
+    jobs = []
+    if toy or gpus > 1:
+        jobs.append(ppo_job(1, 1, 2, toy, scratch, rollout={"tp": 2}))
+        jobs.append(ppo_job(1, 1, 1, toy, scratch, rollout={"ranks": 1, "max_staleness": 1}))
+    if not toy:
+        files = ["tests/parallel/test_transfer.py", "tests/training/test_generation_layouts.py"]
+        arguments = [*pytest_arguments(0), *files]
+        jobs.append(Job("tests of transfer over NCCL", arguments, 200, environment={"SHARE_GPU": "1"}))
+    return jobs
+
+
 def pytest_arguments(workers: int) -> list[str]:
     arguments = ["-m", "pytest", "-v", "--tb=short", "--continue-on-collection-errors"]
     if workers and importlib.util.find_spec("xdist"):
@@ -169,10 +183,21 @@ def pytest_arguments(workers: int) -> list[str]:
     return arguments
 
 
-def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path, model: str = "dense", cp: int = 1) -> Job:
+def ppo_job(
+    tp: int,
+    pp: int,
+    dp: int,
+    toy: bool,
+    scratch: Path,
+    model: str = "dense",
+    cp: int = 1,
+    rollout: dict[str, int] | None = None,
+) -> Job:
     """Its decode steps run in CUDA graphs, and `judge_ppo` compares their log-probs with those of training."""
     inputs = scratch / model
-    output, ranks = scratch / "runs" / f"{inputs.name}_{tp}x{pp}x{dp}_{cp}", tp * pp * dp
+    rollout_keys = {f"rollout.{key}": value for key, value in (rollout or {}).items()}
+    output = scratch / "runs" / "_".join([f"{inputs.name}_{tp}x{pp}x{dp}_{cp}", *rollout_keys])
+    ranks = tp * pp * dp + rollout_keys.get("rollout.ranks", 0)
     settings = {
         "output": output,
         "model.path": inputs / "model",
@@ -187,6 +212,7 @@ def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path, model: str = "d
         "parallel.pp": pp,
         "parallel.ep": dp if model == "experts" else 1,
         "parallel.cp": cp,
+        **rollout_keys,
     }
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -195,6 +221,7 @@ def ppo_job(tp: int, pp: int, dp: int, toy: bool, scratch: Path, model: str = "d
     name = names.get(model, f"PPO, TP {tp} x PP {pp} x DP {dp}")
     if cp > 1:
         name += f", CP {cp}"
+    name += "".join(f", {key}={value}" for key, value in rollout_keys.items())
     return Job(name, arguments, 120 if ranks > 1 else 180, lambda _: judge_ppo(output))
 
 
