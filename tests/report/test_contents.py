@@ -9,6 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from mpt import PPOTrainer, UsageError
+from mpt.cli.main import build_app
 from tests.report.runs import page_data, report, sample_row, step_row, write_rows
 from tests.tiny import ppo_config, ppo_settings, read_rows
 
@@ -99,12 +100,22 @@ def test_a_run_of_the_release_and_one_that_is_being_written(tmp_path, page):
     ]
 
 
-def test_the_folder_of_an_evaluation_alone(tmp_path, page):
-    write_rows(tmp_path / "eval.jsonl", [{"step": 0, "eval/math/reward": 0.5}])
-    write_rows(tmp_path / "eval_samples" / "step_0.jsonl", [sample_row(0, 1, set="math"), sample_row(0, 0, set="code")])
-    summary, (batches,) = page(tmp_path)
-    assert (summary["results"], summary["runs"][0]["time"]) == (["eval/math/reward"], None)
-    assert {batch["set"]: batch["total"] for batch in batches} == {"math": 1, "code": 1}
+def test_each_result_of_mpt_eval_is_a_run_of_its_own(tmp_path, page):
+    settings = ppo_settings(tmp_path, num_hidden_layers=1)
+    keys = [f"{key}={settings[key]}" for key in ("model.path", "reward.function")]
+    keys += [f"data.eval.{name}={settings['data.train']}" for name in ("math", "code")]
+    for tokens in (1, 2):
+        build_app()(["eval", *keys, f"eval.max_new_tokens={tokens}", f"output={tmp_path}/out"], standalone_mode=False)
+    summary, samples = page(tmp_path / "out")
+    assert summary["results"] == ["eval/math/reward", "eval/code/reward"]
+    assert sorted(run["keys"]["eval.max_new_tokens"] for run in summary["runs"]) == ["1", "2"]
+    for run, batches in zip(summary["runs"], samples, strict=True):
+        assert run["label"].startswith("out/step_0_") and run["time"] is None
+        assert {batch["set"] for batch in batches} == {"math", "code"}
+        for batch in batches:
+            rewards = [sample["reward"] for group in batch["groups"] for sample in group["samples"]]
+            mean = pytest.approx(sum(rewards) / len(rewards), rel=1e-5)
+            assert run["curves"][f"eval/{batch['set']}/reward"]["y"] == [mean]
 
 
 def test_no_credential_reaches_the_page(run, tmp_path, page, monkeypatch):

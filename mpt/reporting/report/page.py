@@ -49,7 +49,7 @@ def write_page(runs: Sequence[RunRecord], path: Path, steps: StepChoice, megabyt
     path.parent.mkdir(parents=True, exist_ok=True)
     # A lone surrogate becomes its escape, which JSON reads back.
     staging(path).write_bytes(page.encode(errors="backslashreplace"))
-    return Ledger(runs[0].folder).publish(path)
+    return Ledger(runs[0].output).publish(path)
 
 
 def _shown_run(run: RunRecord, saved: dict[str, list[SampleFile]]) -> Json:

@@ -36,7 +36,7 @@ def write_picture(runs: Sequence[RunRecord], path: Path) -> str | None:
     require(file_type in figure.canvas.get_supported_filetypes(), advice)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(staging(path), dpi=100, format=file_type)
-    return Ledger(runs[0].folder).publish(path)
+    return Ledger(runs[0].output).publish(path)
 
 
 def _draw_figure(runs: Sequence[RunRecord]) -> Figure:

@@ -17,7 +17,7 @@ Curve = dict[int, float]
 """A metric's values by step, in the order of the steps."""
 
 RESULTS = ("reward/mean", "distill/kl", "train/loss", "train/accuracy")
-EVALUATION_RESULTS = ("/reward", "/loss", "/accuracy")
+EVALUATION_RESULTS = ("/reward", "/distill/kl", "/loss", "/accuracy")
 REWARD_TERMS = ("reward/function/", "reward/logged/")
 HEALTH = (
     *("rollout/length", "rollout/cut_share", "actor/entropy", "reward/zero_signal_share", "kl/ref"),
@@ -45,7 +45,10 @@ class MainMetrics(NamedTuple):
 
 @dataclass
 class RunRecord:
+    output: Path
+    """The folder that the user named."""
     folder: Path
+    """The folder with the logs. Each result of `mpt eval` has its own, inside `output`."""
     label: str
     curves: dict[str, Curve]
 
@@ -75,9 +78,17 @@ class RunRecord:
 
 
 def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
-    """A folder that is named twice counts once."""
+    """Each result of `mpt eval` in a folder counts as a run of its own. A folder that is named twice counts once."""
     distinct = list({folder.resolve(): folder for folder in folders}.values())
-    return [RunRecord(folder, _label(folder, distinct), _read_curves(folder)) for folder in distinct]
+    runs = []
+    for output in distinct:
+        label = _label(output, distinct)
+        evaluations = sorted(log.parent for log in output.glob("evaluations/step_*/eval.jsonl"))
+        # Without a training run beside them, eval.jsonl only repeats the newest of these evaluations.
+        if not evaluations or (output / "metrics.jsonl").exists():
+            runs.append(RunRecord(output, output, label, _read_curves(output)))
+        runs += [RunRecord(output, each, f"{label}/{each.name}", _read_curves(each)) for each in evaluations]
+    return runs
 
 
 def metric_names(runs: Iterable[RunRecord]) -> list[str]:
