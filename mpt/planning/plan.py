@@ -1,12 +1,13 @@
 """Memory by phase, traffic and estimated time, for one choice of the keys that leave a run's result alone."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mpt.config.parallel import ParallelConfig
-from mpt.errors import require
+from mpt.errors import UsageError, require
 from mpt.parallel.layout import PLACEMENTS
 from mpt.planning.choice import Choice
 from mpt.planning.holdings import GATHERED, SAMPLER, Holdings, Sizes, build_holdings, build_sampler, cache_bytes
@@ -93,17 +94,12 @@ class Planner:
     def given(self) -> Choice:
         """The configured keys, with the size of micro-batch that the trainer would choose if that is left to it."""
         choice = Choice.of(self.job.config)
-        train, inventory = self.job.config.train, self.inventory(MAIN)
-        ranks = self.training_ranks(choice)
-        if train.microbatch_tokens or self.critic_ranks or ranks <= 0 or ranks % (choice.tp * choice.pp):
+        if self.job.config.train.microbatch_tokens or self.critic_ranks:
             return choice
-        grid = Grid.of(self.job.config.parallel, ranks)
-        held = inventory.holdings(grid, 0)
-        # The trainer sets aside what a role takes back in its own phase.
-        used = max(sum(resident(held.sizes, Moment("update", role), False).values()) for role in held.trained)
-        models = [held.models[role] for role in held.trained]
-        free = self.gpu_bytes - CONTEXT_BYTES - used
-        return choice._replace(microbatch_tokens=largest_microbatch_tokens(train, models, grid.layout(), free))
+        # The report says why a layout cannot run.
+        with contextlib.suppress(UsageError):
+            return choice._replace(microbatch_tokens=self._chosen_tokens(self.grids(choice).training))
+        return choice
 
     def training_ranks(self, choice: Choice) -> int:
         return self.cluster.gpus - self.critic_ranks - choice.rollout_ranks
@@ -206,6 +202,14 @@ class Planner:
     def sequences(self, grid: Grid, budget: float) -> int:
         """How many samples of the full length all replicas can run at once, with caches of `budget` bytes."""
         return grid.dp * min(self.job.config.rollout.max_batch, int(max(budget, 0) // self.sequence_bytes(grid)))
+
+    def _chosen_tokens(self, grid: Grid) -> int:
+        held = self.inventory(MAIN).holdings(grid, 0)
+        # The trainer sets aside what a role takes back in its own phase.
+        used = max(sum(resident(held.sizes, Moment("update", role), False).values()) for role in held.trained)
+        models = [held.models[role] for role in held.trained]
+        free = self.gpu_bytes - CONTEXT_BYTES - used
+        return largest_microbatch_tokens(self.job.config.train, models, grid.layout(), free)
 
     def _sampler_activations(self, grid: Grid) -> int:
         stages = (self.inventory(MAIN).stage_of("actor", grid, stage) for stage in {0, grid.pp - 1})

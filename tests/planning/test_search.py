@@ -137,6 +137,7 @@ def test_times_are_called_estimates_and_come_with_their_assumptions(tmp_path):
         ("--spread=1", "needs --median-tokens"),
         ("--median-tokens=65", "raise rollout.max_new_tokens"),
         ("--median-tokens=8 --spread=nan", "--spread must be"),
+        ("reference.pp=2", "This cannot run. With reference.pp=2"),
         ("--tflops=0", "--tflops must be above 0"),
         ("--job=pretrain --median-tokens=8", "Remove --median-tokens"),
     ],
