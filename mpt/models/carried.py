@@ -70,7 +70,7 @@ class CarriedRecord:
         if tensors.names:
             return CarriedRecord(origin.absolute_path, tensors.fingerprint())
         # A model from a checkpoint passes on the record of the model that its run started from.
-        return CarriedRecord.read(Path(origin.path)) if origin.checkpoint else None
+        return CarriedRecord.read(Path(origin.path))
 
     @staticmethod
     def read(folder: Path) -> "CarriedRecord | None":

@@ -69,6 +69,13 @@ def test_a_checkpoint_reproduces_its_evaluation(run, lora_run, tmp_path):
         assert read_rows(folder / "eval_samples/step_0.jsonl") != read_rows(folder / "eval_samples/step_1.jsonl")
 
 
+def test_a_runs_servers_and_generating_ranks_are_not_needed(run, tmp_path):
+    remote = "rollout.engine=remote", "rollout.servers=[http://]", "rollout.weights_dir=weights"
+    for number, words in enumerate([remote, ("rollout.ranks=2", "rollout.max_staleness=1")]):
+        mpt("eval", run, f"output={tmp_path / str(number)}", *words)
+        assert_reproduces(tmp_path / str(number), run, 2)
+
+
 def test_a_run_is_left_as_it_was(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     before = contents(copy)
