@@ -43,7 +43,8 @@ class FrozenBase:
             return RandomWeights(self.seed, config.init_std, torch.device(str(self.device)))
         from mpt.checkpoint.model_source import open_model  # The base may itself be a checkpoint.
 
-        origin = open_model(path or self.path, None).with_vocabulary(config.vocab_size, config.tied_embeddings)
+        origin = open_model(path or self.path, ranks if ranks.size > 1 else None)
+        origin = origin.with_vocabulary(config.vocab_size, config.tied_embeddings)
         require(origin.fingerprint(ranks) == self.fingerprint, _changed(origin.path))
         return origin.weights(scores, new_score=scores > 0)
 

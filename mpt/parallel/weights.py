@@ -2,10 +2,12 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -96,51 +98,78 @@ def write_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str
 
 def save_shards(shards: Iterable[Shard], path: Path) -> None:
     """One safetensors file, whose metadata says where each rectangle belongs."""
-    keyed = {f"{shard.name}@{','.join(map(str, shard.offset))}": shard for shard in shards}
+    keyed = {_key(shard.name, shard.offset): shard for shard in shards}
     places = {key: (shard.name, shard.shape, shard.offset) for key, shard in keyed.items()}
     tensors = {key: shard.data.contiguous() for key, shard in keyed.items()}
     write_safetensors(tensors, path, {"shards": json.dumps(places)})
 
 
-class StoredPiece(NamedTuple):
-    """A rectangle in a file. `name` and `shape` are those of the whole tensor."""
+def _key(name: str, offset: Iterable[int]) -> str:
+    return f"{name}@{','.join(map(str, offset))}"
 
-    name: str
+
+class Pieces(NamedTuple):
+    """Where the rectangles of a whole tensor are stored. A large job has hundreds for each tensor."""
+
     shape: tuple[int, ...]
-    offset: list[int]
-    file: TensorFile
-    key: str
+    table: np.ndarray
+    """A row for each: the number of its file, its offset and its size."""
 
 
-def read_pieces(path: Path) -> list[StoredPiece]:
+ShardIndex = dict[str, Pieces]
+"""By the name of the whole tensor."""
+
+
+def read_index(file: TensorFile, number: int) -> ShardIndex:
     """What the header of a file from `save_shards` lists."""
-    file = TensorFile(path)
-    places = json.loads(file.metadata["shards"])
-    return [StoredPiece(name, tuple(shape), offset, file, key) for key, (name, shape, offset) in places.items()]
+    shapes = {}
+    rows = defaultdict(list)
+    for key, (name, shape, offset) in json.loads(file.metadata["shards"]).items():
+        shapes[name] = tuple(shape)
+        rows[name].append((number, *offset, *file.shapes[key]))
+    return {name: Pieces(shape, np.array(rows[name], np.int64)) for name, shape in shapes.items()}
+
+
+def merge_indexes(indexes: Iterable[ShardIndex]) -> ShardIndex:
+    by_name = defaultdict(list)
+    for index in indexes:
+        for name, pieces in index.items():
+            by_name[name].append(pieces)
+    return {name: Pieces(own[0].shape, np.concatenate([each.table for each in own])) for name, own in by_name.items()}
 
 
 class StoredShards:
     """Reads any rectangle out of files that `save_shards` wrote, on whichever layout."""
 
-    def __init__(self, paths: Iterable[Path], pieces_of: Callable[[Path], list[StoredPiece]] = read_pieces) -> None:
-        """If `pieces_of` knows the headers already, a file is opened only for a rectangle that it holds."""
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._pieces: dict[str, list[StoredPiece]] = {}
-        for path in paths:
-            for piece in pieces_of(path):
-                self.shapes[piece.name] = piece.shape
-                self._pieces.setdefault(piece.name, []).append(piece)
+    def __init__(self, paths: Iterable[Path], index: ShardIndex | None = None) -> None:
+        """With the `index` of these paths, a file is opened only for a rectangle that it holds."""
+        self._paths = list(paths)
+        self._files: dict[int, TensorFile] = {}
+        if index is None:
+            index = merge_indexes(read_index(self._file(number), number) for number in range(len(self._paths)))
+        self._index = index
+        self.shapes = {name: pieces.shape for name, pieces in index.items()}
 
     def fill(self, shard: Shard) -> None:
         stored = self.shapes.get(shard.name)
         require(stored == shard.shape, f"The checkpoint's {shard.name} has shape {stored}, not {shard.shape}.")
+        table = self._index[shard.name].table
+        offsets, sizes = np.split(table[:, 1:], 2, axis=1)
+        is_needed = ((offsets < np.add(shard.offset, shard.data.shape)) & (offsets + sizes > shard.offset)).all(1)
         filled = 0
-        for piece in self._pieces[shard.name]:
-            if bounds := overlap(shard.bounds, bounds_at(piece.offset, piece.file.shapes[piece.key])):
+        for row in np.flatnonzero(is_needed):
+            offset = offsets[row].tolist()
+            if bounds := overlap(shard.bounds, bounds_at(offset, sizes[row].tolist())):
+                piece = self._file(int(table[row, 0])).open(_key(shard.name, offset))
                 target = shard.data[relative(bounds, shard.offset)]
-                target.copy_(piece.file.open(piece.key)[relative(bounds, piece.offset)])
+                target.copy_(piece[relative(bounds, offset)])
                 filled += target.numel()
         require(filled == shard.data.numel(), f"The checkpoint holds only a part of {shard.name}.")
+
+    def _file(self, number: int) -> TensorFile:
+        if number not in self._files:
+            self._files[number] = TensorFile(self._paths[number])
+        return self._files[number]
 
     def whole(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         return read_whole(self, name, self.shapes[name], dtype)
