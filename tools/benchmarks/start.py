@@ -1,4 +1,4 @@
-"""Times a first and a second start of SFT on many short examples: python -m tools.benchmarks.start [--examples N]"""
+"""Times a first and a second start on many short examples: python -m tools.benchmarks.start [--job sft|grpo]"""
 
 import argparse
 import json
@@ -16,11 +16,17 @@ WORDS = ["the", "a", "cat", "dog", "sees", "finds", "red", "small", "ball", "hou
 # It prints when its imports are done, and when its first update is.
 JOB = """
 import json, sys, time
-from mpt import SFTTrainer, load_config
+from mpt import GRPOTrainer, SFTTrainer, load_config
+from mpt.config.rl import GRPOConfig
 from mpt.config.supervised import SFTConfig
 from transformers import AutoTokenizer, LlamaConfig
 imported = time.time()
-loss = SFTTrainer(load_config(None, json.loads(sys.argv[1]), SFTConfig)).train_step()["train/loss"]
+if sys.argv[2] == "sft":
+    loss = SFTTrainer(load_config(None, json.loads(sys.argv[1]), SFTConfig)).train_step()["train/loss"]
+else:
+    config = load_config(None, json.loads(sys.argv[1]) | {"rollout.max_new_tokens": 8}, GRPOConfig)
+    trainer = GRPOTrainer(config, reward_fn=lambda completions, **_: list(map(len, completions)))
+    loss = trainer.train_step()["actor/loss"]
 print(json.dumps([imported, time.time(), loss]))
 """
 
@@ -36,7 +42,9 @@ def write_examples(path: Path, count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--examples", type=int, default=1_000_000)
-    examples = parser.parse_args().examples
+    parser.add_argument("--job", choices=["sft", "grpo"], default="sft")
+    arguments = parser.parse_args()
+    examples = arguments.examples
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_examples(folder / "examples.jsonl", examples)
@@ -45,7 +53,7 @@ def main() -> None:
             "data.train": str(folder / "examples.jsonl"),
             "output": str(folder / "output"),
         }
-        command = [sys.executable, "-c", JOB, json.dumps(settings)]
+        command = [sys.executable, "-c", JOB, json.dumps(settings), arguments.job]
         environment = os.environ | {"MPT_CACHE_DIR": str(folder / "cache")}
         for start in ("first", "second"):
             launched = time.time()

@@ -30,6 +30,8 @@ if [[ -n "${IMAGE:-}" ]]; then
 fi
 # torchrun otherwise kills its workers 30 s after SIGTERM.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=570
+# The first node's torchrun holds up to four connections for each rank of the job. srun passes this limit on.
+ulimit -Sn "$(ulimit -Hn)"
 
 srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" "${container[@]}" \
     torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${RANKS_PER_NODE:-gpu}" --max-restarts=3 \
