@@ -207,6 +207,8 @@ def ppo_job(
         "rollout.prompts_per_step": 2 if toy else 16,
         "rollout.samples_per_prompt": 4,
         "rollout.max_new_tokens": 4 if toy else 128,
+        # Under TP, the filters search for their thresholds in collectives that the graphs capture.
+        **({"rollout.top_k": 50, "rollout.top_p": 0.95} if tp > 1 else {}),
         "train.steps": 3,
         "parallel.tp": tp,
         "parallel.pp": pp,

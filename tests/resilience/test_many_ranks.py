@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from mpt import read_rollouts
 from mpt.checkpoint import rollout_log
 from mpt.checkpoint.final_model import write_final_model
 from mpt.checkpoint.manifest import write_manifest
@@ -30,7 +31,8 @@ from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import save_shards
 from mpt.reporting.metrics import NamedSums
-from mpt.reporting.rollout_files import read_rollouts, rollout_files
+from mpt.reporting.report.selection import saved_files
+from mpt.reporting.rollout_files import rollout_files
 from mpt.rollout.stream import RolloutStream
 from tests.ranks import run_ranks
 from tests.resilience.runs import small_settings, train
@@ -199,6 +201,7 @@ def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
     whole, parts = ["rollouts"], ["part_0", "part_1"]
     assert split_logs[0] == [{1: whole}, {1: whole, 2: parts}, {2: parts, 3: parts}, {3: parts, 4: whole}]
     assert [row["ids"] for row in read_rollouts(tmp_path / "parts", 3)] == [[3, 0, 0, 0], [3, 0, 0, 1], [3, 0, 2, 0]]
+    assert [len(each.paths) for each in saved_files(tmp_path / "parts")["training"]] == [2, 1]
 
     assert list(restored) == [([0, 3], [0, 1, 5, 6]), ([1], [2, 3, 7, 8]), ([2], [4, 9])]
 

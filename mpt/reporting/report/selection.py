@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 from mpt.errors import require
 from mpt.reporting.report.groups import Json, page_json, read_groups, rewards_of, shown_group
+from mpt.reporting.rollout_files import numbered, rollout_files
 
-FOLDERS = {"training": "rollouts", "evaluation": "eval_samples"}
 DEFAULT_STEPS = {"training": 20, "evaluation": 10}
-_FILE = re.compile(r"step_(0|[1-9][0-9]*)\.jsonl")
 _RANGE = re.compile(r"([0-9]{1,12})(?:-([0-9]{1,12}))?")
 
 
 class SampleFile(NamedTuple):
     step: int
     kind: str
-    path: Path
+    paths: list[Path]
+    """The rollouts of a large job are in several parts."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class StepChoice:
 
 def saved_files(folder: Path) -> dict[str, list[SampleFile]]:
     """A run's files of samples by their kind, in the order of their steps."""
-    files = {}
-    for kind, name in FOLDERS.items():
-        matches = ((_FILE.fullmatch(path.name), path) for path in (folder / name).glob("step_*.jsonl"))
-        files[kind] = sorted(SampleFile(int(match[1]), kind, path) for match, path in matches if match)
-    return files
+    evaluated = numbered(folder / "eval_samples", "step_", ".jsonl")
+    return {
+        "training": [SampleFile(step, "training", paths) for step, paths in rollout_files(folder).items()],
+        "evaluation": [SampleFile(step, "evaluation", [path]) for step, path in evaluated],
+    }
 
 
 def select_samples(files: Sequence[SampleFile], max_bytes: float) -> list[Json]:
@@ -66,7 +66,7 @@ def select_samples(files: Sequence[SampleFile], max_bytes: float) -> list[Json]:
     batches = []
     left = max_bytes
     for done, file in enumerate(sorted(files, reverse=True)):
-        sets = read_groups(file.path)
+        sets = read_groups(file.paths)
         for name, groups in sets.items():
             share = left / (len(files) - done) / len(sets)
             kept, size = _fitting(groups, share, left)

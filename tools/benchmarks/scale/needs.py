@@ -12,8 +12,10 @@ from tools.benchmarks.scale.job import SAMPLES_PER_REPLICA, Counts
 from tools.benchmarks.scale.peers import TP
 
 SOCKETS_PER_DOUBLING = 10
-# A ring passes on a share of 1 - 1 / ranks, and buckets are padded to a multiple of the ranks.
-TENSOR_GROWTH = 1.25
+# A ring passes on a share of 1 - 1 / ranks.
+TENSOR_GROWTH = 0.1
+# Each rank's run of a bucket is padded to 128 elements. A step passes the two buckets round four times.
+PADDING_BYTES = 4 * 2 * 128 * 4 // TP
 # Numbers get more digits, and a tree gets more levels.
 SLACK_BYTES = 8_000
 # A rank's shard is cut in other places.
@@ -65,7 +67,7 @@ def excesses(job: str, small: Counts, large: Counts, ranks: int, more_ranks: int
             "written": needs.written * added + SLACK_BYTES,
             "objects received": (needs.gathered + needs.broadcast) * added + slack,
             "objects sent": (needs.gathered + needs.broadcast * levels) * added + slack,
-            "tensors sent": (TENSOR_GROWTH - 1) * before["tensors sent"] + SLACK_BYTES,
+            "tensors sent": TENSOR_GROWTH * before["tensors sent"] + PADDING_BYTES * added,
         }
         for name, allowed in allowances.items():
             if large[phase][name] - before[name] > allowed:
