@@ -60,9 +60,13 @@ def stream(actor: Actor, prompt: str | Chat, **options: Any) -> Iterator[str]:
     text = _text_stream(engine, generation, prompt)
     try:
         while not engine.is_idle:
+            known = len(generation.tokens)
             engine.step()
-            if piece := text.advance(len(generation.tokens), generation.finish_reason):
-                yield piece
+            # A step can sample several tokens, and each still gets a piece of its own.
+            for count in range(known + 1, len(generation.tokens) + 1):
+                is_last = count == len(generation.tokens)
+                if piece := text.advance(count, generation.finish_reason if is_last else None):
+                    yield piece
     except GeneratorExit:
         # The caller has left early, but the rest of an EP group still needs this replica's experts.
         engine.cancel([generation])
