@@ -337,7 +337,8 @@ def main() -> int:
     if not rows:
         parser.error(f"no job has {args.only!r} in its name")
     table = ["Toy sizes on the CPU: this says nothing about a GPU." if args.toy else f"GPUs: {gpus}"]
-    table += [f"{row.name:<26}{row.status:<11}{row.seconds:>4.0f} s  {row.note[:120]}" for row in rows]
+    width = 2 + max(len(row.name) for row in rows)
+    table += [f"{row.name:<{width}}{row.status:<11}{row.seconds:>4.0f} s  {row.note[:120]}" for row in rows]
     print("", *table, sep="\n")
     (out / "table.txt").write_text("\n".join(table) + "\n")
     return int(any(row.status not in ("ok", "skipped") for row in rows))

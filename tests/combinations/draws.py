@@ -305,7 +305,7 @@ class Drawer:
         elif self.job in ("ppo", "grpo") and self.chance(0.3):
             spread["rollout.ranks"] = self.random.randrange(1, ranks)
             ranks -= spread["rollout.ranks"]
-        if "rollout.ranks" in spread or (self.job in ("ppo", "grpo") and self.chance(0.4)):
+        if "rollout.ranks" in spread or (self.job in ("ppo", "grpo") and self.chance(0.6)):
             spread |= self.draw_generation_layout(spread.get("rollout.ranks", ranks))
         tp, pp = self.draw_grid(ranks)
         spread |= {"parallel.tp": tp, "parallel.pp": pp, "parallel.virtual_stages": self.pick(1, 2) if pp > 1 else 1}
