@@ -169,9 +169,9 @@ def test_the_fallback_stays_and_with_none_left_the_run_refuses(settings, out, wh
 
 
 def test_each_file_is_hashed_once_on_a_save_and_once_on_a_load(settings, out, monkeypatch):
-    hashed, facts = [], checkpoint.file_facts
-    for module in (saving, checkpoint):
-        monkeypatch.setattr(module, "file_facts", lambda path: hashed.append(path.name) or facts(path))
+    hashed, facts, seal = [], checkpoint.file_facts, saving.seal
+    monkeypatch.setattr(checkpoint, "file_facts", lambda path: hashed.append(path.name) or facts(path))
+    monkeypatch.setattr(saving, "seal", lambda path: hashed.append(path.name) or seal(path))
     monkeypatch.setattr(Axis, "gather_objects", lambda self, item: [item])
     saved = out / "checkpoints" / "checkpoint_1"
     actions = [lambda: train(settings, train__steps=1)] * 2
