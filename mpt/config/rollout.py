@@ -42,6 +42,8 @@ class RolloutConfig(SamplingKeys):
     """Episodes that raise, exit or time out are excluded. Above this share of a step, the run saves and stops."""
     max_staleness: int = 0
     """Above 0, generation runs ahead of training, and a sample may come from weights this many steps old."""
+    balance: bool = True
+    """Shortens a rollout's tail: the longest samples start first, and replicas share their work."""
     ranks: int = 0
     """The last so many ranks only generate, and run the tools and rewards. At 0, all ranks generate and train."""
     tp: int | None = None

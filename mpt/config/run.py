@@ -22,7 +22,7 @@ FREE_KEYS = (
     *("reward.per_sample", "data.cache_gib", "rollout.keep_steps"),
     *(f"{section}.{name}" for section in ("reference", "reward", "teacher") for name in LAYOUT_KEYS),
     *("rollout.ranks", "rollout.tp", "rollout.pp", "rollout.ep"),
-    *("algorithm.skip_zero_advantage", "rollout.speculation"),
+    *("algorithm.skip_zero_advantage", "rollout.speculation", "rollout.balance"),
 )
 
 

@@ -7,9 +7,9 @@ import contextlib
 import hashlib
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, islice, takewhile
 
 import numpy as np
 import torch
@@ -74,6 +74,15 @@ class Engine:
     @property
     def is_idle(self) -> bool:
         return not (self.scheduler.running or self.scheduler.waiting)
+
+    @property
+    def must_queue(self) -> bool:
+        """Whether some samples would wait for the batch or the cache, if all ran to their limit. It walks the queue."""
+        scheduler = self.scheduler
+        if len(scheduler.running) + len(scheduler.waiting) > self.config.max_batch:
+            return True
+        needed_bytes = sum(pool.entry_bytes * count for pool, count in scheduler.demands().items())
+        return needed_bytes > self.cache.budget_bytes()
 
     @property
     def cached_tokens(self) -> int:
@@ -213,6 +222,15 @@ class Engine:
                 generation.finish_reason = "cancelled"
             self.scheduler.waiting = deque(each for each in self.scheduler.waiting if not each.finish_reason)
             self._retire()
+
+    def sort_queue(self, priority: Callable[[Generation], float]) -> None:
+        """The highest priority is admitted first. Preempted samples stay in front, while their tokens are cached."""
+        waiting = self.scheduler.waiting
+        preempted = list(takewhile(lambda generation: generation.tokens, waiting))
+        others = sorted(islice(waiting, len(preempted), None), key=priority, reverse=True)
+        self.scheduler.waiting = deque(preempted + others)
+        if self._unreserved:
+            self._unreserved = len(waiting)
 
     def weights_changed(self, version: int) -> None:
         """Empties the cache. Unfinished samples keep their tokens, and are read again with the new weights."""

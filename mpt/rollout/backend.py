@@ -31,6 +31,10 @@ class Backend(RolloutEngine):
     def channel(self, chunk_size: int, is_replicated: bool = False) -> Channel:
         """`is_replicated` promises that every rank of the replica can work out the same turns by itself."""
 
+    def balanced_channel(self, chunk_size: int) -> Channel:
+        """A replicated channel for one rollout of single turns, which may reorder them to shorten its tail."""
+        return self.channel(chunk_size, is_replicated=True)
+
     @abstractmethod
     def background(self) -> BackgroundLoop: ...
 

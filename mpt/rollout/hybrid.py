@@ -9,6 +9,7 @@ from mpt.parallel.axis import Axis
 from mpt.rollout.backend import Backend
 from mpt.rollout.background import BackgroundLoop
 from mpt.rollout.local_channel import LocalChannel, Order
+from mpt.rollout.longest_first import LongestFirstChannel
 from mpt.rollout.turn import Channel
 
 
@@ -26,6 +27,9 @@ class HybridEngine(Backend):
         # Ranks that all know the turns need no leader, so neither orders nor samples travel between them.
         ranks = Axis() if is_replicated else self.layout.replica
         return LocalChannel(self.engine, ranks, chunk_size, self._running, self._rest)
+
+    def balanced_channel(self, chunk_size: int) -> Channel:
+        return LongestFirstChannel(self.engine, chunk_size, self._running, self._rest)
 
     def background(self) -> BackgroundLoop:
         if self._background is None:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -33,6 +34,8 @@ class GroupRequest(NamedTuple):
     seed: int
     progress: Sequence[Progress] = ()
     """What each sample already has, from `EpisodeRunner.progress`."""
+    expected_tokens: int = 0
+    """A guess at the length of a sample, or 0 if there is none."""
 
 
 class GroupReply(NamedTuple):
@@ -79,7 +82,7 @@ class EpisodeRunner:
         def work() -> list[Sample]:
             replies: dict[Hashable, list[Sample]] = {}
             try:
-                self.start(requests)
+                self.start(sorted(requests, key=_cautious_length, reverse=True))
                 while not self.is_idle:
                     self.advance()
                     for reply in self.finished_groups():
@@ -162,7 +165,9 @@ class EpisodeRunner:
         serial = next(self._serials)
         sampling = replace(request.sampling, n_samples_per_prompt=1)
         for index, completion in enumerate(completions):
-            self._start_episode(group, Turn((serial, index, 0), request.prompt.ids, sampling, request.seed, completion))
+            turn = Turn((serial, index, 0), request.prompt.ids, sampling, request.seed, completion)
+            turn.expected_tokens = request.expected_tokens
+            self._start_episode(group, turn)
 
     def _start_episode(self, group: _Group, turn: Turn) -> None:
         if not turn.output.finish_reason and turn.tokens_left <= 0:
@@ -191,3 +196,7 @@ class EpisodeRunner:
         del self._groups[group.id]
         for cancel in reversed(group.cancellers):
             cancel()
+
+
+def _cautious_length(request: GroupRequest) -> float:
+    return request.expected_tokens or math.inf

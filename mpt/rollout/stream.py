@@ -57,11 +57,13 @@ class RolloutStream:
         say: Callable[[str], None] | None = None,
         records_routes: bool = False,
         choose_groups: Callable[[int, int], Sequence[int]] | None = None,
+        expected_tokens: Callable[[list[int]], list[int]] | None = None,
     ) -> None:
         """`prompt_at` gives the prompt at a position of the data order. `agent` stands for `rollout.function`.
 
         With `records_routes`, the samples that `take` returns have the routes of a mixture of experts.
         `choose_groups(start, count)` gives a batch's rising positions, if some from `start` on are to be passed over.
+        `expected_tokens` guesses the length of a sample at each of some rising positions, or gives 0.
         """
         self.config = config
         self.engine = engine
@@ -70,6 +72,7 @@ class RolloutStream:
         self._renderer = renderer
         self._prompt_at = prompt_at
         self._choose_groups = choose_groups or _consecutive
+        self._expected_tokens = expected_tokens if config.balance else None
         self._seed = derive_seed(seed, "rollout")
         self._max_positions = max_positions
         self._function = load_callable(config.function) if config.function else agent
@@ -105,8 +108,7 @@ class RolloutStream:
         """Returns this replica's share of the next `prompts_per_step` groups. The engine has the weights of `step`."""
         runner = self._runner_ahead
         if runner is None:
-            prompts = {group: self._prompt_at(group) for group in self._next_groups()}
-            return self.sample(prompts, self.config.sampling(), self._seed, on_group, self._records_routes)
+            return self._sample_groups(self._next_groups(), on_group)
         new_groups = []
         for _ in range(self.config.max_staleness + 1 - self._batches_ahead):
             new_groups += self._next_groups()
@@ -121,22 +123,10 @@ class RolloutStream:
         sampling: SamplingConfig,
         seed: int,
         on_group: GroupListener | None = None,
-        records_routes: bool = False,
     ) -> list[Sample]:
         """Samples these prompts, given by their group ids, to the end. A group's samples are adjacent."""
         requests = [GroupRequest(group, each, sampling, derive_seed(seed, group)) for group, each in prompts.items()]
-        # A replica with no prompts still holds experts that the others need.
-        if not requests and self.layout.ep.size == 1:
-            return []
-        if isinstance(self.engine, Backend) or self.has_episodes:
-            # A function runs on one rank only, because it may have side effects.
-            runner = self._new_runner(records_routes, is_replicated=not self.has_episodes)
-            samples = runner.run(requests, on_group)
-            self._add_costs_of(runner)
-            return samples
-        samples = sample_padded(self.engine, requests, self._renderer.tokenizer, self._max_positions)
-        # An engine with its own random numbers would leave a replica's ranks with different samples.
-        return self.layout.replica.broadcast_object(samples)
+        return self._run(requests, on_group, records_routes=False)
 
     def take_costs(self) -> RolloutCosts:
         """What sampling has cost since the last call. Only the first rank of a replica is sure to know."""
@@ -191,10 +181,38 @@ class RolloutStream:
         received = dp.exchange([outgoing.get(rank) for rank in range(dp.size)])
         return sorted((entry for share in received for entry in share or ()), key=lambda entry: places[entry["group"]])
 
+    def _sample_groups(self, groups: list[int], on_group: GroupListener | None) -> list[Sample]:
+        lengths = self._expected_tokens(groups) if self._expected_tokens else [0] * len(groups)
+        requests = [
+            self._request(group)._replace(expected_tokens=length) for group, length in zip(groups, lengths, strict=True)
+        ]
+        return self._run(requests, on_group, self._records_routes)
+
+    def _request(self, group: int, progress: Sequence[Progress] = ()) -> GroupRequest:
+        seed = derive_seed(self._seed, group)
+        return GroupRequest(group, self._prompt_at(group), self.config.sampling(), seed, progress)
+
+    def _run(self, requests: list[GroupRequest], on_group: GroupListener | None, records_routes: bool) -> list[Sample]:
+        # A replica with no prompts still holds experts that the others need.
+        if not requests and self.layout.ep.size == 1:
+            return []
+        if isinstance(self.engine, Backend) or self.has_episodes:
+            # A function runs on one rank only, because it may have side effects.
+            runner = self._new_runner(records_routes, is_replicated=not self.has_episodes)
+            samples = runner.run(requests, on_group)
+            self._add_costs_of(runner)
+            return samples
+        samples = sample_padded(self.engine, requests, self._renderer.tokenizer, self._max_positions)
+        # An engine with its own random numbers would leave a replica's ranks with different samples.
+        return self.layout.replica.broadcast_object(samples)
+
     def _new_runner(self, records_routes: bool, is_replicated: bool) -> EpisodeRunner:
         config = self.config
         backend = require_backend(self.engine)
-        channel = backend.channel(config.new_tokens_per_chunk, is_replicated)
+        if is_replicated and config.balance:
+            channel = backend.balanced_channel(config.new_tokens_per_chunk)
+        else:
+            channel = backend.channel(config.new_tokens_per_chunk, is_replicated)
         channel.records_routes = records_routes
         if self._function is None:
             return EpisodeRunner(channel)
@@ -223,13 +241,8 @@ class RolloutStream:
             return []
         for group in new_groups:
             self._backlog.add(group, step + self.config.max_staleness)
-        sampling = self.config.sampling()
-        requests = []
-        for group in sorted([*self._restored, *new_groups]):
-            progress = self._restored.pop(group, [])
-            seed = derive_seed(self._seed, group)
-            requests.append(GroupRequest(group, self._prompt_at(group), sampling, seed, progress))
-        runner.start(requests)
+        starting = sorted([*self._restored, *new_groups])
+        runner.start([self._request(group, self._restored.pop(group, [])) for group in starting])
         batch = self._next_batch(runner, size, step, on_group)
         return [sample for samples in batch.values() for sample in samples]
 

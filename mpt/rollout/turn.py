@@ -200,6 +200,8 @@ class Turn:
     """What the turn has sampled so far. It has a finish reason once the turn is over."""
     unrouted: int | None = None
     """How many of the context's last tokens still need routes. With None, a group's first sample gets them all."""
+    expected_tokens: int = 0
+    """A guess at its length, or 0 if there is none."""
 
     @property
     def tokens_left(self) -> int:

@@ -57,6 +57,10 @@ class Curriculum:
         self._skipped += groups[-1] + 1 - start - count
         return groups
 
+    def expected_tokens(self, groups: list[int]) -> list[int]:
+        """The mean length of the answers on the last visit to each group's prompt, or 0. The groups must rise."""
+        return [self.history[row].mean_length for row in self._order.rows(groups).tolist()]
+
     def observe(self, batches: Iterable[ScoredBatch]) -> None:
         """Every rank calls this once in a step, with all that its replica has sampled and scored."""
         own = {group: visit for batch in batches for group, visit in self._visits(batch)}

@@ -63,6 +63,7 @@ class RolloutSource:
             task.console.say,
             records_routes=self._route_shape is not None,
             choose_groups=self.curriculum.next_groups,
+            expected_tokens=self.curriculum.expected_tokens,
         )
         if isinstance(engine, HybridEngine):
             engine.engine.cache.lent_bytes = roles.lent_bytes
