@@ -68,9 +68,12 @@ def _trainer(work: Workload, path: str, rows: list[dict[str, Any]], seed: int, s
     keys += [f"train.precision={work.precision}", "data.shuffle=false", f"model.random_init={work.draws_own_weights}"]
     if work.is_sentiment:
         return mpt.PPOTrainer(mpt.load_config("sentiment", [f"train.seed={seed}", *settings]))
-    if work.job in ("ppo", "grpo"):
+    if work.job in ("ppo", "grpo", "distill"):
         keys += [f"rollout.prompts_per_step={work.prompts}", f"rollout.samples_per_prompt={work.samples}"]
         keys += [f"rollout.max_new_tokens={work.new_tokens}", f"rollout.ignore_eos={not work.honours_eos}"]
+        if work.teacher:
+            keys += [f"teacher.path={work.teacher}", *settings]
+            return mpt.DistillTrainer(mpt.load_config(None, keys, mpt.DistillConfig), prompts=rows)
         keys += [f"algorithm.{name}={getattr(work, name)}" for name in ("epochs", "minibatches", "kl_coef")]
         keys.append(f"rollout.max_staleness={work.staleness}")
         trainer = mpt.PPOTrainer if work.job == "ppo" else mpt.GRPOTrainer
@@ -86,7 +89,7 @@ def _trainer(work: Workload, path: str, rows: list[dict[str, Any]], seed: int, s
 
 def needed_flops(work: Workload, config: Any, metrics: dict[str, Any]) -> float:
     """The weights' matmuls of an RL step, with each prompt computed once per pass. Attention is left out."""
-    if "rollout/length" not in metrics:
+    if "rollout/length" not in metrics or work.teacher:
         return 0
     answer_tokens = metrics["rollout/length"] * work.prompts * work.samples
     prompt_tokens = (metrics["perf/tokens"] - answer_tokens) / work.samples

@@ -113,6 +113,16 @@ def _trainer(work: Workload, model: Any, rows: list[Any], common: dict[str, Any]
         reward = clock.verify if work.is_verified else even_share
         answers = functools.partial(_given_answers, work) if work.median_tokens else None
         return trl.GRPOTrainer(model, reward, arguments, data, rollout_func=answers, **shared)
+    if work.teacher:
+        arguments = trl.DistillationConfig(
+            max_completion_length=work.new_tokens,
+            generation_kwargs=None if work.honours_eos else {"min_new_tokens": work.new_tokens},
+            shuffle_dataset=False,
+            disable_dropout=True,
+            **common,
+        )
+        teacher = transformers.AutoModelForCausalLM.from_pretrained(work.teacher, dtype=model.dtype)
+        return trl.DistillationTrainer(model, teacher, arguments, data, **shared)
     name = {"sft": "SFT", "reward": "Reward", "dpo": "DPO"}[work.job]
     arguments = getattr(trl, f"{name}Config")(train_sampling_strategy="sequential", **common)
     reference = {"ref_model": copy.deepcopy(model)} if work.job == "dpo" and not work.lora_rank else {}

@@ -51,6 +51,8 @@ class Workload:
     peer_continuous_batching: bool = False
     peer_page_size: int = 1
     """Of mini-sglang's cache."""
+    teacher: str | None = None
+    """For distillation by reverse KL, a hub id. TRL samples each prompt once, so `samples` must be 1."""
 
     @property
     def draws_own_weights(self) -> bool:
@@ -132,6 +134,9 @@ CPU = {
         for job in ("sft", "reward", "dpo")
     },
 }
+CPU["distill"] = Workload(
+    "distill", DISTIL, 32, 1, (16, 64), 32, 2, teacher="openai-community/gpt2", precision="fp32", peer_microbatch=8
+)
 CPU |= {f"{job}-lora": replace(CPU[job], lora_rank=16) for job in ("ppo", "sft", "reward", "dpo")}
 GPU = {
     "verified-1.7b": VERIFIED_ON_GPU,
