@@ -14,6 +14,6 @@ rollout:
 optim:
   lr: 5e-5
 train:
-  steps: 20
+  steps: 10
 eval:
-  samples_per_prompt: 4
+  samples_per_prompt: 2

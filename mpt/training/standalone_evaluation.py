@@ -97,7 +97,9 @@ class StandaloneEvaluation:
     def _evaluate(self) -> Metrics:
         trainer = self.trainer
         log = EvaluationLog(self.output, is_standalone=True)
-        if rounds := log.resume(self.job):
+        # A teacher reads the samples after the last round, and a finished round keeps only its scores.
+        can_resume = not (isinstance(trainer.config, RLConfig) and trainer.config.has_teacher)
+        if can_resume and (rounds := log.resume(self.job)):
             trainer.console.say(f"Resuming the evaluation after round {rounds}")
         trainer.output = self.output
         trainer.standalone_log = log
