@@ -122,7 +122,9 @@ def _trainer(work: Workload, model: Any, rows: list[Any], common: dict[str, Any]
             **common,
         )
         teacher = transformers.AutoModelForCausalLM.from_pretrained(work.teacher, dtype=model.dtype)
-        return trl.DistillationTrainer(model, teacher, arguments, data, **shared)
+        # TRL samples each row once, so a group's prompt is repeated.
+        repeated = datasets.Dataset.from_list([row for row in rows for _ in range(work.samples)])
+        return trl.DistillationTrainer(model, teacher, arguments, repeated, **shared)
     name = {"sft": "SFT", "reward": "Reward", "dpo": "DPO"}[work.job]
     arguments = getattr(trl, f"{name}Config")(train_sampling_strategy="sequential", **common)
     reference = {"ref_model": copy.deepcopy(model)} if work.job == "dpo" and not work.lora_rank else {}

@@ -52,7 +52,7 @@ class Workload:
     peer_page_size: int = 1
     """Of mini-sglang's cache."""
     teacher: str | None = None
-    """For distillation by reverse KL, a hub id. TRL samples each prompt once, so `samples` must be 1."""
+    """For distillation by reverse KL, a hub id."""
 
     @property
     def draws_own_weights(self) -> bool:
@@ -135,8 +135,10 @@ CPU = {
     },
 }
 CPU["distill"] = Workload(
-    "distill", DISTIL, 32, 1, (16, 64), 32, 2, teacher="openai-community/gpt2", precision="fp32", peer_microbatch=8
+    "distill", DISTIL, 4, 4, (16, 64), 32, 2, teacher="openai-community/gpt2", precision="fp32", peer_microbatch=8
 )
+# With one sample for each prompt, there is no prefix to share.
+CPU["distill-ungrouped"] = replace(CPU["distill"], prompts=16, samples=1)
 CPU |= {f"{job}-lora": replace(CPU[job], lora_rank=16) for job in ("ppo", "sft", "reward", "dpo")}
 GPU = {
     "verified-1.7b": VERIFIED_ON_GPU,
