@@ -29,7 +29,7 @@ def ending_the_job_on_failure() -> Iterator[None]:
             dist.destroy_process_group()
         raise
     except Exception as error:
-        # torch's pipeline stages wrap what is raised inside them.
+        # A library, or the user's own code, may wrap a mistake in an error of its own.
         mistake = next((each for each in (error, error.__cause__) if isinstance(each, UsageError)), None)
         # A training job's watchdog has chosen one rank of each node to print the error.
         speaks = getattr(error, "speaks_for_node", None)
