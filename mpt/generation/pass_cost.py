@@ -55,9 +55,9 @@ class PassCost:
         read_seconds_per_flop = torch.finfo(model.dtype).bits / 16 / (bandwidth * layout.tp.size)
 
         mixtures = config.moe_specs.values()
-        expert_flops = sum(6 * moe.hidden_size * moe.ffn_size * moe.top_k for moe in mixtures)
-        self._expert_read = expert_flops * read_seconds_per_flop
-        self._used_expert_share = min((moe.top_k / moe.experts for moe in mixtures), default=1.0)
+        self._mixture = next(iter(mixtures), None)
+        expert_flops = sum(moe.top_k * moe.expert_flops for moe in mixtures)
+        self._all_experts_read = sum(moe.experts * moe.expert_flops for moe in mixtures) * read_seconds_per_flop
         self._fixed = config.num_layers * speeds.layer_seconds + (flops - expert_flops) * read_seconds_per_flop
 
         # The cache gives the sizes on one pipeline stage.
@@ -73,9 +73,9 @@ class PassCost:
         tile_pages = sum(row.tile_pages for row in rows)
         own_pages = tokens / PAGE_SIZE - tile_pages
         row_seconds = self._row + self._pair * tokens / count
+        fixed = self._fixed + self._expert_read(count)
         # A further row also reads those of its experts that no other row has chosen.
-        unchosen = (1 - self._used_expert_share) ** count
-        fixed = self._fixed + self._expert_read * (1 - unchosen) / self._used_expert_share
+        further_experts = self._expert_read(count + 1) - self._expert_read(count)
         batch = count * row_seconds + own_pages * self._page_read
         visit = self._speeds.visit_seconds
         # A draft's rows read either the group's prompt or the sequence's own pages once more, whichever is less.
@@ -84,6 +84,9 @@ class PassCost:
             # In a burst the pipeline's stages work on parts of the batch at once.
             plain=fixed + batch / self._stages + visit / burst,
             verifying=fixed + batch + visit,
-            per_draft_token=row_seconds + self._expert_read * unchosen + reread,
+            per_draft_token=row_seconds + further_experts + reread,
             per_draft_position=self._round,
         )
+
+    def _expert_read(self, rows: int) -> float:
+        return self._all_experts_read * self._mixture.chosen_share(rows) if self._mixture else 0.0

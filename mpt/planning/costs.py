@@ -111,7 +111,7 @@ class ModelCosts:
         self._bandwidth = cluster.speeds.memory
         self._row_bytes = model.config.hidden_size * self._itemsize
         self._window = max((window for window in model.config.windows if window), default=0)
-        self._has_experts = bool(model.config.moe_specs)
+        self._mixture = next(iter(model.config.moe_specs.values()), None)
         backward_blocks = set(model.backward_blocks)
         layers = [_describe(block, block in backward_blocks) for block in model.blocks]
         self._kinds = list(dict.fromkeys(layers))
@@ -149,7 +149,9 @@ class ModelCosts:
         # The batch is cut into a lane for each stage, and each lane reads the weights again.
         lanes = np.clip(rows, 1, grid.pp)
         lane_rows = rows / lanes
-        weights = cost.weights + cost.expert_weights * self._chosen_share(lane_rows * ep)
+        weights = cost.weights
+        if self._mixture:
+            weights = weights + cost.expert_weights * self._mixture.chosen_share(lane_rows * ep)
         cache = (tokens * cost.per_token + windowed_tokens * cost.per_windowed_token) / lanes
         turns = np.hypot(lane_rows * cost.matmul_per_row, weights) + cache + lane_rows * cost.other_per_row
         turns = turns + cost.latency
@@ -163,7 +165,7 @@ class ModelCosts:
         return np.maximum(lanes * turns.max(0), turns.sum(0))
 
     def _splits(self, grid: Grid) -> tuple[int, int, int]:
-        return grid.tp, grid.ep if self._has_experts else 1, grid.cp
+        return grid.tp, grid.ep if self._mixture else 1, grid.cp
 
     def _count_kinds(self, pp: int, virtual_stages: int) -> np.ndarray:
         """`[stages, kinds]`: the number of layers."""
@@ -285,13 +287,6 @@ class ModelCosts:
             launches=(kernels + len(latencies)) * LAUNCH_SECONDS,
         )
 
-    def _chosen_share(self, rows: np.ndarray) -> np.ndarray | float:
-        """The share of the experts that at least one of these rows chooses, if all are equally likely."""
-        if not self._has_experts:
-            return 0.0
-        spec = next(kind.spec.feed_forward for kind in self._kinds if isinstance(kind.spec.feed_forward, MoESpec))
-        return 1 - (1 - spec.top_k / spec.experts) ** rows
-
     def _sending(self, sends: list[tuple[Link, float]]) -> tuple[float, list[float]]:
         """From the hidden rows per token on each link, to the seconds per token and the latency of each link in use."""
         seconds = sum(rows * self._row_bytes / link.bytes_per_second for link, rows in sends)
@@ -324,8 +319,7 @@ def _weight_flops(spec: LayerSpec, tp: int, ep: int) -> tuple[float, float]:
     moe = spec.feed_forward
     if not isinstance(moe, MoESpec):
         return spec.flops_per_token / tp, 0
-    expert = 2 * 3 * moe.hidden_size * moe.ffn_size
-    return (spec.flops_per_token - moe.top_k * expert) / tp, moe.experts * expert / (tp * ep)
+    return (spec.flops_per_token - moe.top_k * moe.expert_flops) / tp, moe.experts * moe.expert_flops / (tp * ep)
 
 
 def _kernels(layer: _Layer, delta_net_kernels: int) -> int:

@@ -2,7 +2,9 @@
 
 from collections.abc import Set
 from dataclasses import dataclass
+from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,6 +20,8 @@ from mpt.parallel.layers import zero_parameter
 from mpt.parallel.layout import Layout
 from mpt_kernels.backend import Backend
 from mpt_kernels.experts import ClampedGLU
+
+Rows = TypeVar("Rows", float, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,18 @@ class MoESpec:
         return self.router.rule.top_k
 
     @property
+    def expert_flops(self) -> int:
+        """The FLOPs of one row through the three matrices of one routed expert."""
+        return 2 * 3 * self.hidden_size * self.ffn_size
+
+    @property
     def flops_per_token(self) -> int:
-        routed = 2 * self.hidden_size * (self.experts + self.top_k * 3 * self.ffn_size)
+        routed = 2 * self.hidden_size * self.experts + self.top_k * self.expert_flops
         return routed + (self.shared.flops_per_token if self.shared else 0)
+
+    def chosen_share(self, rows: Rows) -> Rows:
+        """The share of the experts that at least one of so many rows chooses, if all are equally likely."""
+        return 1 - (1 - self.top_k / self.experts) ** rows
 
     @property
     def tp_limit(self) -> TPLimit:
