@@ -32,6 +32,9 @@ class RotarySpec:
         """Each position's cosines and then its sines, in fp32."""
         frequencies = torch.tensor(self.frequencies, dtype=torch.float64, device=device)
         table = torch.empty(positions, 2 * len(frequencies), dtype=torch.float32, device=device)
+        if table.is_meta:
+            # Arithmetic on the meta device imports torch's compiler, which would add a second to each plan.
+            return table
         # It is filled in blocks, since the fp64 steps of a long context would take six times the table's memory.
         for start in range(0, len(table), ROTARY_BLOCK):
             block = table[start : start + ROTARY_BLOCK]

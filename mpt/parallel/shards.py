@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -67,6 +67,10 @@ class Part:
     rectangles of the whole tensor. All parts of one parameter must name the same axis.
     """
 
+    def renamed(self, name: str) -> "Part":
+        # `dataclasses.replace` is slower, and a large mixture has tens of thousands of parts.
+        return Part(name, self.shape, self.offset, self.parameter, self.rows, self.copies, self.reduction)
+
     def reduction_axis(self, layout: Layout) -> Axis:
         return layout.dp if self.reduction is None else self.reduction
 
@@ -115,7 +119,8 @@ def model_parts(model: nn.Module, tp: Axis) -> list[Part]:
         for name, parameter in module.named_parameters(recurse=False):
             whole = Part("", tuple(parameter.shape), (0,) * parameter.ndim, parameter, range(len(parameter)), tp.size)
             for part in module.parts(whole) if hasattr(module, "parts") else [whole]:
-                found.append(replace(part, name=".".join(filter(None, (parent, part.name or own_name, name)))))
+                full_name = ".".join(filter(None, (parent, part.name or own_name, name)))
+                found.append(part.renamed(full_name))
     return found
 
 
@@ -134,6 +139,8 @@ def sum_copies(gradients: list[tuple[Tensor, int]], tp: Axis) -> None:
 
 def complete_copied_gradients(model: nn.Module, tp: Axis) -> None:
     """Makes each backward pass sum the gradients of copied weights, unless `ShardedAdam` does it once per update."""
+    if tp.size == 1:
+        return
     for part in model_parts(model, tp):
         if part.copies > 1 and part.parameter.requires_grad:
             hook = functools.partial(_complete_gradient, weakref.ref(part.parameter), part.span(), part.copies, tp)

@@ -26,9 +26,11 @@ class WeightSource(Protocol):
 
 
 def fill_weights(model: nn.Module, layout: Layout, source: WeightSource, skip: Set[Tensor] = frozenset()) -> None:
+    # A meta tensor has no values, and a plan builds models with tens of thousands of experts' tensors.
+    if all(parameter.is_meta for parameter in model.parameters()):
+        return
     for part in model_parts(model, layout.tp):
-        # A meta tensor has no values, and a plan builds models with tens of thousands of experts' tensors.
-        if part.parameter not in skip and not part.parameter.is_meta:
+        if part.parameter not in skip:
             for shard in part.shards(part.parameter.data.view(-1)):
                 source.fill(shard)
 

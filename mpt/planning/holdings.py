@@ -126,8 +126,15 @@ def sampler_sizes(actor: GPTModel, weights: int, trained: int) -> Sizes:
     return {(SAMPLER, "weights"): weights - trained, (SAMPLER, GATHERED): trained}
 
 
-def cache_bytes(job: Job, actor: GPTModel, budget: float) -> tuple[int, float]:
-    """The cache that the engine makes within `budget` bytes, and the share of its demand that this meets."""
+def cache_bytes(job: Job, stages: Sequence[GPTModel], budget: float) -> tuple[list[int], float]:
+    """Each stage's cache within `budget` bytes, and the share of the engine's demand that the caches meet."""
+    # An engine lists its millions of pages, so stages with the same layers share one.
+    layers = [tuple(block.spec for block in stage.blocks) for stage in stages]
+    caches = {key: _stage_cache(job, stage, budget) for key, stage in dict(zip(layers, stages, strict=True)).items()}
+    return [caches[key][0] for key in layers], min(share for _, share in caches.values())
+
+
+def _stage_cache(job: Job, actor: GPTModel, budget: float) -> tuple[int, float]:
     rollout = job.config.rollout
     engine = Engine(actor, config=EngineConfig(cache_gib=2**20, max_batch=rollout.max_batch))
     prompts = min(-(-rollout.prompts_per_step // actor.layout.dp.size), rollout.max_batch)

@@ -265,9 +265,7 @@ class Planner:
         max_batch = job.config.rollout.max_batch
         ranks.sequences = self.sequences(grid, budget)
         if exact:
-            by_sampler = {each.sampler: cache_bytes(job, each.sampler, budget) for each in holdings if each.sampler}
-            sizes = [by_sampler[each.sampler][0] for each in holdings if each.sampler]
-            ranks.cache_share = min(share for _, share in by_sampler.values())
+            sizes, ranks.cache_share = cache_bytes(job, [each.sampler for each in holdings if each.sampler], budget)
         else:
             demand = one * min(max_batch, -(-len(job.samples) // grid.dp))
             sizes = [int(max(one, min(budget, demand)))] * len(holdings)

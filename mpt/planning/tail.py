@@ -75,7 +75,8 @@ def follow(samples: Lengths, cache: CacheShape, budget: float, max_batch: int) -
     running = 0
     while len(left):
         near = slice(max_batch)
-        opens_group = np.diff(groups[near], prepend=-1) != 0
+        opens_group = np.ones(len(groups[near]), bool)
+        opens_group[1:] = groups[near][1:] != groups[near][:-1]
         # This is each sequence's length halfway through the stride.
         own = done[near] + np.minimum(left[near], stride) / 2
         in_window = np.minimum(own + prompts[near], cache.window)

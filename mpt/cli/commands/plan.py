@@ -1,6 +1,9 @@
 """`mpt plan`."""
 
+import contextlib
+import gc
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +12,8 @@ from mpt.cli.jobs import JOBS, job_of_recipe
 from mpt.cli.keyed import Settings, read_settings
 from mpt.errors import require, require_choice
 from mpt.planning.hardware import Speeds
+
+OBJECTS_PER_COLLECTION = 200_000
 
 
 def _speed(text: str) -> Any:
@@ -47,15 +52,27 @@ def plan(
     job = job or job_of_recipe(settings[0] if settings else "") or "ppo"
     require_choice("--job", job, tuple(JOBS))
     config: object = read_settings(settings, JOBS[job].schema)
-    from mpt.planning.job import Cluster, Job, Spread
-    from mpt.planning.plan import Planner
-    from mpt.planning.report import report
+    with _collecting_seldom():
+        from mpt.planning.job import Cluster, Job, Spread
+        from mpt.planning.plan import Planner
+        from mpt.planning.report import report
 
-    lengths = Spread(median_tokens, Spread.sigma if spread is None else spread) if median_tokens else None
-    planner = Planner(Job(config, tokens, lengths), Cluster(gpus, gpu_gib, node_gpus, speeds))
-    print(f"{job}: ", end="")
-    for line in report(planner):
-        print(line)
+        lengths = Spread(median_tokens, Spread.sigma if spread is None else spread) if median_tokens else None
+        planner = Planner(Job(config, tokens, lengths), Cluster(gpus, gpu_gib, node_gpus, speeds))
+        print(f"{job}: ", end="")
+        for line in report(planner):
+            print(line)
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """The imports and the search make many objects that last, which the garbage collector would scan many times."""
+    usual = gc.get_threshold()
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def add_to(app: typer.Typer) -> None:
