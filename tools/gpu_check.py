@@ -158,7 +158,9 @@ def context_parallel_jobs(gpus: int, toy: bool, scratch: Path) -> list[Job]:
     """The exchange of heads over NCCL, around the Triton kernels. The tests' ranks can share a GPU."""
     jobs = [ppo_job(1, 1, 2, toy, scratch, cp=2)] if toy or gpus > 1 else []
     if not toy:
-        arguments = [*pytest_arguments(0), "tests/training/test_context_parallelism.py", "-k", "cp_2 or cp_3"]
+        # With virtual stages, two pipeline ranks send to each other in both directions.
+        selection = ["tests/training/test_context_parallelism.py", "-k", "cp_2 or cp_3 or virtual_stages"]
+        arguments = [*pytest_arguments(0), *selection]
         jobs.append(Job("tests of CP over NCCL", arguments, 200, environment={"SHARE_GPU": "1"}))
     return jobs
 

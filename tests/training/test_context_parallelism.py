@@ -121,6 +121,15 @@ def test_cp_with_tp_and_pp_equals_one_process_and_cannot_deadlock(tmp_path):
         assert any(each.signature[0][1] == torch.float32 for each in exchanges)
 
 
+@pytest.mark.slow
+def test_virtual_stages_with_cp_ep_and_a_gather_in_flight_cannot_deadlock(tmp_path):
+    # One example leaves a micro-batch empty, and three layers leave a model chunk empty.
+    model = save_model(tmp_path / "mixture", "qwen3_moe", num_hidden_layers=3, tie_word_embeddings=True)
+    sft = job_settings(tmp_path)["sft"] | {"model.path": model, "train.batch_size": 1, "data.eval": None}
+    parallel = ParallelConfig(pp=2, virtual_stages=2, cp=2)
+    replay(check_on_ranks(tmp_path, 4, parallel, [("sft", sft | {"parallel.ep": 2})], watched=True))
+
+
 def test_an_impossible_split_names_those_that_work(tmp_path):
     make_config("qwen3_5_text", num_attention_heads=8).save_pretrained(tmp_path)
     config = Pretrained(tmp_path).config
