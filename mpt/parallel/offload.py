@@ -81,8 +81,11 @@ class Offload:
 
     @contextlib.contextmanager
     def fetched(self) -> Iterator[None]:
+        """Inside another such block it does nothing, since the outer one still reads the tensors."""
+        was_parked = self._is_parked
         self.fetch()
         try:
             yield
         finally:
-            self.park()
+            if was_parked:
+                self.park()

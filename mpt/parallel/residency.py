@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -51,6 +52,10 @@ class Residency:
                 self.flats.append(flat)
         order = {parameter: index for index, parameter in enumerate(model.parameters())}
         self.flats.sort(key=lambda flat: min(order[parameter] for parameter in flat.starts))
+        # torch calls only the hooks of the module that is asked and of those below it, and a user may ask any.
+        for module in model.modules() if self.flats else ():
+            module.register_state_dict_pre_hook(self._before_state_dict)
+            module.register_load_state_dict_pre_hook(self._before_state_dict)
 
     def idle_tensors(self, model: nn.Module) -> list[Tensor]:
         """The tensors that hold the idle model: its shares, and the weights that stay whole."""
@@ -101,6 +106,10 @@ class Residency:
                 "Between its phases, this model has only its DP share of the weights. "
                 "Use it inside `with role.active():` on every rank, where `role` is one of `trainer.roles.loaded`."
             )
+
+    def _before_state_dict(self, *_: Any) -> None:
+        """Otherwise `torch.save(model.state_dict())` would store the NaN of an idle model."""
+        self.require_whole()
 
     def _wait(self, parameters: list[Tensor]) -> None:
         gathers = [self._arrivals.pop(parameter) for parameter in parameters if parameter in self._arrivals]

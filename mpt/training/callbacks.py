@@ -77,8 +77,7 @@ class Callbacks:
     def call(self, hook: str, metrics: Metrics, folder: Path) -> None:
         for callback in self._callbacks:
             # A callback may read any weight, and those of the last update may still be arriving.
-            for learner in self._trainer.learners:
-                learner.model.residency.wait()
+            self._trainer.roles.wait_for_weights()
             # Each gets a copy, so that none changes what is logged.
             event = CallbackEvent(self._trainer, self._trainer.step, dict(metrics), folder, self._requests)
             getattr(callback, hook)(event)

@@ -375,6 +375,11 @@ class Roles:
                 stack.enter_context(role.residency.overlapping())
             yield
 
+    def wait_for_weights(self) -> None:
+        """Makes it safe to read any weight inside `overlapping_gathers`."""
+        for role in self.trained:
+            role.residency.wait()
+
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
         """Goes round a step's updates. Frozen weights are gathered once for all of them."""

@@ -204,6 +204,8 @@ class Run:
 
     def _evaluate(self) -> Metrics:
         self.stopwatch.phase = "eval"
+        # A subclass's evaluation may read the weights in any way.
+        self.trainer.roles.wait_for_weights()
         evaluation = self.trainer.evaluate()
         if evaluation and self.job.is_first:
             self.console.evaluation(self.trainer.step, evaluation)

@@ -8,13 +8,13 @@ import pytest
 import torch
 import transformers
 
-from mpt import Callback, Critic, Layout, PPOTrainer, UsageError
+from mpt import Callback, Critic, Layout, PPOTrainer, SFTConfig, SFTTrainer, UsageError, load_config
 from mpt.generation import cache
 from mpt.models.gpt import GPTModel
 from mpt.models.layers.block import Block
 from mpt.parallel import buckets
 from mpt.parallel.residency import Residency
-from mpt.training.roles import CriticRole, Roles
+from mpt.training.roles import CriticRole, ReferenceRole, Roles
 from tests.gpu_path.models import build
 from tests.gpu_path.traffic import recording, replay
 from tests.ranks import rank_device, run_ranks
@@ -106,10 +106,14 @@ def run_ppo(config, layout):
 
 
 def use_idle_critic(trainer, folder):
-    with pytest.raises(UsageError, match=r"role\.active\(\)"):
-        trainer.critic(IDS)
+    critic, reference = trainer.critic, trainer.reference
+    uses = (critic.state_dict, reference.blocks[0].state_dict, lambda: critic.load_state_dict({}), lambda: critic(IDS))
+    for use in uses:
+        with pytest.raises(UsageError, match=r"role\.active\(\)"):
+            use()
     with trainer.roles.find(CriticRole).active(), torch.no_grad():
-        values = trainer.critic(IDS).cpu()
+        values = critic(IDS).cpu()
+        assert all(weight.isfinite().all() for weight in critic.state_dict().values())
     trainer.critic.save_pretrained(folder)
     torch.testing.assert_close(Critic.from_pretrained(folder)(IDS), values)
 
@@ -124,6 +128,12 @@ class ReadsWeights(Callback):
         assert all(weight.isfinite().all() for weight in event.trainer.actor.parameters())
 
 
+class EvaluatesWeights(SFTTrainer):
+    def evaluate(self):
+        assert all(weight.isfinite().all() for weight in self.actor.parameters())
+        return {}
+
+
 def on_two_replicas(configs, jobs, folder):
     buckets.BUCKET_ELEMENTS = 4000
     layout, found = Layout.create(device=rank_device()), {}
@@ -136,8 +146,9 @@ def on_two_replicas(configs, jobs, folder):
         if name == "full":
             use_idle_critic(trainer, folder / "critic")
     with late_gathers():
-        sft = jobs["sft"] | {"output": folder / "sft", "train.steps": 1, "data.eval": None}
-        make_trainer("sft", sft, layout=layout).train(callbacks=ReadsWeights())
+        sft = jobs["sft"] | {"output": folder / "sft", "data.eval": None}
+        # Only the second step is evaluated, so after the first it is the callback that must wait.
+        EvaluatesWeights(load_config(None, sft, SFTConfig), layout=layout).train(callbacks=ReadsWeights())
     dpo = jobs["dpo"] | {"data.eval": None}
     with all_resident():
         expected = run_dpo(dpo | {"output": folder / "resident"}, layout)
@@ -199,6 +210,15 @@ def test_a_critic_never_loads_the_base_that_it_shares(tmp_path):
     assert held_bytes(trainer.roles)["gradients"] == 0
     largest = max(learner.optimizer.gradient_bytes for learner in trainer.learners)
     assert trainer.source.stream.engine.engine.cache.lent_bytes == largest
+
+
+def test_an_offloaded_role_stays_active_while_a_step_uses_it_too(settings):
+    trainer = PPOTrainer(ppo_config(settings | SHORT, train__offload=True), reward_fn=vowel_share)
+    weights = list(trainer.reference.parameters())
+    with trainer.roles.find(ReferenceRole).active():
+        trainer.collect()
+        assert all(weight.untyped_storage().nbytes() for weight in weights)
+    assert not any(weight.untyped_storage().nbytes() for weight in weights)
 
 
 def test_a_cache_gets_the_freed_memory_but_keeps_only_what_an_update_leaves(monkeypatch):
