@@ -30,12 +30,17 @@ class Table:
     """The type of each column that came from Arrow: Parquet, the hub or a `datasets.Dataset`."""
     source: str = ""
     """The name under which `data.train` lists these rows, if it is a mapping."""
+    given_columns: Sequence[tuple[str, ...]] = field(default=(), compare=False)
+    """For each row, the columns that it came with. It is empty for a format in which every row has them all."""
 
     @classmethod
     def from_rows(cls, name: str, numbered_rows: Iterable[tuple[int, Any]], unit: str = "row") -> "Table":
         """A row is a dict of columns, or a bare prompt. Rows that lack a column get None."""
         columns: dict[str, list[Any]] = {}
         numbers = array("q")
+        given_columns = []
+        # Rows with the same columns share one tuple.
+        distinct: dict[tuple[str, ...], tuple[str, ...]] = {}
         for count, (number, row) in enumerate(numbered_rows):
             if isinstance(row, str | list):
                 row = {"prompt": row}
@@ -49,7 +54,9 @@ class Table:
             for key, values in columns.items():
                 values.append(row.get(key))
             numbers.append(number)
-        return cls(name, columns, numbers, unit)
+            names = tuple(row)
+            given_columns.append(distinct.setdefault(names, names))
+        return cls(name, columns, numbers, unit, given_columns=given_columns)
 
     @classmethod
     def from_python(cls, what: str, rows: Any, column: str) -> "Table":
@@ -107,6 +114,11 @@ class Table:
 
     def where(self, row: int) -> str:
         return f"{self.name}, {self.unit} {self.numbers[row]}"
+
+    def row_as_given(self, row: int) -> dict[str, Any]:
+        """Without the columns that only other rows have. The table must be as a reader made it."""
+        names = self.given_columns[row] if self.given_columns else self.columns
+        return {name: self.columns[name][row] for name in names if name in self.columns}
 
     def without_padding(self, *names: str) -> "Table":
         """Arrow gives every object in a column the keys of all the others, set to None. Drops them in these columns."""

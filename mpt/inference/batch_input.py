@@ -110,7 +110,7 @@ class BatchInput:
         self._cut += max(prompts.cut, int(is_dropped.sum()))
         for index, place in enumerate(places):
             prompt = prompts[index]
-            columns = {name: values[place] for name, values in table.columns.items()}
+            columns = table.row_as_given(place)
             ids = None if is_dropped[index] else prompt.ids
             yield InputRow(first + place, columns, ids, not isinstance(prompt.content, str), opens_turn(prompt.content))
 

@@ -139,6 +139,21 @@ def test_columns_templates_and_overlong_rows(model, tmp_path):
     ]
 
 
+def test_each_row_keeps_its_own_columns_and_their_values(model, tmp_path):
+    chat = [{"role": "user", "content": [{"type": "text", "text": "b"}], "name": None}]
+    rows = [
+        {"prompt": "a", "id": "007", "big": 2**70, "x": 1.0, "null": None},
+        {"x": 1, "prompt": chat, "flag": True, "deep": [{"a": None}, {}]},
+        {"prompt": "c", "completion": "old"},
+    ]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    words = f"model.path={model}", f"data.input={tmp_path / 'in.jsonl'}", f"output={tmp_path / 'out.jsonl'}"
+    mpt("generate", *words, *KEYS, "system=Hi")
+    found = read_rows(tmp_path / "out.jsonl")
+    assert all(isinstance(row.pop("completion"), str) for row in found)
+    assert json.dumps(found) == json.dumps([*rows[:2], {"prompt": "c", "original_completion": "old"}])
+
+
 def generate_on_ranks(commands):
     batch_input.TABLE_ROWS = 5
     for words in commands:
