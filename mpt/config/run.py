@@ -110,8 +110,11 @@ class LogConfig:
     """Steps that torch.profiler records, such as [3]. Each gives a trace under profile/ in the output."""
     profile_ranks: list[int] = field(default_factory=lambda: [0])
     """The ranks that record those steps."""
+    peak_tflops: float | None = None
+    """A device's peak TFLOP/s, of which perf/mfu is the share; null knows the A100, H100, H200 and B200."""
 
     def __post_init__(self) -> None:
+        require_at_least(0, "log", self, "peak_tflops", inclusive=False)
         require(min(self.profile_steps, default=1) >= 1, "log.profile_steps counts steps from 1.")
         require(min(self.profile_ranks, default=-1) >= 0, "log.profile_ranks needs at least one rank, counted from 0.")
 

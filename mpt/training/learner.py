@@ -19,6 +19,7 @@ from mpt.parallel.optimizer import STORED_KINDS, Counters, ShardedAdam
 from mpt.parallel.pipeline import run_backward
 from mpt.parallel.weights import fill_weights, unique_weights
 from mpt.reporting.metrics import Metrics, NamedSums
+from mpt.training.throughput import FLOPS, pass_flops
 
 _PADDING, _SKIPPED, _ROWS = "perf/padding_rows", "perf/skipped_rows", "perf/rows"
 
@@ -117,9 +118,21 @@ class Learner:
         own[_PADDING] = sum(microbatch.padding for microbatch in (*microbatches, *without_gradient))
         own[_SKIPPED] = sum(len(microbatch.pack.ids) for microbatch in without_gradient)
         own[_ROWS] = own[_SKIPPED] + sum(len(microbatch.pack.ids) for microbatch in microbatches)
+        if layout.replica.is_first and layout.cp.is_first:
+            own[FLOPS] = self._model_flops(microbatches, without_gradient)
         totals = self._world_sums(own)
         rows, padding, skipped = totals.pop(_ROWS), totals.pop(_PADDING), totals.pop(_SKIPPED)
         return {**totals, "perf/padding_share": padding / rows, "perf/skipped_share": skipped / rows}
+
+    def _model_flops(self, microbatches: Sequence[Microbatch], without_gradient: Sequence[Microbatch]) -> int:
+        """A backward pass costs two forward passes, less the gradients of a frozen base. Recomputation is left out."""
+        config, has_vocabulary = self.model.config, self.model.has_vocabulary
+        weight_passes = 2 if self.base else 3
+        total = sum(sum(pass_flops(config, each.pack, has_vocabulary)) for each in without_gradient)
+        for microbatch in microbatches:
+            in_weights, in_attention = pass_flops(config, microbatch.pack, has_vocabulary)
+            total += weight_passes * in_weights + 3 * in_attention
+        return total
 
     def tensors(self) -> Mapping[str, Any]:
         groups = {kind: self.optimizer.shards(kind) for kind in STORED_KINDS}

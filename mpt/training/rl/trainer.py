@@ -39,6 +39,7 @@ from mpt.training.rl.sampler import build_sampler, check_sampler_fits
 from mpt.training.rl.source import Batches, RolloutSource
 from mpt.training.rl.task import Functions, Given, Task
 from mpt.training.roles import ActorRole, CriticRole, ReferenceRole, Role, Roles
+from mpt.training.throughput import FLOPS, rates
 from mpt.training.trainer import RankState, Trainer
 
 
@@ -412,7 +413,11 @@ class RLTrainer(Trainer[RLConfig]):
         if ROUTE_MISMATCH in history:
             history[ROUTE_MISMATCH] = history[ROUTE_MISMATCH][:1]
         times = self.stopwatch.take()
-        metrics = merge_metrics(experience.metrics | means(history), self.layout) | times
+        flops = sum(filter(None, history.pop(FLOPS, ())))
+        # The first rank's times are those of the roles on its side. Its metrics also win over the other side's.
+        seconds = sum(times.get(f"time/{learner.name}", 0) for learner in self.learners)
+        speed = rates(flops if self.actor else 0, seconds, self.layout, self.config.log)
+        metrics = merge_metrics(experience.metrics | means(history) | speed, self.layout) | times
         return metrics | {"perf/tokens_per_second": (metrics["perf/tokens"] or 0) / times["time/step"]}
 
 

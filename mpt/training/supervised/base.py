@@ -34,6 +34,7 @@ from mpt.training.experts import routed_update
 from mpt.training.length import DataProgress
 from mpt.training.roles import Role, Roles, annotate_on_own_layout
 from mpt.training.supervised.by_source import with_means_by_source
+from mpt.training.throughput import FLOPS, rates
 from mpt.training.tokenising import Sets, tokenise_once
 from mpt.training.trainer import Trainer
 
@@ -109,6 +110,7 @@ class SupervisedTrainer(Trainer[Config]):
         metrics: Metrics = {name.replace(f"{learner.name}/", "train/"): value for name, value in update.items()}
         metrics["train/epoch"] = self.data_position / self.data_progress().epoch_rows
         seconds = self.stopwatch.take()
+        metrics |= rates(metrics.pop(FLOPS) or 0, seconds["time/update"], self.layout, self.config.log)
         tokens = batch.lengths.total
         return metrics | seconds | {"perf/tokens": tokens, "perf/tokens_per_second": tokens / seconds["time/step"]}
 
