@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass
 
-from tests.tiny import ARCHITECTURES, MOE_ARCHITECTURES, WIDE_VOCAB
+from tests.tiny import ARCHITECTURES, MOE_ARCHITECTURES, PROMPTS, WIDE_VOCAB
 
 # RL has the most keys, so it gets half of the draws.
 JOB_ORDER = ("ppo", "grpo", "sft", "ppo", "reward", "grpo", "dpo", "pretrain")
@@ -69,6 +69,8 @@ class Drawer:
         self.draw_data_and_loss(is_resumed=parts == 2)
         for spread in spreads:
             self.draw_context(spread)
+        if self.job in ("ppo", "grpo"):
+            self.draw_epochs_and_rounds(spreads)
         return Draw(self.seed, self.job, self.keys, spreads, all(map(self.repeats_one_process, spreads)))
 
     def repeats_one_process(self, spread):
@@ -184,6 +186,18 @@ class Drawer:
             keys |= {"algorithm.advantage": "gdpo", "algorithm.kl_in": "loss"}
             for key in ("advantage_args", "reward_clip", "reward_scale"):
                 keys.pop(f"algorithm.{key}", None)
+
+    def draw_epochs_and_rounds(self, spreads):
+        keys = self.keys
+        for spread in spreads:
+            spread["eval.prompts_per_round"] = self.pick(None, 1, 3)
+        # With these, the number of steps in an epoch is not known beforehand.
+        varies = keys.keys() & {"data.weights", "data.overlong", "data.skip_solved_after", "algorithm.dynamic_sampling"}
+        if len(spreads) == 1 and not varies and self.chance(0.5):
+            copies = len(keys["data.train"]) if isinstance(keys["data.train"], dict) else 1
+            # A batch and a half takes two steps.
+            keys["train.epochs"] = 1.5 * keys["rollout.prompts_per_step"] / (copies * len(PROMPTS))
+            del keys["train.steps"]
 
     def draw_optimizer(self):
         self.maybe(0.3, "optim.weight_decay", 0.1)

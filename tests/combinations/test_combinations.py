@@ -76,7 +76,8 @@ def record_spread(case, output):
     last_steps = (1, 2)[-len(case.spreads) :]
     for spread, steps in zip(case.spreads, last_steps, strict=True):
         with layout_of(spread) as layout:
-            part = record(case.job, case.keys | spread | {"output": output, "train.steps": steps}, layout=layout)
+            length = {} if "train.epochs" in case.keys else {"train.steps": steps}
+            part = record(case.job, case.keys | spread | length | {"output": output}, layout=layout)
         whole["metrics"] += part["metrics"]
         whole["rollouts"] += part["rollouts"]
         for role, updates in part["updates"].items():

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch.distributed as dist
 
 from mpt import GRPOTrainer, PPOTrainer, UsageError
 from tests.ranks import run_ranks
 from tests.supervised.runs import write_rows
 from tests.tiny import ppo_config, read_rows, save_model
 from tests.training.recording import assert_same_run, record_run, results_only
+from tests.training.test_callbacks import Script
 from tests.training.test_grpo import grpo_config
 
 
@@ -154,3 +156,24 @@ def test_sources_skipping_and_losses_are_the_same_on_two_ranks(skipping, tmp_pat
     for run, wanted in zip(runs, expected, strict=True):
         assert_same_run(run, wanted)
     assert steps == len(expected[0]["metrics"])
+
+
+def stop_and_resume(config):
+    """Only the rank that generates asks to stop."""
+    script = Script({("step", 2): "stop"} if dist.get_rank() == 2 else {})
+    steps = [[row["step"] for row in GRPOTrainer(config).train(callbacks=script)] for _ in range(2)]
+    return steps, script.calls
+
+
+@pytest.mark.slow
+def test_skipping_and_callbacks_with_a_pipeline_and_an_asynchronous_generator(skipping):
+    keys = {"parallel.pp": 2, "rollout.ranks": 1, "rollout.pp": 1, "rollout.max_staleness": 1}
+    config = grpo_config(skipping | keys)
+    first, *others = run_ranks(3, stop_and_resume, config)
+    assert others == [first, first]
+    rows = read_rows(Path(config.output, "metrics.jsonl"))
+    assert first[0] == [[1, 2], list(range(3, len(rows) + 1))]
+    assert rows[-2]["train/epoch"] < 3 <= rows[-1]["train/epoch"]
+    assert rows[-1]["data/solved_share"] == 0.5
+    visits = Counter(row["prompt"] for step in logged_rollouts(config.output) for row in step[::2])
+    assert all(1 <= visits[f"m{number}"] <= 2 for number in range(4))
