@@ -61,8 +61,10 @@ class Output:
         if is_run:
             foreign = [log for log in self.logs if not is_log(log)]
         else:
-            # `mpt eval` may have left a copy of its newest result, which a run can replace.
-            copies = self.ledger.owned([self.evaluations])
+            # `mpt eval` may have left copies of its newest results, which a run can replace.
+            copies = self.ledger.owned(self.evaluation_files())
+            if all(path in copies for path in self.eval_samples.glob("*")):
+                copies.append(self.eval_samples)
             foreign = [path for path in self.written if _is_taken(path) and path not in copies]
         foreign += [path for path in self.subfolders if _is_no_folder(path)]
         if foreign:
@@ -96,6 +98,11 @@ class Output:
             self._delete_rollouts(folder, lambda number: number > step)
         evaluated = numbered(self.eval_samples, "step_", ".jsonl")
         self._delete_unedited([path for number, path in evaluated if number > logged_step])
+
+    def evaluation_files(self) -> list[Path]:
+        """eval.jsonl and then the files of samples, as far as they exist."""
+        samples = [path for _, path in numbered(self.eval_samples, "step_", ".jsonl")]
+        return list(filter(os.path.lexists, [self.evaluations, *samples]))
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"checkpoint_{step}"

@@ -36,7 +36,7 @@ class SampledEvalConfig(EvalConfig):
     max_new_tokens: int | None = None
     """null takes rollout.max_new_tokens."""
     prompts_per_round: int | None = None
-    """Prompts that are sampled and scored together; mpt eval resumes between rounds. null fills the batch 4 times."""
+    """Prompts that are sampled and then scored together; null fills every replica's batch 4 times."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,7 +12,7 @@ from mpt.files.atomic import staging
 
 _ROW_START = b'{"step": '
 _ROW = re.compile(re.escape(_ROW_START) + rb"(\d+),")
-_OWN_NAMES = re.compile(rb'"time/step": |"changed": |"traceback": |"(eval|test)/([^"]+/)?(reward|loss)": ')
+_OWN_NAMES = re.compile(rb'"time/step": |"changed": |"traceback": |"(eval|test)/([^"]+/)?(reward|loss|distill/kl)": ')
 
 
 def json_line(row: Mapping[str, Any]) -> str:

@@ -4,8 +4,9 @@ import functools
 import itertools
 import math
 import time
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -23,6 +24,25 @@ GroupListener = Callable[[list[Sample]], None]
 
 The first rank of a replica always calls it. The others call it too if they work out the same turns by themselves.
 """
+
+
+SavedSamples = list[dict[str, Any]]
+"""A group's samples so far, from `Progress.as_json`."""
+
+
+class Journal(ABC):
+    """Keeps what `EpisodeRunner.run` has sampled, in case it is interrupted."""
+
+    restored: Mapping[int, SavedSamples]
+    """What an earlier attempt has left, by group. It is the same on all ranks of the replica."""
+
+    @abstractmethod
+    def is_due(self, is_finished: bool) -> bool:
+        """Whether to `write` now. The runner asks between two steps of the engine."""
+
+    @abstractmethod
+    def write(self, groups: Iterator[tuple[Any, SavedSamples]]) -> None:
+        """Gets all groups with their ids, the finished ones too."""
 
 
 class GroupRequest(NamedTuple):
@@ -76,7 +96,9 @@ class EpisodeRunner:
     def is_idle(self) -> bool:
         return not self._groups
 
-    def run(self, requests: Sequence[GroupRequest], on_group: GroupListener | None = None) -> list[Sample]:
+    def run(
+        self, requests: Sequence[GroupRequest], on_group: GroupListener | None = None, journal: Journal | None = None
+    ) -> list[Sample]:
         """Returns the samples of these requests, in their order. Every rank of the replica calls this."""
 
         def work() -> list[Sample]:
@@ -89,6 +111,8 @@ class EpisodeRunner:
                         replies[reply.id] = reply.samples
                         if on_group:
                             on_group(reply.samples)
+                    if journal and journal.is_due(self.is_idle):
+                        journal.write(self._saved_groups(replies))
             finally:
                 self.cancel()
             return [sample for request in requests for sample in replies[request.id]]
@@ -146,6 +170,12 @@ class EpisodeRunner:
         # The newest go first, so that no episode that waits in line starts in a place that this frees.
         for group in reversed(list(self._groups.values())):
             self._forget(group)
+
+    def _saved_groups(self, finished: Mapping[Hashable, list[Sample]]) -> Iterator[tuple[Hashable, SavedSamples]]:
+        for group_id, samples in finished.items():
+            yield group_id, [self.saved_form(Progress.of(sample)) for sample in samples]
+        for group in self._groups.values():
+            yield group.id, self._saved_group(group)
 
     def _saved_group(self, group: _Group) -> list[dict[str, Any]]:
         """A running function cannot be saved, so its episode starts again.

@@ -20,7 +20,7 @@ from mpt.rollout.custom import sample_padded
 from mpt.rollout.episode import SharedByEpisodes
 from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.player import EpisodeFunction, Player
-from mpt.rollout.runner import EpisodeRunner, GroupListener, GroupRequest
+from mpt.rollout.runner import EpisodeRunner, GroupListener, GroupRequest, Journal
 from mpt.rollout.turn import Progress
 from mpt.seeds import derive_seed
 
@@ -123,10 +123,15 @@ class RolloutStream:
         sampling: SamplingConfig,
         seed: int,
         on_group: GroupListener | None = None,
+        journal: Journal | None = None,
     ) -> list[Sample]:
         """Samples these prompts, given by their group ids, to the end. A group's samples are adjacent."""
-        requests = [GroupRequest(group, each, sampling, derive_seed(seed, group)) for group, each in prompts.items()]
-        return self._run(requests, on_group, records_routes=False)
+        requests = []
+        for group, prompt in prompts.items():
+            saved = journal.restored.get(group, ()) if journal else ()
+            progress = list(map(Progress.from_json, saved))
+            requests.append(GroupRequest(group, prompt, sampling, derive_seed(seed, group), progress))
+        return self._run(requests, on_group, records_routes=False, journal=journal)
 
     def take_costs(self) -> RolloutCosts:
         """What sampling has cost since the last call. Only the first rank of a replica is sure to know."""
@@ -192,14 +197,20 @@ class RolloutStream:
         seed = derive_seed(self._seed, group)
         return GroupRequest(group, self._prompt_at(group), self.config.sampling(), seed, progress)
 
-    def _run(self, requests: list[GroupRequest], on_group: GroupListener | None, records_routes: bool) -> list[Sample]:
+    def _run(
+        self,
+        requests: list[GroupRequest],
+        on_group: GroupListener | None,
+        records_routes: bool,
+        journal: Journal | None = None,
+    ) -> list[Sample]:
         # A replica with no prompts still holds experts that the others need.
         if not requests and self.layout.ep.size == 1:
             return []
         if isinstance(self.engine, Backend) or self.has_episodes:
             # A function runs on one rank only, because it may have side effects.
             runner = self._new_runner(records_routes, is_replicated=not self.has_episodes)
-            samples = runner.run(requests, on_group)
+            samples = runner.run(requests, on_group, journal)
             self._add_costs_of(runner)
             return samples
         samples = sample_padded(self.engine, requests, self._renderer.tokenizer, self._max_positions)

@@ -1,4 +1,4 @@
-"""What one evaluation has found so far. It works through each set in rounds, and `mpt eval` resumes between two."""
+"""What one evaluation has found so far. It works through each set in rounds, which `mpt eval` records."""
 
 import contextlib
 import itertools
@@ -16,6 +16,7 @@ from mpt.files.atomic import staging, write_atomically
 from mpt.parallel.axis import Axis
 from mpt.reporting.logs import write_durably
 from mpt.reporting.progress import progress_bar
+from mpt.training.round_journal import RoundJournal, delete_journals
 
 Values = Mapping[str, Sequence[float | None]]
 """For each metric, the values whose mean or sum it is."""
@@ -41,10 +42,11 @@ class EvaluationLog:
         self._bar: Any = None
         self._round_stop = 0
 
-    def resume(self, ranks: Axis) -> int:
-        """Takes up the rounds that an interrupted evaluation finished, and returns their number."""
-        self._rounds = ranks.broadcast_object(self._read_rounds() if ranks.is_first else [])
-        return len(self._rounds)
+    def resume(self, ranks: Axis) -> bool:
+        """Takes up the rounds that an interrupted evaluation finished. Returns whether it has left anything."""
+        found = (self._read_rounds(), any(self._scratch.glob("[!.]*"))) if ranks.is_first else ([], False)
+        self._rounds, has_work = ranks.broadcast_object(found)
+        return has_work
 
     def rounds(self, key: str, total: int, size: int, ranks: Axis, granule: int = 1) -> Iterator[range]:
         """The rows of a set that are still to do, in nearly equal rounds of at most `size` granules."""
@@ -64,6 +66,13 @@ class EvaluationLog:
         """Moves the progress bar within a round."""
         self._bar.update(min(rows, self._round_stop - self._bar.n))
 
+    def journal(self, key: str, own_rows: range, replica: Axis) -> RoundJournal | None:
+        """For a replica's share of a round. Every rank of the replica calls this."""
+        if not self._is_standalone:
+            return None
+        self._scratch.mkdir(exist_ok=True)
+        return RoundJournal(self._scratch, key, own_rows, replica)
+
     def finish_round(
         self, key: str, rows: range, ranks: Axis, values: Values, samples: Iterable[dict[str, Any]] | None = None
     ) -> None:
@@ -78,6 +87,7 @@ class EvaluationLog:
         self._rounds.append(finished)
         if self._is_standalone and ranks.is_first:
             write_atomically(self._scratch_file(f"round_{number}.json"), json.dumps(finished))
+            delete_journals(self._scratch, key, rows.stop)
 
     def values(self, key: str) -> dict[str, list[float]]:
         """All values of the set's finished rounds, from all ranks."""

@@ -8,6 +8,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from mpt.checkpoint.evaluation_copies import copy_results
 from mpt.checkpoint.locating import find_saved_role
 from mpt.checkpoint.manifest import Manifest
 from mpt.checkpoint.model_identity import model_digest
@@ -19,11 +20,11 @@ from mpt.config.rl import CriticConfig, PPOConfig, RLConfig
 from mpt.config.run import RunConfig
 from mpt.config.settings import to_yaml
 from mpt.errors import UsageError, require
-from mpt.files.atomic import staging, write_atomically
+from mpt.files.atomic import write_atomically
 from mpt.files.lock import locked
 from mpt.parallel.nodes import on_first_rank
 from mpt.parallel.rendezvous import join_job
-from mpt.reporting.logs import json_line, read_log, write_durably
+from mpt.reporting.logs import json_line, read_log
 from mpt.reporting.metrics import Metrics
 from mpt.rollout.hybrid import HybridEngine
 from mpt.runtime.watchdog import SLOW_FACTOR, watched
@@ -78,8 +79,7 @@ class StandaloneEvaluation:
                 console.say("This evaluation has finished before. To repeat it, delete its folder.")
             console.evaluation(self.trainer.step, metrics)
             if self.job.is_first:
-                self._show_in_parent(metrics)
-        console.say(f"The results are in {self.output.folder}")
+                console.say(self._show_in_parent())
         return metrics
 
     def _claim(self, held: contextlib.ExitStack) -> Metrics | None:
@@ -97,10 +97,8 @@ class StandaloneEvaluation:
     def _evaluate(self) -> Metrics:
         trainer = self.trainer
         log = EvaluationLog(self.output, is_standalone=True)
-        # A teacher reads the samples after the last round, and a finished round keeps only its scores.
-        can_resume = not (isinstance(trainer.config, RLConfig) and trainer.config.has_teacher)
-        if can_resume and (rounds := log.resume(self.job)):
-            trainer.console.say(f"Resuming the evaluation after round {rounds}")
+        if log.resume(self.job):
+            trainer.console.say("Resuming the evaluation")
         trainer.output = self.output
         trainer.standalone_log = log
         trainer.stopwatch.phase = "eval"
@@ -108,21 +106,16 @@ class StandaloneEvaluation:
         # The row marks the evaluation as finished, so it follows the samples, which another rank may be writing.
         self.job.barrier()
         if self.job.is_first:
-            write_atomically(self.output.evaluations, self._row(metrics))
+            write_atomically(self.output.evaluations, json_line({"step": trainer.step, **metrics}))
             log.forget()
         return metrics
 
-    def _show_in_parent(self, metrics: Metrics) -> None:
-        """The newest result is also the eval.jsonl of `output`, unless that name is a run's or the user's."""
-        parent = self.parent
-        holds_run = parent.metrics.exists() or parent.checkpoints.exists() or parent.ledger.has_written(parent.settings)
-        is_free = not (parent.evaluations.is_symlink() or parent.evaluations.exists())
-        if not holds_run and (is_free or parent.ledger.owned([parent.evaluations])):
-            write_durably(staging(parent.evaluations), "w", [self._row(metrics)])
-            parent.ledger.publish(parent.evaluations)
-
-    def _row(self, metrics: Metrics) -> str:
-        return json_line({"step": self.trainer.step, **metrics})
+    def _show_in_parent(self) -> str:
+        """Copies the results to `output` itself, if that harms nothing. Returns a sentence on where they are."""
+        own, parent = self.output.folder, self.parent.folder
+        if obstacle := copy_results(self.output, self.parent):
+            return f"The results are in {own}, and only there, since {obstacle}."
+        return f"The results are in {parent}. A later evaluation replaces them there, and leaves them in {own}"
 
     def _digest(self) -> str:
         trainer = self.trainer
@@ -159,6 +152,8 @@ def _without_training(config: RunConfig) -> RunConfig:
     if isinstance(config, PPOConfig):
         config.critic = CriticConfig()
     if isinstance(config, RLConfig):
+        # A run may do without its samples to save space, but they are half of what this command is for.
+        config.rollout.save = True
         _generate_in_place(config)
     saved = find_saved_role(str(config.model.path))
     length = Manifest(saved.folder).state.get("length") if saved else None

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -15,6 +16,8 @@ from mpt import GRPOConfig, GRPOTrainer, PPOTrainer, load_config
 from mpt.data.sample import Sample
 from tests.agents.scripted import contexts_of
 from tests.agents.tool_model import ADD_SCHEMA, QUESTIONS, add
+from tests.daily.commands import mpt
+from tests.daily.test_eval import assert_reproduces, interrupt_sampling
 from tests.ranks import run_ranks
 from tests.tiny import read_rows
 from tests.training.recording import assert_gradients_close, record_run
@@ -175,6 +178,22 @@ def test_reward_functions_read_each_samples_environment(tool_model, tmp_path):
         calls = [call["function"] for message in row["messages"] for call in message.get("tool_calls", ())]
         total = sum(call["arguments"]["a"] for call in calls)
         assert (row["rewards"], row["reward"]) == ({"twice_the_tally": 2 * total, "Tally": total}, 3 * total)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reward", [None, f"{__name__}:twice_the_tally"])
+def test_an_interrupted_mpt_eval_of_an_environment_repeats_the_runs_own(tool_model, tmp_path, reward):
+    keys = {"rollout__environment": f"{__name__}:Tally", "reward__function": reward, "rollout__max_batch": 2}
+    keys |= {"data__eval": str(tmp_path / "prompts.jsonl"), "eval__samples_per_prompt": 2, "eval__temperature": 0.8}
+    config = agent_config(tool_model, tmp_path, **keys)
+    record_run(config)
+    words = config.output, f"output={tmp_path / 'evaluated'}"
+    interrupt_sampling(words, steps=40)
+    (journal,) = (tmp_path / "evaluated").rglob("journal_*")
+    # A function that reads the environment needs it alive, so its episodes are not kept.
+    assert any(sample["tokens"] for _, samples in read_rows(journal) for sample in samples) == (reward is None)
+    mpt("eval", *words)
+    assert_reproduces(tmp_path / "evaluated", Path(config.output), 1, exact=False)
 
 
 def record_all(configs):

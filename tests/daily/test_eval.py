@@ -9,8 +9,10 @@ import yaml
 import mpt as package
 from mpt import DistillConfig, DistillTrainer, PPOConfig, PPOTrainer, UsageError, load_config
 from mpt.cli.jobs import JOBS
+from mpt.training import round_journal
 from tests.daily.commands import contents, mpt
 from tests.daily.conftest import trained
+from tests.daily.test_batch_generation import watch_steps
 from tests.ranks import run_ranks
 from tests.tiny import PROMPTS, read_rows, save_model
 
@@ -55,7 +57,7 @@ def only_evaluation(output):
 def assert_reproduces(output, run, step, exact=True):
     expected = [row for row in read_rows(run / "eval.jsonl") if row["step"] == step]
     assert read_rows(output / "eval.jsonl") == expected
-    found, wanted = (read_rows(each / f"eval_samples/step_{step}.jsonl") for each in (only_evaluation(output), run))
+    found, wanted = (read_rows(each / f"eval_samples/step_{step}.jsonl") for each in (output, run))
     for row in () if exact else (*found, *wanted):
         del row["logprobs"]
     assert found == wanted
@@ -64,7 +66,7 @@ def assert_reproduces(output, run, step, exact=True):
 def test_a_checkpoint_reproduces_its_evaluation(run, lora_run, tmp_path):
     for number, folder in enumerate((run, lora_run)):
         output = tmp_path / str(number)
-        mpt("eval", folder / "checkpoints/checkpoint_1", f"output={output}", "data.train=gone.jsonl")
+        mpt("eval", folder / "checkpoints/checkpoint_1", f"output={output}", "data.train=gone", "rollout.save=false")
         assert_reproduces(output, folder, 1)
         assert read_rows(folder / "eval_samples/step_0.jsonl") != read_rows(folder / "eval_samples/step_1.jsonl")
 
@@ -82,6 +84,44 @@ def test_a_run_is_left_as_it_was(run, tmp_path):
     mpt("eval", copy)
     assert {name: data for name, data in contents(copy).items() if name.parts[0] != "evaluations"} == before
     assert read_rows(only_evaluation(copy) / "eval.jsonl") == read_rows(run / "eval.jsonl")[-1:]
+
+
+def test_output_shows_the_newest_results_unless_the_user_has_edited_them(run, tmp_path):
+    for step in (1, 2):
+        mpt("eval", run / f"checkpoints/checkpoint_{step}", f"output={tmp_path}")
+        assert_reproduces(tmp_path, run, step)
+    samples = tmp_path / "eval_samples/step_2.jsonl"
+    assert list(samples.parent.iterdir()) == [samples]
+    samples.write_text("my notes")
+    before = contents(tmp_path)
+    assert "is not as mpt wrote it" in mpt("eval", run / "checkpoints/checkpoint_1", f"output={tmp_path}")
+    assert contents(tmp_path) == before
+
+
+def interrupt_sampling(words, steps):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(round_journal, "LEAST_SECONDS", 0)
+        patch.setattr(round_journal, "MOST_TIME_SHARE", float("inf"))
+        watch_steps(patch, fails_after=steps)
+        mpt("eval", *words)
+
+
+ONE_ROUND = "eval.prompts_per_round=100", "rollout.max_batch=4", "rollout.new_tokens_per_chunk=1"
+
+
+def test_an_interrupted_round_keeps_its_tokens(run, tmp_path, monkeypatch):
+    def sampled_tokens(output):
+        with monkeypatch.context() as patch:
+            steps = watch_steps(patch)
+            mpt("eval", run, *ONE_ROUND, f"output={tmp_path / output}")
+        assert_reproduces(tmp_path / output, run, 2, exact=False)
+        return sum(size for size, _ in steps)
+
+    interrupt_sampling((run, *ONE_ROUND, f"output={tmp_path / 'cut'}"), steps=6)
+    (journal,) = (tmp_path / "cut").rglob("journal_*")
+    saved = [sample for _, samples in read_rows(journal) for sample in samples if sample["tokens"]]
+    assert {sample["finish_reason"] is None for sample in saved} == {True, False}
+    assert sampled_tokens("cut") == sampled_tokens("whole") - sum(len(sample["tokens"]) for sample in saved)
 
 
 @pytest.mark.slow
@@ -182,6 +222,8 @@ def test_other_layouts_reproduce_the_evaluation(keys, run, tmp_path):
     moe = trained(keys | moe_keys | {"train.steps": 1, "rollout.function": f"{__name__}:agent"}, tmp_path / "moe")
     cases = [(run, "parallel.tp=2"), (run, "parallel.pp=2"), (run, "parallel.cp=2"), (moe, "parallel.ep=2")]
     commands = [(folder / "checkpoints/checkpoint_1", key, f"output={tmp_path / key}") for folder, key in cases]
-    run_ranks(4, evaluate_on_ranks, commands)
+    for checkpoint, _, output in commands:
+        interrupt_sampling((checkpoint, output, *ONE_ROUND), steps=6)
+    run_ranks(4, evaluate_on_ranks, [(*words, ONE_ROUND[-1]) for words in commands])
     for folder, key in cases:
         assert_reproduces(tmp_path / key, folder, 1, exact=False)

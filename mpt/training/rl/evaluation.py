@@ -108,7 +108,10 @@ class Evaluator:
         layout = stream.layout
         key = _key(name)
         prompts = self.sets[name]
-        own_prompts = {rows[index]: prompts[rows[index]] for index in layout.dp.share(len(rows))}
+        share = layout.dp.share(len(rows))
+        own_rows = rows[share.start : share.stop]
+        own_prompts = {row: prompts[row] for row in own_rows}
+        journal = log.journal(key, own_rows, layout.replica)
         # The seed is the same at every step, so that evaluations differ only through the weights.
         seed = derive_seed(config.train.seed, "eval", name)
         scoring = GroupScoring(self.tokenizer, own_prompts.__getitem__, self.scorer, reward_model, self.reported)
@@ -121,7 +124,7 @@ class Evaluator:
                 start_scoring(samples)
 
         with scoring.cancelled_on_error():
-            samples = stream.sample(own_prompts, config.eval.sampling(config.rollout), seed, on_group)
+            samples = stream.sample(own_prompts, config.eval.sampling(config.rollout), seed, on_group, journal=journal)
             if stream.has_episodes:
                 failed_before = int(sum(log.values(key).get(FAILED, ())))
                 total = len(prompts) * config.eval.samples_per_prompt
