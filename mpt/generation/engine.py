@@ -53,6 +53,8 @@ class Engine:
         self.sampled_tokens = 0
         self.sequence_passes = 0
         """A running total of the decode passes that gave a sequence tokens. Drafts keep it below `sampled_tokens`."""
+        self.decode_passes = 0
+        """A running total, which includes the passes that only served the EP group."""
         on_gpu = model.layout.device.type == "cuda"
         # A burst spares host time and pipeline bubbles, but a row that ends early idles until the burst does.
         self.burst = MAX_BURST if on_gpu else 4 if model.layout.pp.size > 1 else 1
@@ -294,6 +296,7 @@ class Engine:
         if self._has_newcomers:
             self.decoder.find_weights()
             self._has_newcomers = False
+        self.decode_passes += steps
         unread.prefill(self.cache, self.config.prefill_tokens)
         return self.decoder.decode(rows, steps, partial(self.speculator.read, rows, steps) if rows else None)
 

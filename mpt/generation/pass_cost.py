@@ -66,6 +66,11 @@ class PassCost:
         self._pair = config.flops_per_pair * seconds_per_flop
         self._page_read = self._stages * cache.entry_bytes / bandwidth
         self._round = cache.recurrent_layers * speeds.round_seconds
+        self.per_prefill_token = config.flops_per_token * seconds_per_flop / self._stages
+
+    def least(self, burst: int) -> float:
+        """The seconds of a step inside a burst with one short sequence."""
+        return self._fixed + self._expert_read + self._row / self._stages + self._speeds.visit_seconds / burst
 
     def of(self, rows: Sequence[Generation], burst: int) -> PassTimes:
         count = len(rows)

@@ -76,6 +76,10 @@ class Axis:
         out = whole.new_empty(len(whole) // self.size, *whole.shape[1:]) if out is None else out
         return out, _reduce_scatter(out, whole.contiguous(), group=self.group, async_op=True)
 
+    def start_all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> tuple[Tensor, dist.Work]:
+        out = rows.new_empty(sum(received), *rows.shape[1:])
+        return out, dist.all_to_all_single(out, rows.contiguous(), received, sent, group=self.group, async_op=True)
+
     def gather(self, part: Tensor) -> Tensor:
         return part if self.size == 1 else _finish(*self.start_gather(part))
 

@@ -1,5 +1,6 @@
 """Where a rank stands in the TP x PP x DP grid. Each model is handed its own layout."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from mpt.parallel.rendezvous import join_job
 
 PLACEMENTS = {"parallel": 0, "critic": 1, "rollout": 2}
 """Each section of keys that can describe some of a job's ranks, with the `Layout.placement` of those ranks."""
+MOST_NEIGHBOURS = 8
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Layout:
     """Set only with both TP and EP. Read it through `expert_ranks`."""
     cp: Axis = field(default_factory=Axis)
     """Adjacent DP ranks that have the same micro-batches, and split their rows. In all else they are replicas."""
+    neighbours: Axis = field(default_factory=Axis)
+    """Up to `MOST_NEIGHBOURS` adjacent DP ranks, which share the work of a rollout. Only their hosts talk."""
     section: str = "parallel"
     """The section of the keys that set these sizes, for error messages."""
     others: tuple["Layout", ...] = ()
@@ -164,10 +168,15 @@ def check_groups_divide(dp: int, ep: int, cp: int) -> None:
 def _join_all(tables: Sequence[dict[str, np.ndarray]], device: torch.device, timeout: float) -> dict[str, Any]:
     """This rank's axis of each name. The tables are of different ranks."""
     rows = {name: [row for table in tables for row in table[name].tolist()] for name in tables[0]}
+    rows["neighbours"] = [run for row in rows["dp"] for run in _even_runs(row, MOST_NEIGHBOURS)]
     axes = {name: _join(rows[name], device, timeout) for name in rows}
     # NCCL needs every rank of a group in its first operation, which a stage-to-stage transfer would not be.
     axes["pp"].sum_(torch.zeros(1, device=device))
     return axes
+
+
+def _even_runs(ranks: list[int], longest: int) -> list[list[int]]:
+    return [run.tolist() for run in np.array_split(ranks, math.ceil(len(ranks) / longest))]
 
 
 def _join(rows: list[list[int]], device: torch.device, timeout: float) -> Axis:

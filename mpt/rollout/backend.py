@@ -32,7 +32,10 @@ class Backend(RolloutEngine):
         """`is_replicated` promises that every rank of the replica can work out the same turns by itself."""
 
     def balanced_channel(self, chunk_size: int) -> Channel:
-        """A replicated channel for one rollout of single turns, which may reorder them to shorten its tail."""
+        """A replicated channel for one rollout of single turns, which may reorder and move them to shorten its tail.
+
+        Every replica must drive one.
+        """
         return self.channel(chunk_size, is_replicated=True)
 
     @abstractmethod

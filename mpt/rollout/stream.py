@@ -125,7 +125,7 @@ class RolloutStream:
         on_group: GroupListener | None = None,
         journal: Journal | None = None,
     ) -> list[Sample]:
-        """Samples these prompts, given by their group ids, to the end. A group's samples are adjacent."""
+        """Samples these prompts, given by their group ids. A group's samples are adjacent. Every rank calls this."""
         requests = []
         for group, prompt in prompts.items():
             saved = journal.restored.get(group, ()) if journal else ()
@@ -204,8 +204,9 @@ class RolloutStream:
         records_routes: bool,
         journal: Journal | None = None,
     ) -> list[Sample]:
-        # A replica with no prompts still holds experts that the others need.
-        if not requests and self.layout.ep.size == 1:
+        # A replica with no prompts still holds experts that the others need, and can take some of their samples.
+        can_help = self.config.balance and isinstance(self.engine, Backend) and not self.has_episodes
+        if not (requests or can_help or self.layout.ep.size > 1):
             return []
         if isinstance(self.engine, Backend) or self.has_episodes:
             # A function runs on one rank only, because it may have side effects.

@@ -71,6 +71,7 @@ class Drawer:
             self.draw_context(spread)
         if self.job in ("ppo", "grpo"):
             self.draw_epochs_and_rounds(spreads)
+            self.draw_tail(spreads)
         return Draw(self.seed, self.job, self.keys, spreads, all(map(self.repeats_one_process, spreads)))
 
     def repeats_one_process(self, spread):
@@ -334,6 +335,12 @@ class Drawer:
             spread["rollout.prefill_tokens"] = self.pick(8192, 8)
             spread["rollout.prefix_cache"] = self.chance(0.7)
         return spread
+
+    def draw_tail(self, spreads):
+        """With partial rollouts, these decide which groups finish first."""
+        for keys in [self.keys] if "rollout.max_staleness" in self.keys else spreads:
+            keys["rollout.balance"] = self.chance(0.7)
+            keys["rollout.speculation"] = self.pick("auto", "off", 3)
 
     def draw_generation_layout(self, ranks):
         tp, pp = self.draw_grid(ranks)

@@ -217,3 +217,24 @@ def test_a_replica_that_is_still_generating_is_no_hang(settings, tmp_path):
     keys = {"train.steps": 1, "rollout.max_batch": 1, "parallel.timeout": 3}
     code, printed = on_two_ranks(settings | keys, tmp_path, generate_slowly_on_rank_1)
     assert code == 0, printed
+
+
+def fault_while_rank_1_generates(fault):
+    """It comes in step 2, when the replicas have exchanged their first reports."""
+    step, faults = Engine.step, [fault]
+
+    def faulty_step(engine):
+        if faults and os.environ["RANK"] == "1" and engine.version == 1 and engine.scheduler.running:
+            faults.pop()()
+        return step(engine)
+
+    Engine.step = faulty_step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "saved"), [(fail, 1), (interrupt_launcher, 2)], ids=["error", "ctrl-c"])
+def test_replicas_that_share_samples_do_not_wait_for_one_that_stops(settings, out, tmp_path, fault, saved):
+    prepare = functools.partial(fault_while_rank_1_generates, fault)
+    _, printed = on_two_ranks(settings | {"rollout.max_batch": 1}, tmp_path, prepare)
+    assert f"checkpoint_{saved}" in checkpoint_names(out), printed
+    assert ["planned" in error for error in errors(printed)] == [True] * (fault is fail)

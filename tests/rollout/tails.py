@@ -25,10 +25,9 @@ class Scripted:
         config, tokenizer = RolloutConfig(**keys), Tokenizer.load(path)
         backend = build_rollout(config, Actor.from_pretrained(path, layout), tokenizer)
         self.engine = backend.engine
-        self.engine._run_passes = self.counted(self.engine._run_passes)
+        self.engine._run_passes = self.without_prefill(self.engine._run_passes)
         self.engine.decoder.decode = self.decode
         self.length_of = length_of
-        self.steps = 0
         expected = (lambda groups: list(map(length_of, groups))) if knows_lengths else None
         self.stream = RolloutStream(
             config, backend, layout, ChatRenderer(tokenizer), self.prompt_at, 0, 512, expected_tokens=expected
@@ -38,12 +37,12 @@ class Scripted:
     def prompt_at(position):
         return Prompt("", np.array([1 + position % 90, 1 + position // 90, 5], np.int32), {})
 
-    def counted(self, run_passes):
-        def without_prefill(unread, rows, steps):
-            self.steps += steps
-            return run_passes(self.engine.scheduler.nothing_unread(), rows, steps)
+    @property
+    def steps(self):
+        return self.engine.decode_passes
 
-        return without_prefill
+    def without_prefill(self, run_passes):
+        return lambda _, rows, steps: run_passes(self.engine.scheduler.nothing_unread(), rows, steps)
 
     def decode(self, rows, steps, _):
         history = np.zeros((steps, 2, len(rows)))

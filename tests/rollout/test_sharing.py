@@ -1,0 +1,121 @@
+"""Neighbouring replicas share the work of a rollout."""
+
+import random
+import time
+from unittest import mock
+
+import pytest
+
+from mpt import Layout
+from mpt.parallel import layout as layout_module
+from mpt.rollout import sharing
+from mpt.rollout.moves import Load, running_moves, spread_groups, waiting_moves
+from tests.gpu_path.traffic import Collective, recording, replay
+from tests.ranks import rank_device, run_ranks
+from tests.rollout.tails import Scripted, save_long_model
+from tests.tiny import ppo_config, ppo_settings
+from tests.training.recording import assert_same_run, record_run
+
+LONG, SHORT = 400, 24
+# Eight long answers just fit the cache, whose pages have 2 KiB.
+LIMITS = {"batch": {"max_batch": 8}, "cache": {"cache_gib": 8 * 27 * 2048 / 2**30}}
+
+
+def skewed(group):
+    return LONG if group < 8 else SHORT
+
+
+def even(group):
+    return LONG if group % 8 < 2 else SHORT
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_plans_move_only_what_there_is_and_never_add_to_the_busiest(seed):
+    rng = random.Random(seed)
+    for _ in range(50):
+        loads = [
+            Load(rng.randint(1, 8), rng.choice([0, 0, rng.randrange(40)]), rng.choice([0, 0, 3])) for _ in range(5)
+        ]
+        for moves, kind in ((waiting_moves(loads, 8), "waiting"), (running_moves(loads), "running")):
+            totals = [load.total for load in loads]
+            for (giver, taker), count in moves.items():
+                totals[giver] -= count
+                totals[taker] += count
+            assert max(totals) <= max(load.total for load in loads)
+            for replica, load in enumerate(loads):
+                assert sum(count for (giver, _), count in moves.items() if giver == replica) <= getattr(load, kind)
+
+        tokens = [{group: rng.lognormvariate(0, 1) for group in range(rng.randrange(9))} for _ in range(4)]
+        takers, totals = spread_groups(tokens), [0.0] * 4
+        for replica, own in enumerate(tokens):
+            for group, size in own.items():
+                totals[takers.get((replica, group), replica)] += size
+        assert max(totals) <= max(sum(own.values()) for own in tokens) + 1e-9
+
+
+def count_steps(path, layout):
+    def run(length_of, knows_lengths=False, pause=0, **keys):
+        scripted = Scripted(path, layout, length_of, knows_lengths, prompts_per_step=32, max_new_tokens=LONG, **keys)
+        scripted.engine.decoder.decode = lambda *arguments: time.sleep(pause) or scripted.decode(*arguments)
+        return scripted.take(), scripted.steps
+
+    found = {"unshared": run(skewed, balance=False, max_batch=32)}
+    for name, limit in LIMITS.items():
+        found[name, "even"] = run(even, balance=False, **limit)
+        found[name, "skewed"] = run(skewed, **limit)
+    found["history"] = run(skewed, knows_lengths=True, **LIMITS["batch"])
+    found["one is slow"] = run(skewed, pause=0.0005 * (layout.dp.rank == 2), **LIMITS["batch"])
+    return found
+
+
+def record_moves(config):
+    """Running samples move whether or not that pays."""
+    send = mock.patch.object(sharing.SharingChannel, "_send", autospec=True, side_effect=sharing.SharingChannel._send)
+    with mock.patch.object(sharing, "LEAST_GAIN", -1), send as sent, recording() as operations:
+        run = record_run(config, layout=Layout.create(config.parallel, rank_device()))
+    return run, operations, sent.call_count
+
+
+def four_rank_checks(path, config):
+    """In the second check, one EP group spans two sets of neighbours."""
+    counts = count_steps(path, Layout.create(device=rank_device()))
+    with mock.patch.object(layout_module, "MOST_NEIGHBOURS", 2):
+        return counts, record_moves(config)
+
+
+@pytest.fixture(scope="module")
+def four_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    settings = ppo_settings(folder, "mixtral", num_hidden_layers=1)
+    settings |= {"rollout.prompts_per_step": 1, "rollout.samples_per_prompt": 6, "rollout.max_new_tokens": 10}
+    settings |= {"rollout.stop_ids": [1, 2], "train.microbatch_tokens": 999, "train.steps": 1}
+    settings |= {"algorithm.epochs": 1, "algorithm.minibatches": 1, "critic.path": None, "critic.on_actor": True}
+    ranks = run_ranks(4, four_rank_checks, save_long_model(folder / "long"), ppo_config(settings, parallel__ep=4))
+    return settings, *zip(*ranks, strict=True)
+
+
+@pytest.mark.slow
+def test_a_replica_with_all_the_long_answers_is_relieved(four_ranks):
+    _, counts, _ = four_ranks
+
+    def steps(case):
+        return max(own[case][1] for own in counts)
+
+    for limit in LIMITS:
+        assert steps((limit, "skewed")) <= 1.15 * steps((limit, "even"))
+    assert steps("history") <= steps(("batch", "even"))
+    for own in counts:
+        for case in (("batch", "skewed"), ("cache", "skewed"), "history"):
+            assert own[case][0] == own["unshared"][0]
+        assert own["one is slow"] == own["batch", "skewed"]
+
+
+@pytest.mark.slow
+def test_moved_samples_keep_their_routes_and_gradients_and_cannot_deadlock(four_ranks, tmp_path):
+    settings, _, records = four_ranks
+    runs, operations, moved = zip(*records, strict=True)
+    assert moved[0] >= 2
+    assert_same_run(runs[0], record_run(ppo_config(settings, output=tmp_path, rollout__balance=False)))
+    replay(operations)
+    between_neighbours = [each for each in operations[0] if isinstance(each, Collective) and each.group.ranks == (0, 1)]
+    assert any(each.splits for each in between_neighbours)
