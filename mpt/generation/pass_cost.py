@@ -70,7 +70,7 @@ class PassCost:
 
     def least(self, burst: int) -> float:
         """The seconds of a step inside a burst with one short sequence."""
-        return self._fixed + self._expert_read + self._row / self._stages + self._speeds.visit_seconds / burst
+        return self._fixed + self._expert_read(1) + self._row / self._stages + self._speeds.visit_seconds / burst
 
     def of(self, rows: Sequence[Generation], burst: int) -> PassTimes:
         count = len(rows)
