@@ -14,7 +14,7 @@ import torch.distributed as dist
 from mpt.config.parallel import ParallelConfig
 from mpt.errors import require
 from mpt.parallel.axis import Axis
-from mpt.parallel.rendezvous import join_job
+from mpt.parallel.rendezvous import connection_limit, join_job
 
 PLACEMENTS = {"parallel": 0, "critic": 1, "rollout": 2}
 """Each section of keys that can describe some of a job's ranks, with the `Layout.placement` of those ranks."""
@@ -185,9 +185,14 @@ def _join(rows: list[list[int]], device: torch.device, timeout: float) -> Axis:
     if not rows:
         return Axis()
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    group, _ = dist.new_subgroups_by_enumeration(rows, timeout=timedelta(seconds=timeout), backend=backend)
+    limit = timedelta(seconds=timeout)
+    group, _ = dist.new_subgroups_by_enumeration(rows, timeout=connection_limit(limit), backend=backend)
     own = next((row for row in rows if dist.get_rank() in row), None)
-    return Axis(len(own), own.index(dist.get_rank()), group) if own else Axis()
+    if not own:
+        return Axis()
+    if connection_limit(limit) != limit:
+        group.set_timeout(limit)
+    return Axis(len(own), own.index(dist.get_rank()), group)
 
 
 def _claim_device() -> torch.device:

@@ -73,8 +73,10 @@ def _transfer(group: dist.ProcessGroup, sent: dict[int, Tensor], received: dict[
             works.append(group.send([sent[peer]], peer, _TAG))
         if peer in received:
             works.append(group.recv([received[peer]], peer, _TAG))
+    # `set_timeout` reaches only gloo's collectives. Its sends and receives keep the limit that the group began with.
+    limit = group._get_backend(torch.device("cpu")).options._timeout
     for work in works:
-        work.wait()
+        work.wait(limit)
 
 
 def _strides(size: int) -> Iterator[int]:

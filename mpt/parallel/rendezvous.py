@@ -10,18 +10,29 @@ from mpt.errors import require
 
 MOST_MESHED_RANKS = 32
 """By default, gloo connects all pairs of ranks in each group. A larger job connects a pair when it is first used."""
+_LAZY_VARIABLE = "TORCH_GLOO_LAZY_INIT"
+WATCHED_WAIT = timedelta(days=14)
+"""A collective's own limit while the watchdog runs. A rank may wait for as long as another makes progress."""
 
 
 def join_job(timeout: float) -> None:
     """Under torchrun, makes the default process group unless there is one. Layouts make their own groups from it."""
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if ranks > MOST_MESHED_RANKS:
-        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+        os.environ.setdefault(_LAZY_VARIABLE, "1")
     if ranks > 1 and not dist.is_initialized():
         limit = timedelta(seconds=timeout)
         store, rank, size = next(dist.rendezvous("env://", timeout=limit))
         own = dist.PrefixStore(f"attempt{_agree_on_attempt(store, rank, size, timeout)}", store)
         dist.init_process_group("gloo", store=own, rank=rank, world_size=size, timeout=limit)
+
+
+def connection_limit(timeout: timedelta) -> timedelta:
+    """The timeout to make a group with. gloo goes by it when two ranks connect, whatever `set_timeout` says later.
+
+    A lazy connection may be made at any time of a run, and then waits for all that the other rank is busy with.
+    """
+    return timeout if os.environ.get(_LAZY_VARIABLE, "0") == "0" else WATCHED_WAIT
 
 
 def fresh_store(name: str) -> dist.Store:

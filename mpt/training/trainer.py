@@ -29,7 +29,7 @@ from mpt.errors import require
 from mpt.models.gpt import GPTModel
 from mpt.models.roles import Actor, Critic
 from mpt.parallel.layout import Layout
-from mpt.parallel.rendezvous import join_job
+from mpt.parallel.rendezvous import WATCHED_WAIT, join_job
 from mpt.parallel.shards import Shard
 from mpt.plugins import forget_edited_files
 from mpt.reporting.console import Console
@@ -47,9 +47,6 @@ from mpt.training.length import DataProgress, changed_rate_notice, run_length
 from mpt.training.loader import ModelLoader
 from mpt.training.roles import ActorRole, CriticRole, ReferenceRole, Roles, RoleSpec, role_specs
 from mpt.training.run import Run
-
-WATCHED_WAIT = timedelta(days=14)
-"""A collective's own limit while the watchdog runs. A rank may wait for as long as another makes progress."""
 
 Config = TypeVar("Config", bound=RunConfig)
 

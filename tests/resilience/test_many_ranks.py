@@ -25,7 +25,7 @@ from mpt.checkpoint.rollout_log import RolloutLog
 from mpt.data.hub_turns import ask_once
 from mpt.files.ownership import file_facts
 from mpt.models import export
-from mpt.parallel import relay
+from mpt.parallel import layout, relay, rendezvous
 from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Shard
@@ -159,10 +159,28 @@ def relay_objects(folder, job):
         return received, job.reduce_objects([job.rank], lambda runs: [rank for run in runs for rank in run])
 
 
+def wait_longer_than_the_groups_first_limit(folder, job):
+    """As the ranks of a watched run do while one of them works. The second group connects only when it is used."""
+    sums = []
+    for most_meshed, first_limit, pause in ((3, 2, 2.5), (2, 0.05, 0.5)):
+        job.barrier()
+        with mock.patch.object(rendezvous, "MOST_MESHED_RANKS", most_meshed), mock.patch.dict(os.environ):
+            rendezvous.join_job(60)
+            assert ("TORCH_GLOO_LAZY_INIT" in os.environ) == (most_meshed < job.size)
+            ranks = layout._join([[0, 1, 2]], torch.device("cpu"), first_limit)
+        ranks.group.set_timeout(rendezvous.WATCHED_WAIT)
+        # Whichever end of a pair listens, one of this rank's two peers waits for it.
+        time.sleep(pause if job.rank == 1 else 0)
+        with mock.patch.object(relay, "RADIX", 2):
+            sums.append(sum(ranks.exchange([job.rank] * job.size)))
+    return sums
+
+
 def run_cases(folder):
     job = Layout.create().job
     cases = [read_own_rows, write_logs_after_another_layout, write_logs, ask_the_hub, sum_by_name]
-    return [case(folder, job) for case in (*cases, restore_partial_rollouts, export_together, relay_objects)]
+    cases += [restore_partial_rollouts, export_together, relay_objects, wait_longer_than_the_groups_first_limit]
+    return [case(folder, job) for case in cases]
 
 
 def exported_alone(folder):
@@ -181,7 +199,7 @@ def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
     write_manifest(tmp_path, 1, {}, {name: file_facts(tmp_path / name) for name in names})
     alone = exported_alone(tmp_path)
     results = zip(*run_ranks(3, run_cases, tmp_path), strict=True)
-    resumes, split_logs, logs, answers, sums, restored, exported, relayed = results
+    resumes, split_logs, logs, answers, sums, restored, exported, relayed, waited = results
 
     checked, read, rows = zip(*resumes, strict=True)
     assert sorted(name for own in checked for name in own) == names
@@ -215,6 +233,7 @@ def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
     for rank, (received, reduced) in enumerate(relayed):
         assert received == [(source, rank) if rank != 1 else None for source in range(3)]
         assert reduced == [0, 1, 2]
+    assert list(waited) == [[3, 3]] * 3
 
 
 def test_old_rollouts_are_pruned_unless_they_were_edited(tmp_path):
