@@ -16,7 +16,6 @@ from .models.roles import Actor as Actor
 from .models.roles import Critic as Critic
 from .models.roles import RewardModel as RewardModel
 from .parallel.layout import Layout as Layout
-from .reporting.rollout_files import read_rollouts as read_rollouts
 from .training.callbacks import Callback as Callback
 from .training.callbacks import CallbackEvent as CallbackEvent
 from .training.rl.distillation import DistillTrainer as DistillTrainer

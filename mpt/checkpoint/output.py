@@ -19,9 +19,9 @@ from mpt.errors import UsageError, require
 from mpt.files.atomic import staging
 from mpt.files.ledger import Ledger
 from mpt.files.lock import locked
+from mpt.files.numbered import numbered
 from mpt.files.ownership import file_facts
 from mpt.reporting.logs import drop_rows_after, is_log, read_log, write_durably
-from mpt.reporting.rollout_files import ROLLOUTS, numbered, rollout_folders
 
 HEADER = "# The resolved settings of an mpt run.\n"
 _CHECKPOINT = r"checkpoint_\d+|best_checkpoint"
@@ -42,7 +42,7 @@ class Output:
         self.evaluations = self.folder / "eval.jsonl"
         self.code_changes = self.folder / "code_changes.jsonl"
         self.failures = self.folder / "failures.jsonl"
-        self.rollouts = self.folder / ROLLOUTS
+        self.rollouts = self.folder / "rollouts"
         self.eval_samples = self.folder / "eval_samples"
         self.checkpoints = self.folder / "checkpoints"
         self.best = self.checkpoints / "best_checkpoint"
@@ -94,8 +94,7 @@ class Output:
         self._write_settings()
         for log in self.logs:
             drop_rows_after(log, logged_step)
-        for folder in rollout_folders(self.folder):
-            self._delete_rollouts(folder, lambda number: number > step)
+        self._delete_unedited([path for number, path in self._saved_rollouts() if number > step])
         evaluated = numbered(self.eval_samples, "step_", ".jsonl")
         self._delete_unedited([path for number, path in evaluated if number > logged_step])
 
@@ -132,34 +131,33 @@ class Output:
         for folder in own[: -self.keep]:
             remove_checkpoint(folder)
 
-    def write_rollouts(self, step: int, texts: Iterable[str], folder: Path) -> str | None:
-        """Into one of the `rollout_folders`. If a file of the user's had to make way, a sentence says so."""
-        return self._write(folder / f"step_{step}.jsonl", texts)
+    def write_rollouts(self, step: int, texts: Iterable[str]) -> str | None:
+        """If a file of the user's had to make way, a sentence says so."""
+        self.rollouts.mkdir(exist_ok=True)
+        return self._write(self.rollouts / f"step_{step}.jsonl", texts)
+
+    def adopt_rollouts(self, step: int, written: Path) -> str | None:
+        """Like `write_rollouts`, for a file that several ranks have put on the disk. This one does not read it."""
+        path = self.rollouts / f"step_{step}.jsonl"
+        written.replace(staging(path))
+        return self.ledger.publish(path, is_read=False)
 
     def write_eval_samples(self, step: int, texts: Iterable[str]) -> str | None:
         """Like `write_rollouts`, for the samples of the step's evaluation."""
         self.eval_samples.mkdir(exist_ok=True)
         return self._write(self.eval_samples / f"step_{step}.jsonl", texts)
 
-    def prune_rollouts(self, last_step: int, folder: Path) -> None:
-        """Deletes the folder's rollouts up to that step, unless the user has edited them."""
-        self._delete_rollouts(folder, lambda number: number <= last_step)
-
-    def _delete_rollouts(self, folder: Path, is_unwanted: Callable[[int], bool]) -> None:
-        self._delete_unedited([path for number, path in numbered(folder, "step_", ".jsonl") if is_unwanted(number)])
+    def prune_rollouts(self, last_step: int) -> None:
+        """Deletes the rollouts up to that step, unless the user has edited them."""
+        self._delete_unedited([path for number, path in self._saved_rollouts() if number <= last_step])
 
     def _delete_unedited(self, paths: list[Path]) -> None:
-        """They are all in one folder."""
-        for path in self._ledger_of(paths[0].parent).owned(paths) if paths else ():
+        for path in self.ledger.owned(paths):
             path.unlink(missing_ok=True)
-
-    def _ledger_of(self, folder: Path) -> Ledger:
-        """Each part of the rollouts has its own, since nodes that append to one file can lose each other's lines."""
-        return Ledger(folder) if folder.parent == self.rollouts else self.ledger
 
     def _write(self, path: Path, texts: Iterable[str]) -> str | None:
         write_durably(staging(path), "w", texts)
-        return self._ledger_of(path.parent).publish(path)
+        return self.ledger.publish(path)
 
     def _write_settings(self) -> None:
         """A file that the user has edited may be this run's input, so it is never replaced."""
@@ -225,7 +223,7 @@ class Output:
         return numbered(self.rollouts, "step_", ".jsonl")
 
     def _clean_up_after_crash(self) -> None:
-        for parent in (self.folder, self.checkpoints, self.eval_samples, *rollout_folders(self.folder)):
+        for parent in (self.folder, self.checkpoints, self.eval_samples, self.rollouts):
             for path in list(parent.glob(".*")):
                 if outgoing := _OUTGOING.fullmatch(path.name):
                     recover(parent / outgoing[1])

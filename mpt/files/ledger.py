@@ -23,17 +23,20 @@ class Ledger:
         """Those of `paths` that mpt wrote and nobody has edited."""
         present = [path for path in paths if path.is_file() and not path.is_symlink()]
         recorded = self._read() if present else {}
-        return [path for path in present if file_facts(path) in recorded.get(self._name(path), ())]
+        return [path for path in present if _is_among(path, recorded.get(self._name(path), []))]
 
     def has_written(self, path: Path) -> bool:
         """Whether mpt ever wrote `path`, even if it has been edited or deleted since."""
         return self._name(path) in self._read()
 
-    def publish(self, path: Path) -> str | None:
-        """Moves the staged file to `path`. If a file of the user's had to make way, returns a sentence that says so."""
+    def publish(self, path: Path, is_read: bool = True) -> str | None:
+        """Moves the staged file to `path`. If a file of the user's had to make way, returns a sentence that says so.
+
+        Without `is_read`, the time of its last change takes the place of a checksum.
+        """
         is_foreign = os.path.lexists(path) and not self.owned([path])
         note = set_aside(path) if is_foreign else None
-        self.record(path, file_facts(staging(path)))
+        self.record(path, file_facts(staging(path)) if is_read else _stamp(staging(path)))
         staging(path).replace(path)
         return note
 
@@ -54,3 +57,12 @@ class Ledger:
                 entry = json.loads(line)
                 recorded[entry["name"]].append(entry["facts"])
         return recorded
+
+
+def _stamp(path: Path) -> Facts:
+    status = path.stat()
+    return {"bytes": status.st_size, "mtime_ns": status.st_mtime_ns}
+
+
+def _is_among(path: Path, recorded: list[Facts]) -> bool:
+    return bool(recorded) and (_stamp(path) in recorded or file_facts(path) in recorded)

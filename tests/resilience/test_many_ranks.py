@@ -1,5 +1,6 @@
 """What a rank reads and writes must not grow with the number of ranks."""
 
+import contextlib
 import functools
 import json
 import os
@@ -11,11 +12,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pyarrow.json
 import pytest
 import torch
 import torch.distributed as dist
 
-from mpt import read_rollouts
 from mpt.checkpoint import rollout_log
 from mpt.checkpoint.final_model import write_final_model
 from mpt.checkpoint.manifest import write_manifest
@@ -31,8 +32,6 @@ from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Shard
 from mpt.parallel.weights import save_shards
 from mpt.reporting.metrics import NamedSums
-from mpt.reporting.report.selection import saved_files
-from mpt.reporting.rollout_files import rollout_files
 from mpt.rollout.stream import RolloutStream
 from tests.ranks import run_ranks
 from tests.resilience.runs import small_settings, train
@@ -60,6 +59,11 @@ def read_own_rows(folder, job):
 def rows_of(step, batch, replica):
     """The second replica has none."""
     return [{"ids": np.array([step, batch, replica, row]), "text": "é\r\n"} for row in range((2, 0, 1)[replica])]
+
+
+def whole_log(step):
+    rows = [row for batch in range(2) for replica in range(3) for row in rows_of(step, batch, replica)]
+    return [row | {"ids": list(row["ids"])} for row in rows]
 
 
 def write_logs(folder, job):
@@ -107,24 +111,33 @@ def sum_by_name(folder, job):
     return totals
 
 
-def write_logs_after_another_layout(folder, job):
-    """Only the last two ranks kept a log before. Then all keep one, in two parts, and then in one file again."""
-    output = Output(ppo_config({"output": str(folder / "parts")}))
+def write_logs_with_two_writers(folder, job):
+    """Returns for each step whether a rank copied all rows, what it raised, and the files that were then left."""
+    output = Output(ppo_config({"output": str(folder / "shared")}))
+    output.folder.mkdir(exist_ok=True)
     pair = dist.new_group([1, 2], backend="gloo")
-    logs = [RolloutLog(Axis(2, job.rank - 1, pair), None) if job.rank else None]
-    with mock.patch.object(rollout_log, "REPLICAS_PER_FILE", 2):
-        logs += [RolloutLog(job, keep_steps=2)] * 2
-    logs.append(RolloutLog(job, keep_steps=2))
+    # In step 1, the job has another layout, and only two ranks keep a log.
+    logs = [RolloutLog(Axis(2, job.rank - 1, pair), None) if job.rank else None, *[RolloutLog(job, keep_steps=4)] * 6]
+    # In these steps, the file system loses or refuses what the second writer brings, and then that writer fails.
+    faults = {3: mock.Mock(), 4: mock.Mock(side_effect=OSError), 5: mock.Mock(side_effect=MemoryError)}
     found = []
     for step, log in enumerate(logs, 1):
-        if log:
-            log.start(output, step, [rows_of(step, 0, job.rank)])
-            log._thread.join(30)
-            assert not log._thread.is_alive(), "the replicas did not meet"
-            log.finish()
+        fill = faults[step] if step in faults and job.is_last else rollout_log.fill_region
+        error = None
+        with (
+            mock.patch.multiple(rollout_log, REPLICAS_PER_WRITER=2, fill_region=fill),
+            mock.patch.object(output, "write_rollouts", wraps=output.write_rollouts) as write_alone,
+        ):
+            if log:
+                log.start(output, step, [rows_of(step, batch, job.rank) for batch in range(2)])
+                log._thread.join(30)
+                assert not log._thread.is_alive(), "the replicas did not meet"
+                error = log._error and type(log._error)
+                with contextlib.suppress(MemoryError):
+                    log.finish()
         job.barrier()
-        files = rollout_files(output.folder)
-        found.append({number: [path.parent.name for path in paths] for number, paths in files.items()})
+        names = [name for name in os.listdir(output.rollouts) if not name.startswith(".step_5")]
+        found.append((write_alone.called, error, sorted(names)))
         job.barrier()
     return found
 
@@ -178,7 +191,7 @@ def wait_longer_than_the_groups_first_limit(folder, job):
 
 def run_cases(folder):
     job = Layout.create().job
-    cases = [read_own_rows, write_logs_after_another_layout, write_logs, ask_the_hub, sum_by_name]
+    cases = [read_own_rows, write_logs_with_two_writers, write_logs, ask_the_hub, sum_by_name]
     cases += [restore_partial_rollouts, export_together, relay_objects, wait_longer_than_the_groups_first_limit]
     return [case(folder, job) for case in cases]
 
@@ -199,7 +212,7 @@ def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
     write_manifest(tmp_path, 1, {}, {name: file_facts(tmp_path / name) for name in names})
     alone = exported_alone(tmp_path)
     results = zip(*run_ranks(3, run_cases, tmp_path), strict=True)
-    resumes, split_logs, logs, answers, sums, restored, exported, relayed, waited = results
+    resumes, shared_logs, logs, answers, sums, restored, exported, relayed, waited = results
 
     checked, read, rows = zip(*resumes, strict=True)
     assert sorted(name for own in checked for name in own) == names
@@ -207,8 +220,7 @@ def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
     assert torch.equal(torch.cat(rows), WHOLE)
 
     assert list(logs) == [["step_2.jsonl", "step_3.jsonl"]] * 3
-    expected = [row for batch in range(2) for replica in range(3) for row in rows_of(3, batch, replica)]
-    assert read_rows(tmp_path / "rollouts" / "step_3.jsonl") == [row | {"ids": list(row["ids"])} for row in expected]
+    assert read_rows(tmp_path / "rollouts" / "step_3.jsonl") == whole_log(3)
     assert not (tmp_path / "rollouts" / "step_4.jsonl").exists()
 
     assert sorted(answers[:2]) == [(False, True), (True, True)]
@@ -216,10 +228,14 @@ def test_ranks_share_the_reading_the_writing_and_the_asking(tmp_path):
 
     assert list(sums) == [[{"all": 3, "only 0": 0.5, "only 1": 0.5, "only 2": 0.5}, {"all": 3}, {}]] * 3
 
-    whole, parts = ["rollouts"], ["part_0", "part_1"]
-    assert split_logs[0] == [{1: whole}, {1: whole, 2: parts}, {2: parts, 3: parts}, {3: parts, 4: whole}]
-    assert [row["ids"] for row in read_rollouts(tmp_path / "parts", 3)] == [[3, 0, 0, 0], [3, 0, 0, 1], [3, 0, 2, 0]]
-    assert [len(each.paths) for each in saved_files(tmp_path / "parts")["training"]] == [2, 1]
+    copied_all, errors, files = zip(*(zip(*step, strict=True) for step in zip(*shared_logs, strict=True)), strict=True)
+    assert list(map(any, copied_all)) == [True, False, True, True, False, False, False]
+    assert [each for step in errors for each in step if each] == [MemoryError]
+    assert files[3][0] == [f"step_{step}.jsonl" for step in (1, 2, 3, 4)]
+    assert files[6][0] == [f"step_{step}.jsonl" for step in (4, 6, 7)]
+    for step in (4, 7):
+        path = tmp_path / "shared" / "rollouts" / f"step_{step}.jsonl"
+        assert read_rows(path) == pyarrow.json.read_json(path).to_pylist() == whole_log(step)
 
     assert list(restored) == [([0, 3], [0, 1, 5, 6]), ([1], [2, 3, 7, 8]), ([2], [4, 9])]
 
@@ -252,6 +268,18 @@ def test_old_rollouts_are_pruned_unless_they_were_edited(tmp_path):
         train(settings, train__steps=3, rollout__keep_steps=1)
     assert sorted(os.listdir(rollouts)) == ["step_1.jsonl", "step_3.jsonl"]
     assert len(threads) == 1 and threading.main_thread() not in threads
+
+
+def test_a_log_that_no_rank_has_read_is_still_kept_once_it_is_edited(tmp_path):
+    output = Output(ppo_config({"output": str(tmp_path)}))
+    output.rollouts.mkdir()
+    for step in (1, 2):
+        (tmp_path / "written").write_text("mpt's")
+        os.utime(tmp_path / "written", (0, 0))
+        output.adopt_rollouts(step, tmp_path / "written")
+    (output.rollouts / "step_2.jsonl").write_text("mine!")
+    output.prune_rollouts(2)
+    assert os.listdir(output.rollouts) == ["step_2.jsonl"]
 
 
 def test_a_step_whose_rollouts_cannot_be_written_is_saved(tmp_path):

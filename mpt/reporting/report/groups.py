@@ -17,10 +17,10 @@ MAX_TEXT_CHARACTERS = 30_000
 _TOKEN_ARRAY = re.compile(rb'"(prompt_ids|completion_ids|logprobs|loss_mask|parents)": \[([-+.,0-9e ]*+)\]')
 
 
-def read_groups(paths: list[Path]) -> dict[str, list[list[Json]]]:
+def read_groups(path: Path) -> dict[str, list[list[Json]]]:
     """The rows of each group, by the name of their evaluation set. Each token array is replaced by its length."""
     sets: dict[str, dict[str, list[Json]]] = defaultdict(lambda: defaultdict(list))
-    for row in json_rows(_TOKEN_ARRAY.sub(_as_length, line) for path in paths for line in complete_lines(path)):
+    for row in json_rows(_TOKEN_ARRAY.sub(_as_length, line) for line in complete_lines(path)):
         if "prompt" in row and "completion" in row:
             sets[str(row.get("set", ""))][str(row.get("group"))].append(row)
     return {name: list(groups.values()) for name, groups in sets.items()}

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpt.errors import require
+from mpt.files.numbered import numbered
 from mpt.reporting.report.groups import Json, page_json, read_groups, rewards_of, shown_group
-from mpt.reporting.rollout_files import numbered, rollout_files
 
+FOLDERS = {"training": "rollouts", "evaluation": "eval_samples"}
 DEFAULT_STEPS = {"training": 20, "evaluation": 10}
 _RANGE = re.compile(r"([0-9]{1,12})(?:-([0-9]{1,12}))?")
 
@@ -18,8 +19,7 @@ _RANGE = re.compile(r"([0-9]{1,12})(?:-([0-9]{1,12}))?")
 class SampleFile(NamedTuple):
     step: int
     kind: str
-    paths: list[Path]
-    """The rollouts of a large job are in several parts."""
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,9 @@ class StepChoice:
 
 def saved_files(folder: Path) -> dict[str, list[SampleFile]]:
     """A run's files of samples by their kind, in the order of their steps."""
-    evaluated = numbered(folder / "eval_samples", "step_", ".jsonl")
     return {
-        "training": [SampleFile(step, "training", paths) for step, paths in rollout_files(folder).items()],
-        "evaluation": [SampleFile(step, "evaluation", [path]) for step, path in evaluated],
+        kind: [SampleFile(step, kind, path) for step, path in numbered(folder / name, "step_", ".jsonl")]
+        for kind, name in FOLDERS.items()
     }
 
 
@@ -66,7 +65,7 @@ def select_samples(files: Sequence[SampleFile], max_bytes: float) -> list[Json]:
     batches = []
     left = max_bytes
     for done, file in enumerate(sorted(files, reverse=True)):
-        sets = read_groups(file.paths)
+        sets = read_groups(file.path)
         for name, groups in sets.items():
             share = left / (len(files) - done) / len(sets)
             kept, size = _fitting(groups, share, left)

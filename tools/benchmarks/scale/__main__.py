@@ -42,7 +42,7 @@ def main() -> None:
                     " / ".join(f"{run[phase][name] * unit:z,.0f}" for run in runs) for name, unit in COLUMNS.values()
                 ]
                 print(f"| {phase} | {' | '.join(cells)} |")
-    # Smaller jobs connect all ranks, and write one rollout log.
+    # Smaller jobs connect all ranks, and one of them copies the whole rollout log.
     compared = list(itertools.pairwise(sorted(size for size in arguments.ranks if size > MOST_MESHED_RANKS)))
     too_much = [
         f"The {rank} rank, {sentence}"

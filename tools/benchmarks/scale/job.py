@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from mpt import GRPOTrainer, SFTTrainer, load_config
-from mpt.checkpoint.rollout_log import REPLICAS_PER_FILE
+from mpt.checkpoint.rollout_log import REPLICAS_PER_WRITER
 from mpt.checkpoint.saving import Saver
 from mpt.config.rl import GRPOConfig
 from mpt.config.supervised import SFTConfig
@@ -45,7 +45,7 @@ def alternating(completions: Sequence[str], **_: Any) -> list[float]:
 
 
 def simulate(folder: Path, jobs: Sequence[str], sizes: Sequence[int]) -> dict[tuple[str, int, str], Counts]:
-    """By job, number of ranks, and "first" or "other". The other rank leads a replica that joins a rollout log."""
+    """By job, number of ranks, and "first" or "other". The other rank publishes the rollout log."""
     torch.set_num_threads(1)
     meter = Meter(folder)
     save_model(folder / "model", num_hidden_layers=2, hidden_size=64, intermediate_size=256)
@@ -57,7 +57,7 @@ def simulate(folder: Path, jobs: Sequence[str], sizes: Sequence[int]) -> dict[tu
         _run_rank(meter, job, 0, 2 * TP, folder / f"{job} warm-up", deque())
         for size in sizes:
             recorded: Recorded = deque()
-            for name, rank in (("first", 0), ("other", min(size, TP * REPLICAS_PER_FILE) - TP)):
+            for name, rank in (("first", 0), ("other", min(size, TP * REPLICAS_PER_WRITER) - TP)):
                 found[job, size, name] = _run_rank(meter, job, rank, size, folder / f"{job} {size}", recorded)
             assert not recorded, "The two ranks made different collectives."
     return found

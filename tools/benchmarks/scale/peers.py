@@ -5,6 +5,7 @@ their own node and their own shards. What the first rank sends is recorded in it
 """
 
 import json
+import math
 import os
 import pickle
 import shutil
@@ -18,7 +19,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mpt.checkpoint.rollout_log import REPLICAS_PER_FILE
+from mpt.checkpoint.rollout_log import REPLICAS_PER_WRITER
 from mpt.config.parallel import OptimConfig
 from mpt.data.flat import flatten
 from mpt.data.sample import Sample
@@ -121,11 +122,28 @@ class Peers:
             store.keys.add(key, self.size - 1)
         elif key.startswith("written/") and self.rank:
             last = self.rank // TP
-            others = range(last - last % REPLICAS_PER_FILE, last)
-            for own in list(self.output.glob(f"rollouts/**/.step_*.{last}.partial")):
+            others = range(last - last % REPLICAS_PER_WRITER, last)
+            for own in list(self.output.glob(f"rollouts/.step_*.jsonl.*.*.{last}.partial")):
                 for replica in others:
                     shutil.copyfile(own, own.with_name(own.name.replace(f".{last}.partial", f".{replica}.partial")))
             store.keys.add(key, len(others))
+        elif key.startswith(("measured/", "filled/")):
+            self._play_other_writers(store, key)
+
+    def _play_other_writers(self, store: FakeStore, key: str) -> None:
+        """Their regions of the rollout log are as long as this rank's, and only their last bytes are written."""
+        stage, number = key.split("/")
+        others = range(1, math.ceil(self.size / TP / REPLICAS_PER_WRITER))
+        if stage == "measured":
+            for writer in others:
+                store.keys.set(f"sizes/{writer}/{number}", store.keys.get(f"sizes/0/{number}").decode())
+        else:
+            (log,) = self.output.glob(f"rollouts/.step_{number}.jsonl.{number}.partial")
+            length = log.stat().st_size
+            with log.open("r+b") as file:
+                for writer in others:
+                    os.pwrite(file.fileno(), b"\n", (writer + 1) * length - 1)
+        store.keys.add(key, len(others))
 
     def _items_of_all(self, own: Any, group: FakeGroup) -> list[Any]:
         """What each rank brings to the collective that this one is in."""
