@@ -225,9 +225,11 @@ def test_with_full_attention_the_cache_spares_most_of_a_branching_episodes_prefi
 @pytest.mark.slow
 def test_agents_train_on_any_layout(tool_model, tmp_path):
     environment = {"rollout__environment": f"{__name__}:Tally", "reward__function": f"{__name__}:twice_the_tally"}
+    tool = "tests.agents.tool_model:add"
     configs = [
         branching_config(tool_model, tmp_path / "sharded", parallel__tp=2, parallel__pp=2),
         agent_config(tool_model, tmp_path / "replicas", parallel__tp=2, **environment),
+        agent_config(tool_model, tmp_path / "apart", rollout__ranks=2, rollout__tp=2, rollout__tools=[tool]),
     ]
     for config, run in zip(configs, run_ranks(4, record_all, configs)[0], strict=True):
         assert_trains_as_transformers_would(config, run)

@@ -1,15 +1,20 @@
 """Generation on a layout of its own, or on ranks of its own, gives one process's samples and gradients."""
 
+import contextlib
+import os
 import time
 import uuid
 from itertools import chain
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from mpt import GRPOConfig, GRPOTrainer, ParallelConfig, PPOTrainer, UsageError, load_config
+from mpt.checkpoint import rollout_log
 from mpt.config.rollout import RolloutConfig
+from mpt.parallel import relay, rendezvous
 from tests.ranks import has_gpus, run_ranks
 from tests.supervised.runs import write_rows
 from tests.tiny import WIDE_VOCAB, ppo_config, ppo_settings, read_rows, vowel_share
@@ -20,13 +25,14 @@ SHORT = {"algorithm.epochs": 1, "algorithm.minibatches": 1, "rollout.max_new_tok
 RUNS = {
     "dense": (
         "llama",
-        {"reward.model": "{critic}"},
+        {"reward.model": "{critic}", "rollout.speculation": 2, "rollout.top_k": 9, "rollout.top_p": 0.9},
         {"parallel.pp": 2, "parallel.virtual_stages": 2, "rollout.tp": 4, "train.offload": True},
         {"parallel.tp": 2, "rollout.ranks": 2, "rollout.pp": 2},
     ),
     "experts": (
         "glm4_moe",
-        {"critic.on_actor": True, "critic.path": None, "algorithm.kl_coef": 0.0, "reference.path": None},
+        {"critic.on_actor": True, "critic.path": None, "algorithm.kl_coef": 0.0, "reference.path": None}
+        | {"data.skip_solved_after": 1, "data.solved_reward": 0.3},
         {"parallel.ep": 4, "rollout.tp": 2, "rollout.ep": 2},
         {"parallel.tp": 2, "rollout.ranks": 2, "rollout.ep": 2},
     ),
@@ -101,8 +107,21 @@ def train_slowly(config, marks):
     trainer.close()
 
 
+@contextlib.contextmanager
+def as_a_large_job():
+    """Four ranks then relay their messages, connect lazily, and have several writers of the rollout log."""
+    with (
+        mock.patch.object(relay, "RADIX", 2),
+        mock.patch.object(rendezvous, "MOST_MESHED_RANKS", 2),
+        mock.patch.object(rollout_log, "REPLICAS_PER_WRITER", 1),
+        mock.patch.dict(os.environ),
+    ):
+        yield
+
+
 def four_rank_checks(settings, marks):
-    runs = {name: record_in_two_parts(settings[name], *RUNS[name][2:]) for name in RUNS}
+    with as_a_large_job():
+        runs = {name: record_in_two_parts(settings[name], *RUNS[name][2:]) for name in RUNS}
     dense = settings["dense"]
     sizes = [sizes_of_copy(dense, keys) for keys in ({}, {"lora.rank": 2}, {"lora.rank": 2, "train.offload": True})]
     train_slowly(asynchronous_config(dense, 3, rollout__ranks=2), marks)
@@ -127,6 +146,7 @@ def test_other_layouts_and_generator_ranks_equal_one_process(four_ranks, name, t
     settings, runs, _ = four_ranks
     expected = record_run(ppo_config(settings[name], output=tmp_path))
     assert_same_run(runs[name], expected)
+    assert expected["metrics"][-1].get("data/skipped") != 0
     advantages = ([row["advantage"] for row in chain(*run["rollouts"])] for run in (runs[name], expected))
     torch.testing.assert_close(*advantages, rtol=0, atol=1e-4)
     export = Path(settings[name]["output"], "hf")
