@@ -8,7 +8,7 @@ from mpt.checkpoint.output import Output
 from mpt.errors import UsageError
 from mpt.files.atomic import staging, sync
 from mpt.files.lock import locked
-from mpt.reporting.rollout_files import numbered
+from mpt.files.numbered import numbered
 
 
 def copy_results(evaluation: Output, output: Output) -> str | None:
