@@ -21,7 +21,8 @@ _SHOWN_KEYS = (
 )
 _TRAINING_METRICS = ("reward/mean", "kl/ref", "distill/kl", "rollout/length", "train/loss", "train/accuracy")
 _PLAIN_WORD = re.compile(r"\w+")
-_METRIC_NAME = re.compile(r"(eval|test)/[\w@./ -]{1,100}")
+# The name of a source or of a logged metric can come from the data, and can be a path.
+_METRIC_NAME = re.compile(r"(eval|test)(/(?!source/|metric/)[\w@. -]{1,60}){1,3}")
 
 
 def write_model_card(checkpoint: Path, staged: Path, target: Path) -> None:

@@ -1,5 +1,6 @@
 """`mpt generate` on a file. Replicas take the rows in turn, and each keeps its engine's queue filled to the end."""
 
+import base64
 import contextlib
 import datetime
 import itertools
@@ -22,7 +23,6 @@ from mpt.inference.loading import InferenceLoader
 from mpt.parallel.layout import Layout
 from mpt.parallel.nodes import on_first_rank
 from mpt.parallel.rendezvous import join_job
-from mpt.reporting.logs import json_line
 from mpt.reporting.progress import progress_bar
 from mpt.runtime.watchdog import SLOW_FACTOR, watched
 
@@ -176,4 +176,10 @@ def _line(engine: Engine, row: InputRow, generation: Generation | None) -> bytes
         while name in columns:
             name = f"original_{name}"
         columns[name] = columns.pop(COMPLETION)
-    return log_line(row.number, json_line(columns | {COMPLETION: text}).encode())
+    line = json.dumps(columns | {COMPLETION: text}, default=_as_text) + "\n"
+    return log_line(row.number, line.encode())
+
+
+def _as_text(value: object) -> str:
+    """For the types of Parquet that JSON lacks."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

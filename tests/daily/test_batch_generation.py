@@ -1,9 +1,12 @@
 """`mpt generate` on a file gives what `generate` gives for a list, on any layout and after any interruption."""
 
+import datetime
 import json
 import random
 import shutil
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -152,6 +155,15 @@ def test_each_row_keeps_its_own_columns_and_their_values(model, tmp_path):
     found = read_rows(tmp_path / "out.jsonl")
     assert all(isinstance(row.pop("completion"), str) for row in found)
     assert json.dumps(found) == json.dumps([*rows[:2], {"prompt": "c", "original_completion": "old"}])
+
+
+def test_values_that_json_lacks_can_be_read_back(model, tmp_path):
+    columns = {"prompt": ["a"], "day": [datetime.date(2020, 1, 2)], "raw": [b"\xff\x00a"], "id": [2**62]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "in.parquet")
+    words = f"model.path={model}", f"data.input={tmp_path / 'in.parquet'}", f"output={tmp_path / 'out.jsonl'}"
+    mpt("generate", *words, *KEYS)
+    (row,) = read_rows(tmp_path / "out.jsonl")
+    assert (row["day"], row["raw"], row["id"]) == ("2020-01-02", "/wBh", 2**62)
 
 
 def generate_on_ranks(commands):

@@ -14,6 +14,7 @@ from huggingface_hub import ModelCard, constants
 
 from mpt import UsageError
 from mpt.checkpoint.manifest import Manifest, write_manifest
+from mpt.reporting.logs import append_row
 from tests.daily.commands import contents, mpt
 from tests.tiny import read_rows
 
@@ -120,7 +121,14 @@ def test_a_card_has_the_results_and_nothing_private(run, tmp_path, monkeypatch):
     (snapshot.parent.parent / "refs").mkdir()
     (snapshot.parent.parent / "refs/main").write_text("1")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    manifest = Manifest(shutil.copytree(run / "checkpoints/checkpoint_2", tmp_path / "checkpoint"))
+    manifest = Manifest(shutil.copytree(run / "checkpoints/checkpoint_2", tmp_path / "checkpoints/checkpoint_2"))
+    names = (
+        "eval/math/reward/correct",
+        "eval/source/hidden/reward",
+        "eval/math/source//hidden/share",
+        "eval/metric/hidden",
+    )
+    append_row(tmp_path / "metrics.jsonl", {"step": 2, **dict.fromkeys(names, 1)})
     sources = {"hidden": "hidden/rows.jsonl", "public": ["team/rows:main:train", "hidden/*.csv"]}
     manifest.state["settings"] |= {"model.path": "team/base", "data.train": sources, "algorithm.loss": "hidden.py:loss"}
     write_manifest(manifest.folder, manifest.step, manifest.state, manifest.files)
@@ -128,6 +136,7 @@ def test_a_card_has_the_results_and_nothing_private(run, tmp_path, monkeypatch):
     card = ModelCard((tmp_path / "out/README.md").read_text())
     assert (card.data.base_model, card.data.datasets) == ("team/base", ["team/rows"])
     assert "hidden" not in card.content
+    assert names[0] in card.text
 
 
 def test_a_push_is_private_and_holds_only_the_export(run, lora_run, hub, tmp_path):

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from mpt import PPOTrainer, UsageError
 from mpt.cli.main import build_app
+from mpt.reporting.report.runs import MainMetrics
 from tests.report.runs import page_data, report, sample_row, step_row, write_rows
 from tests.tiny import ppo_config, ppo_settings, read_rows
 
@@ -183,3 +184,8 @@ def test_a_missing_plotly_is_named(run, page, monkeypatch):
     monkeypatch.setitem(sys.modules, "plotly.offline", None)
     with pytest.raises(UsageError, match="pip install plotly"):
         page(run)
+
+
+def test_sources_do_not_crowd_out_the_main_results():
+    names = ["eval/reward", "eval/source/a/reward", "eval/math/source/b/reward", "reward/mean"]
+    assert MainMetrics.among(names).results == ["eval/reward", "reward/mean"]

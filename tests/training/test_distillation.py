@@ -8,6 +8,7 @@ import transformers
 from mpt import DistillConfig, DistillTrainer, UsageError, load_config
 from mpt.planning.holdings import build_holdings
 from mpt.planning.job import Grid, Job
+from mpt.reporting.logs import append_row, drop_rows_after, read_log
 from tests.kernels.test_divergence import plain_divergences
 from tests.ranks import run_ranks
 from tests.supervised.runs import write_rows
@@ -217,3 +218,11 @@ def test_the_planner_counts_each_teacher_and_its_head(config_of, files):
         weights = sum(weight.nbytes for weight in teacher.model.parameters())
         planned = sum(size for (role, _), size in held.sizes.items() if role == teacher.name)
         assert planned == weights + teacher.kept_for_updates.nbytes
+
+
+def test_a_restart_drops_the_later_evaluations_of_a_run_without_rewards(tmp_path):
+    log = tmp_path / "eval.jsonl"
+    for step in (1, 2):
+        append_row(log, {"step": step, "eval/distill/kl": 0.5, "eval/length": 3})
+    drop_rows_after(log, 1)
+    assert [row["step"] for row in read_log(log)] == [1]

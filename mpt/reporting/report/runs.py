@@ -35,7 +35,8 @@ class MainMetrics(NamedTuple):
 
     @staticmethod
     def among(names: Sequence[str]) -> "MainMetrics":
-        evaluated = [name for name in names if name.startswith("eval/")]
+        # There can be dozens of sources, which would crowd out everything else.
+        evaluated = [name for name in names if name.startswith("eval/") and "/source/" not in name]
         terms = [name for name in names if name.startswith(REWARD_TERMS)]
         terms += [name for name in evaluated if "/reward/" in name]
         results = [name for name in evaluated if name.endswith(EVALUATION_RESULTS) and name not in terms]
