@@ -20,6 +20,8 @@ from tools.write_key_reference import PAGE, page, schemas
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# tests/test_tutorials.py runs the code of these.
+TUTORIALS = sorted((ROOT / "docs" / "tutorials").glob("*.md"))
 HUB_MODEL = re.compile(r"distilbert/distilgpt2|openai-community/gpt2|HuggingFaceTB/SmolLM2-135M-Instruct")
 COMMAND = re.compile(r"(?:^|[ `])mpt (\w+) ([^`\n|&#]*)", re.MULTILINE)
 
@@ -56,7 +58,7 @@ def run_block(code):
     assert scope.keys() - {"__builtins__"}
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", PAGES + TUTORIALS, ids=lambda path: path.name)
 def test_commands_keys_and_links_exist(path):
     text, known = path.read_text().replace("\\\n", ""), schemas()
     for command, arguments in COMMAND.findall(text):
@@ -82,6 +84,12 @@ def test_the_tools_that_the_docs_and_ci_run_exist():
         assert path.with_suffix(".py").exists() or (path / "__main__.py").exists(), module
     for file in re.findall(r"\btools/[\w/]+\.\w+", text):
         assert (ROOT / file).exists(), file
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    linked = {index.parent / link for link in re.findall(r"\]\(([^)#]+)", index.read_text())}
+    assert set(index.parent.rglob("*.md")) - linked == {index}
 
 
 def test_the_key_reference_is_current():
