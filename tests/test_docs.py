@@ -73,8 +73,26 @@ def test_commands_keys_and_links_exist(path):
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
     for key in re.findall(rf"`((?:{sections})\.[a-z_0-9]+)[`=]", text):
         assert key in keys or key.endswith((".jsonl", ".safetensors")) or path.name == "migrating.md", key
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (path.parent / link).exists(), link
+
+
+def prose(path):
+    return re.sub(r"^```.*?^```", "", path.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(path):
+    """The anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_and_their_anchors_exist():
+    broken = []
+    for path in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(path)):
+            target = path.parent / file if file else path
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{path.name} links to {file}#{anchor}")
+    assert broken == []
 
 
 def test_the_tools_that_the_docs_and_ci_run_exist():
