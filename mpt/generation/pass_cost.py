@@ -22,11 +22,15 @@ class Speeds(NamedTuple):
     """The sampler's time per row and token of the vocabulary."""
     visit_seconds: float
     """The host's work between two bursts."""
+    lone_row_saving: float = 0
+    """The share of the weights' reading time that a pass of one row saves, by matrix-vector products."""
 
 
 # The first three follow the decode steps that were measured on an H100. The visit is a cautious guess.
 GPU = Speeds(3e12, 4e14, 40e-6, 10e-6, 3e-12, 1e-3)
-CPU = Speeds(2e10, 1e11, 300e-6, 250e-6, 4e-9, 0)
+# These follow SmolLM2-135M's decode steps on two cores.
+CPU_16_BITS = Speeds(3e10, 3e11, 270e-6, 250e-6, 4e-9, 0)
+CPU_FP32 = Speeds(6e9, 8e10, 500e-6, 400e-6, 4e-9, 0, lone_row_saving=0.5)
 
 
 class PassTimes(NamedTuple):
@@ -45,7 +49,9 @@ class PassCost:
     def __init__(self, cache: KVCache) -> None:
         model = cache.model
         config, layout = model.config, model.layout
-        speeds = GPU if layout.device.type == "cuda" else CPU
+        speeds = CPU_FP32 if model.dtype == torch.float32 else CPU_16_BITS
+        if layout.device.type == "cuda":
+            speeds = GPU
         self._speeds = speeds
         self._stages = layout.pp.size
         bandwidth = speeds.bytes_per_second
@@ -58,7 +64,8 @@ class PassCost:
         self._mixture = next(iter(mixtures), None)
         expert_flops = sum(moe.top_k * moe.expert_flops for moe in mixtures)
         self._all_experts_read = sum(moe.experts * moe.expert_flops for moe in mixtures) * read_seconds_per_flop
-        self._fixed = config.num_layers * speeds.layer_seconds + (flops - expert_flops) * read_seconds_per_flop
+        self._dense_read = (flops - expert_flops) * read_seconds_per_flop
+        self._fixed = config.num_layers * speeds.layer_seconds + self._dense_read
 
         # The cache gives the sizes on one pipeline stage.
         state_bytes = self._stages * cache.states.entry_bytes if cache.states else 0
@@ -85,9 +92,10 @@ class PassCost:
         visit = self._speeds.visit_seconds
         # A draft's rows read either the group's prompt or the sequence's own pages once more, whichever is less.
         reread = min(tile_pages, own_pages) / count * self._page_read
+        saving = self._speeds.lone_row_saving * self._dense_read if count <= self._stages else 0
         return PassTimes(
             # In a burst the pipeline's stages work on parts of the batch at once.
-            plain=fixed + batch / self._stages + visit / burst,
+            plain=fixed - saving + batch / self._stages + visit / burst,
             verifying=fixed + batch + visit,
             per_draft_token=row_seconds + further_experts + reread,
             per_draft_position=self._round,

@@ -3,8 +3,9 @@
     python -m tools.benchmarks.speculation [--batch 1 4 8 32] [--tokens 256]
     python -m tools.benchmarks.speculation --model Qwen3-1.7B --pass-cost
 
-A batch is the samples of chat prompts at temperature 1, eight to a prompt, each to its EOS. Random weights cannot show
-how often drafts are right, so `--pass-cost` times only what a pass with drafts costs.
+A batch is the samples of chat prompts at temperature 1, eight to a prompt, each to its EOS. With `--finished N`, the
+engine also has N earlier answers to each prompt, as it has in a step's tail. Random weights cannot show how often
+drafts are right, so `--pass-cost` times only what a pass with drafts costs.
 """
 
 import argparse
@@ -33,9 +34,19 @@ QUESTIONS = (
 TIMED_STEPS = 8
 
 
-def compare(model: GPTModel, tokenizer: Tokenizer, batch: int, tokens: int, rounds: int) -> str:
+def prompts_with_answers(model: GPTModel, options: argparse.Namespace) -> list[tuple[list[int], list[np.ndarray]]]:
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    prompts = tokenizer.hf.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    prompts = Tokenizer.load(options.model).hf.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    answers = []
+    if count := options.finished:
+        sampling = SamplingConfig(options.tokens, n_samples_per_prompt=count)
+        answers = [np.array(row.tokens) for row in Engine(model).generate(prompts, sampling, [-1] * len(prompts))]
+    return [(prompt, answers[index * count :][:count]) for index, prompt in enumerate(prompts)]
+
+
+def compare(
+    model: GPTModel, prompts: list[tuple[list[int], list[np.ndarray]]], batch: int, tokens: int, rounds: int
+) -> str:
     sampling = SamplingConfig(tokens, n_samples_per_prompt=min(batch, GROUP))
     groups = max(1, batch // GROUP)
     engines = {mode: Engine(model, config=EngineConfig(speculation=mode)) for mode in ("off", "auto")}
@@ -43,7 +54,11 @@ def compare(model: GPTModel, tokenizer: Tokenizer, batch: int, tokens: int, roun
     for seeds in np.arange(rounds * groups).reshape(rounds, groups).tolist():
         for mode, engine in engines.items():
             start = time.perf_counter()
-            engine.generate([prompts[seed % len(prompts)] for seed in seeds], sampling, seeds)
+            for seed in seeds:
+                prompt, answers = prompts[seed % len(prompts)]
+                for row in engine.add(prompt, sampling, seed):
+                    row.earlier_answers = answers
+            engine.finish()
             seconds[mode] += time.perf_counter() - start
     plain, drafted = (engine.sampled_tokens / seconds[mode] for mode, engine in engines.items())
     per_pass = engines["auto"].sampled_tokens / engines["auto"].sequence_passes
@@ -74,6 +89,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 4, 8, 32])
     parser.add_argument("--tokens", type=int, default=256, help="the longest answer, or with --pass-cost the context")
     parser.add_argument("--rounds", type=int, default=len(QUESTIONS), help="batches, each with other prompts")
+    parser.add_argument("--finished", type=int, default=0, help="earlier answers to each prompt, to draft from")
     parser.add_argument("--pass-cost", action="store_true")
     options = parser.parse_args()
     layout, dtype = Layout.create(), DTYPES[options.precision]
@@ -83,12 +99,13 @@ def main() -> None:
         model = GPTModel(config, layout, dtype=dtype)
     else:
         model = Actor.from_pretrained(options.model, layout, dtype=dtype).model
+    prompts = [] if options.pass_cost else prompts_with_answers(model, options)
     for batch in options.batch:
         if options.pass_cost:
             times = {count: pass_seconds(model, batch, options.tokens, count) for count in (0, 1, 3, 7)}
             line = ", ".join(f"{count} drafted: {seconds * 1e3:.2f} ms" for count, seconds in times.items())
         else:
-            line = compare(model, Tokenizer.load(options.model), batch, options.tokens, options.rounds)
+            line = compare(model, prompts, batch, options.tokens, options.rounds)
         print(f"batch {batch}: {line}", flush=True)
 
 
