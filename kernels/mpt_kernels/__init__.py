@@ -14,12 +14,15 @@ from mpt_kernels.recurrence import RecurrentPlan
 from mpt_kernels.rotary import rotary_qkv
 from mpt_kernels.routing import RoutingRule, choose_experts, route, weigh_experts
 from mpt_kernels.sampling import Penalties, sample
+from mpt_kernels.skinny import InputNorm, LowRank, skinny_linear
 
 __all__ = [
     "AttentionPlan",
     "ClampedGLU",
     "DeltaGates",
     "ExpertLinear",
+    "InputNorm",
+    "LowRank",
     "PageTables",
     "Penalties",
     "RecurrentPlan",
@@ -45,6 +48,7 @@ __all__ = [
     "route",
     "rows_per_tile",
     "sample",
+    "skinny_linear",
     "swiglu",
     "weigh_experts",
 ]

@@ -231,6 +231,16 @@ def _delta_decode(trial: _Trial) -> Sequence[Tensor]:
     return results
 
 
+def _skinny_linear(trial: _Trial) -> Sequence[Tensor]:
+    """A norm, LoRA and a gate, with enough inputs to be cut into slices."""
+    inputs, width, rank = (896, 448, 16) if trial.thorough else (256, 16, 4)
+    x, residual = trial.constant(2, ROWS, inputs)
+    weight, down = (trial.constant(rows, inputs, scale=inputs**-0.5) for rows in (2 * width, 2 * rank))
+    norm = ops.InputNorm(residual, trial.constant(inputs), 1e-5)
+    lora = ops.LowRank(down, trial.constant(2 * width, rank, scale=0.1), 2.0, (width, width), (0, 1))
+    return ops.skinny_linear(x, weight, norm=norm, lora=lora, gated=True, backend=trial.backend)
+
+
 def _swiglu(trial: _Trial) -> Sequence[Tensor]:
     return [ops.swiglu(trial.leaf(ROWS, 2 * WIDTH), backend=trial.backend)]
 
@@ -256,6 +266,7 @@ CHECKS = (
     _causal_conv,
     _delta_rule,
     _delta_decode,
+    _skinny_linear,
     _swiglu,
     _bias_gelu,
 )

@@ -17,6 +17,7 @@ from mpt.parallel.layout import Layout
 from mpt.parallel.shards import Part
 from mpt_kernels.operands import ceil_div
 from mpt_kernels.sampling.reference import BLOCK as VOCAB_BLOCK
+from mpt_kernels.skinny import NO_GROUP, LowRank
 
 ALONE = Axis()
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -85,6 +86,15 @@ class ParallelLinear(nn.Module):
         self.lora_A = self.lora_B = self.lora_mask = None
         self.lora_groups = []
         self.lora_scale = 0.0
+
+    @property
+    def low_rank(self) -> LowRank | None:
+        """The factors, as `skinny_linear` takes them."""
+        if self.lora_A is None or self.lora_B is None:
+            return None
+        indices = {name: index for index, group in enumerate(self.lora_groups) for name in group}
+        groups = tuple(indices.get(name, NO_GROUP) for name in self.projections)
+        return LowRank(self.lora_A, self.lora_B, self.lora_scale, tuple(self.widths), groups)
 
     def _uses_training_matmul(self, sequence_parallel: bool) -> bool:
         if self.training_matmul is None or not torch.is_grad_enabled():
@@ -178,9 +188,11 @@ class RowParallelLinear(ParallelLinear):
             output = linear(x, self.weight, self.bias if is_complete else None, ALONE, False)
         if self.lora_groups:
             output = self._adapt(output, x, ALONE, False)
-        if is_complete:
-            return output
-        total = sum_partials(output, self.tp, sequence_parallel)
+        return output if is_complete else self.complete(output, sequence_parallel)
+
+    def complete(self, partial: Tensor, sequence_parallel: bool) -> Tensor:
+        """Sums the ranks' products, and adds the bias."""
+        total = sum_partials(partial, self.tp, sequence_parallel)
         return total if self.bias is None else total + self.bias
 
     def parts(self, local: Part) -> Iterator[Part]:

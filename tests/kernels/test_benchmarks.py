@@ -44,3 +44,11 @@ def test_a_failure_spoils_the_exit_code_but_not_the_rest(tmp_path):
     assert process.returncode == 1
     assert [row["status"] for row in results] == ["failed", "failed", "unavailable", "ok"]
     assert results[2]["reason"] == "no such card" and results[3]["peak_mib"] == 1
+
+
+@pytest.mark.slow
+def test_the_search_for_skinny_tilings_runs_at_toy_size():
+    command = [sys.executable, BENCHMARKS / "tune_skinny.py", "--toy", "--ranks", "2"]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert process.stdout.endswith("of 4 problems. 0 tilings failed.\n")

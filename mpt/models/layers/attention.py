@@ -177,7 +177,15 @@ class Attention(nn.Module):
         rows: Tensor | None = None,
     ) -> Tensor:
         """Writes the keys and values into `cache`, if there is one. With `rows`, only those rows come out."""
-        qkv = self.qkv(x, batch.sequence_parallel)
+        mixed = self.attend(self.qkv(x, batch.sequence_parallel), batch, rotary, cache)
+        if rows is not None:
+            mixed = mixed.index_select(0, rows)
+        return self.out(mixed, batch.sequence_parallel)
+
+    def attend(
+        self, qkv: Tensor, batch: TokenBatch, rotary: Tensor | None, cache: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
+        """All that lies between the two linears."""
         gate = None
         if self.spec.gated:
             qkv, gate = qkv.split(sum(self.qkv.widths[:3]), 1)
@@ -193,11 +201,7 @@ class Attention(nn.Module):
                 v = torch.cat((cache[1].flatten(0, 1)[batch.earlier_slots], v))
             mixed = attention(q, k, v, batch.visibility, sinks=self.sinks, **self.options)
         mixed = mixed.flatten(1)
-        if gate is not None:
-            mixed = mixed * gate.sigmoid()
-        if rows is not None:
-            mixed = mixed.index_select(0, rows)
-        return self.out(mixed, batch.sequence_parallel)
+        return mixed if gate is None else mixed * gate.sigmoid()
 
     def parts(self, local: Part) -> Iterator[Part]:
         """The sinks are this module's only parameter of its own."""

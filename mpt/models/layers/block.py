@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 from mpt.errors import require
 from mpt.models.batch import TokenBatch
-from mpt.models.layers.norm import Norm, NormSpec
+from mpt.models.layers.attention import Attention
+from mpt.models.layers.mlp import MLP
+from mpt.models.layers.norm import Norm, NormSpec, add_and_norm
+from mpt.models.layers.skinny import SkinnyMatmuls
 from mpt.models.layers.spec import MixerSpec, SublayerSpec
 from mpt.parallel.layout import Layout
 from mpt_kernels.backend import Backend
@@ -63,6 +66,7 @@ class Block(nn.Module):
         self.mlp_norm = norm(spec.input_norms)
         self.mlp = spec.feed_forward.build(layout, dtype, kernels)
         self.mlp_output_norm = norm(spec.output_norms)
+        self.skinny = None if spec.post_norm else SkinnyMatmuls.choose(layout.device, dtype, kernels)
 
     def forward(
         self,
@@ -77,30 +81,52 @@ class Block(nn.Module):
 
         With `rows`, only those rows come out.
         """
+        if self.skinny and self.skinny.can_run(batch) and rows is None:
+            return self._decode(self.skinny, x, residual, batch, rotary, cache)
         post_norm = self.spec.post_norm
-        x, residual = _add_and_norm(None if post_norm else self.attention_norm, x, residual)
+        x, residual = add_and_norm(None if post_norm else self.attention_norm, x, residual)
         x = self.attention(x, batch, rotary, cache, rows)
-        x, _ = _add_and_norm(self.attention_output_norm, x, None)
+        x, _ = add_and_norm(self.attention_output_norm, x, None)
         if rows is not None:
             residual = residual.index_select(0, rows)
         if batch.dropout:
             x = batch.dropout(x, 2 * self.depth + 1)
 
         middle_norm = self.attention_norm if post_norm else self.mlp_norm
-        normed, residual = _add_and_norm(middle_norm, x, residual)
+        normed, residual = add_and_norm(middle_norm, x, residual)
         x = self.mlp(normed, batch, self.depth, rows)
-        x, _ = _add_and_norm(self.mlp_output_norm, x, None)
+        x, _ = add_and_norm(self.mlp_output_norm, x, None)
         if batch.dropout:
             x = batch.dropout(x, 2 * self.depth + 2)
 
         if post_norm:
-            return _add_and_norm(self.mlp_norm, x, normed)[0], None
+            return add_and_norm(self.mlp_norm, x, normed)[0], None
         return x, residual
 
+    def _decode(
+        self,
+        skinny: SkinnyMatmuls,
+        x: Tensor,
+        residual: Tensor | None,
+        batch: TokenBatch,
+        rotary: Tensor | None,
+        cache: tuple[Tensor, Tensor] | None,
+    ) -> tuple[Tensor, Tensor]:
+        """`forward` with skinny matmuls. Other kinds of sublayer, and subclasses, keep their own forward pass."""
+        attention, mlp = self.attention, self.mlp
+        if type(attention) is Attention:
+            qkv, residual = skinny.column(attention.qkv, self.attention_norm, x, residual)
+            x = skinny.row(attention.out, attention.attend(qkv, batch, rotary, cache))
+        else:
+            x, residual = add_and_norm(self.attention_norm, x, residual)
+            x = attention(x, batch, rotary, cache, None)
+        x, _ = add_and_norm(self.attention_output_norm, x, None)
 
-def _add_and_norm(norm: Norm | None, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Returns the norm of `x + residual`, and that sum. Either the norm or the residual may be missing."""
-    if norm is not None:
-        return norm(x, residual)
-    total = x if residual is None else x + residual
-    return total, total
+        if type(mlp) is MLP:
+            x, residual = skinny.column(mlp.up, self.mlp_norm, x, residual, gated=mlp.spec.is_swiglu)
+            x = skinny.row(mlp.down, x if mlp.spec.is_swiglu else mlp.activate(x))
+        else:
+            x, residual = add_and_norm(self.mlp_norm, x, residual)
+            x = mlp(x, batch, self.depth, None)
+        x, _ = add_and_norm(self.mlp_output_norm, x, None)
+        return x, residual

@@ -36,6 +36,10 @@ class MLPSpec:
         return ("gate", "up") if self.gated else ("up",)
 
     @property
+    def is_swiglu(self) -> bool:
+        return self.gated and self.activation == "silu"
+
+    @property
     def flops_per_token(self) -> int:
         matrices = len(self.up_projections) + 1
         return 2 * matrices * self.hidden_size * self.ffn_size
@@ -74,17 +78,19 @@ class MLP(nn.Module):
         self.down = RowParallelLinear(spec.ffn_size, spec.hidden_size, layout, bias=spec.bias, dtype=dtype)
 
     def forward(self, x: Tensor, batch: TokenBatch, depth: int, rows: Tensor | None) -> Tensor:
-        x = self.up(x, batch.sequence_parallel)
-        if not self.spec.gated:
-            x = self._activate(x)
-        elif self.spec.activation == "silu":
-            x = swiglu(x, backend=self.kernels)
-        else:
-            gate, up = x.chunk(2, dim=1)
-            x = self._activate(gate) * up
+        x = self.activate(self.up(x, batch.sequence_parallel))
         return self.down(x, batch.sequence_parallel)
 
-    def _activate(self, x: Tensor) -> Tensor:
+    def activate(self, projected: Tensor) -> Tensor:
+        """All that lies between the two linears."""
+        if self.spec.is_swiglu:
+            return swiglu(projected, backend=self.kernels)
+        if not self.spec.gated:
+            return self._nonlinearity(projected)
+        gate, up = projected.chunk(2, dim=1)
+        return self._nonlinearity(gate) * up
+
+    def _nonlinearity(self, x: Tensor) -> Tensor:
         activation = self.spec.activation
         if activation.startswith("gelu"):
             # The matmul has already added the bias, which costs it nothing.

@@ -65,6 +65,14 @@ class Norm(nn.Module):
         )
 
 
+def add_and_norm(norm: Norm | None, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Returns the norm of `x + residual`, and that sum. Either the norm or the residual may be missing."""
+    if norm is not None:
+        return norm(x, residual)
+    total = x if residual is None else x + residual
+    return total, total
+
+
 class SplitRMSNorm(nn.Module):
     """An RMSNorm over `size` features that are split over TP. Each share is held by `copies` adjacent ranks."""
 
