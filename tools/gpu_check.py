@@ -96,7 +96,20 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
     drafts = [
         Job("benchmark drafts", arguments, 60, lambda log: "; ".join(re.findall(r"^batch .*", log, re.MULTILINE)))
     ]
-    return [checks, parallel, decode, step, drafts, *(kernels(name, 70, name) for name in names)]
+    return [checks, parallel, decode, step, drafts, *(kernels(name, 70, name) for name in names), *skinny_stages(out)]
+
+
+def skinny_stages(out: Path) -> list[list[Job]]:
+    """Whole decode steps with skinny matmuls and without, and then the search for the shapes where they are faster."""
+
+    def decode(mode: str, rank: int) -> Job:
+        file = out / f"decode_step_skinny_{mode}_lora_{rank}.json"
+        arguments = ["-m", "tools.benchmarks.decode", "--model", "0.5B", "--lora-rank", str(rank), "--out", file]
+        name = f"benchmark decode step, skinny {mode}, LoRA rank {rank}"
+        return Job(name, arguments, 80, lambda _: decode_times(file), {"MPT_SKINNY_MATMULS": mode})
+
+    search = Job("benchmark skinny tilings", ["kernels/benchmarks/tune_skinny.py"], 300)
+    return [*([decode(mode, rank)] for rank in (0, 16) for mode in ("off", "on")), [search]]
 
 
 def parallel_layouts(gpus: int) -> list[tuple[int, int, int]]:
@@ -252,6 +265,10 @@ def count_timings(folder: Path) -> str:
 def describe_decode(file: Path) -> str:
     ratios = [row["median_ms"] / row["floor_ms"] for row in json.loads(file.read_text())["results"]]
     return f"{min(ratios):.2f} to {max(ratios):.2f} times the bandwidth floor"
+
+
+def decode_times(file: Path) -> str:
+    return "; ".join(f"{row['workload']}: {row['median_ms']:.2f} ms" for row in json.loads(file.read_text())["results"])
 
 
 def step_summary(log: str) -> str:

@@ -241,7 +241,8 @@ def main() -> int:
     if args.toy:
         print("Toy sizes: the times mean nothing.")
     else:
-        print("\nFor FASTER in kernels/mpt_kernels/skinny/measured.py:", f'    "{name}": {{', *entries, "    },", sep="\n")
+        print("\nFor FASTER in kernels/mpt_kernels/skinny/measured.py:")
+        print(f'    "{name}": {{', *entries, "    },", sep="\n")
     print(f"The skinny matmul is faster on {len(entries)} of {len(work)} problems. {failures} tilings failed.")
     return int(failures > 0)
 

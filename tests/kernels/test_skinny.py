@@ -113,7 +113,7 @@ def test_narrow_outputs_fill_an_h100():
         with record_launches() as launches:
             skinny_linear(x, weight, backend="triton")
         # The narrowest weight has only 14 tiles of 7 slices at 64 rows.
-        assert torch.Size(launches[0].grid).numel() >= (98 if shape[1] == 896 else 132), (rows, shape)
+        assert torch.Size(launches[0].grid).numel() >= (98 if shape[1] == 896 else 128), (rows, shape)
         assert all(launch.kwargs["launch_pdl"] for launch in launches)
 
 

@@ -1,7 +1,8 @@
 """Times the engine's decode step, on random weights: python -m tools.benchmarks.decode [--toy] [--out FILE.json]
 
 A step's time includes scheduling and sampling. Its floor is the weights and the cache that it has to read, at the
-bandwidth of a large copy. On a CPU this times the reference implementations.
+bandwidth of a large copy. On a CPU this times the reference implementations. MPT_SKINNY_MATMULS=on or off chooses the
+matmuls, as in any run.
 """
 
 import argparse
@@ -27,9 +28,12 @@ from mpt.config.generation import EngineConfig, SamplingConfig
 from mpt.generation.cache import PAGE_SIZE
 from mpt.generation.engine import Engine
 from mpt.generation.scheduler import Generation
+from mpt.models.config import PROJECTIONS, Adapter
 from mpt.models.gpt import GPTModel
 from mpt.models.pretrained import Pretrained
+from mpt.models.tuning import add_adapter
 from mpt.parallel.layout import Layout
+from mpt.parallel.weights import RandomWeights
 from tools.benchmarks.model_shapes import write_config
 
 # Of the mean distance between sampled and recomputed log-probs, which bf16 rounds differently.
@@ -86,10 +90,23 @@ def logprob_error(model: GPTModel, row: Generation) -> float:
     return (losses.cpu() + torch.tensor(row.logprobs)).abs().mean().item()
 
 
-def run_model(shape: str, works: list[Workload], device: torch.device, bandwidth: float) -> list[dict[str, Any]]:
+@torch.no_grad()
+def build_model(shape: str, lora_rank: int, device: torch.device) -> GPTModel:
     with tempfile.TemporaryDirectory() as folder:
         config = Pretrained(write_config(Path(folder), shape)).config
-    model, results = GPTModel(config, Layout(device), dtype=torch.bfloat16), []
+    model = GPTModel(config, Layout(device), dtype=torch.bfloat16)
+    if lora_rank:
+        groups = tuple((name,) for name in PROJECTIONS)
+        add_adapter(model, Adapter(lora_rank, lora_rank, groups, tuple(range(config.num_layers))), RandomWeights())
+        # A new adapter adds nothing, so the check of the log-probs would not notice if decoding left it out.
+        for name, parameter in model.named_parameters():
+            if name.endswith("lora_B"):
+                parameter.normal_(std=0.05)
+    return model
+
+
+def run_model(shape: str, model: GPTModel, works: list[Workload], bandwidth: float) -> list[dict[str, Any]]:
+    results = []
     for work in works:
         result = {"model": shape, **measure(model, work, bandwidth)}
         if work.samples > 1:
@@ -111,16 +128,25 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that everything runs")
     parser.add_argument("--out", type=Path, metavar="FILE.json", help="write the results here")
+    parser.add_argument("--model", default="", metavar="TEXT", help="time the models that have this in their name")
+    parser.add_argument("--lora-rank", type=int, default=0, metavar="N", help="adapt every projection at this rank")
     args = parser.parse_args()
     settings = Settings(Layout.create().device, args.toy)
+    chosen = {shape: works for shape, works in workloads(settings).items() if args.model in shape}
+    if not chosen:
+        parser.error(f"none of {', '.join(workloads(settings))} has {args.model!r} in its name")
+    if args.lora_rank < 0:
+        parser.error(f"--lora-rank must be at least 0, not {args.lora_rank}")
     roofline = measure_roofline(settings)
     print(machine := describe(settings, roofline))
     print_row(
         "model", "prompts x samples x new on prompt", "ms per step", "20-80% ms", "x floor", "sharing gain", "error"
     )
     results = []
-    for shape, works in workloads(settings).items():
-        results += run_model(shape, works, settings.device, roofline.bytes_per_second)
+    for shape, works in chosen.items():
+        model = build_model(shape, args.lora_rank, settings.device)
+        results += run_model(shape, model, works, roofline.bytes_per_second)
+        del model
         if args.out:
             args.out.write_text(json.dumps({"machine": machine, "results": results}, indent=2) + "\n")
     if not all(result["error"] <= TOLERANCE for result in results):

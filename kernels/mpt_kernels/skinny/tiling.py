@@ -9,8 +9,8 @@ ROW_BUCKETS = (1, 16, 32, 64, 128, 256)
 MAX_ROWS = ROW_BUCKETS[-1]
 # Every program multiplies its input by LoRA's first factor itself, which at a higher rank outweighs its own columns.
 MAX_RANK = 64
-# An H100 has this many SMs.
-ENOUGH_PROGRAMS = 132
+# An H100 has 132 SMs. Many widths give 128 tiles, and the last four SMs are not worth a second launch.
+ENOUGH_PROGRAMS = 128
 # The consumer cards allow 99 KB, and the compiler needs some of it to change layouts.
 PIPELINE_BYTES = 80 << 10
 # The tensor cores take no smaller side.
