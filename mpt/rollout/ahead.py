@@ -6,6 +6,7 @@ import torch
 
 from mpt.data.sample import Sample
 from mpt.parallel.axis import Axis
+from mpt.rollout.backlog import Batch
 from mpt.rollout.local_channel import LocalChannel
 from mpt.rollout.runner import EpisodeRunner, GroupListener
 from mpt.rollout.stream import RolloutStream
@@ -39,11 +40,13 @@ class AheadStream(RolloutStream):
         assert self._runner_ahead and isinstance(self._runner_ahead.channel, LocalChannel)
         return self._runner_ahead.channel
 
-    def _next_batch(
-        self, runner: EpisodeRunner, size: int, step: int, on_group: GroupListener | None
-    ) -> dict[int, list[Sample]]:
+    def _next_batch(self, runner: EpisodeRunner, step: int, on_group: GroupListener | None) -> Batch:
         # A batch that is ready leaves at once. The engine's next step, which reads all samples anew, can come later.
-        return self._backlog.take(size, step) or super()._next_batch(runner, size, step, on_group)
+        batch = self._quota.take_ready(self._backlog, step)
+        return super()._next_batch(runner, step, on_group) if batch is None else batch
+
+    def _work_clock(self) -> None:
+        """How far this stream has come depends on timing in any case."""
 
     def _generate_until_all_come(
         self, ranks: Axis, on_group: GroupListener | None, is_stopping: Callable[[], bool]

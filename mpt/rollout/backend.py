@@ -14,6 +14,7 @@ from mpt.models.gpt import GPTModel
 from mpt.parallel.layout import Layout
 from mpt.rollout.background import BackgroundLoop
 from mpt.rollout.interface import RolloutBatch, RolloutEngine, RolloutRequest
+from mpt.rollout.meetings import WorkClock
 from mpt.rollout.runner import EpisodeRunner, GroupRequest
 from mpt.rollout.turn import Channel
 from mpt.seeds import derive_seed
@@ -37,6 +38,10 @@ class Backend(RolloutEngine):
         Every replica must drive one.
         """
         return self.channel(chunk_size, is_replicated=True)
+
+    def work_clock(self) -> WorkClock | None:
+        """None if the engine's progress depends on timing."""
+        return None
 
     @abstractmethod
     def background(self) -> BackgroundLoop: ...

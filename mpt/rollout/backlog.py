@@ -1,8 +1,12 @@
 """Decides which finished groups a step trains on, so that none becomes too stale."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from mpt.data.sample import Sample
+
+Batch = dict[int, list[Sample]]
+"""The samples of some groups, by rising id."""
 
 
 class Backlog:
@@ -10,8 +14,8 @@ class Backlog:
 
     def __init__(self) -> None:
         self.deadlines: dict[int, int] = {}
-        self.finished: dict[int, list[Sample]] = {}
-        # There are few distinct deadlines, so these counts let `take` say no without looking at the groups.
+        self.finished: Batch = {}
+        # There are few distinct deadlines, so these counts let a step say no without looking at the groups.
         self._groups_by_deadline: Counter[int] = Counter()
         self._finished_by_deadline: Counter[int] = Counter()
 
@@ -23,25 +27,44 @@ class Backlog:
         self.finished[group] = samples
         self._finished_by_deadline[self.deadlines[group]] += 1
 
-    def take(self, size: int, step: int) -> dict[int, list[Sample]] | None:
-        """Removes the `size` most urgent finished groups. Returns None if the step must wait for more to finish."""
-        if not self._can_take(size, step):
-            return None
+    def counts(self, step: int, max_staleness: int) -> list[int]:
+        """For each deadline from `step` on: the number of groups, and then that of the finished ones."""
+        counts = [0] * 2 * (max_staleness + 1)
+        for deadline, groups in self._groups_by_deadline.items():
+            place = 2 * min(max(0, deadline - step), max_staleness)
+            counts[place] += groups
+            counts[place + 1] += self._finished_by_deadline[deadline]
+        return counts
+
+    def take(self, count: int) -> Batch:
+        """Removes the most urgent finished groups."""
         by_urgency = sorted(self.finished, key=lambda group: (self.deadlines[group], group))
-        chosen = sorted(by_urgency[:size])
+        chosen = sorted(by_urgency[:count])
         taken = Counter(self.deadlines.pop(group) for group in chosen)
         self._groups_by_deadline -= taken
         self._finished_by_deadline -= taken
         return {group: self.finished.pop(group) for group in chosen}
 
-    def _can_take(self, size: int, step: int) -> bool:
-        """Whether a batch is ready, and later steps of `size` groups can still meet the other groups' deadlines."""
-        missing = size
-        left_over = 0
-        for deadline, groups in sorted(self._groups_by_deadline.items()):
-            taken = min(missing, self._finished_by_deadline[deadline])
-            missing -= taken
-            left_over += groups - taken
-            if left_over > max(0, deadline - step) * size:
-                return False
-        return missing == 0
+
+def deliveries(counts: Sequence[Sequence[int]], size: int) -> list[int] | None:
+    """How many groups each backlog gives to a batch of `size`, from their `counts`.
+
+    Returns None unless a batch is ready, and later steps of `size` groups can still meet the other groups' deadlines.
+    """
+    totals = [sum(column) for column in zip(*counts, strict=True)]
+    taken: list[int] = []
+    left_over = 0
+    for steps_left, (groups, finished) in enumerate(zip(totals[::2], totals[1::2], strict=True)):
+        taken.append(min(size - sum(taken), finished))
+        left_over += groups - taken[-1]
+        if left_over > steps_left * size:
+            return None
+    if sum(taken) < size:
+        return None
+    given = [0] * len(counts)
+    for steps_left, count in enumerate(taken):
+        # Among equally urgent groups, the backlogs take turns.
+        turns = sorted((turn, backlog) for backlog, own in enumerate(counts) for turn in range(own[2 * steps_left + 1]))
+        for _, backlog in turns[:count]:
+            given[backlog] += 1
+    return given

@@ -10,6 +10,7 @@ from mpt.rollout.backend import Backend
 from mpt.rollout.background import BackgroundLoop
 from mpt.rollout.local_channel import LocalChannel, Order
 from mpt.rollout.longest_first import LongestFirstChannel
+from mpt.rollout.meetings import WorkClock
 from mpt.rollout.sharing import SharingChannel
 from mpt.rollout.turn import Channel
 
@@ -32,6 +33,9 @@ class HybridEngine(Backend):
     def balanced_channel(self, chunk_size: int) -> Channel:
         kind = SharingChannel if self.layout.neighbours.size > 1 else LongestFirstChannel
         return kind(self.engine, chunk_size, self._running, self._rest)
+
+    def work_clock(self) -> WorkClock:
+        return WorkClock(self.engine)
 
     def background(self) -> BackgroundLoop:
         if self._background is None:

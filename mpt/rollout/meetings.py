@@ -60,7 +60,8 @@ class WorkClock:
 class Meetings:
     """For one rollout. Ask `is_due` after each step of the engine, and if so `collect`, and then `post` or stop."""
 
-    def __init__(self, neighbours: Axis, clock: WorkClock) -> None:
+    def __init__(self, neighbours: Axis, clock: WorkClock | None) -> None:
+        """Where timing decides the result anyway, there is no clock. A meeting is then due when the reports are in."""
         self._neighbours = neighbours
         self._clock = clock
         self._pending: tuple[torch.Tensor, dist.Work] | None = None
@@ -70,6 +71,8 @@ class Meetings:
         self._longest_burst = 0
 
     def is_due(self) -> bool:
+        if self._clock is None:
+            return self._pending is None or self._pending[1].is_completed()
         work = self._clock.take()
         # An idle replica has nothing to do before the next meeting.
         self._work_left = self._work_left - work if work else 0.0
@@ -87,7 +90,7 @@ class Meetings:
 
     def post(self, report: Sequence[int]) -> None:
         """All neighbours give equally many numbers."""
-        burst = math.ceil(self._clock.of_next_burst())
+        burst = math.ceil(self._clock.of_next_burst()) if self._clock else 0
         self._pending = self._neighbours.start_gather(torch.tensor([[burst, *report]], dtype=torch.int64))
         # No burst may span a whole interval, or the neighbours would wait for its end.
         self.interval = max(LEAST_INTERVAL, 2 * max(burst, self._longest_burst), INTERVAL_SHARE * self._elapsed)

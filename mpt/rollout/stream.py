@@ -15,17 +15,22 @@ from mpt.parallel.axis import Axis
 from mpt.parallel.layout import Layout
 from mpt.plugins import load_callable
 from mpt.rollout.backend import Backend, require_backend
-from mpt.rollout.backlog import Backlog
+from mpt.rollout.backlog import Backlog, Batch
 from mpt.rollout.custom import sample_padded
 from mpt.rollout.episode import SharedByEpisodes
 from mpt.rollout.interface import RolloutEngine
+from mpt.rollout.meetings import WorkClock
 from mpt.rollout.player import EpisodeFunction, Player
+from mpt.rollout.quota import Quota
 from mpt.rollout.runner import EpisodeRunner, GroupListener, GroupRequest, Journal
 from mpt.rollout.turn import Progress
 from mpt.seeds import derive_seed
 
 SavedGroup = dict[str, Any]
-"""An unfinished group in a checkpoint: its `group`, its `deadline`, and its `samples` as the fields of `Progress`."""
+"""An unfinished group in a checkpoint: its `group`, its `deadline`, and its `samples` as the fields of `Progress`.
+
+With `is_shared`, only its replica and the neighbours together are sure to meet their deadlines.
+"""
 
 
 @dataclass
@@ -40,7 +45,7 @@ class RolloutCosts:
 class RolloutStream:
     """Each replica samples its share of a step's groups.
 
-    With `max_staleness` s, a replica keeps s further batches under way, and takes the groups that end first. A group
+    With `max_staleness` s, s further batches are under way, and a step takes the groups that end first. A group
     that starts on the weights of step v is taken by step v + s at the latest, so none is ever thrown away.
     """
 
@@ -82,6 +87,7 @@ class RolloutStream:
         self._records_routes = records_routes
         self._runner_ahead = self._new_runner(records_routes, is_replicated=False) if config.max_staleness else None
         self._batches_ahead = 0
+        self._quota = Quota(config, layout)
         # Only the first rank of a replica fills these two.
         self._backlog = Backlog()
         self._restored: dict[int, list[Progress]] = {}
@@ -108,12 +114,11 @@ class RolloutStream:
         """Returns this replica's share of the next `prompts_per_step` groups. The engine has the weights of `step`."""
         runner = self._runner_ahead
         if runner is None:
-            return self._sample_groups(self._next_groups(), on_group)
-        new_groups = []
-        for _ in range(self.config.max_staleness + 1 - self._batches_ahead):
-            new_groups += self._next_groups()
+            groups = self._next_groups()
+            return self._sample_groups([groups[place] for place in self.layout.dp.share(len(groups))], on_group)
+        new_batches = [self._next_groups() for _ in range(self.config.max_staleness + 1 - self._batches_ahead)]
         self._batches_ahead = self.config.max_staleness
-        samples = runner.channel.drive(lambda: self._wait_for_batch(runner, new_groups, step, on_group))
+        samples = runner.channel.drive(lambda: self._wait_for_batch(runner, new_batches, step, on_group))
         self._add_costs_of(runner)
         return samples
 
@@ -152,8 +157,10 @@ class RolloutStream:
             progress[group] = [each.as_json() for each in completions]
         for group, samples in self._backlog.finished.items():
             progress[group] = [runner.saved_form(Progress.of(sample)) for sample in samples]
-        deadlines = self._backlog.deadlines
-        return [{"group": group, "deadline": deadlines[group], "samples": progress[group]} for group in deadlines]
+        return [
+            {"group": group, "deadline": deadline, "samples": progress[group], "is_shared": self._quota.is_shared}
+            for group, deadline in self._backlog.deadlines.items()
+        ]
 
     def restore(self, position: int, saved: list[Callable[[], list[SavedGroup]]]) -> None:
         """`saved` reads what `unfinished` gave on each replica, however many there were. Every rank calls this."""
@@ -172,11 +179,13 @@ class RolloutStream:
 
     def _own_entries(self, saved: list[Callable[[], list[SavedGroup]]]) -> Iterable[SavedGroup]:
         dp = self.layout.dp
-        if len(saved) == dp.size:
-            return saved[dp.rank]()
-        # The number of replicas has changed. Each takes its usual share of every batch, in order of urgency.
-        size = self.config.prompts_per_step
         entries = [entry for read in saved[dp.rank :: dp.size] for entry in read()]
+        if len(saved) == dp.size:
+            lacks_neighbours = not self._quota.is_shared and any(entry.get("is_shared") for entry in entries)
+            if not any(dp.largest([lacks_neighbours])):
+                return entries
+        # The replicas, or their quotas, have changed. Each takes its usual share of every batch, in order of urgency.
+        size = self.config.prompts_per_step
         shares = dp.gather_objects([(entry["deadline"], entry["group"]) for entry in entries])
         places = {group: place for place, (_, group) in enumerate(sorted(itertools.chain(*shares)))}
         takers = [rank for rank in range(dp.size) for _ in Axis(dp.size, rank).share(size)]
@@ -240,33 +249,33 @@ class RolloutStream:
         channel.prefill_tokens = channel.sampled_tokens = channel.sequence_passes = 0
         runner.tool_seconds = 0.0
 
-    def _next_groups(self) -> list[int]:
+    def _next_groups(self) -> Sequence[int]:
+        """Of all replicas."""
         groups = self._choose_groups(self.position, self.config.prompts_per_step)
         self.position = groups[-1] + 1
-        return [groups[place] for place in self.layout.dp.share(len(groups))]
+        return groups
 
     def _wait_for_batch(
-        self, runner: EpisodeRunner, new_groups: list[int], step: int, on_group: GroupListener | None
+        self, runner: EpisodeRunner, new_batches: list[Sequence[int]], step: int, on_group: GroupListener | None
     ) -> list[Sample]:
-        size = len(self.layout.dp.share(self.config.prompts_per_step))
-        if not size:
-            return []
+        new_groups = self._quota.own_groups(new_batches, self._backlog)
         for group in new_groups:
             self._backlog.add(group, step + self.config.max_staleness)
         starting = sorted([*self._restored, *new_groups])
         runner.start([self._request(group, self._restored.pop(group, [])) for group in starting])
-        batch = self._next_batch(runner, size, step, on_group)
+        batch = self._next_batch(runner, step, on_group) if self._quota.size else {}
         return [sample for samples in batch.values() for sample in samples]
 
-    def _next_batch(
-        self, runner: EpisodeRunner, size: int, step: int, on_group: GroupListener | None
-    ) -> dict[int, list[Sample]]:
-        batch = None
-        while batch is None:
+    def _next_batch(self, runner: EpisodeRunner, step: int, on_group: GroupListener | None) -> Batch:
+        def advance() -> None:
             runner.advance()
             self._collect_finished(runner, on_group)
-            batch = self._backlog.take(size, step)
-        return batch
+
+        return self._quota.take(self._backlog, step, advance, self._work_clock())
+
+    def _work_clock(self) -> WorkClock | None:
+        """A replica whose episodes wait for their tools must not wait for its neighbours meanwhile."""
+        return None if self.has_episodes else require_backend(self.engine).work_clock()
 
     def _collect_finished(self, runner: EpisodeRunner, on_group: GroupListener | None) -> None:
         for reply in runner.finished_groups():

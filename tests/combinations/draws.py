@@ -83,12 +83,15 @@ class Drawer:
             return True
         if "rollout.function" in self.keys:
             return False  # Episodes finish in no fixed order.
+        if self.keys["rollout.speculation"] != "off":
+            return False  # Drafts depend on the layout, and let some groups finish before others of the same length.
         if "rollout.ranks" in spread:
             return False  # Generation goes on during the updates.
         # Without EOS, all the groups that the two steps train on finish together, on the first weights.
-        if "rollout.ignore_eos" in self.keys and "algorithm.dynamic_sampling" not in self.keys:
+        is_simultaneous = "rollout.ignore_eos" in self.keys and "algorithm.dynamic_sampling" not in self.keys
+        if is_simultaneous and not self.keys["rollout.balance"]:
             return True
-        # Each replica takes its own groups that finish first, and stages decode several tokens at a time.
+        # Which groups finish first depends on the replicas, and stages decode several tokens at a time.
         return spread.get("rollout.tp", spread["parallel.tp"]) + spread.get("critic.ranks", 0) == self.ranks
 
     def pick(self, *values):
@@ -340,7 +343,7 @@ class Drawer:
         """With partial rollouts, these decide which groups finish first."""
         for keys in [self.keys] if "rollout.max_staleness" in self.keys else spreads:
             keys["rollout.balance"] = self.chance(0.7)
-            keys["rollout.speculation"] = self.pick("auto", "off", 3)
+            keys["rollout.speculation"] = self.pick("auto", "off", "off", 3)
 
     def draw_generation_layout(self, ranks):
         tp, pp = self.draw_grid(ranks)

@@ -19,7 +19,7 @@ from mpt.rollout import (
     SamplingConfig,
     build_rollout,
 )
-from mpt.rollout.backlog import Backlog
+from mpt.rollout.backlog import Backlog, deliveries
 from mpt_kernels.packed import can_pack
 from tests.ranks import run_ranks
 from tests.tiny import EOS, ppo_config, ppo_settings, save_model
@@ -122,14 +122,24 @@ def test_each_token_keeps_the_logprob_and_version_of_the_weights_that_sampled_it
 @pytest.mark.parametrize("seed", range(10))
 def test_no_group_misses_its_deadline_whatever_order_they_finish_in(seed):
     rng, size, staleness = random.Random(seed), 3, 2
-    backlog, deadlines = Backlog(), []
+    backlogs, deadlines, owners, running = [Backlog() for _ in range(1 + seed % 3)], [], [], []
+
+    def finish_one():
+        group = running.pop(-1 if rng.random() < 0.7 else rng.randrange(len(running)))
+        owners[group].finish(group, [])
+
     for step in range(12):
-        while len(backlog.deadlines) < (staleness + 1) * size:
-            backlog.add(len(deadlines), step + staleness)
+        while len(deadlines) < (step + staleness + 1) * size:
+            running.append(len(deadlines))
             deadlines.append(step + staleness)
-        while (chosen := backlog.take(size, step)) is None:
-            running = sorted(backlog.deadlines.keys() - backlog.finished.keys())
-            backlog.finish(running[-1] if rng.random() < 0.7 else rng.choice(running), [])
+            owners.append(rng.choice(backlogs))
+            owners[-1].add(running[-1], deadlines[-1])
+        while (given := deliveries([each.counts(step, staleness) for each in backlogs], size)) is None:
+            finish_one()
+        # The counts are read some time after they were taken.
+        if running and rng.random() < 0.5:
+            finish_one()
+        chosen = [group for backlog, count in zip(backlogs, given, strict=True) for group in backlog.take(count)]
         assert len(chosen) == size
         assert all(deadlines[group] >= step for group in chosen)
 

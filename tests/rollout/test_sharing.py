@@ -1,7 +1,10 @@
 """Neighbouring replicas share the work of a rollout."""
 
+import json
 import random
 import time
+from functools import partial
+from itertools import chain
 from unittest import mock
 
 import pytest
@@ -68,6 +71,43 @@ def count_steps(path, layout):
     return found
 
 
+def first_replica_is_slow(group):
+    return 60 if group < 48 and group % 16 < 4 else 6
+
+
+async def one_turn(episode):
+    await episode.generate()
+
+
+def partial_rollouts(path, layout):
+    """Returns each case's groups for each step, with the decode steps that it took."""
+
+    def start(**keys):
+        keys = {"prompts_per_step": 16, "samples_per_prompt": 1, "max_staleness": 2} | keys
+        return Scripted(path, layout, first_replica_is_slow, **keys)
+
+    def run(scripted, steps):
+        taken = []
+        for step in steps:
+            before = scripted.steps
+            taken.append((scripted.take(step), scripted.steps - before))
+        return taken
+
+    def resumed(saved, **keys):
+        scripted = start(**keys)
+        scripted.stream.restore(position, [partial(json.loads, each) for each in saved])
+        return run(scripted, range(2, 6))
+
+    shared = start()
+    found = {"own quota": run(start(balance=False), range(1)), "shared": run(shared, range(2))}
+    position, saved = shared.stream.position, layout.dp.gather_objects(json.dumps(shared.stream.unfinished()))
+    found["shared"] += run(shared, range(2, 6))
+    episodes = start(function=f"{__name__}:one_turn")
+    found["episodes"] = run(episodes, range(6))
+    episodes.stream.close()
+    return found | {"resumed": resumed(saved), "resumed alone": resumed(saved, balance=False)}
+
+
 def record_moves(config):
     """Running samples move whether or not that pays."""
     send = mock.patch.object(sharing.SharingChannel, "_send", autospec=True, side_effect=sharing.SharingChannel._send)
@@ -78,7 +118,8 @@ def record_moves(config):
 
 def four_rank_checks(path, config):
     """In the second check, one EP group spans two sets of neighbours."""
-    counts = count_steps(path, Layout.create(device=rank_device()))
+    layout = Layout.create(device=rank_device())
+    counts = count_steps(path, layout) | {"partial": partial_rollouts(path, layout)}
     with mock.patch.object(layout_module, "MOST_NEIGHBOURS", 2):
         return counts, record_moves(config)
 
@@ -108,6 +149,27 @@ def test_a_replica_with_all_the_long_answers_is_relieved(four_ranks):
         for case in (("batch", "skewed"), ("cache", "skewed"), "history"):
             assert own[case][0] == own["unshared"][0]
         assert own["one is slow"] == own["batch", "skewed"]
+
+
+@pytest.mark.slow
+def test_a_partial_step_takes_the_groups_that_finish_first_on_any_replica(four_ranks):
+    ranks = [own["partial"] for own in four_ranks[1]]
+
+    def groups(case):
+        by_step = zip(*(own[case] for own in ranks), strict=True)
+        return [[group for samples, _ in step for group, _ in samples] for step in by_step]
+
+    assert ranks[0]["own quota"][0][1] == 60
+    samples, steps = ranks[0]["shared"][0]
+    assert not samples and steps < 20
+    for own in ranks:
+        assert own["resumed"] == own["shared"][2:]
+    for batches in (groups("shared"), groups("episodes"), groups("shared")[:2] + groups("resumed alone")):
+        assert [len(batch) for batch in batches] == [16] * 6
+        assert len(set(chain(*batches))) == 96
+        # The first three batches start in step 0, and each later one two steps before its deadline.
+        for step in range(2, 6):
+            assert set(chain(*batches[: step + 1])) >= set(range(16 * (step + 1)))
 
 
 @pytest.mark.slow
