@@ -148,6 +148,7 @@ class LocalChannel(Channel):
             generations += self._engine.add(first.ids, sampling, first.seed, first.index, first.generated)
         for generation, chunk in zip(generations, chunks, strict=True):
             generation.routes_from = chunk.routes_from
+            generation.earlier_answers = chunk.earlier_answers
             self._generations[chunk.key] = generation
         if self._ranks.is_first:
             self._running.update(zip(generations, self._starting, strict=True))

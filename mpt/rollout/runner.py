@@ -11,6 +11,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mpt.config.generation import SamplingConfig
 from mpt.data.prompts import Prompt
 from mpt.data.sample import Sample
@@ -56,6 +58,7 @@ class GroupRequest(NamedTuple):
     """What each sample already has, from `EpisodeRunner.progress`."""
     expected_tokens: int = 0
     """A guess at the length of a sample, or 0 if there is none."""
+    earlier_answers: Sequence[np.ndarray] = ()
 
 
 class GroupReply(NamedTuple):
@@ -70,6 +73,7 @@ class _Group:
     completions: list[Progress]
     unfinished: set[int]
     """The episodes whose end the runner has not yet seen, by their places in `completions`."""
+    turns: list[Turn] = field(default_factory=list)
     cancellers: list[Callable[[], object]] = field(default_factory=list)
     """For each episode, a function that abandons it."""
 
@@ -124,6 +128,12 @@ class EpisodeRunner:
             self._start_group(request)
         if requests and self._player:
             self._player.let_functions_run()
+
+    def set_earlier_answers(self, by_group: Mapping[Any, Sequence[np.ndarray]]) -> None:
+        """Replaces those of all unfinished groups. A turn gets them when it next enters the engine."""
+        for group in self._groups.values():
+            for turn in group.turns:
+                turn.earlier_answers = by_group.get(group.id, ())
 
     def advance(self) -> None:
         """Lets the engine work, and then the functions whose turns have ended."""
@@ -197,6 +207,8 @@ class EpisodeRunner:
         for index, completion in enumerate(completions):
             turn = Turn((serial, index, 0), request.prompt.ids, sampling, request.seed, completion)
             turn.expected_tokens = request.expected_tokens
+            turn.earlier_answers = request.earlier_answers
+            group.turns.append(turn)
             self._start_episode(group, turn)
 
     def _start_episode(self, group: _Group, turn: Turn) -> None:

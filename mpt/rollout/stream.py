@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
+
 from mpt.config.generation import SamplingConfig
 from mpt.config.rollout import RolloutConfig
 from mpt.data.chat.renderer import ChatRenderer
@@ -63,12 +65,14 @@ class RolloutStream:
         records_routes: bool = False,
         choose_groups: Callable[[int, int], Sequence[int]] | None = None,
         expected_tokens: Callable[[list[int]], list[int]] | None = None,
+        earlier_answers: Callable[[list[int]], Mapping[int, Sequence[np.ndarray]]] | None = None,
     ) -> None:
         """`prompt_at` gives the prompt at a position of the data order. `agent` stands for `rollout.function`.
 
         With `records_routes`, the samples that `take` returns have the routes of a mixture of experts.
         `choose_groups(start, count)` gives a batch's rising positions, if some from `start` on are to be passed over.
         `expected_tokens` guesses the length of a sample at each of some rising positions, or gives 0.
+        `earlier_answers` gives those that have any their prompt's earlier answers. All replicas call it together.
         """
         self.config = config
         self.engine = engine
@@ -78,6 +82,7 @@ class RolloutStream:
         self._prompt_at = prompt_at
         self._choose_groups = choose_groups or _consecutive
         self._expected_tokens = expected_tokens if config.balance else None
+        self._earlier_answers = earlier_answers
         self._seed = derive_seed(seed, "rollout")
         self._max_positions = max_positions
         self._function = load_callable(config.function) if config.function else agent
@@ -197,8 +202,10 @@ class RolloutStream:
 
     def _sample_groups(self, groups: list[int], on_group: GroupListener | None) -> list[Sample]:
         lengths = self._expected_tokens(groups) if self._expected_tokens else [0] * len(groups)
+        answers = self._earlier_answers(groups) if self._earlier_answers else {}
         requests = [
-            self._request(group)._replace(expected_tokens=length) for group, length in zip(groups, lengths, strict=True)
+            self._request(group)._replace(expected_tokens=length, earlier_answers=answers.get(group, ()))
+            for group, length in zip(groups, lengths, strict=True)
         ]
         return self._run(requests, on_group, self._records_routes)
 
@@ -263,6 +270,9 @@ class RolloutStream:
             self._backlog.add(group, step + self.config.max_staleness)
         starting = sorted([*self._restored, *new_groups])
         runner.start([self._request(group, self._restored.pop(group, [])) for group in starting])
+        if self._earlier_answers:
+            # The older groups get theirs again too, since a resumed run has only the present ones.
+            runner.set_earlier_answers(self._earlier_answers(sorted(self._backlog.deadlines)))
         batch = self._next_batch(runner, step, on_group) if self._quota.size else {}
         return [sample for samples in batch.values() for sample in samples]
 

@@ -1,7 +1,7 @@
 """A turn is one run of sampled tokens. A channel samples it on an engine, one chunk at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -30,6 +30,7 @@ class Chunk:
     key: Key
     routes_from: int | None = None
     """Asks for the routes from this position on, too."""
+    earlier_answers: Sequence[np.ndarray] = ()
 
     @property
     def index(self) -> int:
@@ -202,6 +203,8 @@ class Turn:
     """How many of the context's last tokens still need routes. With None, a group's first sample gets them all."""
     expected_tokens: int = 0
     """A guess at its length, or 0 if there is none."""
+    earlier_answers: Sequence[np.ndarray] = ()
+    """Answers to the same context, from which the local engine drafts."""
 
     @property
     def tokens_left(self) -> int:
@@ -214,7 +217,8 @@ class Turn:
             ids = np.concatenate((ids, np.array(tokens, np.int32)))
             sampling = replace(sampling, max_new_tokens=self.tokens_left)
         routes_from = self._first_unrouted_position() if with_routes else None
-        return Chunk(ids, len(tokens), min(size, self.tokens_left), sampling, self.seed, self.key, routes_from)
+        size = min(size, self.tokens_left)
+        return Chunk(ids, len(tokens), size, sampling, self.seed, self.key, routes_from, self.earlier_answers)
 
     def extend(self, piece: Piece) -> None:
         self.output.extend(piece, sampled=True)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,9 +57,13 @@ class Curriculum:
         self._skipped += groups[-1] + 1 - start - count
         return groups
 
+    def rows(self, groups: Sequence[int]) -> list[int]:
+        """The row of each group's prompt. The groups must rise."""
+        return self._order.rows(groups).tolist()
+
     def expected_tokens(self, groups: list[int]) -> list[int]:
         """The mean length of the answers on the last visit to each group's prompt, or 0. The groups must rise."""
-        return [self.history[row].mean_length for row in self._order.rows(groups).tolist()]
+        return [self.history[row].mean_length for row in self.rows(groups)]
 
     def observe(self, batches: Iterable[ScoredBatch]) -> None:
         """Every rank calls this once in a step, with all that its replica has sampled and scored."""

@@ -27,6 +27,7 @@ from mpt.rollout.hybrid import HybridEngine
 from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.stream import RolloutCosts, RolloutStream
 from mpt.training.evaluation_log import EvaluationLog
+from mpt.training.rl.answers import AnswerStore
 from mpt.training.rl.by_source import values_by_source
 from mpt.training.rl.curriculum import Curriculum
 from mpt.training.rl.routes import RouteIntake, group_readers, with_routes_apart
@@ -50,6 +51,10 @@ class RolloutSource:
         self._route_shape = RouteShape.of(actor)
         self.curriculum = Curriculum(config, task.order, len(task.sources.codes), task.layout)
         self._reported_sources = task.sources.reported()
+        drafts = isinstance(engine, HybridEngine) and config.rollout.speculation != "off"
+        # An episode's later turns have other contexts on each visit.
+        is_single_turn = not (config.rollout.function or task.agent)
+        self.answers = AnswerStore(self.curriculum, task.layout) if drafts and is_single_turn else None
         runs_ahead = config.rollout.ranks and config.rollout.max_staleness
         self.stream = (AheadStream if runs_ahead else RolloutStream)(
             config.rollout,
@@ -64,6 +69,7 @@ class RolloutSource:
             records_routes=self._route_shape is not None,
             choose_groups=self.curriculum.next_groups,
             expected_tokens=self.curriculum.expected_tokens,
+            earlier_answers=self.answers.fetch if self.answers else None,
         )
         if isinstance(engine, HybridEngine):
             engine.engine.cache.lent_bytes = roles.lent_bytes
@@ -125,6 +131,8 @@ class RolloutSource:
                 break
         with stopwatch("exchange"):
             self.curriculum.observe(batches)
+            if self.answers:
+                self.answers.observe(batches, self.stream.position)
         self._costs = self.stream.take_costs()
         if self.stream.has_episodes:
             stopwatch.move(self._costs.tool_seconds, "generate", "tools")
@@ -213,16 +221,21 @@ class RolloutSource:
         self._scoring.cancel()
         self.stream.restore(state["data_position"], [])
         self.curriculum.restore(state.get("curriculum"), state["data_position"], is_resume)
+        if self.answers:
+            self.answers.restore(state["data_position"], is_resume)
 
     def rank_state(self) -> RankState:
         groups = self.stream.unfinished()
         own = RankState() if groups is None else with_routes_apart(groups, self.layout.dp.rank)
         history = self.curriculum.tensors()
-        return RankState(own.json, lambda: {**own.tensors(), **history()})
+        answers = self.answers.tensors() if self.answers else dict
+        return RankState(own.json, lambda: {**own.tensors(), **history(), **answers()})
 
     def restore_ranks(self, checkpoint: Checkpoint) -> None:
         self.stream.restore(self.stream.position, group_readers(checkpoint, self._route_shape))
         self.curriculum.load_history(checkpoint)
+        if self.answers:
+            self.answers.load(checkpoint)
 
     @property
     def _fingerprint(self) -> str | None:
