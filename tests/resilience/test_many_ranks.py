@@ -182,7 +182,6 @@ def wait_longer_than_the_groups_first_limit(folder, job):
             assert ("TORCH_GLOO_LAZY_INIT" in os.environ) == (most_meshed < job.size)
             ranks = layout._join([[0, 1, 2]], torch.device("cpu"), first_limit)
         ranks.group.set_timeout(rendezvous.WATCHED_WAIT)
-        # Whichever end of a pair listens, one of this rank's two peers waits for it.
         time.sleep(pause if job.rank == 1 else 0)
         with mock.patch.object(relay, "RADIX", 2):
             sums.append(sum(ranks.exchange([job.rank] * job.size)))

@@ -1,6 +1,7 @@
 """Runs one rank of a job through mpt's own code: a start, two steps, a save, the export and a resume."""
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -64,6 +65,8 @@ def simulate(folder: Path, jobs: Sequence[str], sizes: Sequence[int]) -> dict[tu
 
 
 def _run_rank(meter: Meter, job: str, rank: int, size: int, output: Path, recorded: Recorded) -> Counts:
+    # Otherwise a collection that walks all imports and earlier runs adds its time to whichever phase it falls in.
+    gc.freeze()
     peers = Peers(meter, rank, size, output, output.with_name("model"), recorded)
     with _joined(peers), contextlib.redirect_stdout(io.StringIO()):
         meter.begin("start")
