@@ -82,7 +82,7 @@ def stages(gpus: int, toy: bool, out: Path, scratch: Path) -> list[list[Job]]:
     parallel += generation_layout_jobs(gpus, toy, scratch)
     if not toy:
         parallel += [ppo_job(*layout, toy, scratch, "hybrid") for layout in layouts[:2]]
-        parallel.append(residency_job())
+        parallel += [residency_job(), kept_graphs_job()]
     arguments = ["-m", "tools.benchmarks.decode", *size, "--out", out / "decode_step.json"]
     decode = [Job("benchmark decode step", arguments, 80, lambda _: describe_decode(out / "decode_step.json"))]
     # TRL is the peer where it is installed.
@@ -152,6 +152,12 @@ def residency_job() -> Job:
     """Freed gradients, idle roles' shares and gathers that overlap the forward pass, at DP 2."""
     arguments = [*pytest_arguments(0), "tests/training/test_residency.py"]
     return Job("tests of residency over NCCL", arguments, 200, environment={"SHARE_GPU": "1"})
+
+
+def kept_graphs_job() -> Job:
+    """Graphs that outlive the cache, at PP 2. The job "tests" has those on one rank."""
+    arguments = [*pytest_arguments(0), "tests/parallel/test_pipeline.py", "-k", "test_graphs"]
+    return Job("tests of kept graphs over NCCL", arguments, 120, environment={"SHARE_GPU": "1"})
 
 
 def expert_parallel_jobs(gpus: int, toy: bool, scratch: Path) -> list[Job]:

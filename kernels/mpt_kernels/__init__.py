@@ -9,6 +9,7 @@ from mpt_kernels.decode import PageTables, decode_attention, group_tiles, rows_p
 from mpt_kernels.delta import DeltaGates, delta_rule, delta_rule_step
 from mpt_kernels.experts import ClampedGLU, ExpertLinear, expert_mlp
 from mpt_kernels.head import cross_entropy, head_logits, linear_divergence, linear_logprobs, linear_token_loss
+from mpt_kernels.movable import Movable, places_of
 from mpt_kernels.norm import add_norm
 from mpt_kernels.recurrence import RecurrentPlan
 from mpt_kernels.rotary import rotary_qkv
@@ -23,6 +24,7 @@ __all__ = [
     "ExpertLinear",
     "InputNorm",
     "LowRank",
+    "Movable",
     "PageTables",
     "Penalties",
     "RecurrentPlan",
@@ -43,6 +45,7 @@ __all__ = [
     "linear_logprobs",
     "linear_token_loss",
     "packed_attention",
+    "places_of",
     "resolve_backend",
     "rotary_qkv",
     "route",

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from mpt.generation.cache import PAGE_SIZE, SCRATCH_PAGE, KVCache, page_table
+from mpt.generation.cache import PAGE_SIZE, SCRATCH_PAGE, KVCache
+from mpt.generation.cache_places import CachePlaces
+from mpt.generation.joint_buffers import HostArrays, JointBuffers
 from mpt.generation.scheduler import DEVICE_STOP_IDS, Generation
 from mpt.models.batch import TokenBatch
 from mpt.models.gpt import GPTModel
@@ -38,84 +40,91 @@ class DecodeStep:
     and values are written before attention reads them, so those rows see each other in order.
     """
 
-    def __init__(self, model: GPTModel, cache: KVCache, shape: StepShape) -> None:
+    def __init__(self, model: GPTModel, cache: KVCache, shape: StepShape, places: CachePlaces | None = None) -> None:
+        """With `places`, `run` depends on no address of the cache, and `routes` must be stored after each step."""
         self.model = model
         self.cache = cache
         self.shape = shape
+        self.places = places
+        self.routes = cache.routes.stage(shape.rows) if places and cache.routes else None
 
         def buffer(dtype: torch.dtype, *size: int) -> torch.Tensor:
             return torch.zeros(size or shape.rows, dtype=dtype, device=model.layout.device)
 
-        self.tokens = buffer(torch.int64)
-        self.seeds = buffer(torch.int64)
-        self.prompt_lens = buffer(torch.int32)
+        inputs: list[torch.Tensor] = []
+
+        def loaded(dtype: torch.dtype, *size: int) -> torch.Tensor:
+            inputs.append(torch.empty(size or shape.rows, dtype=dtype, device=model.layout.device))
+            return inputs[-1]
+
+        self.tokens = loaded(torch.int64)
+        self.seeds = loaded(torch.int64)
+        self.prompt_lens = loaded(torch.int32)
         self.own_lens = buffer(torch.int32)
         """The number of tokens in each row's own pages, which are those after its tile's shared prompt."""
-        self.own_limits = buffer(torch.int32)
-        self.own_counts = buffer(torch.int32)
+        self.own_limits = loaded(torch.int32)
+        self.own_counts = loaded(torch.int32)
         """Like `own_lens`, but it runs on past the limits."""
-        self.tile_rows = buffer(torch.int32)
-        self.top_k = buffer(torch.int32)
-        self.temperature = buffer(torch.float32)
-        self.top_p = buffer(torch.float32)
-        self.min_p = buffer(torch.float32)
-        self.prompt_pages = buffer(torch.int32, shape.rows, shape.prompt_pages)
-        self.own_pages = buffer(torch.int32, shape.rows, shape.own_pages)
+        self.tile_rows = loaded(torch.int32)
+        self.top_k = loaded(torch.int32)
+        self.temperature = loaded(torch.float32)
+        self.top_p = loaded(torch.float32)
+        self.min_p = loaded(torch.float32)
+        self.prompt_pages = loaded(torch.int32, shape.rows, shape.prompt_pages)
+        self.own_pages = loaded(torch.int32, shape.rows, shape.own_pages)
         if cache.window:
-            self.window_prompt_pages = torch.zeros_like(self.prompt_pages)
-            self.window_own_pages = torch.zeros_like(self.own_pages)
+            self.window_prompt_pages = loaded(torch.int32, shape.rows, shape.prompt_pages)
+            self.window_own_pages = loaded(torch.int32, shape.rows, shape.own_pages)
         hidden_values = shape.rows * model.config.hidden_size
         self.message = buffer(model.dtype, hidden_values + (shape.rows if cache.states else 0))
         """What a pipeline stage sends to the next."""
         self.hidden = self.message[:hidden_values].view(shape.rows, -1)
         if cache.states:
-            self.state_slots = buffer(torch.int32, shape.state_rounds, shape.rows)
-            self.state_sources = buffer(torch.int32)
-            self.stop_ids = buffer(torch.int64, shape.rows, DEVICE_STOP_IDS)
-            self.has_sampled = buffer(torch.bool, 1)
-            self.has_stopped = buffer(torch.bool)
+            self.state_slots = loaded(torch.int32, shape.state_rounds, shape.rows)
+            self.state_sources = loaded(torch.int32)
+            self.stop_ids = loaded(torch.int64, shape.rows, DEVICE_STOP_IDS)
+            self.has_sampled = loaded(torch.bool, 1)
+            self.has_stopped = loaded(torch.bool)
             self.sent_stops = self.message[hidden_values:]
             """`has_stopped`, for the stages after the first, which do not see the tokens."""
-        self.steps_done = buffer(torch.int64, 1)
+        self.steps_done = loaded(torch.int64, 1)
         self.history = buffer(torch.float64, MAX_BURST, 2, shape.rows)
         """Each step's tokens and log-probs, on the last stage."""
         self.penalties: Penalties | None = None
         if shape.uses_penalties and model.layout.pp.is_last:
             self.penalties = Penalties(
-                tokens=buffer(torch.int32, shape.rows, (shape.prompt_pages + shape.own_pages) * PAGE_SIZE),
-                output_starts=buffer(torch.int32),
-                presence=buffer(torch.float32),
-                frequency=buffer(torch.float32),
-                repetition=buffer(torch.float32),
+                tokens=loaded(torch.int32, shape.rows, (shape.prompt_pages + shape.own_pages) * PAGE_SIZE),
+                output_starts=loaded(torch.int32),
+                presence=loaded(torch.float32),
+                frequency=loaded(torch.float32),
+                repetition=loaded(torch.float32),
             )
+        self._inputs = JointBuffers(inputs)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self._inputs.nbytes + self.message.nbytes + self.history.nbytes
 
     def load(self, sequences: list[Generation]) -> None:
+        """The device waits for this between two bursts. Whatever it does not write starts as zero."""
         rows = _Rows.of(sequences)
-        vocab_size = self.model.config.vocab_size
         shared_pages = [each.shared_pages for each in sequences]
         prompt_lens = rows.spread(shared_pages) * PAGE_SIZE
         known = rows.spread([each.length - 1 for each in sequences]) - prompt_lens
-        for buffer, values, blank in (
-            (self.tokens, np.array([token for each in sequences for token in (each.last_token, *each.draft)]), 0),
-            (self.seeds, rows.spread([each.seed for each in sequences]), 0),
-            (self.prompt_lens, prompt_lens, 0),
-            (self.own_counts, known + rows.places, 0),
-            (self.own_limits, known + rows.spread([each.tokens_left for each in sequences]), 1),
-            (self.temperature, rows.spread([each.sampling.temperature for each in sequences]), 1),
-            (self.top_k, rows.spread([min(max(each.sampling.top_k, 0), vocab_size) for each in sequences]), 0),
-            (self.top_p, rows.spread([each.sampling.top_p for each in sequences]), 1),
-        ):
-            _write_rows(buffer, values, blank)
-        tiles = _padded(rows.spread([each.tile for each in sequences]), self.shape.rows, SCRATCH_PAGE)
-        _write(self.tile_rows, group_tiles(tiles, self.cache.rows_per_tile))
-        self._load_pages(rows, shared_pages)
-        if self.cache.states:
-            self._load_states(rows)
-        if self.shape.uses_min_p:
-            _write_rows(self.min_p, rows.spread([each.sampling.min_p for each in sequences]), 0)
-        if self.penalties:
-            _load_penalties(self.penalties, rows)
-        self.steps_done.zero_()
+        tiles = np.full(self.shape.rows, SCRATCH_PAGE)
+        _fill(tiles, rows.spread([each.tile for each in sequences]), SCRATCH_PAGE)
+        with self._inputs.filling() as host:
+            _fill(host[self.tokens], [token for each in sequences for token in (each.last_token, *each.draft)], 0)
+            _fill(host[self.prompt_lens], prompt_lens, 0)
+            _fill(host[self.own_counts], known + rows.places, 0)
+            _fill(host[self.own_limits], known + rows.spread([each.tokens_left for each in sequences]), 1)
+            host[self.tile_rows][:] = group_tiles(tiles, self.cache.rows_per_tile)
+            self._load_sampling(host, rows)
+            self._load_pages(host, rows, shared_pages)
+            if self.cache.states:
+                self._load_states(host, rows)
+            if self.penalties:
+                _load_penalties(host, self.penalties, rows)
 
     def run(self, virtual_stage: int = 0) -> None:
         model = self.model
@@ -131,9 +140,9 @@ class DecodeStep:
             positions,
             tables,
             is_decoding=True,
-            cache=self.cache.layers,
+            cache=(self.places or self.cache).layers,
             slots=slots,
-            routing=self.cache.recorder(slots),
+            routing=(self.routes or self.cache).recorder(slots),
             state_slots=self._live_slots(virtual_stage, is_spent) if self.cache.states else None,
             state_sources=self.state_sources if self.shape.state_rounds > 1 else None,
         )
@@ -177,32 +186,47 @@ class DecodeStep:
         )
         return tables, pages.long() * PAGE_SIZE + written % PAGE_SIZE
 
-    def _load_pages(self, rows: "_Rows", shared_pages: list[int]) -> None:
-        pages = [each.tree_pages + each.pages for each in rows.sequences]
-        prompt_pages = [own[:shared] for own, shared in zip(pages, shared_pages, strict=True)]
-        own_pages = [own[shared:] for own, shared in zip(pages, shared_pages, strict=True)]
-        prompt_table = page_table([prompt_pages[owner] for owner in rows.owners], self.prompt_pages.shape)
-        own_table = page_table([own_pages[owner] for owner in rows.owners], self.own_pages.shape)
-        _write(self.prompt_pages, prompt_table)
-        _write(self.own_pages, own_table)
-        if window := self.cache.window:
-            _write(self.window_prompt_pages, window.places(prompt_table))
-            _write(self.window_own_pages, window.places(own_table))
+    def _load_sampling(self, host: HostArrays, rows: "_Rows") -> None:
+        samplings = [each.sampling for each in rows.sequences]
+        _fill(host[self.seeds], rows.spread([each.seed for each in rows.sequences]), 0)
+        _fill(host[self.temperature], rows.spread([each.temperature for each in samplings]), 1)
+        if self.shape.uses_top_k:
+            vocab_size = self.model.config.vocab_size
+            _fill(host[self.top_k], rows.spread([min(max(each.top_k, 0), vocab_size) for each in samplings]), 0)
+        if self.shape.uses_top_p:
+            _fill(host[self.top_p], rows.spread([each.top_p for each in samplings]), 1)
+        if self.shape.uses_min_p:
+            _fill(host[self.min_p], rows.spread([each.min_p for each in samplings]), 0)
 
-    def _load_states(self, rows: "_Rows") -> None:
+    def _load_pages(self, host: HostArrays, rows: "_Rows", shared_pages: list[int]) -> None:
+        prompt_table, own_table = host[self.prompt_pages], host[self.own_pages]
+        prompt_table[:] = SCRATCH_PAGE
+        own_table[:] = SCRATCH_PAGE
+        # A memoryview copies a short run several times faster than numpy does.
+        prompt_cells, own_cells = prompt_table.ravel().data, own_table.ravel().data
+        prompt_width, own_width = self.shape.prompt_pages, self.shape.own_pages
+        for row, owner in enumerate(rows.owners):
+            pages, shared = rows.sequences[owner].page_numbers(), shared_pages[owner]
+            own = len(pages) - shared
+            assert shared <= prompt_width and own <= own_width
+            prompt_cells[row * prompt_width : row * prompt_width + shared] = pages[:shared]
+            own_cells[row * own_width : row * own_width + own] = pages[shared:]
+        if window := self.cache.window:
+            host[self.window_prompt_pages][:] = window.places(prompt_table)
+            host[self.window_own_pages][:] = window.places(own_table)
+
+    def _load_states(self, host: HostArrays, rows: "_Rows") -> None:
         slots = np.array([slot for each in rows.sequences for slot in (each.slot, *each.draft_slots)], np.int64)
-        by_round = np.full(self.state_slots.shape, NO_SLOT)
+        by_round = host[self.state_slots]
+        by_round[:] = NO_SLOT
         by_round[rows.places, np.arange(len(slots))] = slots
-        _write(self.state_slots, by_round)
         # A drafted token starts from the state of the row before it.
-        _write_rows(self.state_sources, np.where(rows.places > 0, np.roll(slots, 1), slots), NO_SLOT)
-        stop_ids = np.full(self.stop_ids.shape, NO_TOKEN)
+        _fill(host[self.state_sources], np.where(rows.places > 0, np.roll(slots, 1), slots), NO_SLOT)
+        stop_ids = host[self.stop_ids]
+        stop_ids[:] = NO_TOKEN
         for index, owner in enumerate(rows.owners):
             own = rows.sequences[owner].device_stop_ids
             stop_ids[index, : len(own)] = own
-        _write(self.stop_ids, stop_ids)
-        self.has_sampled.zero_()
-        self.has_stopped.zero_()
 
     def _live_slots(self, virtual_stage: int, is_spent: torch.Tensor) -> torch.Tensor:
         """A row that has ended sits out the rest of the burst, so that its next turn can continue from its state."""
@@ -235,29 +259,21 @@ class _Rows(NamedTuple):
         return array if len(self.owners) == len(values) else array[self.owners]
 
 
-def _load_penalties(penalties: Penalties, rows: _Rows) -> None:
+def _load_penalties(host: HostArrays, penalties: Penalties, rows: _Rows) -> None:
     sequences = rows.sequences
-    tokens = np.zeros(penalties.tokens.shape, np.int32)
+    tokens = host[penalties.tokens]
     for index, (owner, place) in enumerate(zip(rows.owners, rows.places.tolist(), strict=True)):
         sequence = sequences[owner]
         if sequence.sampling.has_penalties:
             tokens[index, : sequence.length] = sequence.all_ids
             tokens[index, sequence.length : sequence.length + place] = sequence.draft[:place]
-    _write(penalties.tokens, tokens)
-    _write_rows(penalties.output_starts, rows.spread([len(each.prompt_ids) - each.generated for each in sequences]), 0)
-    _write_rows(penalties.presence, rows.spread([each.sampling.presence_penalty for each in sequences]), 0)
-    _write_rows(penalties.frequency, rows.spread([each.sampling.frequency_penalty for each in sequences]), 0)
-    _write_rows(penalties.repetition, rows.spread([each.sampling.repetition_penalty for each in sequences]), 1)
+    _fill(host[penalties.output_starts], rows.spread([len(each.prompt_ids) - each.generated for each in sequences]), 0)
+    _fill(host[penalties.presence], rows.spread([each.sampling.presence_penalty for each in sequences]), 0)
+    _fill(host[penalties.frequency], rows.spread([each.sampling.frequency_penalty for each in sequences]), 0)
+    _fill(host[penalties.repetition], rows.spread([each.sampling.repetition_penalty for each in sequences]), 1)
 
 
-def _padded(values: np.ndarray, rows: int, blank: int) -> np.ndarray:
+def _fill(column: np.ndarray, values: np.ndarray | list[int], blank: int) -> None:
     """The rows that only fill the batch get `blank`."""
-    return np.concatenate((values, np.full(rows - len(values), blank, values.dtype)))
-
-
-def _write_rows(buffer: torch.Tensor, values: np.ndarray, blank: int) -> None:
-    _write(buffer, _padded(values, len(buffer), blank))
-
-
-def _write(buffer: torch.Tensor, values: np.ndarray) -> None:
-    buffer.copy_(torch.from_numpy(values).to(buffer.dtype), non_blocking=True)
+    column[: len(values)] = values
+    column[len(values) :] = blank

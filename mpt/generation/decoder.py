@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from mpt.generation.cache import KVCache, pages_for
+from mpt.generation.cache_places import CachePlaces
 from mpt.generation.decode_step import DecodeStep, StepShape
 from mpt.generation.scheduler import Generation
 from mpt.models.gpt import GPTModel
@@ -17,6 +18,10 @@ from mpt_kernels.operands import ceil_div, power_of_two
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 """Records a function's device work without running it, and returns a function that replays it."""
 BUCKET_STRIDE = 32
+# Each width of the page tables has graphs of its own. Beyond this many shapes per lane, the decoder starts afresh.
+MAX_SHAPES = 256
+# Graphs outlast the cache if they hold at most this share of the GPU. The planner leaves a tenth for such things.
+KEPT_GRAPHS_SHARE = 0.02
 
 
 def bucket_rows(rows: int) -> int:
@@ -38,6 +43,8 @@ class CudaGraphs:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.pool = device, torch.cuda.graph_pool_handle()
+        self.pool_bytes = 0
+        """Nothing else can use this memory while a graph lives."""
         with torch.cuda.device(device):
             self.stream = _capture_stream(torch.cuda.current_device())
 
@@ -51,6 +58,7 @@ class CudaGraphs:
         # A capture can neither use the allocator's idle memory nor release it. `torch.cuda.graph` always empties it.
         if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[0]:
             torch.cuda.empty_cache()
+        reserved_before = torch.cuda.memory_reserved()
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
             # NCCL's watchdog thread makes CUDA calls, which the default mode would count as errors.
@@ -60,6 +68,7 @@ class CudaGraphs:
             finally:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(self.stream)
+        self.pool_bytes += torch.cuda.memory_reserved() - reserved_before
         return graph.replay
 
 
@@ -67,6 +76,7 @@ class Decoder:
     """The batch is cut into a lane for each stage, so that all stages work at once.
 
     With `new_capture`, shapes are rounded up to buckets, and each lane, stage and bucket is captured on first use.
+    The graphs find the cache through a table, so they stay valid when it grows or is freed.
 
     The replicas of an EP group use the same shapes, and drop their graphs together. NCCL needs all ranks of a
     collective to capture it in the same call, and to replay that same capture.
@@ -75,6 +85,7 @@ class Decoder:
     def __init__(self, model: GPTModel, cache: KVCache, new_capture: Callable[[], Capture] | None) -> None:
         self.model, self.cache, self.new_capture = model, cache, new_capture
         self._weights: list[torch.Tensor] = []
+        self.places = CachePlaces(cache) if new_capture else None
         self.reset()
 
     def reset(self) -> None:
@@ -84,14 +95,25 @@ class Decoder:
         self._addresses: list[int] = []
         self._widths = (1, 1)
 
+    def rest(self) -> None:
+        """Keeps the graphs while the cache is freed, unless they take much memory. Every rank of the replica calls."""
+        # The widths decide how attention is split, and so how it rounds. A resumed run must use the same ones.
+        self._widths = (1, 1)
+        if isinstance(graphs := self._capture, CudaGraphs):
+            held_bytes = graphs.pool_bytes + sum(step.buffer_bytes for step in self.steps.values())
+            is_large = held_bytes > KEPT_GRAPHS_SHARE * torch.cuda.mem_get_info(graphs.device)[1]
+            if any(self.model.layout.replica.gather_objects(is_large)):
+                self.reset()
+
     def decode(self, rows: list[Generation], steps: int, meanwhile: Callable[[], None] | None = None) -> np.ndarray:
         """`[steps, 2, columns]`: tokens and log-probs, on every rank. A sequence's column is followed by its draft's.
 
         The host calls `meanwhile` before it waits for the device.
         """
         pp = self.model.layout.pp
-        if self._capture:
-            self._drop_stale_graphs(rows)
+        if self.places:
+            self._prepare_graphs(rows)
+            self.places.update()
         shares = [rows[a:b] for a, b in pairwise(len(rows) * lane // pp.size for lane in range(pp.size + 1))]
         if any(row.draft for row in rows):
             # Lanes follow each other through the stages, which would only make a single step take longer.
@@ -136,15 +158,18 @@ class Decoder:
     def _run(self, step: DecodeStep, virtual_stage: int) -> None:
         if replay := self._replays.get((step, virtual_stage)):
             replay()
-            return
-        # The first, real run also compiles the kernels and opens NCCL's connections, which a capture cannot do.
-        step.run(virtual_stage)
-        if self._capture:
-            self._replays[step, virtual_stage] = self._capture(functools.partial(step.run, virtual_stage))
+        else:
+            # The first, real run also compiles the kernels and opens NCCL's connections, which a capture cannot do.
+            step.run(virtual_stage)
+            if self._capture:
+                self._replays[step, virtual_stage] = self._capture(functools.partial(step.run, virtual_stage))
+        if step.routes and virtual_stage == self.model.layout.virtual_stages - 1:
+            step.routes.store()
 
     def _load(self, lane: int, rows: list[Generation]) -> DecodeStep | None:
         """None if no replica of the EP group has a row in this lane."""
-        samplings = [row.sampling for row in rows]
+        # The samples of a prompt share one config.
+        samplings = {id(row.sampling): row.sampling for row in rows}.values()
         own_filters = (
             any(each.top_k > 0 for each in samplings),
             any(each.top_p < 1 for each in samplings),
@@ -164,7 +189,7 @@ class Decoder:
                 prompt_width += own_width
             key = lane, StepShape(bucket_rows(count), prompt_width, own_width, power_of_two(rounds), *filters)
             if key not in self.steps:
-                self.steps[key] = DecodeStep(self.model, self.cache, key[1])
+                self.steps[key] = DecodeStep(self.model, self.cache, key[1], self.places)
             step = self.steps[key]
         else:
             prompt_width = max((row.shared_pages for row in rows), default=0) or 1
@@ -177,19 +202,19 @@ class Decoder:
         """Call this if a parameter may have been replaced. Walking the model takes too long for every burst."""
         self._weights = list(self.model.parameters()) if self._capture else []
 
-    def _drop_stale_graphs(self, rows: list[Generation]) -> None:
-        """A graph holds the addresses of the weights, the rotary table and the cache, and its page tables' width."""
-        held = chain(self._weights, self.model.rotary_tables, self.cache.tensors)
-        addresses = [pool.capacity for pool in self.cache.pools]
-        addresses += [tensor.data_ptr() for tensor in held if tensor is not None]
+    def _prepare_graphs(self, rows: list[Generation]) -> None:
+        """Widens the page tables for these rows, and drops the graphs if a weight or a rotary table has moved."""
+        held = chain(self._weights, self.model.rotary_tables)
+        addresses = [tensor.data_ptr() for tensor in held if tensor is not None]
         prompt_width = max((row.tile_pages for row in rows), default=1)
-        own_width = max((pages_for(row.length - 1 + row.tokens_left) - row.tile_pages for row in rows), default=1)
+        own_width = max((pages_for(row.most_cached) - row.tile_pages for row in rows), default=1)
         widths = max(self._widths[0], power_of_two(prompt_width)), max(self._widths[1], power_of_two(own_width))
-        is_stale = (addresses, widths) != (self._addresses, self._widths)
+        is_stale = addresses != self._addresses or len(self.steps) > MAX_SHAPES * self.model.layout.pp.size
         is_any_stale, prompt_width, own_width = self.model.ep.largest([is_stale, *widths])
         if is_any_stale:
             self.reset()
-            self._addresses, self._widths = addresses, (prompt_width, own_width)
+            self._addresses = addresses
+        self._widths = prompt_width, own_width
 
 
 def _row_count(rows: list[Generation]) -> int:

@@ -244,11 +244,19 @@ class Engine:
         self._unreserved = len(self.scheduler.waiting)
         self._has_newcomers = True
 
+    def free_cache(self) -> None:
+        """Frees the cache, and keeps the graphs if they are small. Every rank of the replica calls this."""
+        self._release_cache()
+        self.decoder.rest()
+
     def free_memory(self) -> None:
         """Frees the cache and the graphs. The next step makes them again."""
+        self._release_cache()
+        self.decoder.reset()
+
+    def _release_cache(self) -> None:
         self.weights_changed(self.version)
         self.cache.release()
-        self.decoder.reset()
 
     def _prefix_of(self, ids: np.ndarray, cache_salt: str | None) -> Prefix:
         text = as_text(ids)

@@ -117,12 +117,13 @@ class MixedScheduler(Scheduler):
             window.forget(pages[max(generation.window_start, len(generation.tree_pages)) : first])
             generation.window_start = first
 
-    def _add_pages(self, generation: Generation, count: int) -> bool:
+    def _add_pages(self, wanted: dict[Generation, int]) -> bool:
         window = self.cache.window
-        if (window and not window.has_room(count)) or not super()._add_pages(generation, count):
+        if (window and not window.has_room(sum(wanted.values()))) or not super()._add_pages(wanted):
             return False
         if window:
-            window.hold(generation.pages[-count:], self.grows_to_keep)
+            new_pages = [page for generation, count in wanted.items() for page in generation.pages[-count:]]
+            window.hold(new_pages, self.grows_to_keep)
         return True
 
     def _resume(self, generation: Generation, steps: int, headroom: int, unread: StagedUnread) -> bool:

@@ -49,6 +49,9 @@ class RouteCache:
     def recorder(self, slots: Tensor) -> "_Recorder":
         return _Recorder(self.pages.flatten(0, 1), slots, self._written_by)
 
+    def stage(self, rows: int) -> "StagedRoutes":
+        return StagedRoutes(self, self.pages.new_zeros(rows, *self._page_shape[1:]), self._written_by)
+
     def read(self, slots: np.ndarray) -> np.ndarray:
         """`[slots, routed layers, top_k]`, from all stages. Every rank of the replica calls this."""
         pp = self._layout.pp
@@ -61,6 +64,25 @@ class RouteCache:
 
     def _new_pages(self, count: int) -> Tensor:
         return torch.zeros(count, *self._page_shape, dtype=self._shape.dtype, device=self._layout.device)
+
+
+class StagedRoutes:
+    """The routes of one decode step. A CUDA graph writes them here, because the pages may move between its replays."""
+
+    def __init__(self, cache: RouteCache, routes: Tensor, written_by: dict[int, slice]) -> None:
+        self._cache = cache
+        self._written_by = written_by
+        self.routes = routes
+        self.rows = torch.arange(len(routes), device=routes.device)
+        self.slots = torch.zeros_like(self.rows)
+
+    def recorder(self, slots: Tensor) -> "_Recorder":
+        self.slots.copy_(slots)
+        return _Recorder(self.routes, self.rows, self._written_by)
+
+    def store(self) -> None:
+        """Call this outside the graph, when the step has run all of this rank's layers."""
+        self._cache.pages.flatten(0, 1).index_copy_(0, self.slots, self.routes)
 
 
 class _Recorder:

@@ -5,9 +5,11 @@ how far the cache has grown before, so a resumed run decides as the first one di
 """
 
 import sys
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
@@ -76,7 +78,7 @@ class Generation:
     tree_pages: list[int] = field(default_factory=list)
     """The pages on the way to `node`."""
     pages: list[int] = field(default_factory=list)
-    """Its own pages, which follow those."""
+    """Its own pages, which follow those. Until `forget_pages`, they only grow in number."""
     tile_pages: int = 0
     """So many of `tree_pages` are the decode kernel's shared prompt."""
     window_start: int = 0
@@ -95,6 +97,7 @@ class Generation:
     """The guesses at its next tokens that the current pass verifies."""
     draft_slots: list[int] = field(default_factory=list)
     """For each of those, the slot that gets the recurrent state after it."""
+    _page_numbers: "array[int]" = field(default_factory=lambda: array("i"), init=False, repr=False)
 
     @property
     def all_ids(self) -> np.ndarray:
@@ -133,6 +136,11 @@ class Generation:
         return self.tree_pages[shared - 1] if shared else SCRATCH_PAGE
 
     @property
+    def most_cached(self) -> int:
+        """The tokens that the cache holds if it runs to its limit. The last one is never written."""
+        return len(self.prompt_ids) + self.sampling.max_new_tokens - 1
+
+    @property
     def most_pages(self) -> int:
         """Enough to finish alone, with one page to spare."""
         return pages_for(len(self.prompt_ids) + self.sampling.max_new_tokens) + 1
@@ -142,8 +150,16 @@ class Generation:
             return self.tokens[-count:]
         return (self.prompt_ids[-count:].tolist() + self.tokens)[-count:]
 
+    def page_numbers(self) -> "array[int]":
+        """`tree_pages + pages` as int32. Each burst needs them, so only the new ones are converted."""
+        numbers = self._page_numbers
+        if not numbers:
+            numbers.fromlist(self.tree_pages)
+        numbers.fromlist(self.pages[len(numbers) - len(self.tree_pages) :])
+        return numbers
+
     def pages_missing(self, steps: int) -> int:
-        needed = pages_for(self.length - 1 + min(steps, self.tokens_left))
+        needed = pages_for(min(self.length - 1 + steps, self.most_cached))
         return max(0, needed - len(self.tree_pages) - len(self.pages))
 
     def unread_route_slots(self) -> list[int]:
@@ -165,6 +181,7 @@ class Generation:
         self.lent_leaf = None
         self.tree_pages = []
         self.pages = []
+        del self._page_numbers[:]
         self.forget_draft()
 
     def forget_draft(self) -> None:
@@ -201,7 +218,7 @@ class Scheduler:
         return {self.cache: prefixes + own}
 
     def reserve(self) -> None:
-        """Grows the cache ahead of need, since each growth moves it and drops the CUDA graphs."""
+        """Grows the cache ahead of need, since each growth copies it."""
         for pool, demand in self.demands().items():
             pool.reserved = max(pool.reserved, demand)
             pool.reserve(pool.reserved)
@@ -241,21 +258,28 @@ class Scheduler:
         return sum(sorted(sizes, reverse=True)[: self.max_batch])
 
     def _serve_running(self, steps: int) -> None:
+        # There is usually room for all, and one request for their pages takes far less time than one for each.
+        wanted = {each: missing for each in self.running if (missing := each.pages_missing(steps))}
+        if not wanted or self._add_pages(wanted):
+            return
         served = 0
         while served < len(self.running):
             generation = self.running[served]
             missing = generation.pages_missing(steps)
-            if not missing or self._add_pages(generation, missing):
+            if not missing or self._add_pages({generation: missing}):
                 served += 1
             else:
                 self._preempt_newest()
                 self.preemptions += 1
 
-    def _add_pages(self, generation: Generation, count: int) -> bool:
-        """Returns whether there was room."""
-        if not self._has_room(count):
+    def _add_pages(self, wanted: dict[Generation, int]) -> bool:
+        """Gives each sequence so many pages, or none to any. Returns whether there was room."""
+        total = sum(wanted.values())
+        if not self._has_room(total):
             return False
-        generation.pages += self._take(count)
+        pages = iter(self._take(total))
+        for generation, count in wanted.items():
+            generation.pages += islice(pages, count)
         return True
 
     def _preempt_newest(self) -> None:

@@ -13,10 +13,14 @@ from mpt.parallel.axis import Axis
 from mpt.parallel.context import own_run
 from mpt_kernels.attention import AttentionPlan
 from mpt_kernels.decode import PageTables
+from mpt_kernels.movable import Stored
 from mpt_kernels.recurrence import RecurrentPlan
 
 if TYPE_CHECKING:
     from mpt.models.layers.router import Router
+
+LayerCache = tuple[Stored, Stored]
+"""What a layer keeps when generating. In a CUDA graph the tensors are `Movable`."""
 
 
 class Routing(Protocol):
@@ -37,7 +41,7 @@ class TokenBatch:
     """Splits the rows over TP between the matmuls, so TP must divide T. Any pass that trains does this."""
     is_decoding: bool = False
     """A decode step, in which the host may not wait for the device. All replicas of an EP group have T rows."""
-    cache: Sequence[tuple[Tensor, Tensor]] = ()
+    cache: Sequence[LayerCache] = ()
     """For each of this stage's layers, when generating: key and value pages, or convolution inputs and states."""
     slots: Tensor | None = None
     """Where each token's key and value are written in the cache."""

@@ -75,7 +75,12 @@ class _Linear(torch.autograd.Function):
             grad_weight = grad.T @ x.reshape(-1, x.shape[-1])
         if reducing:
             reducing.wait()
-        return grad_x, grad_weight, grad.sum(0) if needs_bias else None, None, None
+        return grad_x, grad_weight, _bias_gradient(grad) if needs_bias else None, None, None
+
+
+def _bias_gradient(grad: Tensor) -> Tensor:
+    """The optimizer wants fp32. A GPU widens as it sums, which spares a launch, but a CPU would copy all rows first."""
+    return grad.sum(0, dtype=torch.float32 if grad.itemsize == 2 and not grad.is_cpu else None)
 
 
 class _Embed(torch.autograd.Function):

@@ -60,4 +60,4 @@ class HybridEngine(Backend):
         self._has_rested = True
         self.engine.cache.note_rollout_peak()
         if not self.engine.cache.fits_beside_training:
-            self.engine.free_memory()
+            self.engine.free_cache()

@@ -52,13 +52,18 @@ class Trace(TorchDispatchMode):
 
 
 class CheckedGraph:
-    """The reference implementations plan on the host, so `same_calls` holds only for the Triton kernels."""
+    """The reference implementations plan on the host, so `same_calls` holds only for the Triton kernels.
 
-    def __init__(self, function, same_calls):
+    They also read the cache without its table of places, so `exempt` lists the tensors that may move for them.
+    """
+
+    def __init__(self, function, same_calls, exempt=list):
         self.function, self.same_calls, self.first, self.replays = function, same_calls, None, 0
+        self.exempt = exempt
 
     def __call__(self):
         trace = Trace(self.function)
+        trace.addresses -= set(map(_storage, self.exempt()))
         self.first = self.first or trace
         self.replays += 1
         assert trace.addresses == self.first.addresses, "a captured address changed"

@@ -2,6 +2,9 @@
 
 import gc
 import itertools
+import weakref
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -26,12 +29,12 @@ def graphed_engine(model, **config):
     engine, graphs = Engine(model, config=EngineConfig(**config)), []
 
     def new_capture():
-        on_gpu = model.layout.device.type == "cuda"
-        capture = (
-            CudaGraphs(model.layout.device)
-            if on_gpu
-            else lambda function: CheckedGraph(function, model.kernels == "triton")
-        )
+        if model.layout.device.type == "cuda":
+            capture = CudaGraphs(model.layout.device)
+        elif model.kernels == "triton":
+            capture = partial(CheckedGraph, same_calls=True)
+        else:
+            capture = partial(CheckedGraph, same_calls=False, exempt=lambda: chain(*engine.cache.layers))
         return lambda function: graphs.append(capture(function)) or graphs[-1]
 
     engine.burst, engine.decoder = 4, Decoder(model, engine.cache, new_capture)
@@ -75,6 +78,8 @@ def test_graphs_record_the_same_routes(device):
     graphed, _ = graphed_engine(build("experts", device))
     routes = []
     for engine in (graphed, Engine(graphed.model, config=EngineConfig(cuda_graphs=False))):
+        engine.generate(PROMPTS, SHORT, range(3, 6))
+        engine.free_cache()
         rows = [row for seed, prompt in enumerate(PROMPTS) for row in engine.add(prompt, SHORT, seed)]
         for row in rows:
             row.routes_from = 0
@@ -99,8 +104,18 @@ def test_replays_repeat_every_launch_and_address(family, options):
     model = build(family, layers=1 + (family == "hybrid"), kernels="triton")
     engine, graphs = graphed_engine(model)
     engine.burst = 2
-    for prompts in (PROMPTS[2:], [PROMPTS[2][:20]]):
-        engine.generate(prompts, SamplingConfig(3, n_samples_per_prompt=2, **options), [len(prompts[0])])
+    sampling = SamplingConfig(3, n_samples_per_prompt=2, **options)
+    engine.generate(PROMPTS[2:], sampling, [0])
+    # The second cache lies elsewhere and is larger, and nothing may use the first.
+    abandoned = [tensor.fill_(111) for tensor in engine.cache.tensors]
+    engine.free_cache()
+    engine.cache.reserve(40)
+    engine.cache.free.reverse()
+    (row, _) = engine.generate([PROMPTS[2][1:]], sampling, [1])
+    assert all((tensor == 111).all() for tensor in abandoned)
+    twin = build(family, layers=len(model.blocks))
+    (expected, _) = Engine(twin).generate([PROMPTS[2][1:]], sampling, [1])
+    assert row.tokens == expected.tokens and row.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
     (graph,), (step,) = graphs, engine.decoder.steps.values()
     assert graph.replays == 5
     calls = {str(call[0]) for call in graph.first.calls}
@@ -108,10 +123,8 @@ def test_replays_repeat_every_launch_and_address(family, options):
     assert "aten.lift_fresh.default" not in calls, "a graph would keep this host data as it was"
 
     watched = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), model.rotary)}
-    watched |= {pages.untyped_storage().data_ptr() for pages in engine.cache.tensors}
-    buffers = {
-        each.data_ptr() for each in (*vars(step).values(), *(step.penalties or ())) if isinstance(each, torch.Tensor)
-    }
+    owned = (*vars(step).values(), *vars(step.routes or step).values(), engine.decoder.places.table)
+    buffers = {each.untyped_storage().data_ptr() for each in owned if isinstance(each, torch.Tensor)}
     assert graph.first.addresses - buffers == watched, "the step reads memory whose moving would go unnoticed"
 
 
@@ -140,8 +153,7 @@ def test_graphs_survive_an_update(device):
 
 
 MOVES = {
-    "freed cache": lambda engine: engine.free_memory(),
-    "grown cache": lambda engine: engine.cache.reserve(2 * engine.cache.capacity),
+    "freed graphs": lambda engine: engine.free_memory(),
     "weights into buckets": lambda engine: ShardedAdam(engine.model, engine.model.layout, OptimConfig()),
     "replaced weights": lambda engine: engine.model.load_state_dict(
         {name: 2 * weight for name, weight in engine.model.state_dict().items()}, assign=True
@@ -159,6 +171,57 @@ def test_graphs_are_dropped_when_their_memory_moves(move, device):
     MOVES[move](engine)
     assert_same_as_eager(engine)
     assert len(graphs) == 2 * captured > 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["alibi", "experts", "hybrid"])
+def test_graphs_outlive_the_growth_and_the_release_of_the_cache(family, device):
+    engine, graphs = graphed_engine(build(family, device))
+    expected = assert_same_as_eager(engine)
+    captured = len(graphs)
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in engine.cache.tensors]
+    engine.free_cache()
+    assert not any(storage() for storage in storages), "something still holds the cache"
+
+    rows = [row for seed, prompt in enumerate(PROMPTS) for row in engine.add(prompt, SHORT, seed)]
+    engine.step()
+    for pool in engine.cache.pools:
+        pool._grow(2 * pool.capacity)
+    engine.finish()
+    assert [row.tokens for row in rows] == expected
+    assert len(graphs) == captured > 0
+
+
+def test_a_rollout_after_a_release_has_the_shapes_of_a_new_engine(monkeypatch):
+    engine, graphs = graphed_engine(build("llama", layers=1))
+    counts = []
+    for prompt in (PROMPTS[2], PROMPTS[1], PROMPTS[2], PROMPTS[1]):
+        engine.generate([prompt], SamplingConfig(2), [0])
+        engine.free_cache()
+        counts.append(len(graphs))
+    assert counts == [1, 2, 2, 2]
+    assert [shape.prompt_pages for _, shape in engine.decoder.steps] == [2, 1]
+    monkeypatch.setattr("mpt.generation.decoder.MAX_SHAPES", 1)
+    engine.generate(PROMPTS[:1], SamplingConfig(2), [0])
+    assert len(engine.decoder.steps) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_default_engine_keeps_its_graphs_only_if_they_are_small(family, monkeypatch):
+    engine = Engine(build(family, "cuda", torch.bfloat16))
+    sampling = SamplingConfig(16, n_samples_per_prompt=2)
+    assert_same_as_eager(engine, sampling, PROMPTS[:2])
+    graphs = dict(engine.decoder._replays)
+    assert engine.decoder._capture.pool_bytes > 0
+    abandoned = [tensor.fill_(111) for tensor in engine.cache.tensors]
+    engine.free_cache()
+    assert_same_as_eager(engine, sampling, PROMPTS[:2])
+    assert engine.decoder._replays == graphs
+    assert all((tensor == 111).all() for tensor in abandoned)
+    monkeypatch.setattr("mpt.generation.decoder.KEPT_GRAPHS_SHARE", 0)
+    engine.free_cache()
+    assert not engine.decoder._replays
 
 
 @pytest.mark.gpu

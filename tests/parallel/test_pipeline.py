@@ -100,6 +100,8 @@ def graphs_and_buffers():
     layout = Layout.create(ParallelConfig(pp=2, virtual_stages=3), rank_device())
     model = GPTModel(build("llama", "meta", layers=4).config, layout, weights=RandomWeights(std=0.2))
     engine, graphs = graphed_engine(model, prefill_tokens=8)
+    engine.generate(PROMPTS, SamplingConfig(1, n_samples_per_prompt=2), range(3))
+    engine.free_cache()
     tokens = [row.tokens for row in engine.generate(PROMPTS, SAMPLING, range(3))]
     buffers, weight = [], torch.ones(2, 2, device=layout.device, requires_grad=True)
 

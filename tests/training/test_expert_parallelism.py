@@ -114,6 +114,8 @@ def generate_rounds(engine, replica):
         tokens.append([row.tokens for row in engine.generate(prompts, sampling, range(len(prompts)))])
         if replica == 1:
             engine.free_memory()
+        else:
+            engine.free_cache()
     engine.free_memory()
     return tokens
 

@@ -31,6 +31,7 @@ from mpt.data.sample import Sample
 from mpt.files.atomic import sync
 from mpt.generation import Engine, EngineConfig, SamplingConfig
 from mpt.generation.decode_step import MAX_BURST
+from mpt.generation.decoder import Decoder
 from mpt.models import GPTConfig, GPTModel
 from mpt.models.families import FAMILIES
 from mpt.rollout import RolloutConfig, build_rollout
@@ -75,16 +76,19 @@ def _schedule_and_pack(samples: list[Sample], model: GPTModel) -> None:
 
 def host(folder: Path) -> Lines:
     """Python's time per decode step, with the device's work left out as a CUDA graph would; and packing."""
-    model = GPTModel(GPTConfig(256, 1, 16, 16, 1, 4096))
-    for batch in (1, 32, 256, 512):
+    model = GPTModel(GPTConfig(256, 1, 16, 16, 1, 8192))
+    for batch, earlier_tokens in ((1, 0), (32, 0), (256, 0), (512, 0), (256, 4096)):
         engine = Engine(model, config=EngineConfig(speculation="off"))
         engine.burst = MAX_BURST
+        engine.decoder = Decoder(model, engine.cache, new_capture=lambda: lambda step: step)
         engine.decoder.run_burst = lambda *_: None
         for seed in range(max(1, batch // 8)):
-            engine.add(np.full(256, seed), SamplingConfig(1024, n_samples_per_prompt=min(8, batch)), seed)
-        engine.step()
+            sampling = SamplingConfig(earlier_tokens + 1024, n_samples_per_prompt=min(8, batch))
+            engine.add(np.full(256, seed), sampling, seed)
+        for _ in range(1 + earlier_tokens // MAX_BURST):
+            engine.step()
         seconds_per_step = timed(_decode, engine) / (DECODE_BURSTS * MAX_BURST)
-        yield f"decode, batch {batch}: {seconds_per_step * 1e6:.0f} us per step"
+        yield f"decode, batch {batch}, after {earlier_tokens} tokens: {seconds_per_step * 1e6:.0f} us per step"
     for count in (8192, 81920):
         rng = np.random.default_rng(0)
         prompts = [np.zeros(size, np.int32) for size in rng.integers(32, 512, count // 8)]

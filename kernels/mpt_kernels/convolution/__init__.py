@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mpt_kernels.backend import resolve_backend
 from mpt_kernels.convolution import reference
+from mpt_kernels.movable import Stored, tensor_of
 from mpt_kernels.operands import needs_grad
 from mpt_kernels.recurrence import RecurrentPlan
 from mpt_kernels.slots import check_pool, check_slots, select_rows
@@ -38,14 +39,14 @@ def causal_conv(
 
 
 def causal_conv_step(
-    x: Tensor, weight: Tensor, windows: Tensor, slots: Tensor, *, sources: Tensor | None = None, backend: str = "auto"
+    x: Tensor, weight: Tensor, windows: Stored, slots: Tensor, *, sources: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
     """One token per row of `x [rows, channels]`, which is shifted into the row's window in place. It has no gradient.
 
     No two rows may name one slot. A row with a negative slot changes nothing, and its result is zero. With `sources`,
     a row starts from the window in that slot, which no other row may write.
     """
-    _check(x, weight, windows)
+    _check(x, weight, tensor_of(windows))
     check_slots(slots, sources, x)
     if needs_grad(x, weight):
         raise ValueError("A decode step has no gradient: call it under torch.no_grad().")

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mpt_kernels.movable import Stored, launch_argument
+from mpt_kernels.movable.kernel import locate
 from mpt_kernels.operands import ceil_div, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 from mpt_kernels.recurrence import RecurrentPlan
@@ -74,6 +76,7 @@ def conv_step(
     STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
+    Windows = locate(Windows, X.dtype.element_ty)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     slot = tl.load(Slots + row).to(tl.int64)
@@ -141,12 +144,13 @@ def _launch_rows(x: Tensor, by_tap: Tensor, plan: RecurrentPlan, grad: Tensor | 
     return out
 
 
-def step(x: Tensor, weight: Tensor, windows: Tensor, slots: Tensor, sources: Tensor | None) -> Tensor:
+def step(x: Tensor, weight: Tensor, windows: Stored, slots: Tensor, sources: Tensor | None) -> Tensor:
     x = unit_stride(x)
     out = x.new_empty(x.shape)
     with torch.cuda.device_of(x):
         conv_step[len(x), ceil_div(x.shape[1], STEP_BLOCK)](
-            x, weight.contiguous(), windows, slots.contiguous(), None if sources is None else sources.contiguous(), out,
+            x, weight.contiguous(), launch_argument(windows), slots.contiguous(),
+            None if sources is None else sources.contiguous(), out,
             x.stride(0), *weight.shape, STEP_BLOCK, **early_launch(x),
         )  # fmt: skip
     return out

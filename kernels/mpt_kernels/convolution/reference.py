@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mpt_kernels.movable import Stored, tensor_of
 from mpt_kernels.recompute import recomputed
 from mpt_kernels.recurrence import RecurrentPlan
 from mpt_kernels.slots import read_slots, select_rows, write_slots
@@ -25,7 +26,8 @@ def _convolve(x: Tensor, weight: Tensor, taps: Tensor) -> Tensor:
     return F.silu(total).to(x.dtype)
 
 
-def step(x: Tensor, weight: Tensor, windows: Tensor, slots: Tensor, sources: Tensor | None) -> Tensor:
+def step(x: Tensor, weight: Tensor, windows: Stored, slots: Tensor, sources: Tensor | None) -> Tensor:
+    windows = tensor_of(windows)
     inputs = torch.cat((read_slots(windows, slots if sources is None else sources), x[:, None]), 1)
     write_slots(windows, slots, inputs[:, 1:])
     total = (inputs.float() * weight.T.contiguous()).sum(1)

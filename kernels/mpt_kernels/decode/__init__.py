@@ -6,6 +6,7 @@ from torch import Tensor
 from mpt_kernels.backend import resolve_backend
 from mpt_kernels.decode import reference
 from mpt_kernels.decode.tables import PageTables, group_tiles, rows_per_tile
+from mpt_kernels.movable import Stored, tensor_of
 from mpt_kernels.operands import check_cache, check_sinks
 
 __all__ = ["PageTables", "decode_attention", "group_tiles", "rows_per_tile"]
@@ -13,8 +14,8 @@ __all__ = ["PageTables", "decode_attention", "group_tiles", "rows_per_tile"]
 
 def decode_attention(
     q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
+    k_cache: Stored,
+    v_cache: Stored,
     tables: PageTables,
     *,
     scale: float | None = None,
@@ -28,10 +29,11 @@ def decode_attention(
     A key at `distance` positions before the query is visible if `distance < window`, and its score is lowered by
     `alibi_slopes[head] * distance`. `sinks[head]` is a logit that joins the softmax, like a key whose value is zero.
 
-    The Triton path reads no value on the host, so a CUDA graph can capture it.
+    The Triton path reads no value on the host, so a CUDA graph can capture it. The caches may be `Movable`.
     """
-    check_cache(k_cache, v_cache, q)
-    _, page_size, kv_heads, head_dim = k_cache.shape
+    keys, values = tensor_of(k_cache), tensor_of(v_cache)
+    check_cache(keys, values, q)
+    _, page_size, kv_heads, head_dim = keys.shape
     if q.dim() != 3 or q.shape[0] != tables.own_lens.shape[0] or q.shape[1] % kv_heads:
         raise ValueError(
             f"q must be [{len(tables.own_lens)} rows, a multiple of {kv_heads} heads, {head_dim}], not {list(q.shape)}."
@@ -44,11 +46,13 @@ def decode_attention(
     if window is not None and window < 1:
         raise ValueError(f"The window must be at least 1, not {window}.")
 
-    attend = reference.attend
-    if resolve_backend(backend, q.device) == "triton":
-        from mpt_kernels.decode.kernel import attend
+    uses_triton = resolve_backend(backend, q.device) == "triton"
     if q.shape[0] == 0:
         return q.new_empty(q.shape)
     if scale is None:
         scale = head_dim**-0.5
-    return attend(q, k_cache, v_cache, tables, scale, alibi_slopes, window, sinks)
+    if not uses_triton:
+        return reference.attend(q, keys, values, tables, scale, alibi_slopes, window, sinks)
+    from mpt_kernels.decode import kernel
+
+    return kernel.attend(q, k_cache, v_cache, tables, scale, alibi_slopes, window, sinks)

@@ -13,6 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mpt_kernels.decode.tables import SHORT_STACK, TALL_STACK, PageTables
+from mpt_kernels.movable import Stored, launch_argument, tensor_of
+from mpt_kernels.movable.kernel import locate
 from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 
@@ -110,6 +112,7 @@ def attend_parts(
     MIN_PART: tl.constexpr, WIDEN: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
+    K, V = locate(K, Q.dtype.element_ty), locate(V, Q.dtype.element_ty)
     # Neighbouring programs read neighbouring heads of the same tokens.
     row = (tl.program_id(0) // KV_HEADS).to(tl.int64)
     kv_head = tl.program_id(0) % KV_HEADS
@@ -205,8 +208,8 @@ SHORT_TILE = (SHORT_STACK, 64, 2, 3)
 
 def attend(
     q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
+    k_cache: Stored,
+    v_cache: Stored,
     tables: PageTables,
     scale: float,
     alibi_slopes: Tensor | None,
@@ -214,7 +217,7 @@ def attend(
     sinks: Tensor | None,
 ) -> Tensor:
     rows, query_heads, head_dim = q.shape
-    _, page_size, kv_heads, _ = k_cache.shape
+    _, page_size, kv_heads, _ = tensor_of(k_cache).shape
     block_d = max(16, power_of_two(head_dim))
     if (tile := TILES.get((q.element_size(), max(64, block_d)))) is None:
         raise ValueError(
@@ -236,7 +239,8 @@ def attend(
     query_blocks = ceil_div(min(rows, tables.rows_per_tile) * query_heads // kv_heads, many)
     with torch.cuda.device_of(q):
         attend_parts[rows * kv_heads, splits, 2 * query_blocks](
-            q, k_cache, v_cache, None if alibi_slopes is None else alibi_slopes.contiguous(),
+            q, launch_argument(k_cache), launch_argument(v_cache),
+            None if alibi_slopes is None else alibi_slopes.contiguous(),
             prompt_pages, tables.prompt_lens.contiguous(), own_pages, tables.own_lens.contiguous(),
             tables.tile_rows.contiguous(), partial, log_sums, part_counts,
             q.stride(0), q.stride(1), prompt_pages.stride(0), own_pages.stride(0), max_parts, TARGET_PROGRAMS,

@@ -19,6 +19,7 @@ from mpt_kernels.backend import resolve_backend
 from mpt_kernels.delta import reference
 from mpt_kernels.delta.chunks import chunked_rule
 from mpt_kernels.delta.gates import DeltaGates
+from mpt_kernels.movable import Stored, tensor_of
 from mpt_kernels.operands import needs_grad
 from mpt_kernels.recompute import recomputed
 from mpt_kernels.recurrence import RecurrentPlan
@@ -59,7 +60,7 @@ def delta_rule_step(
     k: Tensor,
     v: Tensor,
     gates: DeltaGates,
-    states: Tensor,
+    states: Stored,
     slots: Tensor,
     *,
     sources: Tensor | None = None,
@@ -70,7 +71,7 @@ def delta_rule_step(
     No two rows may name one slot. A row with a negative slot changes nothing, and its result is zero. With `sources`,
     a row starts from the state in that slot, which no other row may write.
     """
-    _check(q, k, v, gates, states)
+    _check(q, k, v, gates, tensor_of(states))
     check_slots(slots, sources, q)
     if needs_grad(q, k, v, *gates):
         raise ValueError("A decode step has no gradient: call it under torch.no_grad().")

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from mpt_kernels import recurrence
 from mpt_kernels.delta import gates
+from mpt_kernels.movable.kernel import locate
 from mpt_kernels.overlap import await_previous
 
 CHUNK, NORM_EPS = tl.constexpr(recurrence.CHUNK), tl.constexpr(gates.NORM_EPS)
@@ -114,6 +115,7 @@ def delta_step(
     K: tl.constexpr, V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
+    States = locate(States, tl.float32)
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     key = tl.arange(0, BLOCK_K)

@@ -9,6 +9,7 @@ from torch import Tensor
 from mpt_kernels.delta.chunks import Transitions
 from mpt_kernels.delta.gates import DeltaGates
 from mpt_kernels.delta.kernel import delta_states_backward, delta_states_forward, delta_step
+from mpt_kernels.movable import Stored, launch_argument
 from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.overlap import early_launch
 from mpt_kernels.recurrence import RecurrentPlan
@@ -79,7 +80,7 @@ def _tiling(key_dim: int, value_dim: int) -> dict[str, int]:
 
 
 def step(
-    q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Tensor, slots: Tensor, sources: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Stored, slots: Tensor, sources: Tensor | None
 ) -> Tensor:
     q, k, v, decay, beta, a_log, dt_bias, slots = map(unit_stride, (q, k, v, *gates, slots))
     sources = None if sources is None else unit_stride(sources)
@@ -89,7 +90,7 @@ def step(
     with torch.cuda.device_of(v):
         delta_step[rows, heads, ceil_div(value_dim, BLOCK_V)](
             q, q.stride()[:2], k, k.stride()[:2], v, v.stride()[:2], decay, decay.stride(0), beta, beta.stride(0),
-            a_log, dt_bias, states, slots, sources, out, key_dim**-0.5, heads, heads // key_heads,
+            a_log, dt_bias, launch_argument(states), slots, sources, out, key_dim**-0.5, heads, heads // key_heads,
             **_tiling(key_dim, value_dim), **early_launch(v),
         )  # fmt: skip
     return out

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from mpt_kernels.delta.chunks import Transitions
 from mpt_kernels.delta.gates import DeltaGates, normalise
+from mpt_kernels.movable import Stored, tensor_of
 from mpt_kernels.recurrence import NONE, RecurrentPlan
 from mpt_kernels.slots import slot_runs
 
@@ -33,8 +34,9 @@ def _stack(tensors: dict[int, Tensor], count: int) -> Tensor:
 
 
 def step(
-    q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Tensor, slots: Tensor, sources: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Stored, slots: Tensor, sources: Tensor | None
 ) -> Tensor:
+    states = tensor_of(states)
     log_decay, beta = gates.activate()
     group = v.shape[1] // k.shape[1]
     q, k = (x.repeat_interleave(group, 1)[:, :, None] for x in normalise(q, k))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mpt_kernels.backend import resolve_backend
+from mpt_kernels.movable import Stored, tensor_of
 from mpt_kernels.operands import check_cache, needs_grad
 from mpt_kernels.rotary import reference
 from mpt_kernels.rotary.reference import HeadNorms
@@ -20,7 +21,7 @@ def rotary_qkv(
     table: Tensor | None,
     positions: Tensor,
     *,
-    cache: tuple[Tensor, Tensor] | None = None,
+    cache: tuple[Stored, Stored] | None = None,
     slots: Tensor | None = None,
     norms: HeadNorms | None = None,
     backend: str = "auto",
@@ -31,7 +32,8 @@ def rotary_qkv(
     elements `i` and `i + n`, so a table narrower than the head leaves each head's last elements as they are. With no
     table, nothing is rotated. `norms` cover the whole head, and are applied before the rotation.
 
-    With a `cache`, token `t`'s k and v are also written to `slots[t]`, which is `page * page_size + offset`.
+    With a `cache`, token `t`'s k and v are also written to `slots[t]`, which is `page * page_size + offset`. Its
+    tensors may be `Movable`.
     """
     if qkv.dim() != 3 or not 0 < query_heads < qkv.shape[1] or (qkv.shape[1] - query_heads) % 2:
         raise ValueError(f"qkv must be [tokens, {query_heads} + 2 * kv_heads, head_dim], not {list(qkv.shape)}.")
@@ -46,8 +48,9 @@ def rotary_qkv(
     if positions.shape != (tokens,):
         raise ValueError(f"positions must be [{tokens}], not {list(positions.shape)}.")
     if cache is not None:
-        check_cache(*cache, qkv)
-        if cache[0].shape[2] != kv_heads or slots is None or slots.shape != (tokens,):
+        keys, values = map(tensor_of, cache)
+        check_cache(keys, values, qkv)
+        if keys.shape[2] != kv_heads or slots is None or slots.shape != (tokens,):
             raise ValueError(f"Writing needs a cache with {kv_heads} KV heads, and {tokens} slots.")
         if needs_grad(qkv, *weights):
             raise ValueError("Writing to the cache has no gradient: call this under torch.no_grad().")

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mpt_kernels.movable import Movable, Stored, launch_argument
+from mpt_kernels.movable.kernel import element_count, locate
 from mpt_kernels.operands import ceil_div, power_of_two, unit_stride
 from mpt_kernels.overlap import await_previous, early_launch
 from mpt_kernels.rotary.reference import HeadNorms
@@ -65,6 +67,9 @@ def rotate_heads(
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, ZERO_CENTERED: tl.constexpr, EARLY: tl.constexpr,
 ):
     await_previous(EARLY)
+    if Slots is not None:
+        slot_count = element_count(KCache) // (KV_HEADS * 2 * HALF) if cache_slots is None else cache_slots
+        KCache, VCache = locate(KCache, Out.dtype.element_ty), locate(VCache, Out.dtype.element_ty)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1).to(tl.int64) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     pair = tl.arange(0, BLOCK_HALF)[None, :]
@@ -123,7 +128,7 @@ def rotate_heads(
 
     if Slots is not None:
         slot = tl.load(Slots + token).to(tl.int64).broadcast_to(1, 1)
-        in_cache = (slot >= 0) & (slot < cache_slots)
+        in_cache = (slot >= 0) & (slot < slot_count)
         _store_heads(KCache, slot * KV_HEADS + k_head, place, first, second, is_k & in_cache, HALF)
         _store_heads(VCache, slot * KV_HEADS + v_head, place, first, second, is_v & in_cache, HALF)
 # fmt: on
@@ -135,7 +140,7 @@ def forward(
     table: Tensor | None,
     positions: Tensor,
     norms: HeadNorms | None,
-    cache: tuple[Tensor, Tensor] | None = None,
+    cache: tuple[Stored, Stored] | None = None,
     slots: Tensor | None = None,
 ) -> Tensor:
     return _launch(qkv.split_with_sizes(heads, 1), 1, table, positions, norms, cache, slots, None)[0]
@@ -151,13 +156,18 @@ def backward(
     return d_qkv, *shares.sum(0).unbind()
 
 
+def _slot_count(keys: Stored) -> int | None:
+    """The kernel reads the size of a movable cache from its place."""
+    return None if isinstance(keys, Movable) else keys.shape[:2].numel()
+
+
 def _launch(
     parts: Sequence[Tensor],
     sign: int,
     table: Tensor | None,
     positions: Tensor,
     norms: HeadNorms | None,
-    cache: tuple[Tensor, Tensor] | None,
+    cache: tuple[Stored, Stored] | None,
     slots: Tensor | None,
     inputs: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
@@ -176,8 +186,8 @@ def _launch(
         rotate_heads[tokens, blocks](
             q, k, v, q.stride()[:2], k.stride()[:2], v.stride()[:2], out,
             None if table is None else table.contiguous(), positions.contiguous(),
-            *(cache or (None, None)), None if slots is None else slots.contiguous(),
-            0 if table is None else table.shape[0], 0 if cache is None else cache[0].shape[:2].numel(),
+            *(map(launch_argument, cache) if cache else (None, None)), None if slots is None else slots.contiguous(),
+            0 if table is None else table.shape[0], _slot_count(cache[0]) if cache else 0,
             *((norms.query.contiguous(), norms.key.contiguous(), norms.eps) if norms else (None, None, None)),
             inputs, shares, sign, query_heads, kv_heads, head_dim // 2, angles, block_heads, block_half,
             ZERO_CENTERED=bool(norms and norms.zero_centered),

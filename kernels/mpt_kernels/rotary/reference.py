@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mpt_kernels.movable import Stored, tensor_of
 from mpt_kernels.norm import reference as norm
 
 
@@ -25,7 +26,7 @@ def forward(
     table: Tensor | None,
     positions: Tensor,
     norms: HeadNorms | None,
-    cache: tuple[Tensor, Tensor] | None = None,
+    cache: tuple[Stored, Stored] | None = None,
     slots: Tensor | None = None,
 ) -> Tensor:
     """A new `qkv`, with q and k normed and then rotated."""
@@ -36,7 +37,7 @@ def forward(
     out = _join_and_rotate((q, k, v), 1, table, positions)
     if cache is not None and slots is not None:
         for pages, new in zip(cache, out.split_with_sizes(heads, 1)[1:], strict=True):
-            pages.flatten(0, 1).index_put_((slots,), new)
+            tensor_of(pages).flatten(0, 1).index_put_((slots,), new)
     return out
 
 

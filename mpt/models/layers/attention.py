@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mpt.errors import require
-from mpt.models.batch import TokenBatch
+from mpt.models.batch import LayerCache, TokenBatch
 from mpt.models.layers.norm import Norm, NormSpec, SplitRMSNorm
 from mpt.models.layers.spec import Footprint, HeadExchange, KVState, TPLimit
 from mpt.parallel.context import head_copies, own_run, to_own_heads, to_own_rows
@@ -18,6 +18,7 @@ from mpt.parallel.shards import Part
 from mpt_kernels.attention import AttentionPlan, attention
 from mpt_kernels.backend import Backend
 from mpt_kernels.decode import PageTables, decode_attention
+from mpt_kernels.movable import tensor_of
 from mpt_kernels.rotary import HeadNorms, rotary_qkv
 
 
@@ -173,7 +174,7 @@ class Attention(nn.Module):
         x: Tensor,
         batch: TokenBatch,
         rotary: Tensor | None,
-        cache: tuple[Tensor, Tensor] | None,
+        cache: LayerCache | None,
         rows: Tensor | None = None,
     ) -> Tensor:
         """Writes the keys and values into `cache`, if there is one. With `rows`, only those rows come out."""
@@ -182,9 +183,7 @@ class Attention(nn.Module):
             mixed = mixed.index_select(0, rows)
         return self.out(mixed, batch.sequence_parallel)
 
-    def attend(
-        self, qkv: Tensor, batch: TokenBatch, rotary: Tensor | None, cache: tuple[Tensor, Tensor] | None
-    ) -> Tensor:
+    def attend(self, qkv: Tensor, batch: TokenBatch, rotary: Tensor | None, cache: LayerCache | None) -> Tensor:
         """All that lies between the two linears."""
         gate = None
         if self.spec.gated:
@@ -197,8 +196,8 @@ class Attention(nn.Module):
         else:
             assert not isinstance(batch.visibility, PageTables)
             if cache and batch.earlier_slots is not None:
-                k = torch.cat((cache[0].flatten(0, 1)[batch.earlier_slots], k))
-                v = torch.cat((cache[1].flatten(0, 1)[batch.earlier_slots], v))
+                k = torch.cat((tensor_of(cache[0]).flatten(0, 1)[batch.earlier_slots], k))
+                v = torch.cat((tensor_of(cache[1]).flatten(0, 1)[batch.earlier_slots], v))
             mixed = attention(q, k, v, batch.visibility, sinks=self.sinks, **self.options)
         mixed = mixed.flatten(1)
         return mixed if gate is None else mixed * gate.sigmoid()
@@ -231,7 +230,7 @@ class Attention(nn.Module):
         return norm.build(layout, dtype, self.kernels)
 
     def _split_heads(
-        self, qkv: Tensor, batch: TokenBatch, rotary: Tensor | None, cache: tuple[Tensor, Tensor] | None
+        self, qkv: Tensor, batch: TokenBatch, rotary: Tensor | None, cache: LayerCache | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         heads, kv_heads, head_dim, _ = self.local
         if isinstance(self.query_norm, SplitRMSNorm) and isinstance(self.key_norm, SplitRMSNorm):

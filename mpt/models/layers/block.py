@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mpt.errors import require
-from mpt.models.batch import TokenBatch
+from mpt.models.batch import LayerCache, TokenBatch
 from mpt.models.layers.attention import Attention
 from mpt.models.layers.mlp import MLP
 from mpt.models.layers.norm import Norm, NormSpec, add_and_norm
@@ -74,7 +74,7 @@ class Block(nn.Module):
         residual: Tensor | None,
         batch: TokenBatch,
         rotary: Tensor | None,
-        cache: tuple[Tensor, Tensor] | None,
+        cache: LayerCache | None,
         rows: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The hidden state is `x + residual`, going in and coming out, because the next norm fuses the addition.
@@ -110,7 +110,7 @@ class Block(nn.Module):
         residual: Tensor | None,
         batch: TokenBatch,
         rotary: Tensor | None,
-        cache: tuple[Tensor, Tensor] | None,
+        cache: LayerCache | None,
     ) -> tuple[Tensor, Tensor]:
         """`forward` with skinny matmuls. Other kinds of sublayer, and subclasses, keep their own forward pass."""
         attention, mlp = self.attention, self.mlp

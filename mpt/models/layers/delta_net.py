@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpt.errors import require
-from mpt.models.batch import TokenBatch
+from mpt.models.batch import LayerCache, TokenBatch
 from mpt.models.layers.norm import NormSpec
 from mpt.models.layers.spec import Footprint, HeadExchange, RecurrentState, TPLimit
 from mpt.parallel.context import own_run, to_own_heads, to_own_rows
@@ -21,6 +21,7 @@ from mpt_kernels.backend import Backend
 from mpt_kernels.checks import check_delta_rule
 from mpt_kernels.convolution import causal_conv, causal_conv_step
 from mpt_kernels.delta import DeltaGates, delta_rule, delta_rule_step
+from mpt_kernels.movable import tensor_of
 from mpt_kernels.recurrence import CHUNK, RecurrentPlan
 
 
@@ -178,7 +179,7 @@ class DeltaNet(nn.Module):
         x: Tensor,
         batch: TokenBatch,
         rotary: Tensor | None,
-        cache: tuple[Tensor, Tensor] | None,
+        cache: LayerCache | None,
         rows: Tensor | None = None,
     ) -> Tensor:
         """Advances the states in `cache`, if there is one. With `rows`, only those rows come out."""
@@ -193,7 +194,7 @@ class DeltaNet(nn.Module):
             mixed = mixed.index_select(0, rows)
         return self.delta_out(mixed, batch.sequence_parallel)
 
-    def _mix(self, qkv: Tensor, gates: DeltaGates, batch: TokenBatch, cache: tuple[Tensor, Tensor] | None) -> Tensor:
+    def _mix(self, qkv: Tensor, gates: DeltaGates, batch: TokenBatch, cache: LayerCache | None) -> Tensor:
         weight, width = self.conv.weight, self.spec.conv_width
         if cache and batch.state_slots is not None:
             rounds = (self._step(qkv, gates, cache, slots, batch.state_sources) for slots in batch.state_slots)
@@ -204,13 +205,11 @@ class DeltaNet(nn.Module):
         else:
             assert isinstance(batch.visibility, AttentionPlan)
             plan = batch.visibility.derive(RecurrentPlan, width)
-        windows, states = cache or (None, None)
+        windows, states = map(tensor_of, cache) if cache else (None, None)
         qkv = causal_conv(qkv, weight, plan, windows=windows, backend=self.kernels)
         return delta_rule(*self._split_heads(qkv), gates, plan, states=states, backend=self.kernels)
 
-    def _step(
-        self, qkv: Tensor, gates: DeltaGates, cache: tuple[Tensor, Tensor], slots: Tensor, sources: Tensor | None
-    ) -> Tensor:
+    def _step(self, qkv: Tensor, gates: DeltaGates, cache: LayerCache, slots: Tensor, sources: Tensor | None) -> Tensor:
         windows, states = cache
         qkv = causal_conv_step(qkv, self.conv.weight, windows, slots, sources=sources, backend=self.kernels)
         return delta_rule_step(*self._split_heads(qkv), gates, states, slots, sources=sources, backend=self.kernels)

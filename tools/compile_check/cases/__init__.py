@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+from mpt_kernels import Movable
+
 META = torch.device("meta")
 
 
@@ -26,6 +28,11 @@ class ModelShape:
     def empty(self, *shape: int, dtype: torch.dtype | None = None, requires_grad: bool = False) -> torch.Tensor:
         """A meta tensor, in the model's dtype unless another is given."""
         return torch.empty(shape, dtype=dtype or self.dtype, device=META, requires_grad=requires_grad)
+
+
+def movable(cache: torch.Tensor) -> Movable:
+    """The form in which a CUDA graph has a cache."""
+    return Movable(cache, cache.new_empty(2, dtype=torch.int64))
 
 
 MODELS = (

@@ -3,7 +3,7 @@
 import torch
 
 from mpt_kernels.decode import PageTables, decode_attention, rows_per_tile
-from tools.compile_check.cases import ModelShape
+from tools.compile_check.cases import ModelShape, movable
 
 
 def run(model: ModelShape, rows: int = 128, pages_a_row: int = 128) -> None:
@@ -12,6 +12,7 @@ def run(model: ModelShape, rows: int = 128, pages_a_row: int = 128) -> None:
     pages, lens = model.empty(rows, pages_a_row, dtype=torch.int32), model.empty(rows, dtype=torch.int32)
     tables = PageTables(pages, lens, pages, lens, lens, rows_per_tile(model.heads, model.kv_heads))
     decode_attention(q, cache, cache, tables, backend="triton")
+    decode_attention(q, movable(cache), movable(cache), tables, backend="triton")
     if model.name == "qwen2.5-0.5b":
         slopes = model.empty(model.heads, dtype=torch.float32)
         decode_attention(q, cache, cache, tables, alibi_slopes=slopes, window=1024, backend="triton")

@@ -5,7 +5,7 @@ import torch
 from mpt_kernels import AttentionPlan, RecurrentPlan
 from mpt_kernels.convolution import causal_conv, causal_conv_step
 from mpt_kernels.delta import DeltaGates, delta_rule, delta_rule_step
-from tools.compile_check.cases import META, ModelShape
+from tools.compile_check.cases import META, ModelShape, movable
 
 # `heads` are the value heads, and `kv_heads` the key heads.
 MODELS = (ModelShape("qwen3.5-9b", 4096, 32, 16, 128, 12288, 248320, torch.bfloat16),)
@@ -28,3 +28,5 @@ def run(model: ModelShape, tokens: int = 4096) -> None:
         for sources in (None, slots):
             causal_conv_step(x, weight, windows, slots, sources=sources, backend="triton")
             delta_rule_step(q, k, v, gates, states, slots, sources=sources, backend="triton")
+        causal_conv_step(x, weight, movable(windows), slots, backend="triton")
+        delta_rule_step(q, k, v, gates, movable(states), slots, backend="triton")

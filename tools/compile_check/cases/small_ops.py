@@ -5,7 +5,7 @@ import torch
 from mpt_kernels.activation import bias_gelu, swiglu
 from mpt_kernels.norm import add_norm
 from mpt_kernels.rotary import HeadNorms, rotary_qkv
-from tools.compile_check.cases import ModelShape
+from tools.compile_check.cases import ModelShape, movable
 
 
 def run(model: ModelShape, tokens: int = 4096) -> None:
@@ -19,7 +19,8 @@ def run(model: ModelShape, tokens: int = 4096) -> None:
     qkv = leaf(tokens, model.heads + 2 * model.kv_heads, model.head_size)
     table = None if is_gpt2 else model.empty(8192, model.head_size, dtype=torch.float32)
     index, cache = model.empty(tokens, dtype=torch.int32), model.empty(65536, 16, model.kv_heads, model.head_size)
-    rotary_qkv(qkv.detach(), model.heads, table, index, cache=(cache, cache), slots=index, backend="triton")
+    for pages in (cache, movable(cache)):
+        rotary_qkv(qkv.detach(), model.heads, table, index, cache=(pages, pages), slots=index, backend="triton")
     outputs += rotary_qkv(qkv, model.heads, table, index, backend="triton")
 
     if is_gpt2:
