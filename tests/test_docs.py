@@ -59,7 +59,7 @@ def run_block(code):
 
 
 @pytest.mark.parametrize("path", PAGES + TUTORIALS, ids=lambda path: path.name)
-def test_commands_keys_and_links_exist(path):
+def test_commands_and_keys_exist(path):
     text, known = path.read_text().replace("\\\n", ""), schemas()
     for command, arguments in COMMAND.findall(text):
         words = (
