@@ -20,7 +20,8 @@ from mpt.parallel.weights import RandomWeights
 from mpt.planning.job import Job
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
-from mpt.training.roles import Roles, role_specs
+from mpt.training.role_specs import role_specs
+from mpt.training.roles import Roles
 
 SAMPLER = "rollout"
 """Stands in the place of a role for generation's copy of the weights."""

@@ -45,7 +45,8 @@ from mpt.training.evaluation_log import EvaluationLog
 from mpt.training.learner import Learner
 from mpt.training.length import DataProgress, changed_rate_notice, run_length
 from mpt.training.loader import ModelLoader
-from mpt.training.roles import ActorRole, CriticRole, ReferenceRole, Roles, RoleSpec, role_specs
+from mpt.training.role_specs import role_specs
+from mpt.training.roles import ActorRole, CriticRole, ReferenceRole, Roles, RoleSpec
 from mpt.training.run import Run
 
 Config = TypeVar("Config", bound=RunConfig)

@@ -26,7 +26,8 @@ from mpt.training.rl.evaluation import SUMS
 from mpt.training.rl.placement import merge_metrics
 from mpt.training.rl.source import Batches
 from mpt.training.rl.task import Task
-from mpt.training.rl.trainer import Experience, RLTrainer
+from mpt.training.rl.trainer import RLTrainer
+from mpt.training.rl.updates import Experience
 from mpt.training.roles import ActorRole, Role, TeacherRole, annotate_on_own_layout
 
 _KL_SUM = f"{SUMS}kl"

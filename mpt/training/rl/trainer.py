@@ -2,13 +2,12 @@
 
 import contextlib
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from mpt.algorithms.choice import choose_function
-from mpt.algorithms.losses import LOSSES, needs_advantage
+from mpt.algorithms.losses import LOSSES
 from mpt.algorithms.rounding import has_narrow_clip
 from mpt.checkpoint.reading import Checkpoint
 from mpt.config.parallel import ParallelConfig
@@ -26,11 +25,10 @@ from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.tool_agent import Environments
 from mpt.rollout.tools import Tool
 from mpt.seeds import derive_seed
-from mpt.training.experts import ROUTE_MISMATCH, routed_update
+from mpt.training.experts import routed_update
 from mpt.training.learner import Learner, Objective
 from mpt.training.length import DataProgress
 from mpt.training.minibatches import Minibatch, schedule_minibatches, schedule_pass
-from mpt.training.objectives import PolicyObjective, ValueObjective, with_value_head
 from mpt.training.rl.estimation import Estimate, Estimator, without_cut_tokens
 from mpt.training.rl.handover import Handover, with_rollout_layout
 from mpt.training.rl.old_policy import complete_logprobs, equals_reference, with_exact_old_logprobs
@@ -38,21 +36,10 @@ from mpt.training.rl.placement import merge_metrics, move_samples
 from mpt.training.rl.sampler import build_sampler, check_sampler_fits
 from mpt.training.rl.source import Batches, RolloutSource
 from mpt.training.rl.task import Functions, Given, Task
-from mpt.training.roles import ActorRole, CriticRole, ReferenceRole, Role, Roles
+from mpt.training.rl.updates import Experience, objective_of, skips_zero_advantage, values_by_metric
+from mpt.training.roles import ActorRole, ReferenceRole, Role, Roles
 from mpt.training.throughput import FLOPS, rates
 from mpt.training.trainer import RankState, Trainer
-
-
-@dataclass
-class Experience:
-    samples: list[Sample]
-    """This replica's samples that have a reward, with their advantages and returns."""
-    metrics: Metrics
-    kl_coef: float
-    step: int | None = None
-    """The steps that were complete when it was collected. In any later step, it comes from an older policy."""
-    is_at_reference: bool = False
-    """The actor that collected it was its reference, but for rounding."""
 
 
 class RLTrainer(Trainer[RLConfig]):
@@ -364,11 +351,7 @@ class RLTrainer(Trainer[RLConfig]):
 
     @property
     def _skips_zero_advantage(self) -> bool:
-        """A critic, and a KL term in the loss, learn from every sample."""
-        algorithm = self.config.algorithm
-        has_kl_loss = algorithm.kl_in == "loss" and algorithm.kl_coef > 0
-        has_other_loss = has_kl_loss or isinstance(self.config, PPOConfig)
-        return algorithm.skip_zero_advantage and needs_advantage(self.loss) and not has_other_loss
+        return skips_zero_advantage(self.config, self.loss)
 
     def _update(
         self,
@@ -385,33 +368,10 @@ class RLTrainer(Trainer[RLConfig]):
         return routed_update(learner, microbatches, objective, step, replays=replays, without_gradient=without_gradient)
 
     def _objective(self, role: str, minibatch: Minibatch, experience: Experience, earlier: list[Metrics]) -> Objective:
-        """`earlier` has the metrics of the updates on the step's earlier minibatches."""
-        config, algorithm = self.config, self.config.algorithm
-        is_current = experience.step == self.step
-        is_first_update = is_current and not earlier
-        value = ValueObjective(algorithm.value_clip, algorithm.value_coef, minibatch, is_first_update)
-        if role == CriticRole.name:
-            return value
-
-        has_moved = any(update.get("actor/grad_norm") for update in earlier)
-        is_at_reference = is_current and experience.is_at_reference and not has_moved
-        kl_coef = experience.kl_coef if algorithm.kl_in == "loss" else 0.0
-        temperature = config.rollout.temperature
-        policy = PolicyObjective(self.loss, temperature, minibatch, kl_coef, is_first_update, is_at_reference)
-        has_value_head = isinstance(config, PPOConfig) and config.critic.on_actor
-        return with_value_head(policy, value) if has_value_head else policy
+        return objective_of(role, self.config, self.loss, minibatch, experience, self.step, earlier)
 
     def _step_metrics(self, experience: Experience, updates: list[Metrics]) -> Metrics:
-        history: dict[str, list[float | None]] = defaultdict(list)
-        # A step with no usable sample makes no update, and reports these as null.
-        history |= {f"{learner.name}/{key}": [] for learner in self.learners for key in ("loss", "grad_norm")}
-        for update in updates:
-            for name, value in update.items():
-                history[name].append(value)
-        # Only before the first update does the distance to the sampler measure their disagreement alone.
-        history["kl/sampler"] = history["kl/sampler"][:1]
-        if ROUTE_MISMATCH in history:
-            history[ROUTE_MISMATCH] = history[ROUTE_MISMATCH][:1]
+        history = values_by_metric(updates, (learner.name for learner in self.learners))
         times = self.stopwatch.take()
         flops = sum(filter(None, history.pop(FLOPS, ())))
         # The first rank's times are those of the roles on its side. Its metrics also win over the other side's.
