@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mpt.parallel.axis import Axis
 from mpt.parallel.functions import add_low_rank, embed, gather_rows, linear, sum_partials
 from mpt.parallel.layout import Layout
+from mpt.parallel.low_rank import adapted_linear, block_diagonal
 from mpt.parallel.shards import Part
 from mpt_kernels.operands import ceil_div
 from mpt_kernels.sampling.reference import BLOCK as VOCAB_BLOCK
@@ -108,6 +109,17 @@ class ParallelLinear(nn.Module):
         # The adapter adds in place, which autograd forbids on a view that a custom function made.
         return output.clone() if self.lora_groups else output
 
+    def _trains_only_factors(self) -> bool:
+        """Whether this is an update of nothing but LoRA's factors, with no TP and no FP8."""
+        if not self.lora_groups or self.tp.size > 1 or self.training_matmul or not torch.is_grad_enabled():
+            return False
+        is_frozen = not (self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad))
+        return is_frozen and hasattr(self.lora_A, "main_grad") and hasattr(self.lora_B, "main_grad")
+
+    def _run_adapted(self, x: Tensor) -> Tensor:
+        down, up = cast(Tensor, self.lora_A), cast(Tensor, self.lora_B)
+        return adapted_linear(x, self.weight, self.bias, down, up, self.lora_mask, self.lora_scale)
+
     def _adapt(self, output: Tensor, x: Tensor, tp: Axis, gather_input: bool) -> Tensor:
         down = cast(Tensor, self.lora_A)
         up = cast(Tensor, self.lora_B)
@@ -115,10 +127,7 @@ class ParallelLinear(nn.Module):
         low = linear(x, down, None, ALONE if gather_input else tp, False)
         if gather_input:
             low = gather_rows(low, tp, partial_gradient=True)
-        if self.lora_mask is not None:
-            # The mask makes `up` block-diagonal, so that one matmul serves all the groups.
-            up = (up[:, None] * self.lora_mask).flatten(1)
-        return add_low_rank(output, low, up, self.lora_scale)
+        return add_low_rank(output, low, block_diagonal(up, self.lora_mask), self.lora_scale)
 
 
 class ColumnParallelLinear(ParallelLinear):
@@ -140,6 +149,8 @@ class ColumnParallelLinear(ParallelLinear):
         super().__init__(projections, widths, in_features, layout, bias, dtype)
 
     def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:
+        if self._trains_only_factors():
+            return self._run_adapted(x)
         if self._uses_training_matmul(sequence_parallel):
             output = self._run_training_matmul(gather_rows(x, self.tp, partial_gradient=True), self.bias)
         else:
@@ -179,6 +190,8 @@ class RowParallelLinear(ParallelLinear):
         self.in_features = in_features
 
     def forward(self, x: Tensor, sequence_parallel: bool = False) -> Tensor:
+        if self._trains_only_factors():
+            return self._run_adapted(x)
         if self._uses_training_matmul(sequence_parallel):
             is_complete = False
             output = self._run_training_matmul(x, None)
