@@ -5,14 +5,19 @@ import random
 import time
 from functools import partial
 from itertools import chain
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from mpt import Layout
+from mpt.data.sample import Sample
 from mpt.parallel import layout as layout_module
 from mpt.rollout import sharing
 from mpt.rollout.moves import Load, running_moves, spread_groups, waiting_moves
+from mpt.training.rl.answers import AnswerStore
+from mpt.training.rl.scoring import ScoredBatch
 from tests.gpu_path.traffic import Collective, recording, replay
 from tests.ranks import rank_device, run_ranks
 from tests.rollout.tails import Scripted, save_long_model
@@ -116,10 +121,23 @@ def record_moves(config):
     return run, operations, sent.call_count
 
 
+def fetch_earlier_answers(layout):
+    """Replica r has visited row r + 1, and then samples the rows r + 2 and 5. Row 5 has had no visit."""
+    rank = layout.dp.rank
+    history = {row: SimpleNamespace(visits=row < 5) for row in range(6)}
+    store = AnswerStore(SimpleNamespace(rows=lambda groups: [group % 10 for group in groups], history=history), layout)
+    samples = [Sample(np.arange(2), np.array([rank + 1, reward]), np.ones(2, bool), rank + 1) for reward in (7, 9, 8)]
+    with recording() as operations:
+        store.observe([ScoredBatch(samples, [], SimpleNamespace(total=[7, 9, 8]))], position=5)
+        found = store.fetch([12 + rank, 25])
+    return {group: [each.tolist() for each in own] for group, own in found.items()}, operations
+
+
 def four_rank_checks(path, config):
     """In the second check, one EP group spans two sets of neighbours."""
     layout = Layout.create(device=rank_device())
     counts = count_steps(path, layout) | {"partial": partial_rollouts(path, layout)}
+    counts["answers"] = fetch_earlier_answers(layout)
     with mock.patch.object(layout_module, "MOST_NEIGHBOURS", 2):
         return counts, record_moves(config)
 
@@ -170,6 +188,13 @@ def test_a_partial_step_takes_the_groups_that_finish_first_on_any_replica(four_r
         # The first three batches start in step 0, and each later one two steps before its deadline.
         for step in range(2, 6):
             assert set(chain(*batches[: step + 1])) >= set(range(16 * (step + 1)))
+
+
+@pytest.mark.slow
+def test_a_prompts_best_answers_reach_the_replica_that_samples_it_next(four_ranks):
+    found, operations = zip(*(own["answers"] for own in four_ranks[1]), strict=True)
+    assert found == (*({10 + row: [[row, 9], [row, 8]]} for row in (2, 3, 4)), {})
+    replay(operations)
 
 
 @pytest.mark.slow
