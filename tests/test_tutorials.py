@@ -79,7 +79,7 @@ def run_nodes(commands):
 def test_math(open_tutorial):
     *commands, serve, request = open_tutorial("math.md")
     printed = "".join(run_here(words, TOY_SIZES) for words in commands)
-    for shown in ["Nothing is wrong that shows before step 1.", "no-signal", "eval at step 2", "pass@4"]:
+    for shown in ["The dry run found no problem.", "no-signal", "eval at step 2", "pass@4"]:
         assert shown in printed
     assert Path("report.html").stat().st_size
     questions, answers = read_rows(Path("test.jsonl")), read_rows(Path("answers.jsonl"))

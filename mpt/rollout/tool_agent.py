@@ -51,7 +51,11 @@ class ToolAgent:
         if not (tools or environments):
             require(config.max_turns is None, "rollout.max_turns has no effect without tools or an environment.")
             return None
-        require(not config.function, "rollout.function runs its own tools, so remove it or the tools and environment.")
+        require(
+            not config.function,
+            "rollout.function runs its own tools, so it cannot be combined with tools or an environment. To use it, "
+            "set 'rollout.tools=[]' rollout.environment=null rollout.max_turns=null, and pass none from Python.",
+        )
         return ToolAgent(tools, environments, config.max_turns)
 
     @property

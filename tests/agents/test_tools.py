@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import re
 import sqlite3
 import threading
 
 import pytest
 
+from mpt.cli.keyed import read_settings
+from mpt.config.rl import GRPOConfig
 from mpt.config.rollout import RolloutConfig
 from mpt.data.chat.renderer import ChatRenderer
 from mpt.errors import UsageError
@@ -176,6 +179,14 @@ def test_blocking_tools_all_run_at_once():
 def test_mistakes_are_named_at_the_start(keys, tools, environment, message):
     with pytest.raises(UsageError, match=message):
         ToolAgent.of(RolloutConfig(**keys), tools, environment)
+
+
+def test_the_keys_that_the_refusal_names_turn_a_job_with_tools_into_one_with_an_agent():
+    keys = ["tool_use", "rollout.function=agent.py:run"]
+    with pytest.raises(UsageError, match="runs its own tools") as refusal:
+        ToolAgent.of(read_settings(keys, GRPOConfig).rollout, [], None)
+    remedy = re.findall(r"rollout\.\w+=(?:null|\[\])", str(refusal.value))
+    assert ToolAgent.of(read_settings([*keys, *remedy], GRPOConfig).rollout, [], None) is None
 
 
 def test_a_template_without_tools_is_refused():

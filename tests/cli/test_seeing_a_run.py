@@ -111,7 +111,7 @@ def test_a_dry_run_checks_everything_and_writes_nothing(settings, tmp_path):
     keys = [f"{key}={settings[key]}" for key in ("model.path", "data.train", "reward.function")] + [
         f"output={tmp_path}/o"
     ]
-    assert "Nothing is wrong" in mpt("ppo", *keys, "--dry-run")
+    assert "It did not generate, score or train." in mpt("ppo", *keys, "--dry-run")
     assert not list(tmp_path.iterdir())
     with pytest.raises(UsageError, match="the prompt has 18 tokens"):
         mpt("ppo", "--dry-run", *keys, "rollout.max_new_tokens=80")

@@ -11,7 +11,7 @@ from mpt.config.run import RunConfig
 from mpt.errors import require
 
 DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Check everything and show the data, but do not train or write.")
+    bool, typer.Option("--dry-run", help="Check the keys, model and data, and show an example. Do not train.")
 ]
 
 
@@ -34,7 +34,7 @@ def run_job(kind: JobKind, config: RunConfig, dry_run: bool) -> None:
     if dry_run:
         for line in trainer.preview():
             trainer.console.say(line)
-        trainer.console.say("Nothing is wrong that shows before step 1.")
+        trainer.console.say("The dry run found no problem. It did not generate, score or train.")
     else:
         trainer.train(keep_rows=False)
     trainer.close()

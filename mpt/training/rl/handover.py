@@ -66,7 +66,7 @@ class Handover:
         """A line on where generation runs, if that `is_needed`. Every rank calls this."""
         if not self.has_generators:
             return f"Generating on {self.layout.of('rollout')}"
-        return self.tell_trainers(lambda: f"Ranks from {self.first_rank} on only generate: {self.layout}")
+        return self.tell_trainers(lambda: f"Ranks {self.first_rank} and above only generate: {self.layout}")
 
     def tell_trainers(self, find: Callable[[], T]) -> T:
         """With `has_generators`: calls `find` on the first rank that generates, and gives all ranks the result."""
