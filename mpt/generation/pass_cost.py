@@ -45,7 +45,7 @@ class PassTimes(NamedTuple):
     """The cost of each token of the longest draft."""
 
 
-class DecodeCost:
+class PassEstimator:
     def __init__(self, cache: KVCache) -> None:
         model = cache.model
         config, layout = model.config, model.layout

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from mpt.config.generation import EngineConfig
 from mpt.generation.cache import KVCache
 from mpt.generation.drafts import Drafter, Guess
-from mpt.generation.pass_cost import DecodeCost, PassTimes
+from mpt.generation.pass_cost import PassEstimator, PassTimes
 from mpt.generation.scheduler import Generation
 
 AUTO_DRAFT_TOKENS = 7
@@ -28,7 +28,7 @@ class Speculator:
 
     def __init__(self, cache: KVCache, config: EngineConfig) -> None:
         self._cache = cache
-        self._cost = DecodeCost(cache) if config.speculation == "auto" else None
+        self._cost = PassEstimator(cache) if config.speculation == "auto" else None
         self.most_tokens = AUTO_DRAFT_TOKENS if self._cost else config.fixed_draft_tokens
         self.reset()
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from mpt.generation.engine import Engine
-from mpt.generation.pass_cost import DecodeCost
+from mpt.generation.pass_cost import PassEstimator
 from mpt.generation.scheduler import Generation
 from mpt.parallel.axis import Axis
 
@@ -33,7 +33,7 @@ class WorkClock:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._cost = None if engine.lockstep.has_peers else DecodeCost(engine.cache)
+        self._cost = None if engine.lockstep.has_peers else PassEstimator(engine.cache)
         self._passes = engine.decode_passes
         self._prefill_tokens = engine.prefill_tokens
 
