@@ -213,13 +213,17 @@ def test_a_branching_episode_has_the_gradients_of_its_paths_with_or_without_the_
     assert cached["metrics"][0]["rollout/prefill_tokens"] < uncached["metrics"][0]["rollout/prefill_tokens"]
 
 
-def test_with_full_attention_the_cache_spares_most_of_a_branching_episodes_prefill(tool_model, tmp_path):
+def test_with_full_attention_a_branching_episode_reads_no_token_twice(tool_model, tmp_path):
     model = shutil.copytree(tool_model, tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"sliding_window": None}))
     configs = [branching_config(str(model), tmp_path / str(on), rollout__prefix_cache=on) for on in (True, False)]
-    cached, uncached = (run["metrics"][0]["rollout/prefill_tokens"] for run in record_all(configs))
-    assert cached < 0.5 * uncached
+    runs = record_all(configs)
+    cached, uncached = (run["metrics"][0]["rollout/prefill_tokens"] for run in runs)
+    (rows,) = runs[0]["rollouts"]
+    prompts = {tuple(row["prompt_ids"]) for row in rows}
+    unsampled = sum(map(len, prompts)) + sum(row["loss_mask"].count(0) for row in rows)
+    assert cached <= unsampled < uncached
 
 
 @pytest.mark.slow

@@ -58,7 +58,8 @@ def folder(tokenizer, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving_here(make_engine(folder, burst=1)) as server:
+    # Each token then arrives by itself, which is the hardest case for the reader.
+    with serving_here(make_engine(folder, burst=1, speculation="off")) as server:
         yield server
 
 

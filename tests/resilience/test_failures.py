@@ -62,10 +62,10 @@ def inject(faults):
     """Each rank's fault comes in the critic's update of step 2."""
     update = Learner.update
 
-    def update_with_fault(learner, microbatches, objective, step):
+    def update_with_fault(learner, microbatches, objective, step, *others):
         if (learner.name, step) == ("critic", 2) and (fault := faults.get(int(os.environ["RANK"]))):
             fault()
-        return update(learner, microbatches, objective, step)
+        return update(learner, microbatches, objective, step, *others)
 
     Learner.update = update_with_fault
 

@@ -205,7 +205,7 @@ def test_a_field_of_any_type_and_shape_travels_and_is_read():
 
 def test_only_what_training_never_reads_stays_behind():
     fields = {each.name for each in dataclasses.fields(Sample)}
-    assert fields - {*ARRAY_FIELDS, *SCALAR_FIELDS} == {"columns", "episode"}
+    assert fields - {*ARRAY_FIELDS, *SCALAR_FIELDS, "reward_terms"} == {"columns", "episode"}
 
 
 def test_a_delta_nets_padding_counts_toward_a_microbatch():
