@@ -124,8 +124,11 @@ def _sample(trial: _Trial) -> Sequence[Tensor]:
     logits = trial.constant(4, PADDED_VOCAB).float()
     temperature = torch.linspace(0, 1.5, 4, device=trial.device)
     seeds, positions = trial.integers(1000, 4), trial.integers(1000, 4)
-    tokens, logprobs = ops.sample(logits, seeds, positions, temperature, vocab_size=VOCAB, backend=trial.backend)
-    return torch.nn.functional.one_hot(tokens, VOCAB), logprobs
+    entropy = torch.empty_like(temperature)
+    tokens, logprobs = ops.sample(
+        logits, seeds, positions, temperature, entropy_out=entropy, vocab_size=VOCAB, backend=trial.backend
+    )
+    return torch.nn.functional.one_hot(tokens, VOCAB), logprobs, entropy
 
 
 def _add_norm(trial: _Trial) -> Sequence[Tensor]:

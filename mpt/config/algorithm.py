@@ -47,7 +47,7 @@ class AlgorithmConfig:
     dynamic_sampling: int = 0
     """Drops groups whose rewards are all equal, and samples up to this many more batches to replace them."""
     skip_zero_advantage: bool = True
-    """Groups with no advantage get no backward pass, where that leaves the update and the metrics as they are."""
+    """Groups with no advantage are left out of the passes, where that leaves the update as it is."""
     routing_replay: bool = True
     """In a mixture of experts, the actor trains each token on the experts that the sampler chose for it."""
 

@@ -1,5 +1,6 @@
 """The one record that passes between rollouts, rewards and training."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -95,6 +96,8 @@ class Sample:
     """`[tokens, routed layers, top_k]`: the experts that the sampler chose in the row that predicts each token."""
     prompt_routes: np.ndarray | None = None
     """The same for each prompt token after the first. A group's samples agree on these where their prompts do."""
+    sampler_entropy: float = math.nan
+    """The sum over its sampled tokens, or NaN if the engine did not report it."""
 
     @staticmethod
     def for_last_token(ids: np.ndarray, group: int) -> "Sample":

@@ -17,6 +17,7 @@ from mpt_kernels.head import head_logits
 from mpt_kernels.sampling import Penalties, sample
 
 MAX_BURST = 16
+DRAW_FIELDS = 3
 NO_SLOT = -1
 NO_TOKEN = -1
 
@@ -88,8 +89,9 @@ class DecodeStep:
             self.sent_stops = self.message[hidden_values:]
             """`has_stopped`, for the stages after the first, which do not see the tokens."""
         self.steps_done = loaded(torch.int64, 1)
-        self.history = buffer(torch.float64, MAX_BURST, 2, shape.rows)
-        """Each step's tokens and log-probs, on the last stage."""
+        self.history = buffer(torch.float64, MAX_BURST, DRAW_FIELDS, shape.rows)
+        """Each step's tokens, log-probs and entropies, on the last stage."""
+        self.entropies = buffer(torch.float64)
         self.penalties: Penalties | None = None
         if shape.uses_penalties and model.layout.pp.is_last:
             self.penalties = Penalties(
@@ -167,12 +169,14 @@ class DecodeStep:
             self.top_p if self.shape.uses_top_p else None,
             min_p=self.min_p if self.shape.uses_min_p else None,
             penalties=self.penalties,
+            entropy_out=self.entropies,
             vocab_size=model.config.vocab_size,
             group=model.layout.tp.group,
             backend=model.kernels,
         )
         self.tokens.copy_(tokens)
-        self.history.index_copy_(0, self.steps_done, torch.stack((tokens.double(), logprobs.double()))[None])
+        draws = torch.stack((tokens.double(), logprobs.double(), self.entropies))
+        self.history.index_copy_(0, self.steps_done, draws[None])
         self.steps_done.add_(1)
 
     def _view(

@@ -9,7 +9,7 @@ import torch
 
 from mpt.generation.cache import KVCache, pages_for
 from mpt.generation.cache_places import CachePlaces
-from mpt.generation.decode_step import DecodeStep, StepShape
+from mpt.generation.decode_step import DRAW_FIELDS, DecodeStep, StepShape
 from mpt.generation.scheduler import Generation
 from mpt.models.gpt import GPTModel
 from mpt.parallel.pipeline import run_ring
@@ -106,9 +106,9 @@ class Decoder:
                 self.reset()
 
     def decode(self, rows: list[Generation], steps: int, meanwhile: Callable[[], None] | None = None) -> np.ndarray:
-        """`[steps, 2, columns]`: tokens and log-probs, on every rank. A sequence's column is followed by its draft's.
+        """`[steps, 3, columns]`: tokens, log-probs and entropies, on every rank.
 
-        The host calls `meanwhile` before it waits for the device.
+        A sequence's column is followed by its draft's. The host calls `meanwhile` before it waits for the device.
         """
         pp = self.model.layout.pp
         if self.places:
@@ -127,7 +127,7 @@ class Decoder:
             kept = [lane.history[:steps, :, :count] for lane, count in zip(lanes, counts, strict=True) if lane]
             history = torch.cat(kept, dim=2).cpu()
         else:
-            history = torch.empty(steps, 2, sum(counts), dtype=torch.float64)
+            history = torch.empty(steps, DRAW_FIELDS, sum(counts), dtype=torch.float64)
         return pp.broadcast_(history, pp.size - 1).numpy()
 
     def run_burst(self, lanes: list[DecodeStep | None], steps: int) -> None:

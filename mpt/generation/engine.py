@@ -283,15 +283,15 @@ class Engine:
             return self._run_passes(unread, rows, steps)
 
     def _take_draws(self, rows: list[Generation], history: np.ndarray) -> None:
-        tokens, logprobs = history[:, 0].astype(np.int64), history[:, 1]
+        fields = history[:, 0].astype(np.int64), history[:, 1], history[:, 2]
         if any(row.draft for row in rows):
-            drawn = tokens[0].tolist()
-            for row, run in zip(rows, accepted(rows, drawn), strict=True):
-                self.speculator.detach(row, kept=self._extend(row, drawn[run], logprobs[0, run].tolist()))
+            tokens, logprobs, entropies = (field[0].tolist() for field in fields)
+            for row, run in zip(rows, accepted(rows, tokens), strict=True):
+                self.speculator.detach(row, kept=self._extend(row, tokens[run], logprobs[run], entropies[run]))
             self.sequence_passes += len(rows)
             return
-        for row, new_tokens, new_logprobs in zip(rows, tokens.T.tolist(), logprobs.T.tolist(), strict=True):
-            self.sequence_passes += self._extend(row, new_tokens[: row.tokens_left], new_logprobs)
+        for row, tokens, logprobs, entropies in zip(rows, *(field.T.tolist() for field in fields), strict=True):
+            self.sequence_passes += self._extend(row, tokens[: row.tokens_left], logprobs, entropies)
 
     @torch.no_grad()
     def _run_filler(self, steps: int) -> None:
@@ -342,7 +342,7 @@ class Engine:
             weights += [model.head_weight] if model.layout.pp.is_last else []
             self._packed = {weight: pack(weight) for weight in weights}
 
-    def _extend(self, row: Generation, tokens: list[int], logprobs: list[float]) -> int:
+    def _extend(self, row: Generation, tokens: list[int], logprobs: list[float], entropies: list[float]) -> int:
         """Returns how many of the tokens come before the sample's end."""
         steps = len(tokens)
         if not row.stop_ids.isdisjoint(tokens):
@@ -355,6 +355,7 @@ class Engine:
         require(not math.isnan(sum(logprobs)), "The model's logits are not finite. In fp16, try bf16 instead.")
         row.tokens += tokens
         row.logprobs += logprobs
+        row.entropies += entropies[: len(tokens)]
         row.versions += [self.version] * len(tokens)
         if not (row.finish_reason or row.tokens_left):
             row.finish_reason = "length"

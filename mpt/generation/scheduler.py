@@ -63,6 +63,8 @@ class Generation:
     prefix: Prefix = field(default_factory=Prefix)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    """Of the distribution that gave each log-prob."""
     versions: list[int] = field(default_factory=list)
     finish_reason: str | None = None
     generated: int = 0

@@ -10,6 +10,7 @@ from mpt.parallel.dispatch import even_reach
 from mpt.parallel.layout import Layout
 from mpt.planning.holdings import GATHERED, Holdings
 from mpt.planning.job import Grid, Job
+from mpt.training.rl.old_policy import reads_old_logprobs
 
 
 class Passes(NamedTuple):
@@ -30,10 +31,10 @@ class Sent(NamedTuple):
 
 def count_passes(job: Job, role: str, is_trained: bool) -> Passes:
     samples = job.is_rl and role == "actor"
-    # An actor that did not sample on its own present weights must score the samples itself.
+    # An actor that did not sample on its own present weights may have to score the samples itself.
     is_off_policy = samples and (job.config.rollout.max_staleness > 0 or job.config.rollout.engine == "remote")
     has_values = role == "critic" or bool(job.critic and job.critic.on_actor)
-    scores = not is_trained or is_off_policy or has_values
+    scores = not is_trained or (is_off_policy and reads_old_logprobs(job.config)) or has_values
     return Passes(scoring=int(scores), training=job.epochs if is_trained else 0)
 
 

@@ -36,12 +36,15 @@ class Order:
         new = slice(self.delivered, stop)
         self.delivered = stop
         has_stopped = generation.finish_reason == "stop" and stop == len(generation.tokens)
-        routes = generation.routes_of(new.start, stop)
-        self.turn.extend(
-            Piece(
-                generation.tokens[new], generation.logprobs[new], generation.versions[new], has_stopped, routes=routes
-            )
+        piece = Piece(
+            generation.tokens[new],
+            generation.logprobs[new],
+            generation.versions[new],
+            has_stopped,
+            routes=generation.routes_of(new.start, stop),
+            entropy=sum(generation.entropies[new]),
         )
+        self.turn.extend(piece)
 
 
 class LocalChannel(Channel):

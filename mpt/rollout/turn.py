@@ -1,5 +1,6 @@
 """A turn is one run of sampled tokens. A channel samples it on an engine, one chunk at a time."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -50,15 +51,17 @@ class Piece:
     """How many tokens a server had to read for it."""
     routes: np.ndarray | None = None
     """The routes of these tokens. They may start with those of some tokens before the piece."""
+    entropy: float = math.nan
+    """The sum over its sampled tokens, or NaN if the engine does not report it."""
 
     @staticmethod
     def unsampled(tokens: list[int]) -> "Piece":
-        return Piece(tokens, [0.0] * len(tokens), [-1] * len(tokens), has_stopped=False)
+        return Piece(tokens, [0.0] * len(tokens), [-1] * len(tokens), has_stopped=False, entropy=0)
 
 
 @dataclass
 class Progress:
-    """A completion so far. Checkpoints store these fields under these names, and all but the routes as JSON."""
+    """A completion so far. Checkpoints store its fields under these names, as JSON but for the routes."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -77,6 +80,8 @@ class Progress:
     """As in `Sample`. Appended tokens get theirs with the next sampled piece, so the last tokens may have none."""
     prompt_routes: np.ndarray | None = field(default=None, compare=False)
     """The routes that came before those of the first token."""
+    entropy: float = field(default=0, compare=False)
+    """As in `Piece`. It is not stored, since it describes only the weights that sampled."""
 
     @staticmethod
     def of(sample: Sample) -> "Progress":
@@ -92,6 +97,7 @@ class Progress:
             episode=sample.episode,
             routes=RouteLog(sample.routes),
             prompt_routes=sample.prompt_routes,
+            entropy=sample.sampler_entropy,
         )
         if sample.parents is not None:
             tokens = np.flatnonzero(sample.parents != _parents_in_chain(sample))
@@ -104,6 +110,8 @@ class Progress:
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Progress":
         progress = Progress(**fields)
+        if progress.tokens:
+            progress.entropy = math.nan
         progress.routes = RouteLog(fields.get("routes"))
         if prompt_ids := fields.get("prompt_ids"):
             progress.prompt_ids = np.array(prompt_ids, np.int32)
@@ -118,6 +126,7 @@ class Progress:
         length = len(self.sampled)
         fields = {name: list(value) if isinstance(value, list) else value for name, value in vars(self).items()}
         fields |= {name: fields[name][:length] for name in ("tokens", "logprobs", "versions", "sampled")}
+        del fields["entropy"]
         fields["finish_reason"] = finish_reason
         fields["prompt_ids"] = None if self.prompt_ids is None else self.prompt_ids.tolist()
         fields["episode"] = self.episode and self.episode.__getstate__()
@@ -130,6 +139,7 @@ class Progress:
     def extend(self, piece: Piece, sampled: bool) -> None:
         self.tokens += piece.tokens
         self.logprobs += piece.logprobs
+        self.entropy += piece.entropy
         self.versions += piece.versions
         self.sampled += [sampled] * len(piece.tokens)
         if piece.routes is not None:
@@ -140,7 +150,8 @@ class Progress:
         routes = self.routes.rows()
         if routes is not None and self.prompt_routes is not None:
             routes = np.concatenate((self.prompt_routes, routes))
-        return Piece(self.tokens, self.logprobs, self.versions, self.finish_reason == "stop", routes=routes)
+        has_stopped = self.finish_reason == "stop"
+        return Piece(self.tokens, self.logprobs, self.versions, has_stopped, routes=routes, entropy=self.entropy)
 
     def fail(self, report: str) -> None:
         """Drops the tokens of an episode that has failed, and keeps its messages for the log."""
@@ -158,6 +169,7 @@ class Progress:
             finish_reason=self.finish_reason or "length",
             versions=np.array(self.versions, np.int32),
             sampler_logprobs=np.array(self.logprobs, np.float32),
+            sampler_entropy=self.entropy,
             columns=self.columns,
             episode=self.episode,
             prompt_routes=self.prompt_routes,

@@ -21,7 +21,7 @@ from mpt.parallel.weights import fill_weights, unique_weights
 from mpt.reporting.metrics import Metrics, NamedSums
 from mpt.training.throughput import FLOPS, pass_flops
 
-_PADDING, _SKIPPED, _ROWS = "perf/padding_rows", "perf/skipped_rows", "perf/rows"
+_PADDING, _ROWS = "perf/padding_rows", "perf/rows"
 
 Objective = Callable[[GPTModel, Microbatch, Tensor], LossResult]
 """From the last stage's hidden rows to a micro-batch's share of the loss and of each metric.
@@ -116,13 +116,12 @@ class Learner:
         # The ranks of a TP group all hold the same shares.
         own = {name: float(share) for name, share in shares.items()} if layout.tp.is_first else {}
         own[_PADDING] = sum(microbatch.padding for microbatch in (*microbatches, *without_gradient))
-        own[_SKIPPED] = sum(len(microbatch.pack.ids) for microbatch in without_gradient)
-        own[_ROWS] = own[_SKIPPED] + sum(len(microbatch.pack.ids) for microbatch in microbatches)
+        own[_ROWS] = sum(len(microbatch.pack.ids) for microbatch in (*microbatches, *without_gradient))
         if layout.replica.is_first and layout.cp.is_first:
             own[FLOPS] = self._model_flops(microbatches, without_gradient)
         totals = self._world_sums(own)
-        rows, padding, skipped = totals.pop(_ROWS), totals.pop(_PADDING), totals.pop(_SKIPPED)
-        return {**totals, "perf/padding_share": padding / rows, "perf/skipped_share": skipped / rows}
+        padding_share = totals.pop(_PADDING) / totals.pop(_ROWS)
+        return {**totals, "perf/padding_share": padding_share}
 
     def _model_flops(self, microbatches: Sequence[Microbatch], without_gradient: Sequence[Microbatch]) -> int:
         """A backward pass costs two forward passes, less the gradients of a frozen base. Recomputation is left out."""

@@ -1,10 +1,13 @@
 """Cuts an RL step's samples into minibatches, and moves each sample to the DP rank that the schedule gives it."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from mpt.data.sample import Sample
 from mpt.data.schedule import Lengths
@@ -12,6 +15,14 @@ from mpt.models.gpt import GPTModel
 from mpt.models.scoring import Microbatch, plan_schedule
 from mpt.parallel.layout import Layout
 from mpt.training.shipment import Shipment
+
+
+class Skipped(NamedTuple):
+    """A minibatch's members that add no gradient, summed over all ranks."""
+
+    token_count: int = 0
+    entropy: float | None = None
+    """The sampler's, if that spares them the forward pass too."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +35,10 @@ class Minibatch:
     """The number of samples on all ranks together, with a share of the step's samples that train no token."""
     runs: Sequence[slice] = (slice(None),)
     """The samples of each micro-batch."""
+    skipped: Skipped = field(default_factory=Skipped)
+    """These count in the totals above, but are not among `samples`."""
     without_gradient: "Minibatch | None" = None
-    """The members that add no gradient, if any rank has some. They count above, and need only a forward pass."""
+    """The skipped members, if their metrics need a forward pass."""
 
     def microbatches(self, layout: Layout) -> list[Microbatch]:
         return [Microbatch(self.samples[run], layout) for run in self.runs]
@@ -41,11 +54,13 @@ def schedule_minibatches(
     model: GPTModel,
     microbatch_tokens: int,
     needs_advantage: bool = False,
+    is_sampler: bool = False,
 ) -> Iterator[Minibatch]:
     """Yields up to `count` minibatches. Every DP rank calls this with its own run of the step's samples.
 
     Only lengths are gathered. Samples move when their minibatch is asked for. `needs_advantage` says that a sample adds
-    no gradient if all its advantages are zero.
+    no gradient if all its advantages are zero. `is_sampler` says that the model sampled all of them, with the weights
+    that it has for the first minibatch.
     """
     step = _StepSamples(samples, model, microbatch_tokens)
     chosen = _choose_members(step.lengths, count, seed)
@@ -54,12 +69,16 @@ def schedule_minibatches(
     for number, members in enumerate(chosen):
         minibatch, _ = step.assign(members[adds_gradient[members]])
         others = members[~adds_gradient[members]]
+        # Some samples must have a pass, since it measures how far the trainer is from the sampler.
+        is_known = is_sampler and number == 0 and 0 < len(others) < len(members)
+        skipped = Skipped(int(step.lengths.scored[others].sum()), step.sampler_entropy(others) if is_known else None)
         yield replace(
             minibatch,
             token_count=int(step.lengths.scored[members].sum()),
             # As in TRL, a mean over samples counts those that train nothing.
             sample_count=len(members) + len(range(number, untrained, len(chosen))),
-            without_gradient=step.assign(others)[0] if len(others) else None,
+            skipped=skipped,
+            without_gradient=step.assign(others)[0] if len(others) and skipped.entropy is None else None,
         )
 
 
@@ -100,6 +119,13 @@ class _StepSamples:
             has_advantage[index] = sample.advantages is None or sample.advantages[sample.loss_mask].any()
         has_advantage = np.array(self.model.layout.dp.largest(has_advantage.tolist()), bool)
         return np.isin(self.lengths.groups, self.lengths.groups[has_advantage])
+
+    def sampler_entropy(self, members: np.ndarray) -> float | None:
+        """The sum over these samples, or None unless the sampler has reported it for all."""
+        held = members[self.holders[members] == self.home.dp.rank] - self.first_held
+        own = sum(self.samples[index].sampler_entropy for index in held.tolist())
+        total = self.home.dp.sum_(torch.tensor(own, dtype=torch.float64)).item()
+        return None if math.isnan(total) else total
 
     def assign(self, members: np.ndarray, without: Collection[str] = ()) -> tuple[Minibatch, Shipment]:
         """Schedules these samples, and moves each to its rank, or to all ranks of its CP group."""

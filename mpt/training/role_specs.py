@@ -24,7 +24,7 @@ def role_specs(config: RunConfig, loader: ModelLoader) -> list[RoleSpec]:
         specs.insert(0, RoleSpec(FrozenRewardRole, loader.origin, placement, _reward_layout(config.reward, loader)))
 
     # DPO's metrics need its reference, but an evaluation by sampling reads neither a reference nor a critic.
-    if isinstance(config, DPOConfig) or (isinstance(config, RLConfig) and loader.trains and _needs_reference(config)):
+    if isinstance(config, DPOConfig) or (isinstance(config, RLConfig) and loader.trains and needs_reference(config)):
         origin = loader.companion("reference.path", config.reference.path, is_loaded=False)
         layout = own_layout(loader.layout, "reference", config.reference, [origin.config], config.parallel.timeout)
         specs.append(RoleSpec(ReferenceRole, origin, layout=layout))
@@ -66,6 +66,6 @@ def _has_experts(loader: ModelLoader, specs: Sequence[RoleSpec]) -> bool:
     return any(origin.config.moe_specs for origin in origins)
 
 
-def _needs_reference(config: RLConfig) -> bool:
+def needs_reference(config: RLConfig) -> bool:
     """A user's own loss may read the reference's log-probs, even without a KL term."""
     return config.algorithm.kl_coef > 0 or config.algorithm.loss not in LOSSES

@@ -116,6 +116,22 @@ def test_backends_agree_and_logprobs_are_the_full_distributions(device, argument
     assert_same(sample(*inputs, vocab_size=vocab, backend="triton"), (tokens, logprobs))
 
 
+def assert_exact_entropy(whole_logits, logits, seeds, positions, temperature, *filters, **options):
+    entropy = torch.empty_like(temperature)
+    sample(logits, seeds, positions, temperature, *filters, entropy_out=entropy, **options)
+    scaled = whole_logits.double() / torch.where(temperature == 0, 1, temperature)[:, None]
+    torch.testing.assert_close(entropy, torch.special.entr(scaled.softmax(1)).sum(1).float(), rtol=0, atol=1e-5)
+
+
+@each_backend
+@with_and_without_filters
+@pytest.mark.parametrize(("vocab", "padded"), [(1, 1), (101, 384), (700, 700)])
+def test_the_entropy_is_the_full_distributions(device, backend, arguments, vocab, padded):
+    inputs = batch(device, vocab, padded)[:arguments]
+    inputs[0][3, 1:300] = -math.inf
+    assert_exact_entropy(inputs[0][:, :vocab], *inputs, vocab_size=vocab, backend=backend)
+
+
 def awkward_rows(seed, device):
     """Logits with ties, signed zeros, holes and extreme spreads, and a scale, a top-k and a top-p for each row."""
     generator = torch.manual_seed(seed)
@@ -272,6 +288,8 @@ def _check_shards():
             assert expected[0][1] == 7
             for backend in rank_backends():
                 assert_same(sample(mine, *per_row, vocab_size=vocab, group=group, backend=backend), expected)
+        for backend in rank_backends():
+            assert_exact_entropy(logits[:, :vocab], mine, *rest[:3], vocab_size=vocab, group=group, backend=backend)
         (_, *per_row), options = with_penalties(logits, *rest, vocab)
         expected = sample(logits[:, :vocab], *per_row, **options)
         assert_same(sample(mine, *per_row, **options, vocab_size=vocab, group=group), expected)
@@ -320,7 +338,7 @@ def _elements_sent(vocab):
 def _check_split_rows():
     _check_shards()
     _check_floors()
-    assert _elements_sent(512) == _elements_sent(32768) == 6 * (8 * 255 + 6)
+    assert _elements_sent(512) == _elements_sent(32768) == 6 * (8 * 255 + 7)
 
 
 def test_shards_pick_the_tokens_of_one_process_without_gathering_logits():

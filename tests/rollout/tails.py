@@ -45,7 +45,7 @@ class Scripted:
         return lambda _, rows, steps: run_passes(self.engine.scheduler.nothing_unread(), rows, steps)
 
     def decode(self, rows, steps, _):
-        history = np.zeros((steps, 2, len(rows)))
+        history = np.zeros((steps, 3, len(rows)))
         for column, row in enumerate(rows):
             group = row.prompt_ids[0] - 1 + 90 * (row.prompt_ids[1] - 1)
             for step in range(steps):

@@ -33,6 +33,7 @@ def sample(
     *,
     min_p: Tensor | None = None,
     penalties: Penalties | None = None,
+    entropy_out: Tensor | None = None,
     vocab_size: int | None = None,
     group: ProcessGroup | None = None,
     backend: str = "auto",
@@ -43,8 +44,8 @@ def sample(
     pass through its penalties, the temperature, min-p, top-k and top-p, in that order. `min_p = 0`, `top_k <= 0` and
     `top_p >= 1` turn a row's filters off. Pass None for what no row uses, since each of them costs time.
 
-    The log-prob is that of the distribution without penalties and filters. It is NaN if a logit is NaN. Ids from
-    `vocab_size` on are padding. A CUDA graph can capture this call.
+    The log-prob is that of the distribution without penalties and filters, whose entropy is written to `entropy_out`.
+    It is NaN if a logit is NaN. Ids from `vocab_size` on are padding. A CUDA graph can capture this call.
     """
     _check(logits, seeds, positions, temperature, top_k, top_p, min_p, penalties)
     shard = VocabShard.of(logits.shape[1], vocab_size, group)
@@ -60,20 +61,24 @@ def sample(
             kept = _kept_logits(logits[:, : shard.width], positions, scale, top_k, top_p, min_p, penalties, filtered)
         else:
             kept = sharded.kept_logits(logits, positions, scale, top_k, top_p, min_p, penalties, shard, weigh)
-        # Of the first draw, only the normaliser of the unfiltered distribution is used.
+        # Of the first draw, only the normaliser and the entropy of the unfiltered distribution are used.
         drawn[:3] = draw(kept, seeds, positions, temperature, shard)[:3]
         if penalties is not None:
             # A rank that holds only padding has drawn no token of its own, and cannot win.
             columns = (drawn[1].long() - shard.first).clamp_min(0)
             drawn[2] = logits.gather(1, columns[:, None])[:, 0].double() * scale
     if shard.group is None:
-        _, token, log_weight, log_mass = drawn
+        _, token, log_weight, log_mass, entropy = drawn
     else:
         # Each rank has drawn from its own shard, and the rank whose block has the highest noisy log-mass wins.
         draws = shard.gather(drawn)
         winner = draws[:, :1].argmax(0, keepdim=True)
-        _, token, log_weight, _ = draws.gather(0, winner.expand(1, 4, -1))[0]
+        _, token, log_weight = draws.gather(0, winner.expand(1, 3, -1))[0]
         log_mass = draws[:, 3].logsumexp(0)
+        shares = (draws[:, 3] - log_mass).exp()
+        entropy = (shares * draws[:, 4] - shares.xlogy(shares)).sum(0)
+    if entropy_out is not None:
+        entropy_out.copy_(entropy)
     return token.long(), (log_weight - log_mass).float()
 
 

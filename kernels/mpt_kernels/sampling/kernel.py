@@ -22,8 +22,8 @@ def draw(logits: Tensor, seeds: Tensor, positions: Tensor, temperature: Tensor, 
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     seeds, positions, temperature = seeds.contiguous(), positions.contiguous(), temperature.contiguous()
     rows, blocks = len(logits), ceil_div(shard.width, reference.BLOCK)
-    sums = logits.new_empty(rows, 2, blocks)
-    out = logits.new_empty(4, rows, dtype=torch.float64)
+    sums = logits.new_empty(rows, 3, blocks)
+    out = logits.new_empty(5, rows, dtype=torch.float64)
     shared = (logits, logits.stride(0), temperature, sums, shard.real)
     lanes = power_of_two(blocks)
     with torch.cuda.device_of(logits):
@@ -42,9 +42,12 @@ def _block_sums(logits, stride, temperature, sums, real, WIDTH: tl.constexpr, BL
     x = tl.where(column < real, x, -float("inf"))
     top = tl.max(x, 1)
     scale = _inverse(tl.load(temperature + row)) * LOG2_E
-    mass = tl.sum(tl.exp2((x - tl.maximum(top, NO_LOGIT)[:, None]) * scale), 1)
-    tl.store(sums + row * 2 * BLOCKS + block, top, block < BLOCKS)
-    tl.store(sums + (row * 2 + 1) * BLOCKS + block, mass, block < BLOCKS)
+    z = (x - tl.maximum(top, NO_LOGIT)[:, None]) * scale
+    weights = tl.exp2(z)
+    own_sums = sums + row * 3 * BLOCKS + block
+    tl.store(own_sums, top, block < BLOCKS)
+    tl.store(own_sums + BLOCKS, tl.sum(weights, 1), block < BLOCKS)
+    tl.store(own_sums + 2 * BLOCKS, tl.sum(weights * tl.maximum(z, NO_LOGIT), 1), block < BLOCKS)
 
 
 @triton.jit(
@@ -71,12 +74,18 @@ def _draw(
     key = _mix(_mix(tl.load(seeds + row) + INCREMENT) + tl.load(positions + row).to(tl.int64) * INCREMENT)
 
     blocks = tl.arange(0, LANES)
-    tops = tl.load(sums + row * 2 * BLOCKS + blocks, blocks < BLOCKS, other=-float("inf")).to(tl.float64)
-    masses = tl.load(sums + (row * 2 + 1) * BLOCKS + blocks, blocks < BLOCKS, other=0.0).to(tl.float64)
+    own_sums = sums + row * 3 * BLOCKS + blocks
+    tops = tl.load(own_sums, blocks < BLOCKS, other=-float("inf")).to(tl.float64)
+    masses = tl.load(own_sums + BLOCKS, blocks < BLOCKS, other=0.0).to(tl.float64)
+    moments = tl.load(own_sums + 2 * BLOCKS, blocks < BLOCKS, other=0.0)
     log_masses = tops * scale + tl.log(masses)
     peak = tl.max(log_masses)
     peak = tl.where(peak == -float("inf"), 0.0, peak)
     log_mass = peak + tl.log(tl.sum(tl.exp(log_masses - peak)))
+    # fp32 is enough for a metric, and many GPUs are slow in fp64.
+    top_logprobs = (tops * scale - log_mass).to(tl.float32)
+    by_block = tl.exp(top_logprobs) * (masses.to(tl.float32) * top_logprobs + moments / LOG2_E)
+    entropy = -tl.sum(tl.where(masses > 0, by_block, 0.0))
     scores = tl.where(greedy, tops, log_masses + _gumbel(key, 2 * (first // BLOCK + blocks)))
     score, block = _best(scores)
 
@@ -91,6 +100,7 @@ def _draw(
     tl.store(out + rows + row, token.to(tl.float64))
     tl.store(out + 2 * rows + row, tl.sum(tl.where(lanes == winner, log_weights, 0.0)))
     tl.store(out + 3 * rows + row, log_mass)
+    tl.store(out + 4 * rows + row, entropy.to(tl.float64))
 
 
 @triton.jit

@@ -7,12 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpt.config.distill import DistillConfig
+from mpt.config.rl import RLConfig
 from mpt.data.sample import Sample
 from mpt.models.gpt import GPTModel
 from mpt.models.routing import with_routing
 from mpt.models.scoring import Microbatch, from_last_stage, per_sample, scored_rows
 from mpt.parallel.pipeline import run_forward
 from mpt.training.minibatches import Minibatch
+from mpt.training.role_specs import needs_reference
+
+
+def reads_old_logprobs(config: RLConfig) -> bool:
+    """A step's first update computes them for itself. Later updates read them, and so does a KL before the update."""
+    has_sampled_teacher_kl = isinstance(config, DistillConfig) and config.distill.is_sampled
+    has_later_updates = config.algorithm.epochs * config.algorithm.minibatches > 1
+    return has_later_updates or needs_reference(config) or has_sampled_teacher_kl
 
 
 def complete_logprobs(sample: Sample) -> None:

@@ -20,6 +20,7 @@ from mpt.parallel.layout import Layout
 from mpt.reporting.console import Console
 from mpt.reporting.metrics import Metrics, means
 from mpt.rollout.ahead import arrive
+from mpt.rollout.backend import Backend
 from mpt.rollout.build import build_rollout
 from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.tool_agent import Environments
@@ -31,12 +32,12 @@ from mpt.training.length import DataProgress
 from mpt.training.minibatches import Minibatch, schedule_minibatches, schedule_pass
 from mpt.training.rl.estimation import Estimate, Estimator, without_cut_tokens
 from mpt.training.rl.handover import Handover, with_rollout_layout
-from mpt.training.rl.old_policy import complete_logprobs, equals_reference, with_exact_old_logprobs
+from mpt.training.rl.old_policy import complete_logprobs, equals_reference, reads_old_logprobs, with_exact_old_logprobs
 from mpt.training.rl.placement import merge_metrics, move_samples
 from mpt.training.rl.sampler import build_sampler, check_sampler_fits
 from mpt.training.rl.source import Batches, RolloutSource
 from mpt.training.rl.task import Functions, Given, Task
-from mpt.training.rl.updates import Experience, objective_of, skips_zero_advantage, values_by_metric
+from mpt.training.rl.updates import Experience, objective_of, skips_zero_advantage, values_by_metric, with_skipped
 from mpt.training.roles import ActorRole, ReferenceRole, Role, Roles
 from mpt.training.throughput import FLOPS, rates
 from mpt.training.trainer import RankState, Trainer
@@ -150,7 +151,8 @@ class RLTrainer(Trainer[RLConfig]):
                 for learner in self.learners:
                     objective = self._objective(learner.name, minibatch, experience, earlier)
                     with self.stopwatch(learner.name):
-                        updates.append(self._update(learner, microbatches, without_gradient, objective))
+                        update = self._update(learner, microbatches, without_gradient, objective)
+                    updates.append(with_skipped(update, minibatch) if learner.name == ActorRole.name else update)
         self._meet_generators(ends_step=True)
         if self.source and self.output:
             # A finished step has its rollouts on disk, before its metrics and its checkpoint.
@@ -311,10 +313,15 @@ class RLTrainer(Trainer[RLConfig]):
 
     def _needs_pass(self, role: Role) -> bool:
         """The actor needs none if it sampled on its own present weights, which gave its log-probs."""
-        if not isinstance(role, ActorRole):
+        if not isinstance(role, ActorRole) or role.has_value_head:
             return True
-        is_on_policy = self.source.is_on_policy if self.source else not self.config.rollout.max_staleness
-        return role.has_value_head or not is_on_policy
+        # A user's engine may give no log-probs at all.
+        has_custom_engine = self.source is not None and not isinstance(self.source.stream.engine, Backend)
+        return has_custom_engine or (reads_old_logprobs(self.config) and not self._is_on_policy)
+
+    @property
+    def _is_on_policy(self) -> bool:
+        return self.source.is_on_policy if self.source else not self.config.rollout.max_staleness
 
     def _estimate(self, samples: list[Sample], batches: Batches, is_reference: bool) -> Estimate:
         metrics = self.source.describe(batches, self.step) if self.source else {}
@@ -327,7 +334,7 @@ class RLTrainer(Trainer[RLConfig]):
     def _minibatches(self, experience: Experience) -> Iterable[Minibatch]:
         """One for each of the step's updates."""
         config, actor = self.config, self.actor
-        minibatches = self._exchanged_minibatches(experience.samples)
+        minibatches = self._exchanged_minibatches(experience)
         rounding_could_clip = config.train.fp8 or has_narrow_clip(self.loss, self.loader.precision)
         if not (actor and rounding_could_clip and experience.step == self.step):
             return minibatches
@@ -340,12 +347,20 @@ class RLTrainer(Trainer[RLConfig]):
                 exact[index] = with_exact_old_logprobs(exact[index], actor.model, temperature, replays_routes)
         return exact
 
-    def _exchanged_minibatches(self, samples: list[Sample]) -> Iterator[Minibatch]:
+    def _exchanged_minibatches(self, experience: Experience) -> Iterator[Minibatch]:
         algorithm, model = self.config.algorithm, self.learners[0].model
+        # The metrics of a mixture count each sample's routes, so every sample needs a pass.
+        is_sampler = self._is_on_policy and experience.step == self.step and not model.config.moe_specs
         for epoch in range(algorithm.epochs):
             seed = derive_seed(self.config.train.seed, "minibatches", self.step + 1, epoch)
             minibatches = schedule_minibatches(
-                samples, algorithm.minibatches, seed, model, self.microbatch_tokens, self._skips_zero_advantage
+                experience.samples,
+                algorithm.minibatches,
+                seed,
+                model,
+                self.microbatch_tokens,
+                needs_advantage=self._skips_zero_advantage,
+                is_sampler=is_sampler and epoch == 0,
             )
             yield from self.stopwatch.timing("exchange", minibatches)
 

@@ -63,6 +63,17 @@ def objective_of(
     return with_value_head(policy, value) if has_value_head else policy
 
 
+def with_skipped(metrics: Metrics, minibatch: Minibatch) -> Metrics:
+    """Completes the metrics of an update of the actor with the samples that add no gradient."""
+    skipped_share = minibatch.skipped.token_count / minibatch.token_count
+    metrics = metrics | {"perf/skipped_share": skipped_share}
+    if (entropy := minibatch.skipped.entropy) is not None:
+        # Their ratios are 1 and their loss is 0, so they would have added nothing to the other means.
+        metrics["actor/entropy"] = (metrics["actor/entropy"] or 0) + entropy / minibatch.token_count
+        metrics["kl/sampler"] = (metrics["kl/sampler"] or 0) / (1 - skipped_share)
+    return metrics
+
+
 def values_by_metric(updates: list[Metrics], roles: Iterable[str]) -> dict[str, list[float | None]]:
     """The values of each metric whose mean the step reports."""
     values: dict[str, list[float | None]] = defaultdict(list)
