@@ -15,6 +15,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -99,13 +100,16 @@ class Peers:
         self._subtree = subtree
 
     def exchange(self, axis: Axis, outgoing: Sequence[Any]) -> list[Any]:
-        """Sends through the real relay, and returns the samples that the newest schedule gives this rank."""
+        """Sends through the real relay, and returns the samples that the newest schedule gives this rank.
+
+        Of earlier answers, a rank gets as many as it sends.
+        """
         if axis.size > relay.RADIX:
             relay.exchange(axis.group, outgoing)  # type: ignore[arg-type]
         elif axis.size > 1:
             others = [rank for rank in range(axis.size) if rank != axis.rank]
             self.trade(axis.group, {rank: outgoing[rank] for rank in others}, others)  # type: ignore[arg-type]
-        if axis.size == 1:
+        if axis.size == 1 or _caller().f_code.co_qualname.startswith("AnswerStore."):
             return list(outgoing)
         with self.meter.paused():
             assert self.schedule
@@ -148,9 +152,7 @@ class Peers:
     def _items_of_all(self, own: Any, group: FakeGroup) -> list[Any]:
         """What each rank brings to the collective that this one is in."""
         size, rank = group.size(), group.rank()
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if frame.f_globals["__name__"].startswith("mpt.") and frame.f_globals["__name__"] != Axis.__module__:
-                break
+        frame = _caller()
         items = [own] * size
         if vary := _BY_CALLER.get(frame.f_code.co_qualname):
             items = [vary(own, Axis(size, peer), rank, frame.f_locals) for peer in range(size)]
@@ -179,6 +181,12 @@ class Peers:
             os.link(path, self.staged / f"{role}.{path.name}")
             files[f"{role}.{path.name}"] = file_facts(path)
         return files
+
+
+def _caller() -> FrameType:
+    """The function of mpt that has called the collective."""
+    frames = ((frame, frame.f_globals["__name__"]) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(frame for frame, module in frames if module.startswith("mpt.") and module != Axis.__module__)
 
 
 def _node(own: tuple[str, str, str], peer: Axis, rank: int, _: Locals) -> tuple[str, str, str]:
