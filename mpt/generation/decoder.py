@@ -95,10 +95,12 @@ class Decoder:
         self._addresses: list[int] = []
         self._widths = (1, 1)
 
+    def forget_widths(self) -> None:
+        """The widths decide how attention is split, and so how it rounds. A resumed run must use the same ones."""
+        self._widths = (1, 1)
+
     def rest(self) -> None:
         """Keeps the graphs while the cache is freed, unless they take much memory. Every rank of the replica calls."""
-        # The widths decide how attention is split, and so how it rounds. A resumed run must use the same ones.
-        self._widths = (1, 1)
         if isinstance(graphs := self._capture, CudaGraphs):
             held_bytes = graphs.pool_bytes + sum(step.buffer_bytes for step in self.steps.values())
             is_large = held_bytes > KEPT_GRAPHS_SHARE * torch.cuda.mem_get_info(graphs.device)[1]

@@ -181,6 +181,8 @@ class Engine:
         # A parameter may have been replaced since this replica last had samples.
         self._has_newcomers = True
         self.lockstep.serve_peers(self._run_filler)
+        # A rollout ends here, and its filler rows have taken the widths of the other replicas.
+        self.decoder.forget_widths()
 
     @contextlib.contextmanager
     def tracked_weights(self, grow_to_keep: bool = True) -> Iterator[None]:
@@ -241,6 +243,7 @@ class Engine:
         self._steps_on_these_weights = 0
         self.scheduler.empty_cache()
         self.speculator.reset()
+        self.decoder.forget_widths()
         self._unreserved = len(self.scheduler.waiting)
         self._has_newcomers = True
 

@@ -206,6 +206,20 @@ def test_a_rollout_after_a_release_has_the_shapes_of_a_new_engine(monkeypatch):
     assert len(engine.decoder.steps) == 1
 
 
+@pytest.mark.parametrize("end", [Engine.serve_peers, lambda engine: engine.weights_changed(1)], ids=["peers", "update"])
+def test_a_rollout_has_the_shapes_of_a_new_engine_also_if_the_cache_stays(end):
+    model = build("llama", layers=1)
+    (used, _), (new, _) = graphed_engine(model), graphed_engine(model)
+    with used.tracked_weights():
+        used.add(PROMPTS[2], SamplingConfig(20, stop_ids=range(101)), 0)
+        drain(used)
+        end(used)
+        earlier = set(used.decoder.steps)
+        for engine in (used, new):
+            engine.generate([[9, 9]], SamplingConfig(2), [0])
+    assert used.decoder.steps.keys() - earlier == new.decoder.steps.keys()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_default_engine_keeps_its_graphs_only_if_they_are_small(family, monkeypatch):
