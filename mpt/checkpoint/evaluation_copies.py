@@ -14,19 +14,19 @@ from mpt.files.numbered import numbered
 def copy_results(evaluation: Output, output: Output) -> str | None:
     """Replaces the copies of an earlier evaluation. If it may not, it changes nothing and returns the reason."""
     if _holds_run(output):
-        return f"{output.evaluations} belongs to the run"
+        return "that folder holds a training run with its own evaluations"
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(locked(output.folder, output.folder))
         except UsageError:
-            return f"another job is writing to {output.folder}"
+            return "another job is writing there"
         earlier = output.evaluation_files()
         owned = output.ledger.owned(earlier)
         foreign = [path for path in earlier if path not in owned]
         if os.path.lexists(output.eval_samples) and not output.eval_samples.is_dir():
             foreign.append(output.eval_samples)
         if foreign:
-            return f"{foreign[0]} is not as mpt wrote it"
+            return f"that would replace {foreign[0]}, which is not as mpt wrote it"
         # The row goes first and comes back last, so it never lies beside another evaluation's samples.
         for path in owned:
             path.unlink()

@@ -42,17 +42,17 @@ def report(planner: Planner) -> Iterator[str]:
 def _samples(planner: Planner) -> Iterator[str]:
     job = planner.job
     lengths = f"{job.tokens:,} prompt and {job.new_tokens:,} new" if job.is_rl else f"{job.tokens:,}"
-    yield f"{len(job.samples):,} samples a step, each of {lengths} tokens (see --tokens)"
+    yield f"{len(job.samples):,} samples a step, each of up to {lengths} tokens (see --tokens)"
     subject = "answers" if job.is_rl else "examples"
     if job.spread:
         own = job.samples.own
         at_limit = (own == job.longest.own).mean()
         yield (
-            f"That is their limit. Times are for {subject} with a median of {job.spread.median:,} tokens and a spread "
-            f"of {job.spread.sigma:g}: their mean is {own.mean():,.0f}, and {at_limit:.0%} reach the limit."
+            f"Times assume {subject} with a median of {job.spread.median:,} tokens and a mean of {own.mean():,.0f}; "
+            f"{at_limit:.0%} reach the limit (see --spread). Memory assumes that all do."
         )
     elif job.is_rl:
-        yield f"Times are for {subject} that all reach that limit (see --median-tokens)."
+        yield f"Times and memory assume that all {subject} reach the limit (see --median-tokens)."
 
 
 def _advice(planner: Planner, shown: set[str]) -> Iterator[str]:

@@ -114,8 +114,8 @@ class StandaloneEvaluation:
         """Copies the results to `output` itself, if that harms nothing. Returns a sentence on where they are."""
         own, parent = self.output.folder, self.parent.folder
         if obstacle := copy_results(self.output, self.parent):
-            return f"The results are in {own}, and only there, since {obstacle}."
-        return f"The results are in {parent}. A later evaluation replaces them there, and leaves them in {own}"
+            return f"The results are in {own}. They were not copied to {parent}, because {obstacle}."
+        return f"The results are in {own}. A copy is in {parent}, until a later evaluation replaces it."
 
     def _digest(self) -> str:
         trainer = self.trainer

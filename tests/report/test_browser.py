@@ -114,7 +114,8 @@ def test_a_click_on_a_curve_opens_the_group_side_by_side(page):
     expect(worst).to_contain_text("cut at the limit")
     left, right = best.bounding_box(), worst.bounding_box()
     assert left["y"] == right["y"] and left["x"] + left["width"] < right["x"]
-    expect(page.locator("#coverage summary")).to_contain_text("3 of 4 saved steps, with 4 of 4 groups")
+    coverage = "2 of 3 saved steps and 1 of 1 saved evaluation, with 4 of 4 groups"
+    expect(page.locator("#coverage summary")).to_contain_text(coverage)
 
     page.click("#same-prompt")
     expect(page.locator("#group-list button")).to_contain_text(["step 3", "eval at step 0"])

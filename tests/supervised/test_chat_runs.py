@@ -201,7 +201,7 @@ def test_the_first_releases_runs_resume_and_say_if_their_tokens_were_wrong(tmp_p
             "grpo",
             {"prompt": SHORT[:1], "answer": "1"},
             [
-                "unused by the prompt: ['answer']",
+                "reward functions can read these columns: ['answer']",
                 "data.train: 5 prompts; tokens: shortest ",
                 "5 prompts: 10 steps of 8 are 16.00 epochs",
                 "One?<|im_end|>\n<|im_start|>assistant\n⟦up to 64 sampled tokens⟧",

@@ -186,7 +186,7 @@ class Task:
         for key, prompts in self.data.sets.items():
             self.data.say_what_is_left_out(key, "prompts", prompts.dropped, prompts.cut, prompts.unused)
         if "data.train" in self.data.sets and (names := self.prompts.other_columns):
-            self.console.say(f"data.train: columns for reward functions, unused by the prompt: {names!s:.300}")
+            self.console.say(f"data.train: reward functions can read these columns: {names!s:.300}")
 
     def _check_reward_arguments(self, rewards: RewardFunctions, reported: RewardFunctions) -> None:
         first_rows = {key: prompts[0] for key, prompts in self.data.sets.items()}

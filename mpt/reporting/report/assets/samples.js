@@ -211,27 +211,32 @@ function openSamplesNear(runs, kind, step) {
 /** Says what the page holds of each run's samples, and what it leaves out. */
 function coverageView() {
   const lines = [];
-  const totals = { steps: 0, savedSteps: 0, groups: 0, savedGroups: 0 };
+  const coverages = [];
   for (const run of shownRuns()) {
     for (const [kind, savedSteps] of Object.entries(run.savedSteps)) {
       const batches = browser.batches.filter((batch) => batch.run === run && batch.kind === kind);
       const steps = distinct(batches.filter((batch) => batch.groups.length).map((batch) => batch.step)).length;
       const groups = sum(batches.map((batch) => batch.groups.length));
       const savedGroups = sum(batches.map((batch) => batch.total));
-      const own = { steps, savedSteps, groups, savedGroups };
-      for (const name of Object.keys(totals)) totals[name] += own[name];
-      lines.push(element("li", {}, runName(run), `, ${kind}: ${savedSteps ? coverageText(own) : "the run has no samples"}.`));
+      const own = { kind, steps, savedSteps, groups, savedGroups };
+      if (savedSteps) coverages.push(own);
+      lines.push(element("li", {}, runName(run), `, ${kind}: ${savedSteps ? coverageText([own]) : "the run has no samples"}.`));
     }
   }
   const advice =
     "Choose other steps with mpt report --steps 100,200-210, and allow more groups with --megabytes. A step that " +
     "does not fit keeps the groups with its highest and its lowest reward, and then random ones. Counts and means on " +
     "this tab cover only what the page holds. The curves cover all samples.";
-  const title = totals.savedSteps ? `This page holds ${coverageText(totals)}.` : "No run that is shown has saved samples.";
+  const title = coverages.length ? `This page holds ${coverageText(coverages)}.` : "No run that is shown has saved samples.";
   return [element("summary", {}, title), element("ul", {}, lines), element("p", {}, advice)];
 }
 
-function coverageText({ steps, savedSteps, groups, savedGroups }) {
-  const part = (some, all, noun) => `${some.toLocaleString("en")} of ${count(all, noun)}`;
-  return `${part(steps, savedSteps, "saved step")}, with ${part(groups, savedGroups, "group")} in the chosen steps`;
+function coverageText(coverages) {
+  const total = (some, name) => sum(some.map((each) => each[name]));
+  const part = (some, held, saved, noun) => `${total(some, held).toLocaleString("en")} of ${count(total(some, saved), noun)}`;
+  const kinds = Object.entries({ training: "saved step", evaluation: "saved evaluation" }).flatMap(([kind, noun]) => {
+    const own = coverages.filter((each) => each.kind === kind);
+    return own.length ? [part(own, "steps", "savedSteps", noun)] : [];
+  });
+  return `${kinds.join(" and ")}, with ${part(coverages, "groups", "savedGroups", "group")} in those chosen`;
 }
