@@ -145,6 +145,11 @@ class Axis:
         return [pickle.loads(message.numpy().data) for message in received.split(sizes)]
 
 
+def wait_for(work: dist.Work) -> None:
+    """The watchdog knows that a rank is waiting for others, and not stuck, if it stands in this package."""
+    work.wait()
+
+
 def _finish(tensor: Tensor, work: dist.Work) -> Tensor:
     work.wait()
     return tensor

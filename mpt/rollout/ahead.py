@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from mpt.data.sample import Sample
-from mpt.parallel.axis import Axis
+from mpt.parallel.axis import Axis, wait_for
 from mpt.rollout.backlog import Batch
 from mpt.rollout.local_channel import LocalChannel
 from mpt.rollout.runner import EpisodeRunner, GroupListener
@@ -66,7 +66,7 @@ class AheadStream(RolloutStream):
         runner.channel.drive(work)
         # The step was waiting for other ranks meanwhile, and not for these tools.
         runner.tool_seconds = tool_seconds
-        meeting.wait()
+        wait_for(meeting)
 
 
 def arrive(ranks: Axis) -> torch.distributed.Work:

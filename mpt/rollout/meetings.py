@@ -14,7 +14,7 @@ import torch.distributed as dist
 from mpt.generation.engine import Engine
 from mpt.generation.pass_cost import PassEstimator
 from mpt.generation.scheduler import Generation
-from mpt.parallel.axis import Axis
+from mpt.parallel.axis import Axis, wait_for
 
 Reports = list[list[int]]
 """Each neighbour's numbers."""
@@ -84,7 +84,7 @@ class Meetings:
             return []
         table, work = self._pending
         self._pending = None
-        work.wait()
+        wait_for(work)
         self._longest_burst = int(table[:, 0].max())
         return table[:, 1:].tolist()
 

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from mpt.generation.engine import Engine
 from mpt.generation.scheduler import Generation
+from mpt.parallel.axis import wait_for
 from mpt.rollout.local_channel import Order
 from mpt.rollout.longest_first import LongestFirstChannel
 from mpt.rollout.meetings import Meetings, WorkClock
@@ -154,7 +155,7 @@ class SharingChannel(LongestFirstChannel):
             return
         messages, work = self._arriving
         self._arriving = None
-        work.wait()
+        wait_for(work)
         for message in filter(len, messages):
             self._open(pickle.loads(message.numpy().data))
 

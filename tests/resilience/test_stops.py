@@ -16,7 +16,7 @@ from mpt.errors import UsageError
 from mpt.generation.engine import Engine
 from mpt.runtime import termination
 from tests.resilience.runs import assert_same_output, checkpoint_names
-from tests.resilience.test_failures import block_forever, errors
+from tests.resilience.test_failures import block_forever, errors, sleep_forever
 from tests.tiny import ppo_config, read_rows, vowel_share
 from tests.training.recording import results_only
 from tools.faults.rig import one_node
@@ -238,3 +238,11 @@ def test_replicas_that_share_samples_do_not_wait_for_one_that_stops(settings, ou
     _, printed = on_two_ranks(settings | {"rollout.max_batch": 1}, tmp_path, prepare)
     assert f"checkpoint_{saved}" in checkpoint_names(out), printed
     assert ["planned" in error for error in errors(printed)] == [True] * (fault is fail)
+
+
+@pytest.mark.slow
+def test_a_replica_that_waits_for_a_stuck_neighbour_is_not_blamed(settings, tmp_path):
+    prepare = functools.partial(fault_while_rank_1_generates, sleep_forever)
+    _, printed = on_two_ranks(settings | {"rollout.max_batch": 1, "parallel.timeout": 3}, tmp_path, prepare)
+    (error,) = errors(printed)
+    assert "Rank 0: waiting in phase generate" in error
