@@ -1,7 +1,6 @@
 """Starts the samples that are expected to be longest first, so that none of them is left to run alone at the end."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 
 from mpt.generation.engine import Engine
@@ -24,7 +23,7 @@ class LongestFirstChannel(LocalChannel):
         self, engine: Engine, chunk_size: int, running: dict[Generation, Order], rest: Callable[[], None]
     ) -> None:
         super().__init__(engine, Axis(), chunk_size, running, rest)
-        self._priorities: dict[Generation, float] = defaultdict(float)
+        self._priorities: dict[Generation, float] = {}
         self._unknown_groups: dict[int, list[Generation]] = {}
         self._changed_priorities = 0
 
@@ -50,9 +49,13 @@ class LongestFirstChannel(LocalChannel):
 
     def _deliver_whole_chunks(self, generation: Generation, order: Order) -> None:
         super()._deliver_whole_chunks(generation, order)
-        if generation.finish_reason:
+        if generation.finish_reason and self._is_own(generation):
             del self._priorities[generation]
             self._learn_length(order.turn.key[0], len(order.turn.output.tokens))
+
+    def _is_own(self, generation: Generation) -> bool:
+        """The engine may also hold the samples of another channel, such as those that are sampled ahead."""
+        return generation in self._priorities
 
     def _learn_length(self, group: int, tokens: int) -> None:
         for sibling in self._unknown_groups.pop(group, ()):
@@ -64,5 +67,5 @@ class LongestFirstChannel(LocalChannel):
             self._sort_queue()
 
     def _sort_queue(self) -> None:
-        self._engine.sort_queue(self._priorities.__getitem__)
+        self._engine.sort_queue(lambda generation: self._priorities.get(generation, 0))
         self._changed_priorities = 0

@@ -171,16 +171,16 @@ class SharingChannel(LongestFirstChannel):
 
     def _give_away(self, loads: list[Load]) -> None:
         scheduler = self._engine.scheduler
-        for taker, count in self._own(waiting_moves(loads, scheduler.max_batch)):
-            self._move(list(islice(reversed(scheduler.waiting), count)), taker)
-        for taker, count in self._own(running_moves(loads)):
+        for taker, count in self._takers(waiting_moves(loads, scheduler.max_batch)):
+            self._move(list(islice(filter(self._is_own, reversed(scheduler.waiting)), count)), taker)
+        for taker, count in self._takers(running_moves(loads)):
             # The shortest are the cheapest to read again.
-            rows = sorted(scheduler.running, key=lambda row: row.length)
+            rows = sorted(filter(self._is_own, scheduler.running), key=lambda row: row.length)
             count = min(count, len(rows) // 2)
             if count and self._pays_to_move(rows[:count], rows[count:]):
                 self._move(rows[:count], taker)
 
-    def _own(self, moves: Counter[tuple[int, int]]) -> list[tuple[int, int]]:
+    def _takers(self, moves: Counter[tuple[int, int]]) -> list[tuple[int, int]]:
         """The takers of this replica's samples, with their counts."""
         return [(taker, count) for (giver, taker), count in moves.items() if giver == self._neighbours.rank]
 

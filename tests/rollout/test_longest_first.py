@@ -3,6 +3,7 @@
 import pytest
 
 from mpt import Layout, PPOTrainer
+from mpt.rollout.partial import PartialRolloutManager
 from tests.rollout.tails import Scripted, save_long_model
 from tests.tiny import ppo_config, ppo_settings
 from tests.training.recording import assert_same_run, record_run
@@ -39,3 +40,18 @@ def test_the_order_changes_no_sample_or_gradient(tmp_path):
     first_mean = round(sum(len(sample.completion_ids) for sample in samples[:3]) / 3)
     # The data has seven prompts.
     assert trainer.source.curriculum.expected_tokens([6, 7]) == [0, first_mean]
+
+
+def test_a_rollout_may_finish_the_samples_of_another_runner(path):
+    """So does an evaluation between `collect` and `learn`, on ranks that sample ahead."""
+    found = []
+    for balance in (True, False):
+        scripted = Scripted(path, Layout(), last_is_long, balance=balance, prompts_per_step=2)
+        stream = scripted.stream
+        manager = PartialRolloutManager(stream.engine)
+        manager.request_queue.put(("other", scripted.prompt_at(5).ids, stream.config.sampling()))
+        manager.run_step()
+        samples = scripted.take()
+        manager.run_step()
+        found.append((samples, [each.completion_ids.tolist() for each in manager.reply_queue.get_nowait().samples]))
+    assert found[0] == found[1]
