@@ -68,12 +68,17 @@ class Meetings:
         self.interval = 0.0
         self._elapsed = 0.0
         self._work_left = 0.0
-        self._longest_burst = 0
+        self._longest_own_step = 0.0
+        self._longest_reported_step = 0
 
     def is_due(self) -> bool:
         if self._clock is None:
             return self._pending is None or self._pending[1].is_completed()
         work = self._clock.take()
+        if self._pending is None:
+            # All neighbours read their first prompts at the same time, so that step keeps nobody waiting.
+            return True
+        self._longest_own_step = max(self._longest_own_step, work)
         # An idle replica has nothing to do before the next meeting.
         self._work_left = self._work_left - work if work else 0.0
         return self._work_left <= 0
@@ -85,15 +90,15 @@ class Meetings:
         table, work = self._pending
         self._pending = None
         wait_for(work)
-        self._longest_burst = int(table[:, 0].max())
+        self._longest_reported_step = int(table[:, 0].max())
         return table[:, 1:].tolist()
 
     def post(self, report: Sequence[int]) -> None:
         """All neighbours give equally many numbers."""
-        burst = math.ceil(self._clock.of_next_burst()) if self._clock else 0
-        self._pending = self._neighbours.start_gather(torch.tensor([[burst, *report]], dtype=torch.int64))
-        # No burst may span a whole interval, or the neighbours would wait for its end.
-        self.interval = max(LEAST_INTERVAL, 2 * max(burst, self._longest_burst), INTERVAL_SHARE * self._elapsed)
+        step = math.ceil(max(self._longest_own_step, self._clock.of_next_burst())) if self._clock else 0
+        self._longest_own_step = 0.0
+        self._pending = self._neighbours.start_gather(torch.tensor([[step, *report]], dtype=torch.int64))
+        # No step may span a whole interval, or the neighbours would wait for its end. Long prompts make long steps.
+        self.interval = max(LEAST_INTERVAL, 2 * max(step, self._longest_reported_step), INTERVAL_SHARE * self._elapsed)
         self._elapsed += self.interval
-        # The neighbours have waited for most of a long prefill, so this replica is no longer ahead by all of it.
-        self._work_left = self.interval + max(self._work_left, -self.interval / 2)
+        self._work_left += self.interval

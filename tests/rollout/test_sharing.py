@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from collections import defaultdict
 from functools import partial
 from itertools import chain
 from types import SimpleNamespace
@@ -10,11 +11,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from mpt import Layout
 from mpt.data.sample import Sample
 from mpt.parallel import layout as layout_module
 from mpt.rollout import sharing
+from mpt.rollout.meetings import Meetings
 from mpt.rollout.moves import Load, running_moves, spread_groups, waiting_moves
 from mpt.training.rl.answers import AnswerStore
 from mpt.training.rl.scoring import ScoredBatch
@@ -27,6 +30,7 @@ from tests.training.recording import assert_same_run, record_run
 LONG, SHORT = 400, 24
 # Eight long answers just fit the cache, whose pages have 2 KiB.
 LIMITS = {"batch": {"max_batch": 8}, "cache": {"cache_gib": 8 * 27 * 2048 / 2**30}}
+LIMITS |= {f"{name}, in bursts": keys | {"burst": 16} for name, keys in LIMITS.items()}
 
 
 def skewed(group):
@@ -61,9 +65,52 @@ def test_plans_move_only_what_there_is_and_never_add_to_the_busiest(seed):
         assert max(totals) <= max(sum(own.values()) for own in tokens) + 1e-9
 
 
+class TimedReplica:
+    """The clock and the axis of `Meetings`. It counts the time of its steps, and of its waits for the `posts`."""
+
+    def __init__(self, steps, posts):
+        self.steps, self.posts = list(steps), posts
+        self.now = self.meetings = 0
+
+    def take(self):
+        work = self.steps.pop() if self.steps else 0
+        self.now += work
+        return work
+
+    def of_next_burst(self):
+        return 16
+
+    def start_gather(self, report):
+        posts, table = self.posts[self.meetings], torch.empty(0, dtype=torch.int64)
+        self.meetings += 1
+        posts.append((self.now, report))
+
+        def wait():
+            times, reports = zip(*posts, strict=True)
+            self.now = max(self.now, *times)
+            torch.cat(reports, out=table)
+
+        return table, SimpleNamespace(wait=wait)
+
+
+def test_neighbours_do_not_take_turns_to_read_long_prompts():
+    rng, posts = random.Random(0), defaultdict(list)
+    steps = [[16 + rng.choice([0, 0, 0, 200]) for _ in range(100)] for _ in range(8)]
+    replicas = [TimedReplica(own, posts) for own in steps]
+    all_meetings = [Meetings(replica, replica) for replica in replicas]
+    while any(replica.steps for replica in replicas):
+        for meetings in all_meetings:
+            while not meetings.is_due():
+                pass
+            meetings.collect()
+            meetings.post([])
+    assert max(replica.now for replica in replicas) <= 1.1 * max(map(sum, steps))
+
+
 def count_steps(path, layout):
-    def run(length_of, knows_lengths=False, pause=0, **keys):
+    def run(length_of, knows_lengths=False, pause=0, burst=1, **keys):
         scripted = Scripted(path, layout, length_of, knows_lengths, prompts_per_step=32, max_new_tokens=LONG, **keys)
+        scripted.engine.burst = burst
         scripted.engine.decoder.decode = lambda *arguments: time.sleep(pause) or scripted.decode(*arguments)
         return scripted.take(), scripted.steps
 
@@ -164,7 +211,7 @@ def test_a_replica_with_all_the_long_answers_is_relieved(four_ranks):
         assert steps((limit, "skewed")) <= 1.15 * steps((limit, "even"))
     assert steps("history") <= steps(("batch", "even"))
     for own in counts:
-        for case in (("batch", "skewed"), ("cache", "skewed"), "history"):
+        for case in (*((limit, "skewed") for limit in LIMITS), "history"):
             assert own[case][0] == own["unshared"][0]
         assert own["one is slow"] == own["batch", "skewed"]
 
