@@ -5,6 +5,7 @@ position, as plain decoding would. A row's draw is kept if all the drafted token
 """
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from mpt.config.generation import EngineConfig
 from mpt.generation.cache import KVCache
@@ -49,7 +50,7 @@ class Speculator:
         times = self._cost.of(rows, burst) if self._cost else None
         # A drafted token pays if its chance is worth more than its row costs, at the present price of a token.
         least_chance = times.per_draft_token * len(rows) / times.plain if times else 0
-        drafts = [self._drafter.draft(row, min(self.most_tokens, row.tokens_left - 1), least_chance) for row in rows]
+        drafts = [self._draft(row, least_chance) for row in rows]
         drafts = _likeliest(drafts, self._spare_rows())
         length = _best_length(drafts, times) if times else max(map(len, drafts))
         return [[guess.token for guess in draft[:length]] for draft in drafts] if length else None
@@ -71,6 +72,12 @@ class Speculator:
 
     def _applies_to(self, rows: Sequence[Generation]) -> bool:
         return self.most_tokens > 0 and (self._cost is None or len(rows) <= MAX_AUTO_SEQUENCES)
+
+    def _draft(self, row: Generation, least_chance: float) -> list[Guess]:
+        guesses = self._drafter.draft(row, min(self.most_tokens, row.tokens_left - 1), least_chance)
+        # Earlier answers come unchecked from the caller, and may hold padding that has no embedding.
+        vocab_size = self._cache.model.config.vocab_size
+        return list(takewhile(lambda guess: 0 <= guess.token < vocab_size, guesses))
 
     def _spare_rows(self) -> int:
         states = self._cache.states

@@ -113,6 +113,32 @@ def test_the_next_turn_continues_from_a_state_inside_an_accepted_draft():
     assert_as_uncached([model], [first, second])
 
 
+@pytest.mark.parametrize("padding", [-100, 1000])
+def test_ids_outside_the_vocabulary_are_not_drafted(padding):
+    model = build("llama", layers=1)
+    sampling = replace(COOL, max_new_tokens=12)
+    expected = plain_samples(model, sampling)
+    padded = [np.array([*row.tokens[:5], *[padding] * 7]) for row in expected]
+    assert_same_samples(sample_all(Engine(model, config=EngineConfig(speculation=3)), sampling, padded), expected)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
+def test_the_kernels_verify_drafts_in_replays_while_the_cache_moves():
+    prompt, sampling = np.arange(12) * 7 % 101, SamplingConfig(13)
+    plain = Engine(build("hybrid"), config=EngineConfig(speculation="off")).generate([prompt], sampling, [0])
+    engine, graphs = graphed_engine(build("hybrid", kernels="triton"), speculation=3)
+    engine.burst = 1
+    rows = engine.add(prompt, sampling, 0)
+    rows[0].earlier_answers = with_mistakes(plain)
+    while not engine.is_idle:
+        engine.step()
+        for pool in engine.cache.pools:
+            pool._grow(pool.capacity + 1)
+    assert_same_samples(rows, plain)
+    assert tokens_per_pass(engine) > 1.5
+    assert any(graph.replays > 1 for graph in graphs if graph.function.func.__self__.shape.state_rounds > 1)
+
+
 def test_a_finished_sibling_is_drafted_from():
     engine = Engine(build("llama"))
     (first,) = engine.add(PROMPTS[1], SamplingConfig(40), 0)

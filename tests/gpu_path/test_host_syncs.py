@@ -8,6 +8,7 @@ from mpt.algorithms.losses import ppo_loss
 from mpt.config.generation import EngineConfig, SamplingConfig
 from mpt.config.parallel import OptimConfig
 from mpt.data.sample import Sample
+from mpt.generation.decoder import Decoder
 from mpt.generation.engine import Engine
 from mpt.models.routing import Balancing, RouteShape, Tally, with_routing
 from mpt.models.scoring import make_microbatches
@@ -88,6 +89,24 @@ def test_generation(family, filters, device):
         assert_launched(launches, "sort_few_pairs", "project_rows", "combine_rows")
     if family == "hybrid":
         assert_launched(launches, "delta_states_forward", "delta_step")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["alibi", "experts", "hybrid"])
+@torch.no_grad()
+def test_drafts_on_the_graph_path(family, device):
+    engine = Engine(build(family, device, torch.bfloat16, kernels="triton"))
+    decoder = Decoder(engine.model, engine.cache, new_capture=lambda: lambda step: step)
+    rows = engine.add(np.arange(20), SamplingConfig(8, n_samples_per_prompt=2, **PENALTIES), 0)
+    engine.scheduler.reserve()
+    unread = engine.scheduler.schedule(4)
+    with no_syncs(device) as launches:
+        engine.speculator.attach(rows, [[1, 2], []])
+        unread.prefill(engine.cache, max_tokens=32)
+        decoder._prepare_graphs(rows)
+        decoder.places.update()
+        decoder.run_burst([decoder._load(0, rows)], steps=1)
+    assert_launched(launches, "attend_parts", "_draw")
 
 
 @pytest.mark.parametrize("device", DEVICES)
