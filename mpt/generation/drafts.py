@@ -13,8 +13,8 @@ from mpt.generation.scheduler import Generation, Prefix
 
 # The lengths of the contexts that are looked up. The longest that has been seen before gives the guess.
 ORDERS = (6, 3, 2, 1)
-# A full table starts again empty. An entry takes some 150 bytes.
-MAX_ENTRIES = 1 << 18
+# The tables share these evenly, and a full one starts again empty. An entry takes some 150 bytes.
+MAX_ENTRIES = 1 << 20
 # A busy server can keep one prompt running for good, so its oldest finished samples are dropped.
 MAX_TEXTS = 64
 # Beyond this count, having seen a context more often makes no other kind of evidence.
@@ -72,12 +72,10 @@ class Drafter:
             members.setdefault(row.prefix, []).append(row)
         self._groups = {prefix: self._groups.get(prefix) or _new_group(own[0]) for prefix, own in members.items()}
         for prefix, group in self._groups.items():
-            before = group.running
-            group.running = {
-                row: before.pop(row) if row in before else _output_of(row, group) for row in members[prefix]
-            }
-            # A sequence that was preempted starts a new text when it returns.
-            group.others += [text for row, text in before.items() if row.finish_reason]
+            # A preempted sequence keeps its text, or it would be guessed from itself when it returns.
+            for row in [row for row in group.running if row.finish_reason]:
+                group.others.append(group.running.pop(row))
+            group.running |= {row: _output_of(row, group) for row in members[prefix] if row not in group.running}
             del group.others[:-MAX_TEXTS]
 
     def read(self, budget: int) -> None:
@@ -111,7 +109,7 @@ class Drafter:
     def _enter(self, table: dict[int, Entry], text: _Text, budget: int) -> int:
         """Returns the number of tokens that it entered."""
         tokens = text.tokens[text.entered : text.entered + budget]
-        if len(table) > MAX_ENTRIES:
+        if len(table) * len(self._groups) > MAX_ENTRIES:
             table.clear()
         for token in map(int, tokens):
             if text.is_sampled and (found := _look_up(table, text.context)):

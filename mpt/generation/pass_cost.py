@@ -6,13 +6,15 @@ from typing import NamedTuple
 import torch
 
 from mpt.generation.cache import PAGE_SIZE, KVCache
-from mpt.generation.scheduler import Generation
+from mpt.generation.scheduler import LEAST_DRAFT_TILE_PAGES, Generation
 
 
 class Speeds(NamedTuple):
     """Only the ratios between these matter, and they differ far less from device to device than the speeds do."""
 
     bytes_per_second: float
+    cache_bytes_per_second: float
+    """The speed at which attention reads keys and values."""
     flops_per_second: float
     layer_seconds: float
     """What a layer takes beyond its reads and its arithmetic: the launches of its kernels."""
@@ -26,11 +28,11 @@ class Speeds(NamedTuple):
     """The share of the weights' reading time that a pass of one row saves, by matrix-vector products."""
 
 
-# The first three follow the decode steps that were measured on an H100. The visit is a cautious guess.
-GPU = Speeds(3e12, 4e14, 40e-6, 10e-6, 3e-12, 1e-3)
+# The first four follow the decode steps that were measured on an H100. The visit is a cautious guess.
+GPU = Speeds(3e12, 3e12, 4e14, 40e-6, 10e-6, 3e-12, 1e-3)
 # These follow SmolLM2-135M's decode steps on two cores.
-CPU_16_BITS = Speeds(3e10, 3e11, 270e-6, 250e-6, 4e-9, 0)
-CPU_FP32 = Speeds(6e9, 8e10, 500e-6, 400e-6, 4e-9, 0, lone_row_saving=0.5)
+CPU_16_BITS = Speeds(6e10, 7e9, 7e11, 270e-6, 250e-6, 2e-9, 0)
+CPU_FP32 = Speeds(6e9, 6e9, 8e10, 500e-6, 400e-6, 4e-9, 0, lone_row_saving=0.5)
 
 
 class PassTimes(NamedTuple):
@@ -71,7 +73,7 @@ class PassEstimator:
         state_bytes = self._stages * cache.states.entry_bytes if cache.states else 0
         self._row = flops * seconds_per_flop + 2 * state_bytes / bandwidth + config.vocab_size * speeds.logit_seconds
         self._pair = config.flops_per_pair * seconds_per_flop
-        self._page_read = self._stages * cache.entry_bytes / bandwidth
+        self._page_read = self._stages * cache.entry_bytes / speeds.cache_bytes_per_second
         self._round = cache.recurrent_layers * speeds.round_seconds
         self.per_prefill_token = config.flops_per_token * seconds_per_flop / self._stages
 
@@ -90,8 +92,9 @@ class PassEstimator:
         further_experts = self._expert_read(count + 1) - self._expert_read(count)
         batch = count * row_seconds + own_pages * self._page_read
         visit = self._speeds.visit_seconds
-        # A draft's rows read either the group's prompt or the sequence's own pages once more, whichever is less.
-        reread = min(tile_pages, own_pages) / count * self._page_read
+        # A draft's rows read the sequence's own pages once more. If those are many, they may read the prompt instead.
+        has_draft_tiles = own_pages >= LEAST_DRAFT_TILE_PAGES * count
+        reread = (min(tile_pages, own_pages) if has_draft_tiles else own_pages) / count * self._page_read
         saving = self._speeds.lone_row_saving * self._dense_read if count <= self._stages else 0
         return PassTimes(
             # In a burst the pipeline's stages work on parts of the batch at once.

@@ -27,6 +27,8 @@ MAX_UNUSED_NODES = 1 << 16
 MAX_UNUSED_PAGES = 1 << 20
 # Rows read their common pages together if those are at least this share of the pages that they have in the tree.
 LEAST_TILE_SHARE = 0.25
+# A draft's rows read a sequence's own pages together from this many on. Reading fewer again costs less than a tile.
+LEAST_DRAFT_TILE_PAGES = 32
 # The decode step stops a row's recurrent state at so many of its stop ids. The host finds any others after the burst.
 DEVICE_STOP_IDS = 8
 MOST_PAGES = attrgetter("most_pages")
@@ -127,7 +129,8 @@ class Generation:
         if not self.draft:
             return self.tile_pages
         whole = (self.length - 1) // PAGE_SIZE
-        return whole if (whole - self.tile_pages) * len(self.draft) > self.tile_pages else self.tile_pages
+        own = whole - self.tile_pages
+        return whole if own >= LEAST_DRAFT_TILE_PAGES and own * len(self.draft) > self.tile_pages else self.tile_pages
 
     @property
     def tile(self) -> int:

@@ -22,6 +22,8 @@ MAX_DRAFT_ROWS = 256
 CATCH_UP_TOKENS = 192
 # Drafts must promise this share of a step's tokens beyond their cost, since the cost is only an estimate.
 LEAST_GAIN = 0.03
+# A batch takes as many passes as its slowest sequence, and drafts help the others more. So a guess counts for less.
+GUESS_DISCOUNT = 1.5
 
 
 class Speculator:
@@ -49,7 +51,7 @@ class Speculator:
             return None
         times = self._cost.of(rows, burst) if self._cost else None
         # A drafted token pays if its chance is worth more than its row costs, at the present price of a token.
-        least_chance = times.per_draft_token * len(rows) / times.plain if times else 0
+        least_chance = GUESS_DISCOUNT * times.per_draft_token * len(rows) / times.plain if times else 0
         drafts = [self._draft(row, least_chance) for row in rows]
         drafts = _likeliest(drafts, self._spare_rows())
         length = _best_length(drafts, times) if times else max(map(len, drafts))

@@ -9,6 +9,8 @@ import torch
 
 from mpt import GRPOTrainer, Layout, ParallelConfig, UsageError
 from mpt.generation import Engine, EngineConfig, SamplingConfig
+from mpt.generation.drafts import PRIOR_GUESSES, Drafter
+from mpt.generation.scheduler import Generation, Prefix
 from tests.generation.oracle import drain
 from tests.generation.test_mixed_cache import KINDS, assert_as_uncached, limit_to, make_model, weights_of
 from tests.generation.test_prefix_cache import check_accounts, drive_traffic
@@ -23,6 +25,12 @@ from tests.training.test_layouts import record_on_ranks
 PROMPTS = [np.arange(length) * 7 % 101 for length in (2, 35)]
 # Random weights repeat themselves at a low temperature, so that some drafts are right and some wrong.
 COOL = SamplingConfig(36, temperature=0.15, n_samples_per_prompt=2)
+
+
+@pytest.fixture(autouse=True)
+def early_draft_tiles(monkeypatch):
+    """These short sequences then take the path of long ones once they have a whole page of their own."""
+    monkeypatch.setattr("mpt.generation.scheduler.LEAST_DRAFT_TILE_PAGES", 1)
 
 
 def sample_all(engine, sampling=COOL, earlier=None):
@@ -173,6 +181,32 @@ def test_auto_stops_drafting_when_drafts_fail():
     engine.decoder.decode = count_drafts
     engine.generate(PROMPTS[:1], SamplingConfig(100, temperature=100, n_samples_per_prompt=16), [0])
     assert sum(drafted[50:]) < 0.02 * 16 * 50
+
+
+def running_rows(prompts):
+    rng = np.random.default_rng(0)
+    rows = [Generation(PROMPTS[0], COOL, 0, frozenset(), Prefix(text=bytes([prompt]))) for prompt in prompts]
+    for row in rows:
+        row.tokens += rng.integers(10**6, size=200).tolist()
+    return rows
+
+
+def test_a_preempted_sample_is_not_guessed_from_itself():
+    drafter, rows = Drafter(), running_rows([0, 0])
+    for running in (rows, rows[:1], rows):
+        drafter.follow(running)
+        drafter.read(1000)
+    # Only the second sample's first token follows a context that was seen before.
+    assert [tried - PRIOR_GUESSES for _, tried in drafter._records.values()] == [1]
+
+
+def test_the_tables_of_all_prompts_share_one_bound(monkeypatch):
+    monkeypatch.setattr("mpt.generation.drafts.MAX_ENTRIES", 1000)
+    drafter = Drafter()
+    drafter.follow(running_rows(range(10)))
+    for _ in range(400):
+        drafter.read(5)
+        assert sum(len(group.table) for group in drafter._groups.values()) <= 1000 + 10 * 5 * 4
 
 
 @pytest.mark.parametrize("value", [16, -1, "on", True])

@@ -1,4 +1,4 @@
-"""Times generation with and without speculation, in turn, on the same seeds.
+"""Times generation with and without speculation, in turn, on the same seeds and lengths.
 
     python -m tools.benchmarks.speculation [--batch 1 4 8 32] [--tokens 256]
     python -m tools.benchmarks.speculation --model Qwen3-1.7B --pass-cost
@@ -11,10 +11,11 @@ drafts are right, so `--pass-cost` times only what a pass with drafts costs.
 import argparse
 import tempfile
 import time
+import timeit
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from mpt import Actor, Layout, Tokenizer
 from mpt.generation import Engine, EngineConfig, SamplingConfig
@@ -49,20 +50,24 @@ def compare(
 ) -> str:
     sampling = SamplingConfig(tokens, n_samples_per_prompt=min(batch, GROUP))
     groups = max(1, batch // GROUP)
-    engines = {mode: Engine(model, config=EngineConfig(speculation=mode)) for mode in ("off", "auto")}
-    seconds = dict.fromkeys(engines, 0.0)
+    drafting, plain = (Engine(model, config=EngineConfig(speculation=mode)) for mode in ("auto", "off"))
+    drafting_seconds = plain_seconds = 0.0
     for seeds in np.arange(rounds * groups).reshape(rounds, groups).tolist():
-        for mode, engine in engines.items():
-            start = time.perf_counter()
-            for seed in seeds:
-                prompt, answers = prompts[seed % len(prompts)]
-                for row in engine.add(prompt, sampling, seed):
-                    row.earlier_answers = answers
-            engine.finish()
-            seconds[mode] += time.perf_counter() - start
-    plain, drafted = (engine.sampled_tokens / seconds[mode] for mode, engine in engines.items())
-    per_pass = engines["auto"].sampled_tokens / engines["auto"].sequence_passes
-    return f"{plain:.1f} -> {drafted:.1f} tokens/s, {drafted / plain:.2f}x, {per_pass:.2f} tokens per pass"
+        drafted_rows, plain_rows = [], []
+        for seed in seeds:
+            prompt, answers = prompts[seed % len(prompts)]
+            for row in drafting.add(prompt, sampling, seed):
+                row.earlier_answers = answers
+                drafted_rows.append(row)
+            plain_rows += plain.add(prompt, replace(sampling, ignore_eos=True), seed)
+        drafting_seconds += timeit.timeit(drafting.finish, number=1)
+        # In 16 bits, rounding can change a sample. Both engines must still do the same work.
+        for row, drafted in zip(plain_rows, drafted_rows, strict=True):
+            row.sampling = replace(row.sampling, max_new_tokens=len(drafted.tokens))
+        plain_seconds += timeit.timeit(plain.finish, number=1)
+    before, after = plain.sampled_tokens / plain_seconds, drafting.sampled_tokens / drafting_seconds
+    per_pass = drafting.sampled_tokens / drafting.sequence_passes
+    return f"{before:.1f} -> {after:.1f} tokens/s, {after / before:.2f}x, {per_pass:.2f} tokens per pass"
 
 
 def pass_seconds(model: GPTModel, batch: int, context: int, draft_tokens: int) -> float:
@@ -85,7 +90,7 @@ def pass_seconds(model: GPTModel, batch: int, context: int, draft_tokens: int) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=SMOL, help="a hub id, or a shape for random weights")
-    parser.add_argument("--precision", default="bf16" if torch.cuda.is_available() else "fp32", choices=DTYPES)
+    parser.add_argument("--precision", default="bf16", choices=DTYPES)
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 4, 8, 32])
     parser.add_argument("--tokens", type=int, default=256, help="the longest answer, or with --pass-cost the context")
     parser.add_argument("--rounds", type=int, default=len(QUESTIONS), help="batches, each with other prompts")
@@ -105,6 +110,8 @@ def main() -> None:
             times = {count: pass_seconds(model, batch, options.tokens, count) for count in (0, 1, 3, 7)}
             line = ", ".join(f"{count} drafted: {seconds * 1e3:.2f} ms" for count, seconds in times.items())
         else:
+            # Each number of rows is compiled or captured at its first use, which the first engine would pay for.
+            compare(model, prompts, batch, options.tokens, rounds=1)
             line = compare(model, prompts, batch, options.tokens, options.rounds)
         print(f"batch {batch}: {line}", flush=True)
 
