@@ -221,11 +221,18 @@ class GPTModel(nn.Module):
             x = F.linear(x, self.project_out.weight)
         return x
 
-    def run_batches(self, batches: Sequence[TokenBatch], head: Callable[[int, Tensor], Tensor]) -> list[Tensor]:
-        """Runs all stages without gradients. The last stage returns `head` of each batch's index and hidden rows."""
+    def run_batches(
+        self, batches: Sequence[TokenBatch], head: Callable[[int, Tensor], Tensor], as_in_training: bool = False
+    ) -> list[Tensor]:
+        """Runs all stages without gradients. The last stage returns `head` of each batch's index and hidden rows.
+
+        With `as_in_training`, the rows round as those of an update do.
+        """
 
         def stage(index: int, virtual_stage: int, incoming: Tensor | None) -> Tensor:
-            hidden = self.run_stage(batches[index], incoming, virtual_stage)
+            # FP8 is on only in passes that record gradients. Each graph is dropped at once.
+            with torch.set_grad_enabled(as_in_training):
+                hidden = self.run_stage(batches[index], incoming, virtual_stage).detach()
             return head(index, hidden) if self.layout.ends_model(virtual_stage) else hidden
 
         return run_forward(stage, list(map(self.activation_shape, batches)), self.dtype, self.layout)

@@ -103,7 +103,7 @@ class Learner:
             return loss
 
         if microbatches:
-            self.model.run_batches([microbatch.batch for microbatch in microbatches], head)
+            self.model.run_batches([microbatch.batch for microbatch in microbatches], head, as_in_training=True)
         return shares
 
     def _metrics_of_all_ranks(

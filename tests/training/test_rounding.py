@@ -90,7 +90,15 @@ def test_a_real_change_is_still_clipped(build):
 def steps_in_fp8(engine, model):
     extensions.load_engine(engine)
     changes = SEVERAL_UPDATES | {"train.fp8": True, "optim.lr": 0, "train.microbatch_tokens": 64}
-    return [make_trainer(model, "grpo", changes | {"algorithm.loss": loss}).train_step() for loss in ("ppo", "gspo")]
+    rows = [make_trainer(model, "grpo", changes | {"algorithm.loss": loss}).train_step() for loss in ("ppo", "gspo")]
+    # Groups without advantage get a pass of their own.
+    flat = make_trainer(model, "grpo", changes | {"algorithm.kl_coef": 0})
+    experience = flat.collect()
+    for sample in experience.samples:
+        sample.advantages = 0 * sample.advantages
+    rows.append(flat.learn(experience))
+    assert rows[-1]["perf/skipped_share"] == 1
+    return rows
 
 
 def test_fp8_rounding_moves_no_ratio(tmp_path):

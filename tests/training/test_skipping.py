@@ -68,9 +68,9 @@ def count_scoring_passes(monkeypatch):
     passes = []
     run_batches = GPTModel.run_batches
 
-    def counted(model, batches, *others):
+    def counted(model, batches, *others, **options):
         passes.extend(batch for batch in batches if not batch.cache)
-        return run_batches(model, batches, *others)
+        return run_batches(model, batches, *others, **options)
 
     monkeypatch.setattr(GPTModel, "run_batches", counted)
     return passes

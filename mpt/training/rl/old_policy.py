@@ -13,7 +13,6 @@ from mpt.data.sample import Sample
 from mpt.models.gpt import GPTModel
 from mpt.models.routing import with_routing
 from mpt.models.scoring import Microbatch, from_last_stage, per_sample, scored_rows
-from mpt.parallel.pipeline import run_forward
 from mpt.training.minibatches import Minibatch
 from mpt.training.role_specs import needs_reference
 
@@ -61,20 +60,13 @@ def equals_reference(actor: GPTModel, reference: GPTModel) -> bool:
 
 
 def _training_logprobs(model: GPTModel, microbatches: Sequence[Microbatch], temperature: float) -> np.ndarray:
-    layout = model.layout
-
-    def stage(index: int, virtual_stage: int, incoming: Tensor | None) -> Tensor:
+    def head(index: int, hidden: Tensor) -> Tensor:
         microbatch = microbatches[index]
-        # FP8 is on only in passes that record gradients. Each graph is dropped at once.
-        with torch.enable_grad():
-            hidden = model.run_stage(microbatch.batch, incoming, virtual_stage).detach()
-        if not layout.ends_model(virtual_stage):
-            return hidden
         logprobs = model.token_logprobs(scored_rows(model, microbatch, hidden), microbatch.targets, temperature)
         return microbatch.joined(logprobs)
 
-    shapes = [model.activation_shape(microbatch.batch) for microbatch in microbatches]
-    return from_last_stage(run_forward(stage, shapes, model.dtype, layout), layout)
+    batches = [microbatch.batch for microbatch in microbatches]
+    return from_last_stage(model.run_batches(batches, head, as_in_training=True), model.layout)
 
 
 def _has_same_weights(actor: GPTModel, reference: GPTModel) -> bool:

@@ -16,6 +16,7 @@ from mpt.data.routes import ROUTE_FIELDS
 from mpt.data.sample import Sample
 from mpt.errors import require, require_default
 from mpt.models.scoring import Microbatch
+from mpt.parallel.axis import wait_for
 from mpt.parallel.layout import Layout
 from mpt.reporting.console import Console
 from mpt.reporting.metrics import Metrics, means
@@ -265,7 +266,7 @@ class RLTrainer(Trainer[RLConfig]):
             self.source.run_ahead(self.step, self._is_stopping, ends_step)
             return
         with self.stopwatch("wait"):
-            arrive(self.layout.job).wait()
+            wait_for(arrive(self.layout.job))
 
     def _check_task(self, task: Task) -> None:
         """A job's own checks of its data and rewards, before any weights load."""
@@ -349,8 +350,9 @@ class RLTrainer(Trainer[RLConfig]):
 
     def _exchanged_minibatches(self, experience: Experience) -> Iterator[Minibatch]:
         algorithm, model = self.config.algorithm, self.learners[0].model
-        # The metrics of a mixture count each sample's routes, so every sample needs a pass.
-        is_sampler = self._is_on_policy and experience.step == self.step and not model.config.moe_specs
+        # Every sample needs a pass if the metrics count its routes, or if FP8 gives it another entropy.
+        needs_every_pass = bool(model.config.moe_specs) or self.config.train.fp8
+        is_sampler = self._is_on_policy and experience.step == self.step and not needs_every_pass
         for epoch in range(algorithm.epochs):
             seed = derive_seed(self.config.train.seed, "minibatches", self.step + 1, epoch)
             minibatches = schedule_minibatches(
