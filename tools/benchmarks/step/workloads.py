@@ -134,9 +134,7 @@ CPU = {
         for job in ("sft", "reward", "dpo")
     },
 }
-CPU["distill"] = Workload(
-    "distill", DISTIL, 4, 4, (16, 64), 32, 2, teacher="openai-community/gpt2", precision="fp32", peer_microbatch=8
-)
+CPU["distill"] = Workload("distill", DISTIL, 4, 4, (16, 64), 32, 2, teacher="openai-community/gpt2", peer_microbatch=8)
 # With one sample for each prompt, there is no prefix to share.
 CPU["distill-ungrouped"] = replace(CPU["distill"], prompts=16, samples=1)
 CPU |= {f"{job}-lora": replace(CPU[job], lora_rank=16) for job in ("ppo", "sft", "reward", "dpo")}
