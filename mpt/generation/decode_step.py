@@ -88,6 +88,8 @@ class DecodeStep:
             self.has_stopped = loaded(torch.bool)
             self.sent_stops = self.message[hidden_values:]
             """`has_stopped`, for the stages after the first, which do not see the tokens."""
+        self.is_ahead = loaded(torch.bool)
+        self.columns_ahead = loaded(torch.int64)
         self.steps_done = loaded(torch.int64, 1)
         self.history = buffer(torch.float64, MAX_BURST, DRAW_FIELDS, shape.rows)
         """Each step's tokens, log-probs and entropies, on the last stage."""
@@ -107,9 +109,10 @@ class DecodeStep:
     def buffer_bytes(self) -> int:
         return self._inputs.nbytes + self.message.nbytes + self.history.nbytes
 
-    def load(self, sequences: list[Generation]) -> None:
-        """The device waits for this between two bursts. Whatever it does not write starts as zero."""
+    def load(self, sequences: list[Generation], draws_ahead: torch.Tensor | None = None) -> None:
+        """Whatever this does not write starts as zero. `draws_ahead` is the history of the sequences' `steps_ahead`."""
         rows = _Rows.of(sequences)
+        steps_ahead = rows.spread([each.steps_ahead for each in sequences])
         shared_pages = [each.shared_pages for each in sequences]
         prompt_lens = rows.spread(shared_pages) * PAGE_SIZE
         known = rows.spread([each.length - 1 for each in sequences]) - prompt_lens
@@ -118,7 +121,7 @@ class DecodeStep:
         with self._inputs.filling() as host:
             _fill(host[self.tokens], [token for each in sequences for token in (each.last_token, *each.draft)], 0)
             _fill(host[self.prompt_lens], prompt_lens, 0)
-            _fill(host[self.own_counts], known + rows.places, 0)
+            _fill(host[self.own_counts], known + rows.places + steps_ahead, 0)
             _fill(host[self.own_limits], known + rows.spread([each.tokens_left for each in sequences]), 1)
             host[self.tile_rows][:] = group_tiles(tiles, self.cache.rows_per_tile)
             self._load_sampling(host, rows)
@@ -127,6 +130,12 @@ class DecodeStep:
                 self._load_states(host, rows)
             if self.penalties:
                 _load_penalties(host, self.penalties, rows)
+            if draws_ahead is not None:
+                _fill(host[self.is_ahead], steps_ahead > 0, False)
+                _fill(host[self.columns_ahead], [each.column_ahead if each.steps_ahead else 0 for each in sequences], 0)
+                host[self.steps_done][:] = len(draws_ahead)
+        if draws_ahead is not None:
+            self._continue_from(draws_ahead)
 
     def run(self, virtual_stage: int = 0) -> None:
         model = self.model
@@ -178,6 +187,15 @@ class DecodeStep:
         draws = torch.stack((tokens.double(), logprobs.double(), self.entropies))
         self.history.index_copy_(0, self.steps_done, draws[None])
         self.steps_done.add_(1)
+
+    def _continue_from(self, draws_ahead: torch.Tensor) -> None:
+        """The host has not seen these tokens, so the device hands them to their new rows. They open the history."""
+        draws = draws_ahead.index_select(2, self.columns_ahead)
+        self.history[: len(draws)] = draws
+        tokens = draws[:, 0].long()
+        torch.where(self.is_ahead, tokens[-1], self.tokens, out=self.tokens)
+        if self.cache.states:
+            self.has_stopped |= (tokens[:, :, None] == self.stop_ids).any(2).any(0) & self.is_ahead
 
     def _view(
         self, prompt_pages: torch.Tensor, own_pages: torch.Tensor, written: torch.Tensor, is_spent: torch.Tensor

@@ -85,6 +85,7 @@ class Decoder:
     def __init__(self, model: GPTModel, cache: KVCache, new_capture: Callable[[], Capture] | None) -> None:
         self.model, self.cache, self.new_capture = model, cache, new_capture
         self._weights: list[torch.Tensor] = []
+        self._draws_ahead: torch.Tensor | None = None
         self.places = CachePlaces(cache) if new_capture else None
         self.reset()
 
@@ -107,10 +108,15 @@ class Decoder:
             if any(self.model.layout.replica.gather_objects(is_large)):
                 self.reset()
 
-    def decode(self, rows: list[Generation], steps: int, meanwhile: Callable[[], None] | None = None) -> np.ndarray:
+    def decode(
+        self, rows: list[Generation], steps: int, meanwhile: Callable[[], None] | None = None, steps_ahead: int = 0
+    ) -> np.ndarray:
         """`[steps, 3, columns]`: tokens, log-probs and entropies, on every rank.
 
         A sequence's column is followed by its draft's. The host calls `meanwhile` before it waits for the device.
+
+        The device then goes on for `steps_ahead` more steps, for which the host does not wait. Their results come
+        before the next call's own, and mean nothing in the columns of that call's newcomers.
         """
         pp = self.model.layout.pp
         if self.places:
@@ -122,15 +128,22 @@ class Decoder:
             shares = [[] for _ in shares[1:]] + [rows]
         lanes = [self._load(index, share) for index, share in enumerate(shares)]
         self.run_burst(lanes, steps)
+        stop = steps + max((row.steps_ahead for row in rows), default=0)
+        counts = list(map(_row_count, shares))
+
+        def history(start: int, stop: int) -> torch.Tensor:
+            if not pp.is_last:
+                return torch.empty(stop - start, DRAW_FIELDS, sum(counts), dtype=torch.float64)
+            kept = [lane.history[start:stop, :, :count] for lane, count in zip(lanes, counts, strict=True) if lane]
+            return torch.cat(kept, dim=2)
+
+        wait_for_history = _start_download(history(0, stop))
+        if steps_ahead:
+            self.run_burst(lanes, steps_ahead)
+            self._draws_ahead = history(stop, stop + steps_ahead)
         if meanwhile:
             meanwhile()
-        counts = list(map(_row_count, shares))
-        if pp.is_last:
-            kept = [lane.history[:steps, :, :count] for lane, count in zip(lanes, counts, strict=True) if lane]
-            history = torch.cat(kept, dim=2).cpu()
-        else:
-            history = torch.empty(steps, DRAW_FIELDS, sum(counts), dtype=torch.float64)
-        return pp.broadcast_(history, pp.size - 1).numpy()
+        return pp.broadcast_(wait_for_history(), pp.size - 1).numpy()
 
     def run_burst(self, lanes: list[DecodeStep | None], steps: int) -> None:
         """In each turn a stage steps one lane and passes it on: activations, or tokens back to the first stage."""
@@ -197,7 +210,7 @@ class Decoder:
             prompt_width = max((row.shared_pages for row in rows), default=0) or 1
             own_width = max((len(row.tree_pages) + len(row.pages) - row.shared_pages for row in rows), default=1)
             step = DecodeStep(self.model, self.cache, StepShape(count, prompt_width, own_width, rounds, *filters))
-        step.load(rows)
+        step.load(rows, self._draws_ahead if any(row.steps_ahead for row in rows) else None)
         return step
 
     def find_weights(self) -> None:
@@ -217,6 +230,20 @@ class Decoder:
             self.reset()
             self._addresses = addresses
         self._widths = prompt_width, own_width
+
+
+def _start_download(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Returns a function that waits for the copy on the host, and not for work that is queued after this call."""
+    if not tensor.is_cuda:
+        return tensor.cpu
+    on_host = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> torch.Tensor:
+        copied.synchronize()
+        return on_host
+
+    return wait
 
 
 def _row_count(rows: list[Generation]) -> int:

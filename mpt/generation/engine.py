@@ -36,6 +36,8 @@ STOP_CONTEXT_TOKENS = 4
 # On a CPU, decoding reads a second copy of the weights, if that pays for its making and is of a modest size.
 PACKING_PAYS_AFTER = 12
 MOST_PACKED_WEIGHTS = 1 << 30
+# The device runs so many steps of the next burst while the host reads the last one and schedules.
+STEPS_AHEAD = 2
 
 
 class Engine:
@@ -63,6 +65,8 @@ class Engine:
         self.scheduler: Scheduler = scheduler(self.cache, config.max_batch, config.prefix_cache)
         use_graphs = config.cuda_graphs and on_gpu and model.kernels == "triton"
         self.decoder = Decoder(model, self.cache, partial(CudaGraphs, model.layout.device) if use_graphs else None)
+        # Without graphs the host is the slower side. With PP or EP, other ranks would have to run ahead too.
+        self.steps_ahead = STEPS_AHEAD if use_graphs and model.layout.pp.size == model.ep.size == 1 else 0
         self.speculator = Speculator(self.cache, config)
         self.lockstep = Lockstep(model.ep)
         self.eos_ids = frozenset((*model.config.eos_ids, *(tokenizer.end_ids if tokenizer else ())))
@@ -210,7 +214,7 @@ class Engine:
                 if steps := self.lockstep.agree_on_steps(0):
                     self._run_filler(steps)
                 return []
-            self._take_draws(rows, self._compute(unread, rows))
+            self._take_draws(rows, *self._compute(unread, rows))
         except BaseException:
             # The prefix tree already lists the tokens that this step should have written, and states have moved on.
             self.weights_changed(self.version)
@@ -269,23 +273,35 @@ class Engine:
             salt.update(text)
         return Prefix(salt.digest(), text)
 
-    def _compute(self, unread: Reads, rows: list[Generation]) -> np.ndarray:
-        """Prefills, then decodes one burst. Returns the decoder's history."""
-        most_left = max(row.tokens_left for row in rows)
+    def _compute(self, unread: Reads, rows: list[Generation]) -> tuple[np.ndarray, int]:
+        """Prefills, then decodes one burst. Returns the decoder's history, and the steps that run on after it."""
+        most_left = max(row.tokens_left - row.steps_ahead for row in rows)
         # Short turns never have many steps ahead of them, so the steps so far count too.
         if self._steps_on_these_weights + most_left >= PACKING_PAYS_AFTER and not self._packed:
             self._pack_weights()
-        drafts = self.speculator.choose(rows, self.burst)
-        steps = self.lockstep.agree_on_steps(1 if drafts else min(self.burst, most_left))
+        started = max(row.steps_ahead for row in rows)
+        # A draft must follow a sequence's latest tokens, and the host has not seen those of started steps.
+        drafts = None if started else self.speculator.choose(rows, self.burst)
+        # The scheduler has given pages for one burst, which must hold the steps ahead at both of its ends.
+        room = self.burst - started
+        ahead = self._steps_to_run_ahead(rows) if most_left > room else 0
+        steps = self.lockstep.agree_on_steps(1 if drafts else max(1, min(room - ahead, most_left)))
         # The host must see a draft's result before the next step, so it is dropped if an EP peer wants a burst.
         if drafts and steps == 1:
             self.speculator.attach(rows, drafts)
         self._steps_on_these_weights += min(steps, most_left)
         self.prefill_tokens += unread.tokens
         with reading(self._packed):
-            return self._run_passes(unread, rows, steps)
+            return self._run_passes(unread, rows, steps, ahead), ahead
 
-    def _take_draws(self, rows: list[Generation], history: np.ndarray) -> None:
+    def _steps_to_run_ahead(self, rows: list[Generation]) -> int:
+        steps = min(self.steps_ahead, (self.burst - 1) // 2)
+        # Drafts and penalties both need a sequence's whole text on the host.
+        if not steps or self.speculator.applies_to(rows) or any(row.sampling.has_penalties for row in rows):
+            return 0
+        return steps
+
+    def _take_draws(self, rows: list[Generation], history: np.ndarray, steps_ahead: int) -> None:
         fields = history[:, 0].astype(np.int64), history[:, 1], history[:, 2]
         if any(row.draft for row in rows):
             tokens, logprobs, entropies = (field[0].tolist() for field in fields)
@@ -293,8 +309,14 @@ class Engine:
                 self.speculator.detach(row, kept=self._extend(row, tokens[run], logprobs[run], entropies[run]))
             self.sequence_passes += len(rows)
             return
-        for row, tokens, logprobs, entropies in zip(rows, *(field.T.tolist() for field in fields), strict=True):
-            self.sequence_passes += self._extend(row, tokens[: row.tokens_left], logprobs, entropies)
+        started = max(row.steps_ahead for row in rows)
+        columns = zip(rows, *(field.T.tolist() for field in fields), strict=True)
+        for column, (row, tokens, logprobs, entropies) in enumerate(columns):
+            first = started - row.steps_ahead
+            own = slice(first, first + row.tokens_left)
+            row.steps_ahead = steps_ahead
+            row.column_ahead = column
+            self.sequence_passes += self._extend(row, tokens[own], logprobs[own], entropies[own])
 
     @torch.no_grad()
     def _run_filler(self, steps: int) -> None:
@@ -303,13 +325,14 @@ class Engine:
             pool.reserve(1)
         self._run_passes(self.scheduler.nothing_unread(), [], steps)
 
-    def _run_passes(self, unread: Reads, rows: list[Generation], steps: int) -> np.ndarray:
+    def _run_passes(self, unread: Reads, rows: list[Generation], steps: int, ahead: int = 0) -> np.ndarray:
         if self._has_newcomers:
             self.decoder.find_weights()
             self._has_newcomers = False
-        self.decode_passes += steps
+        self.decode_passes += steps + ahead
         unread.prefill(self.cache, self.config.prefill_tokens)
-        return self.decoder.decode(rows, steps, partial(self.speculator.read, rows, steps) if rows else None)
+        meanwhile = partial(self.speculator.read, rows, steps) if rows else None
+        return self.decoder.decode(rows, steps, meanwhile, ahead)
 
     def _collect_routes(self, rows: list[Generation]) -> None:
         """Copies new routes out of the cache after every burst, since a sequence can lose its pages before the next."""
@@ -347,7 +370,7 @@ class Engine:
 
     def _extend(self, row: Generation, tokens: list[int], logprobs: list[float], entropies: list[float]) -> int:
         """Returns how many of the tokens come before the sample's end."""
-        steps = len(tokens)
+        steps = min(len(tokens) + row.steps_ahead, row.tokens_left)
         if not row.stop_ids.isdisjoint(tokens):
             tokens = tokens[: 1 + next(index for index, token in enumerate(tokens) if token in row.stop_ids)]
             row.finish_reason = "stop"

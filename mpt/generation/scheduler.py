@@ -90,7 +90,11 @@ class Generation:
     slot: int = SCRATCH
     """Its place among the recurrent states."""
     has_overrun: bool = False
-    """It ended inside a burst at a token that the device did not know to be its last, so its state has moved on."""
+    """The device has decoded past its last token, so its recurrent state has moved on."""
+    steps_ahead: int = 0
+    """The decode steps after its `tokens` that the device has been given already. Losing its pages voids them."""
+    column_ahead: int = 0
+    """Its place in the batch of those steps."""
     routes_from: int | None = None
     """Set this before the next step to get `routes` from this position on. It must be a position in the prompt."""
     routes: RouteLog = field(default_factory=RouteLog, repr=False)
@@ -187,6 +191,7 @@ class Generation:
         self.tree_pages = []
         self.pages = []
         del self._page_numbers[:]
+        self.steps_ahead = 0
         self.forget_draft()
 
     def forget_draft(self) -> None:

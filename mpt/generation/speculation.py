@@ -38,16 +38,19 @@ class Speculator:
     def reset(self) -> None:
         self._drafter = Drafter()
 
+    def applies_to(self, rows: Sequence[Generation]) -> bool:
+        return self.most_tokens > 0 and (self._cost is None or len(rows) <= MAX_AUTO_SEQUENCES)
+
     def read(self, rows: Sequence[Generation], steps: int) -> None:
         """Call this while the device decodes. The drafter then lags by one burst, but takes no time from it."""
         if self.most_tokens:
             self._drafter.follow(rows)
-        if self._applies_to(rows):
+        if self.applies_to(rows):
             self._drafter.read(steps * (len(rows) + CATCH_UP_TOKENS))
 
     def choose(self, rows: Sequence[Generation], burst: int) -> list[list[int]] | None:
         """A draft for each row, or None if a plain burst is expected to be faster."""
-        if not self._applies_to(rows):
+        if not self.applies_to(rows):
             return None
         times = self._cost.of(rows, burst) if self._cost else None
         # A drafted token pays if its chance is worth more than its row costs, at the present price of a token.
@@ -71,9 +74,6 @@ class Speculator:
             row.has_overrun = False
             self._cache.states.free += slots
         row.forget_draft()
-
-    def _applies_to(self, rows: Sequence[Generation]) -> bool:
-        return self.most_tokens > 0 and (self._cost is None or len(rows) <= MAX_AUTO_SEQUENCES)
 
     def _draft(self, row: Generation, least_chance: float) -> list[Guess]:
         guesses = self._drafter.draft(row, min(self.most_tokens, row.tokens_left - 1), least_chance)

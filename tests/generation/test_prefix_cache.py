@@ -330,7 +330,7 @@ def lines_per_turn(path, episodes, context):
     """Counts the lines of Python that the second turns run, with the model left out."""
     engine, lines = make_engine(path, max_batch=8, speculation="off"), []
     engine.model.run_batches = lambda *_: None
-    engine.decoder.decode = lambda rows, steps, _: np.full((steps, 3, len(rows)), 7.0)
+    engine.decoder.decode = lambda rows, steps, *_: np.full((steps, 3, len(rows)), 7.0)
     prompts = np.random.default_rng(0).integers(len(VOCAB), size=(episodes, context))
 
     def trace(frame, event, _):

@@ -42,9 +42,9 @@ class Scripted:
         return self.engine.decode_passes
 
     def without_prefill(self, run_passes):
-        return lambda _, rows, steps: run_passes(self.engine.scheduler.nothing_unread(), rows, steps)
+        return lambda _, *arguments: run_passes(self.engine.scheduler.nothing_unread(), *arguments)
 
-    def decode(self, rows, steps, _):
+    def decode(self, rows, steps, *_):
         history = np.zeros((steps, 3, len(rows)))
         for column, row in enumerate(rows):
             group = row.prompt_ids[0] - 1 + 90 * (row.prompt_ids[1] - 1)

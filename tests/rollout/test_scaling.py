@@ -42,7 +42,7 @@ def lines_per_prompt(path, prompts, **keys):
     """Counts the lines of Python that the rollouts and the scheduler run, on both threads."""
     stream, lines = make_stream(path, Layout(), prompts_per_step=prompts, max_batch=4, speculation="off", **keys), []
     # The model's share is the same for each sample, and only takes time.
-    stream.engine.engine.decoder.decode = lambda rows, steps, _: np.full((steps, 3, len(rows)), 7.0)
+    stream.engine.engine.decoder.decode = lambda rows, steps, *_: np.full((steps, 3, len(rows)), 7.0)
 
     def trace(frame, event, _):
         lines.append(event)
