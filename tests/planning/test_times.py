@@ -126,7 +126,7 @@ def test_a_full_cache_costs_time_and_a_slow_network_only_counts_between_nodes(sm
 def test_generating_ranks_overlap_with_training_only_with_staleness(small):
     times = []
     for staleness in (0, 1):
-        planner = small(changes={"rollout.ranks": 4, "rollout.max_staleness": staleness})
+        planner = small(changes={"rollout.ranks": 4, "rollout.max_staleness": staleness, "algorithm.minibatches": 2})
         times.append(planner.time(planner.given))
     waiting, ahead = times
     assert waiting.weights > 0 and waiting.score == 0 < ahead.score

@@ -56,6 +56,7 @@ class GivenSamples:
     """Each replica gets whole groups, as it does from rollouts."""
 
     is_on_policy = False
+    gives_logprobs = False
 
     def __init__(self, samples, dp, curriculum):
         self.curriculum = curriculum

@@ -100,6 +100,11 @@ class RolloutSource:
         """Whether the sampler's log-probs are the actor's own. Another engine's weights or numerics may differ."""
         return isinstance(self.stream.engine, HybridEngine) and not self.config.rollout.max_staleness
 
+    @property
+    def gives_logprobs(self) -> bool:
+        """A user's engine may give none."""
+        return isinstance(self.stream.engine, Backend)
+
     def take(self, step: int) -> tuple[list[Sample], Batches]:
         """Returns this replica's samples to train on, and all that was generated to find them."""
         stopwatch = self._stopwatch

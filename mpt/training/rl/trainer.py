@@ -21,7 +21,6 @@ from mpt.parallel.layout import Layout
 from mpt.reporting.console import Console
 from mpt.reporting.metrics import Metrics, means
 from mpt.rollout.ahead import arrive
-from mpt.rollout.backend import Backend
 from mpt.rollout.build import build_rollout
 from mpt.rollout.interface import RolloutEngine
 from mpt.rollout.tool_agent import Environments
@@ -316,9 +315,9 @@ class RLTrainer(Trainer[RLConfig]):
         """The actor needs none if it sampled on its own present weights, which gave its log-probs."""
         if not isinstance(role, ActorRole) or role.has_value_head:
             return True
-        # A user's engine may give no log-probs at all.
-        has_custom_engine = self.source is not None and not isinstance(self.source.stream.engine, Backend)
-        return has_custom_engine or (reads_old_logprobs(self.config) and not self._is_on_policy)
+        if self.source and not self.source.gives_logprobs:
+            return True
+        return reads_old_logprobs(self.config) and not self._is_on_policy
 
     @property
     def _is_on_policy(self) -> bool:
