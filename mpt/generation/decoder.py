@@ -10,6 +10,7 @@ import torch
 from mpt.generation.cache import KVCache, pages_for
 from mpt.generation.cache_places import CachePlaces
 from mpt.generation.decode_step import DRAW_FIELDS, DecodeStep, StepShape
+from mpt.generation.downloads import start_download
 from mpt.generation.scheduler import Generation
 from mpt.models.gpt import GPTModel
 from mpt.parallel.pipeline import run_ring
@@ -113,7 +114,7 @@ class Decoder:
     ) -> np.ndarray:
         """`[steps, 3, columns]`: tokens, log-probs and entropies, on every rank.
 
-        A sequence's column is followed by its draft's. The host calls `meanwhile` before it waits for the device.
+        A sequence's column is followed by its draft's. The host calls `meanwhile` as soon as these steps are queued.
 
         The device then goes on for `steps_ahead` more steps, for which the host does not wait. Their results come
         before the next call's own, and mean nothing in the columns of that call's newcomers.
@@ -137,12 +138,12 @@ class Decoder:
             kept = [lane.history[start:stop, :, :count] for lane, count in zip(lanes, counts, strict=True) if lane]
             return torch.cat(kept, dim=2)
 
-        wait_for_history = _start_download(history(0, stop))
+        wait_for_history = start_download(history(0, stop))
+        if meanwhile:
+            meanwhile()
         if steps_ahead:
             self.run_burst(lanes, steps_ahead)
             self._draws_ahead = history(stop, stop + steps_ahead)
-        if meanwhile:
-            meanwhile()
         return pp.broadcast_(wait_for_history(), pp.size - 1).numpy()
 
     def run_burst(self, lanes: list[DecodeStep | None], steps: int) -> None:
@@ -230,20 +231,6 @@ class Decoder:
             self.reset()
             self._addresses = addresses
         self._widths = prompt_width, own_width
-
-
-def _start_download(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Returns a function that waits for the copy on the host, and not for work that is queued after this call."""
-    if not tensor.is_cuda:
-        return tensor.cpu
-    on_host = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
-    copied = torch.cuda.current_stream(tensor.device).record_event()
-
-    def wait() -> torch.Tensor:
-        copied.synchronize()
-        return on_host
-
-    return wait
 
 
 def _row_count(rows: list[Generation]) -> int:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice, takewhile
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -38,6 +39,12 @@ PACKING_PAYS_AFTER = 12
 MOST_PACKED_WEIGHTS = 1 << 30
 # The device runs so many steps of the next burst while the host reads the last one and schedules.
 STEPS_AHEAD = 2
+
+
+class _RoutesUnderway(NamedTuple):
+    counts: dict[Generation, int]
+    """How many routes each sequence has in the copy. It keeps only those up to its last token."""
+    wait: Callable[[], np.ndarray]
 
 
 class Engine:
@@ -76,6 +83,7 @@ class Engine:
         self._packed: dict[torch.Tensor, torch.Tensor] = {}
         self._steps_on_these_weights = 0
         self._tracks_weights = False
+        self._routes_underway: _RoutesUnderway | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -219,7 +227,7 @@ class Engine:
             # The prefix tree already lists the tokens that this step should have written, and states have moved on.
             self.weights_changed(self.version)
             raise
-        self._collect_routes(rows)
+        self._collect_routes()
         self._retire()
         heartbeat.beat()
         return rows
@@ -331,22 +339,32 @@ class Engine:
             self._has_newcomers = False
         self.decode_passes += steps + ahead
         unread.prefill(self.cache, self.config.prefill_tokens)
-        meanwhile = partial(self.speculator.read, rows, steps) if rows else None
+        meanwhile = partial(self._during_burst, rows, steps) if rows else None
         return self.decoder.decode(rows, steps, meanwhile, ahead)
 
-    def _collect_routes(self, rows: list[Generation]) -> None:
-        """Copies new routes out of the cache after every burst, since a sequence can lose its pages before the next."""
+    def _during_burst(self, rows: list[Generation], steps: int) -> None:
+        self._routes_underway = self._request_routes(rows, steps)
+        self.speculator.read(rows, steps)
+
+    def _request_routes(self, rows: list[Generation], steps: int) -> _RoutesUnderway | None:
+        """The copy is queued before the steps that run ahead, or the host would have to wait for those too."""
         if self.cache.routes is None:
+            return None
+        slots = {row: row.unread_route_slots(steps) for row in rows if row.routes_from is not None}
+        if not slots:
+            return None
+        wait = self.cache.routes.start_reading(np.fromiter(chain(*slots.values()), np.int64))
+        return _RoutesUnderway({row: len(own) for row, own in slots.items()}, wait)
+
+    def _collect_routes(self) -> None:
+        """New routes leave the cache after every burst, since a sequence can lose its pages before the next."""
+        underway, self._routes_underway = self._routes_underway, None
+        if underway is None:
             return
-        recording = [row for row in rows if row.routes_from is not None]
-        if not recording:
-            return
-        slots = [row.unread_route_slots() for row in recording]
-        routes = self.cache.routes.read(np.fromiter(chain(*slots), np.int64))
-        start = 0
-        for row, own_slots in zip(recording, slots, strict=True):
-            row.routes.extend(routes[start : start + len(own_slots)])
-            start += len(own_slots)
+        routes, start = underway.wait(), 0
+        for row, count in underway.counts.items():
+            row.routes.extend(routes[start : start + len(row.unread_routes())])
+            start += count
 
     def _reserve_cache(self) -> None:
         """Counting the demand walks the whole queue, so it waits until a new sample is near enough to be admitted."""

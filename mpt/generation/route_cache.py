@@ -4,11 +4,14 @@ They lie in pages with the same numbers as the keys and values, so whatever shar
 for its routes.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from mpt.data.routes import NO_ROUTE
+from mpt.generation.downloads import start_download
 from mpt.models.batch import upload
 from mpt.models.gpt import GPTModel
 from mpt.models.layers.router import Router
@@ -52,10 +55,13 @@ class RouteCache:
     def stage(self, rows: int) -> "StagedRoutes":
         return StagedRoutes(self, self.pages.new_zeros(rows, *self._page_shape[1:]), self._written_by)
 
-    def read(self, slots: np.ndarray) -> np.ndarray:
-        """`[slots, routed layers, top_k]`, from all stages. Every rank of the replica calls this."""
+    def start_reading(self, slots: np.ndarray) -> Callable[[], np.ndarray]:
+        """Returns a function that gives `[slots, routed layers, top_k]`. Every rank of the replica calls both."""
+        wait_for_own = start_download(self.pages.flatten(0, 1).index_select(0, upload(slots, self._layout.device)))
+        return lambda: self._join_stages(wait_for_own())
+
+    def _join_stages(self, own: Tensor) -> np.ndarray:
         pp = self._layout.pp
-        own = self.pages.flatten(0, 1).index_select(0, upload(slots, self._layout.device)).cpu()
         if pp.size == 1:
             return own.numpy()
         # gloo has no 16-bit integers.

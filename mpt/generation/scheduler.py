@@ -171,11 +171,15 @@ class Generation:
         needed = pages_for(min(self.length - 1 + steps, self.most_cached))
         return max(0, needed - len(self.tree_pages) - len(self.pages))
 
-    def unread_route_slots(self) -> list[int]:
-        """The cache's slots for the positions that have been computed and are not yet in `routes`."""
+    def unread_routes(self, new_tokens: int = 0) -> range:
+        """The positions that are not yet in `routes`, and have been computed once it has so many more tokens."""
         assert self.routes_from is not None
+        return range(self.routes_from + len(self.routes), self.length - 1 + min(new_tokens, self.tokens_left))
+
+    def unread_route_slots(self, steps: int) -> list[int]:
+        """The cache's slots for all the routes that a burst of so many steps can leave unread."""
         pages = self.tree_pages + self.pages
-        positions = range(self.routes_from + len(self.routes), self.length - 1)
+        positions = self.unread_routes(self.steps_ahead + steps + len(self.draft))
         return [pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE for position in positions]
 
     def routes_of(self, start: int, stop: int) -> np.ndarray | None:

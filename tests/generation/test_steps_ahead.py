@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import mpt.generation.decoder
+import mpt.generation.route_cache
 import mpt.generation.speculation
 from mpt import Layout, ParallelConfig, Tokenizer
 from mpt.generation import Engine, EngineConfig, SamplingConfig
@@ -147,7 +148,7 @@ def test_samples_of_one_length_take_no_further_pass():
 @pytest.mark.parametrize("family", ["llama", "hybrid"])
 @torch.no_grad()
 def test_the_next_burst_is_launched_without_waiting_for_the_device(family, device, monkeypatch):
-    monkeypatch.setattr(mpt.generation.decoder, "_start_download", lambda _: lambda: torch.zeros(1))
+    monkeypatch.setattr(mpt.generation.decoder, "start_download", lambda _: lambda: torch.zeros(1))
     engine = plain_engine(build(family, device, torch.bfloat16, kernels="triton"))
     rows = engine.add(np.arange(20), SamplingConfig(16, n_samples_per_prompt=3), 0)
     engine.scheduler.reserve()
@@ -159,10 +160,30 @@ def test_the_next_burst_is_launched_without_waiting_for_the_device(family, devic
     assert engine.decoder._draws_ahead.shape == (1, 3, 2)
 
 
+def test_routes_are_copied_before_the_steps_ahead_and_awaited_after_their_launch(monkeypatch):
+    engine, events = plain_engine(build("experts")), []
+    run_ahead(engine)
+    run_burst = engine.decoder.run_burst
+    engine.decoder.run_burst = lambda lanes, steps: events.append(steps) or run_burst(lanes, steps)
+
+    def start_download(tensor):
+        events.append("copy")
+        return lambda: events.append("wait") or tensor
+
+    monkeypatch.setattr(mpt.generation.route_cache, "start_download", start_download)
+    (row,) = engine.add(PROMPTS[1], SamplingConfig(20, ignore_eos=True), 0)
+    row.routes_from = 0
+    engine.step()
+    assert events == [4, "copy", 2, "wait"]
+    assert len(row.routes) == row.length - 1
+
+
 @pytest.mark.gpu
-def test_the_default_engine_leaves_the_gpu_busy_between_bursts():
-    engine = Engine(build("llama", "cuda", torch.bfloat16))
-    engine.add(PROMPTS[1], SamplingConfig(60, n_samples_per_prompt=96), 0)
+@pytest.mark.parametrize("family", ["llama", "experts"])
+def test_the_default_engine_leaves_the_gpu_busy_between_bursts(family):
+    engine = Engine(build(family, "cuda", torch.bfloat16))
+    for row in engine.add(PROMPTS[1], SamplingConfig(60, n_samples_per_prompt=96), 0):
+        row.routes_from = 0
     engine.step()
     run_burst = engine.decoder.run_burst
 
