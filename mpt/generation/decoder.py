@@ -54,6 +54,13 @@ class CudaGraphs:
         with torch.cuda.device(self.device):
             return self._record(function)
 
+    def guard_pool(self) -> None:
+        """Call this after replays that the host will not wait for, since their graphs may be dropped before they end.
+
+        With expandable segments, torch unmaps the pool after waiting only for the stream on which it was allocated.
+        """
+        self.stream.wait_stream(torch.cuda.current_stream(self.device))
+
     def _record(self, function: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         # A capture can neither use the allocator's idle memory nor release it. `torch.cuda.graph` always empties it.
@@ -144,6 +151,8 @@ class Decoder:
         if steps_ahead:
             self.run_burst(lanes, steps_ahead)
             self._draws_ahead = history(stop, stop + steps_ahead)
+            if isinstance(self._capture, CudaGraphs):
+                self._capture.guard_pool()
         return pp.broadcast_(wait_for_history(), pp.size - 1).numpy()
 
     def run_burst(self, lanes: list[DecodeStep | None], steps: int) -> None:

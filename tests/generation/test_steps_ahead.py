@@ -3,6 +3,7 @@
 import os
 import random
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import mpt.generation.route_cache
 import mpt.generation.speculation
 from mpt import Layout, ParallelConfig, Tokenizer
 from mpt.generation import Engine, EngineConfig, SamplingConfig
+from mpt.generation.decoder import CudaGraphs
 from tests.generation.oracle import drain
 from tests.generation.test_mixed_cache import KINDS, STOP_IDS, assert_as_uncached, limit_to, make_model, weights_of
 from tests.generation.test_prefix_cache import drive_traffic, text
@@ -178,6 +180,19 @@ def test_routes_are_copied_before_the_steps_ahead_and_awaited_after_their_launch
     assert len(row.routes) == row.length - 1
 
 
+def test_the_stream_of_the_graphs_memory_waits_for_the_steps_ahead(monkeypatch):
+    engine, events = plain_engine(build("llama", layers=1)), []
+    run_ahead(engine)
+    graphs = CudaGraphs.__new__(CudaGraphs)
+    graphs.device, graphs.stream = "a GPU", mock.Mock(wait_stream=events.append)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: f"the stream of {device}")
+    engine.decoder._capture = graphs
+    engine.decoder.run_burst = lambda _, steps: events.append(steps)
+    engine.add(PROMPTS[1], SamplingConfig(20, ignore_eos=True), 0)
+    engine.step()
+    assert events == [4, 2, "the stream of a GPU"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "experts"])
 def test_the_default_engine_leaves_the_gpu_busy_between_bursts(family):
@@ -194,3 +209,4 @@ def test_the_default_engine_leaves_the_gpu_busy_between_bursts(family):
     engine.decoder.run_burst = slowly
     engine.step()
     assert not torch.cuda.current_stream().query()
+    assert not engine.decoder._capture.stream.query()
