@@ -155,8 +155,9 @@ def residency_job() -> Job:
 
 
 def kept_graphs_job() -> Job:
-    """Graphs that outlive the cache, at PP 2. The job "tests" has those on one rank."""
-    arguments = [*pytest_arguments(0), "tests/parallel/test_pipeline.py", "-k", "test_graphs"]
+    """Graphs that outlive the cache at PP 2, and that run ahead at TP 2. The job "tests" has those on one rank."""
+    files = ["tests/parallel/test_pipeline.py", "tests/generation/test_steps_ahead.py"]
+    arguments = [*pytest_arguments(0), *files, "-k", "test_graphs"]
     return Job("tests of kept graphs over NCCL", arguments, 120, environment={"SHARE_GPU": "1"})
 
 

@@ -92,6 +92,29 @@ def test_rows_join_and_leave_graphs_that_run_ahead(family, device):
     assert sum(counts) > 8 and len(graphs) > 1
 
 
+LONG_AND_SHORT = [SamplingConfig(length, n_samples_per_prompt=2, stop_ids=range(4)) for length in (26, 11, 20)]
+
+
+def graphs_at_tp_2():
+    layout = Layout.create(ParallelConfig(2, 1), rank_device())
+    engine, _ = graphed_engine(make_model((None, None), layout), speculation="off", max_batch=5)
+    counts = run_ahead(engine)
+    rows = sample_with_routes(engine, LONG_AND_SHORT)
+    # These graphs hold collectives, and are freed while their last steps may still be queued.
+    engine.add(PROMPTS[0], LONG_AND_SHORT[0], 0)
+    engine.step()
+    engine.free_memory()
+    return rows, counts
+
+
+@pytest.mark.slow
+def test_graphs_with_collectives_run_ahead():
+    expected = sample_with_routes(plain_engine(make_model((None, None))), LONG_AND_SHORT)
+    for rows, counts in run_ranks(2, graphs_at_tp_2):
+        assert_same_samples(rows, expected)
+        assert sum(counts) > 8 and counts[-1] == 2
+
+
 def test_a_sample_with_penalties_joins_and_then_nothing_runs_ahead():
     engine = plain_engine(build("llama", layers=1))
     counts = run_ahead(engine)
