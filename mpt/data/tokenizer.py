@@ -91,6 +91,9 @@ class Tokenizer:
         """Adds no special token."""
         if not texts:
             return []
+        if self._backend_is_set_up():
+            # This spares the offsets and the bookkeeping that transformers adds to each text.
+            return [each.ids for each in self.hf.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
         return self.hf(texts, verbose=False, **_IDS_ONLY)["input_ids"]
 
     def encode_with_cuts(self, texts: list[str], cuts: list[list[int]]) -> list[tuple[list[int], list[int]]]:
@@ -126,6 +129,14 @@ class Tokenizer:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         save_tokenizer(self.hf, folder)
+
+    def _backend_is_set_up(self) -> bool:
+        """A file, or anyone's last call, may have left options in the backend that only transformers resets."""
+        if not self.hf.is_fast:
+            return False
+        backend = self.hf.backend_tokenizer
+        is_plain = backend.truncation is None and backend.padding is None
+        return is_plain and backend.encode_special_tokens == self.hf.split_special_tokens
 
     def _tokens_before(self, cut: int, text: str, ids: list[int]) -> int:
         """Without offsets, the start of the text is encoded again, and compared with the `ids` of all of it."""

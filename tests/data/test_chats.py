@@ -367,11 +367,15 @@ def test_too_many_messages_are_refused():
 @pytest.mark.parametrize("form", ["text", "completion", "messages", "pair", "prompt"])
 def test_a_huge_row_is_never_tokenised_whole(form, overlong, monkeypatch):
     tokenizer, longest = tiny_tokenizer(), []
-    original = type(tokenizer.hf).__call__
 
-    def measuring(self, texts, **options):
-        longest.append(len(texts) if isinstance(texts, str) else max(map(len, texts)))
-        return original(self, texts, **options)
+    def measure(owner, name):
+        original = getattr(owner, name)
+
+        def measuring(self, texts, **options):
+            longest.append(len(texts) if isinstance(texts, str) else max(map(len, texts), default=0))
+            return original(self, texts, **options)
+
+        monkeypatch.setattr(owner, name, measuring)
 
     def read(repeats):
         text = "start " + "word " * repeats + "end"
@@ -388,7 +392,8 @@ def test_a_huge_row_is_never_tokenised_whole(form, overlong, monkeypatch):
         kind = PairFormat if form == "pair" else SFTFormat
         return templates.shown(examples_of(rows, tokenizer, kind, 40, overlong=overlong))
 
-    monkeypatch.setattr(type(tokenizer.hf), "__call__", measuring)
+    measure(type(tokenizer.hf), "__call__")
+    measure(type(tokenizer), "encode_batch")
     if overlong == "error":
         with pytest.raises(UsageError, match=r"row 1: .* has at least \d+ tokens, over"):
             read(6_000_000)

@@ -1,7 +1,10 @@
 import json
+import random
 
 import numpy as np
 import pytest
+import tokenizers
+import transformers
 
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import UsageError
@@ -14,6 +17,36 @@ def test_decoding_skips_special_tokens_and_keeps_whitespace():
     assert tokenizer.decode_batch([ids, np.array(ids), [], [EOS]]) == [" so , it 's  ."] * 2 + ["", ""]
     assert tokenizer.ids_to_text(ids) == "<s> so , it 's  .</s>"
     assert tokenizer.decode_batch([]) == []
+
+
+def random_texts(*special_tokens):
+    rng = random.Random(0)
+    pieces = ["a", "box", " my", "é", "e\u0301", "箱", " ", "  ", "\n", *special_tokens]
+    return ["".join(rng.choices(pieces, k=rng.randrange(9))) for _ in range(300)]
+
+
+@pytest.mark.parametrize("prepend_scheme", ["first", "always", "never"])
+def test_a_batch_has_the_ids_of_transformers_where_they_depend_on_offsets(prepend_scheme):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
+    backend.normalizer = tokenizers.normalizers.NFKC()
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme, split=False)
+    special_tokens = ["<unk>", "</s>", tokenizers.AddedToken("<end>", lstrip=True, rstrip=True)]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=40, special_tokens=special_tokens, show_progress=False)
+    backend.train_from_iterator(random_texts(), trainer)
+    reference = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    texts = random_texts("</s>", "<end>")
+    assert Tokenizer(reference).encode_batch(texts) == reference(texts, add_special_tokens=False)["input_ids"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"padding": True}, {"truncation": True, "max_length": 2}, {"split_special_tokens": True}]
+)
+def test_another_caller_of_the_same_tokenizer_changes_no_ids(options):
+    tokenizer = tiny_tokenizer(pad_token="<unk>")
+    texts = random_texts("</s>")
+    expected = tokenizer.hf(texts, add_special_tokens=False)["input_ids"]
+    assert tokenizer.hf(texts, add_special_tokens=False, **options)["input_ids"] != expected
+    assert tokenizer.encode_batch(texts) == expected
 
 
 def test_there_is_always_a_pad_id():
