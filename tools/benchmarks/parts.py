@@ -16,7 +16,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -33,14 +32,13 @@ from mpt.generation import Engine, EngineConfig, SamplingConfig
 from mpt.generation.decode_step import MAX_BURST
 from mpt.generation.decoder import Decoder
 from mpt.models import GPTConfig, GPTModel
-from mpt.models.families import FAMILIES
 from mpt.rollout import RolloutConfig, build_rollout
 from mpt.rollout.stream import RolloutStream
 from mpt.training.minibatches import schedule_minibatches
 from tests.gpu_path.traffic import Collective, recording
 from tests.ranks import run_ranks
 from tests.tiny import save_model
-from tools.benchmarks.model_shapes import even_share, write_tokenizer
+from tools.benchmarks.model_shapes import even_share
 from tools.benchmarks.step.workloads import DISTIL, WORDS
 
 Lines = Iterator[str]
@@ -220,25 +218,7 @@ def layouts(folder: Path) -> Lines:
         yield f"{name}: {seconds:.2f} s; " + ", ".join(f"{calls[op]} {op} {sizes[op] / 2**20:.1f} MiB" for op in calls)
 
 
-def families(folder: Path) -> Lines:
-    """A GRPO step of each dense family at one size: 6 layers of width 512, with random weights."""
-    import transformers
-
-    for name in (name for name, family in FAMILIES.items() if not family.experts):
-        sizes = {"hidden_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 8}
-        sizes |= {"intermediate_size": 1360, "ffn_dim": 2048, "word_embed_proj_dim": 512, "head_dim": 64}
-        config = transformers.AutoConfig.for_model(name, vocab_size=256, bos_token_id=0, eos_token_id=0, **sizes)
-        config.save_pretrained(folder)
-        write_tokenizer(folder, "toy")
-        rollout = {"prompts_per_step": 4, "max_new_tokens": 32, "ignore_eos": True}
-        with mock.patch.object(
-            mpt.Tokenizer, "load", lambda _: mpt.Tokenizer(transformers.PreTrainedTokenizerFast.from_pretrained(folder))
-        ):
-            trainer = grpo(str(folder), [f"{n + 1} " * 64 for n in range(4)], model__random_init=True, rollout=rollout)
-        yield f"{name}: {min(timed(trainer.train_step) for _ in range(3)):.2f} s"
-
-
-PARTS = {part.__name__: part for part in (host, data, files, partial, rollouts, layouts, families)}
+PARTS = {part.__name__: part for part in (host, data, files, partial, rollouts, layouts)}
 
 
 def main() -> None:
