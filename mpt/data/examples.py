@@ -11,7 +11,7 @@ from mpt.data.chat.encoding import Tokens
 from mpt.data.example_formats import Example, ExampleFormat, PlainText, Side, shared_length
 from mpt.data.long_text import BATCH_CHARACTERS, token_count
 from mpt.data.order import row_order
-from mpt.data.row_layouts import CHAT_COLUMNS, naming_row
+from mpt.data.row_layouts import CHAT_COLUMNS, NamingRow
 from mpt.data.schedule import Batch, Lengths
 from mpt.data.sources import SourceCollector, Sources, source_column
 from mpt.data.table import Table
@@ -131,7 +131,7 @@ class _ExampleEncoder:
         kept = []
         for batch in self._batches(table):
             for row, sides in zip(batch, self._encoded(list(batch.values())), strict=True):
-                with naming_row(table, row):
+                with NamingRow(table, row):
                     fitted = self._fit(sides)
                 if fitted:
                     self._store(fitted)
@@ -145,7 +145,7 @@ class _ExampleEncoder:
         columns = {name: values for name, values in table.columns.items() if name != of_sources}
         for row in range(len(table)):
             cells = {name: values[row] for name, values in columns.items() if values[row] is not None}
-            with naming_row(table, row):
+            with NamingRow(table, row):
                 example = batch[row] = self.form.example(cells)
             self.unused.update(example.unused)
             self.unused.update(

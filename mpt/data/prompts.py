@@ -18,7 +18,7 @@ from mpt.data.chat.renderer import TEMPLATE_COLUMNS, ChatRenderer
 from mpt.data.long_text import BATCH_CHARACTERS, token_count
 from mpt.data.prompt_encoder import PromptEncoder, RenderedPrompt
 from mpt.data.readers import read_tables
-from mpt.data.row_layouts import CHAT_COLUMNS, chat_in_layout, has_layout, message_list, naming_row
+from mpt.data.row_layouts import CHAT_COLUMNS, NamingRow, chat_in_layout, has_layout, message_list
 from mpt.data.sources import SourceCollector, Sources
 from mpt.data.stored_rows import has_rows, read_row, store_rows
 from mpt.data.table import Renames, Table
@@ -190,7 +190,7 @@ class PromptSet:
     def _fitting_ids(self, table: Table, encoder: PromptEncoder) -> Iterator[tuple[int, list[int]]]:
         for batch in self._batches(table, encoder):
             for (row, prompt), ids in zip(batch.items(), encoder.encode(list(batch.values())), strict=True):
-                with naming_row(table, row):
+                with NamingRow(table, row):
                     fitted = self._fit(ids, prompt, encoder)
                 if fitted:
                     yield row, fitted
@@ -199,7 +199,7 @@ class PromptSet:
         batch: dict[int, RenderedPrompt] = {}
         characters = 0
         for row, content in enumerate(self._split_off_prompts(table)[0]):
-            with naming_row(table, row):
+            with NamingRow(table, row):
                 require(not isinstance(content, str) or content.strip(), "the prompt is empty.")
                 if self._has_environments and is_blank(chat := normalized_chat(content)):
                     content = [*chat[:-1], {"role": "user", "content": _FROM_ENVIRONMENT}]
@@ -281,7 +281,7 @@ def _questions_of_chats(table: Table) -> tuple[list[Chat], set[str]]:
     questions, sources = [], set[str]()
     for row in range(len(table)):
         cells = {name: values[row] for name, values in table.columns.items()}
-        with naming_row(table, row):
+        with NamingRow(table, row):
             if cells.get("messages") is not None:
                 chat, used = message_list(cells["messages"], "messages"), {"messages"}
             else:

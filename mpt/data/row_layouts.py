@@ -1,8 +1,7 @@
 """Reads the chats that ShareGPT and Alpaca files spread over their own columns."""
 
-import contextlib
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +18,19 @@ _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:.*\}\
 CHAT_COLUMNS = ("prompt", "messages", "text", "completion", "chosen", "rejected", *_SHAREGPT_COLUMNS)
 
 
-@contextlib.contextmanager
-def naming_row(table: Table, row: int) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{table.where(row)}: {error}") from error.__cause__
+class NamingRow:
+    """Puts the row's place before a UsageError. It runs for every row, where `contextmanager` is too slow."""
+
+    def __init__(self, table: Table, row: int) -> None:
+        self._table = table
+        self._row = row
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, UsageError):
+            raise UsageError(f"{self._table.where(self._row)}: {error}") from error.__cause__
 
 
 def has_layout(columns: Collection[str]) -> bool:
@@ -68,7 +74,7 @@ def with_decoded_chats(table: Table) -> Table:
             continue
         decoded = list(cells)
         for row in rows:
-            with naming_row(table, row):
+            with NamingRow(table, row):
                 decoded[row] = parsed_json(cells[row], f"the {name} column looks like a chat, but")
         columns[name] = decoded
     return replace(table, columns=columns)
