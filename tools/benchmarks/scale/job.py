@@ -61,6 +61,8 @@ def simulate(folder: Path, jobs: Sequence[str], sizes: Sequence[int]) -> dict[tu
             for name, rank in (("first", 0), ("other", min(size, TP * REPLICAS_PER_WRITER) - TP)):
                 found[job, size, name] = _run_rank(meter, job, rank, size, folder / f"{job} {size}", recorded)
             assert not recorded, "The two ranks made different collectives."
+    # Triton would report its frozen objects as leaks when Python exits.
+    gc.unfreeze()
     return found
 
 
