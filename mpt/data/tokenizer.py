@@ -91,7 +91,7 @@ class Tokenizer:
         """Adds no special token."""
         if not texts:
             return []
-        if self._backend_is_set_up():
+        if self._backend_has_default_options():
             # This spares the offsets and the bookkeeping that transformers adds to each text.
             return [each.ids for each in self.hf.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
         return self.hf(texts, verbose=False, **_IDS_ONLY)["input_ids"]
@@ -130,7 +130,7 @@ class Tokenizer:
     def save(self, folder: str | os.PathLike[str]) -> None:
         save_tokenizer(self.hf, folder)
 
-    def _backend_is_set_up(self) -> bool:
+    def _backend_has_default_options(self) -> bool:
         """A file, or anyone's last call, may have left options in the backend that only transformers resets."""
         if not self.hf.is_fast:
             return False
