@@ -14,10 +14,12 @@ from transformers import AutoModelForCausalLM
 
 from mpt import GRPOConfig, GRPOTrainer, PPOTrainer, load_config
 from mpt.data.sample import Sample
+from mpt.rollout.runner import EpisodeRunner
+from mpt.training.round_journal import RoundJournal
 from tests.agents.scripted import contexts_of
 from tests.agents.tool_model import ADD_SCHEMA, QUESTIONS, add
 from tests.daily.commands import mpt
-from tests.daily.test_eval import assert_reproduces, interrupt_sampling
+from tests.daily.test_eval import assert_reproduces
 from tests.ranks import run_ranks
 from tests.tiny import read_rows
 from tests.training.recording import assert_gradients_close, record_run
@@ -180,6 +182,23 @@ def test_reward_functions_read_each_samples_environment(tool_model, tmp_path):
         assert (row["rewards"], row["reward"]) == ({"twice_the_tally": 2 * total, "Tally": total}, 3 * total)
 
 
+def interrupt_once_an_episode_has_ended(words):
+    """Environments run in threads, so no count of engine steps says when that is."""
+    ended = []
+    saved_form, write = EpisodeRunner.saved_form, RoundJournal.write
+
+    def write_and_interrupt(journal, groups):
+        write(journal, groups)
+        if ended:
+            raise InterruptedError
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(EpisodeRunner, "saved_form", lambda *arguments: ended.append(1) or saved_form(*arguments))
+        patch.setattr(RoundJournal, "is_due", lambda *_: True)
+        patch.setattr(RoundJournal, "write", write_and_interrupt)
+        mpt("eval", *words)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("reward", [None, f"{__name__}:twice_the_tally"])
 def test_an_interrupted_mpt_eval_of_an_environment_repeats_the_runs_own(tool_model, tmp_path, reward):
@@ -188,7 +207,7 @@ def test_an_interrupted_mpt_eval_of_an_environment_repeats_the_runs_own(tool_mod
     config = agent_config(tool_model, tmp_path, **keys)
     record_run(config)
     words = config.output, f"output={tmp_path / 'evaluated'}"
-    interrupt_sampling(words, steps=40)
+    interrupt_once_an_episode_has_ended(words)
     (journal,) = (tmp_path / "evaluated").rglob("journal_*")
     # A function that reads the environment needs it alive, so its episodes are not kept.
     assert any(sample["tokens"] for _, samples in read_rows(journal) for sample in samples) == (reward is None)
