@@ -9,6 +9,7 @@ import torch
 
 from mpt.generation.cache import KVCache, pages_for
 from mpt.generation.cache_places import CachePlaces
+from mpt.generation.cuda_graphs import CudaGraphs
 from mpt.generation.decode_step import DRAW_FIELDS, DecodeStep, StepShape
 from mpt.generation.downloads import start_download
 from mpt.generation.scheduler import Generation
@@ -27,57 +28,6 @@ KEPT_GRAPHS_SHARE = 0.02
 
 def bucket_rows(rows: int) -> int:
     return power_of_two(rows) if rows <= BUCKET_STRIDE else ceil_div(rows, BUCKET_STRIDE) * BUCKET_STRIDE
-
-
-@functools.cache
-def _capture_stream(device: int) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream for good. Made in a capture, it would keep that graph's pool alive."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
-        ones = torch.ones(16, 16, dtype=torch.float16, device=device)
-        torch.addmm(ones[0], ones @ ones, ones)
-    return stream
-
-
-class CudaGraphs:
-    """A `Capture`. Graphs never overlap and keep no result in their own memory, so they share one pool."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.pool = device, torch.cuda.graph_pool_handle()
-        self.pool_bytes = 0
-        """Nothing else can use this memory while a graph lives."""
-        with torch.cuda.device(device):
-            self.stream = _capture_stream(torch.cuda.current_device())
-
-    def __call__(self, function: Callable[[], None]) -> Callable[[], None]:
-        # On another current device the work would run for real, and leave the graph empty.
-        with torch.cuda.device(self.device):
-            return self._record(function)
-
-    def guard_pool(self) -> None:
-        """Call this after replays that the host will not wait for, since their graphs may be dropped before they end.
-
-        With expandable segments, torch unmaps the pool after waiting only for the stream on which it was allocated.
-        """
-        self.stream.wait_stream(torch.cuda.current_stream(self.device))
-
-    def _record(self, function: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        # A capture can neither use the allocator's idle memory nor release it. `torch.cuda.graph` always empties it.
-        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[0]:
-            torch.cuda.empty_cache()
-        reserved_before = torch.cuda.memory_reserved()
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            # NCCL's watchdog thread makes CUDA calls, which the default mode would count as errors.
-            graph.capture_begin(self.pool, capture_error_mode="thread_local")
-            try:
-                function()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(self.stream)
-        self.pool_bytes += torch.cuda.memory_reserved() - reserved_before
-        return graph.replay
 
 
 class Decoder:

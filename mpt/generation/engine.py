@@ -20,8 +20,9 @@ from mpt.config.generation import EngineConfig, SamplingConfig
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
 from mpt.generation.cache import PAGE_SIZE, KVCache
+from mpt.generation.cuda_graphs import CudaGraphs
 from mpt.generation.decode_step import MAX_BURST
-from mpt.generation.decoder import CudaGraphs, Decoder
+from mpt.generation.decoder import Decoder
 from mpt.generation.lockstep import Lockstep
 from mpt.generation.mixed_scheduler import MixedScheduler
 from mpt.generation.prefix_tree import as_text

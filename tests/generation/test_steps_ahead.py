@@ -14,7 +14,7 @@ import mpt.generation.route_cache
 import mpt.generation.speculation
 from mpt import Layout, ParallelConfig, Tokenizer
 from mpt.generation import Engine, EngineConfig, SamplingConfig
-from mpt.generation.decoder import CudaGraphs
+from mpt.generation.cuda_graphs import CudaGraphs
 from tests.generation.oracle import drain
 from tests.generation.test_mixed_cache import KINDS, STOP_IDS, assert_as_uncached, limit_to, make_model, weights_of
 from tests.generation.test_prefix_cache import drive_traffic, text

@@ -3,8 +3,10 @@
 import gc
 import itertools
 import weakref
+from collections import defaultdict
 from functools import partial
 from itertools import chain
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +14,8 @@ import torch
 
 from mpt.config.generation import EngineConfig, SamplingConfig
 from mpt.config.parallel import OptimConfig
-from mpt.generation.decoder import CudaGraphs, Decoder
+from mpt.generation.cuda_graphs import CudaGraphs
+from mpt.generation.decoder import Decoder
 from mpt.generation.engine import Engine
 from mpt.parallel.optimizer import ShardedAdam
 from tests.generation.oracle import drain
@@ -252,6 +255,32 @@ def test_the_default_engine_replays_in_bf16_and_frees_its_graphs(family):
         torch.cuda.empty_cache()
         held.append(torch.cuda.memory_reserved())
     assert held[2] == held[1]
+
+
+def test_live_graphs_share_no_stream_and_an_idle_stream_is_used_again(monkeypatch):
+    cuda = mock.MagicMock(Stream=mock.MagicMock, current_device=lambda: 0)
+    monkeypatch.setattr("mpt.generation.cuda_graphs.torch", mock.Mock(cuda=cuda))
+    monkeypatch.setattr("mpt.generation.cuda_graphs._idle_streams", defaultdict(list))
+    monkeypatch.setattr(CudaGraphs, "_make_workspace", lambda graphs: graphs.stream.has_workspace())
+    lasting = CudaGraphs("a GPU")
+    (passing,) = {CudaGraphs("a GPU").stream for _ in range(3)}
+    assert passing is not lasting.stream
+    assert passing.has_workspace.call_count == 3
+
+
+@pytest.mark.gpu
+def test_graphs_outlive_those_of_another_engine():
+    model = build("llama", "cuda", torch.bfloat16)
+    lasting, passing = Engine(model), Engine(model)
+    sampling = SamplingConfig(16, n_samples_per_prompt=2)
+    for engine in (lasting, passing):
+        assert_same_as_eager(engine, sampling, PROMPTS[:2])
+    assert lasting.decoder._capture.stream != passing.decoder._capture.stream
+    graphs = dict(lasting.decoder._replays)
+    passing.free_memory()
+    torch.cuda.empty_cache()
+    assert_same_as_eager(lasting, sampling, PROMPTS[:2])
+    assert lasting.decoder._replays == graphs
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -15,7 +15,8 @@ from mpt.config.generation import EngineConfig, SamplingConfig
 from mpt.config.inference import ServeConfig
 from mpt.errors import UsageError
 from mpt.generation.api import generate, stream
-from mpt.generation.decoder import CudaGraphs, Decoder
+from mpt.generation.cuda_graphs import CudaGraphs
+from mpt.generation.decoder import Decoder
 from mpt.generation.engine import Engine
 from mpt.parallel import buckets
 from mpt.parallel.axis import Axis
