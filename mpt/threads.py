@@ -10,14 +10,29 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+import torch
+
+
+def start_thread(target: Callable[[], object], name: str | None = None) -> threading.Thread:
+    """A daemon thread on which "cuda" means the caller's GPU. In a plain thread it means GPU 0, on every rank."""
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+    def run() -> None:
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+        target()
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    return thread
+
 
 class CallThread:
     """Runs calls in order on one daemon thread, which ends after the last of them once this object is dropped."""
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self.thread = threading.Thread(target=_serve, args=(self._calls,), daemon=True)
-        self.thread.start()
+        self.thread = start_thread(partial(_serve, self._calls))
         weakref.finalize(self, self._calls.put, None).atexit = False
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:

@@ -7,12 +7,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from mpt.config.reward import RewardConfig
 from mpt.rewards.call import Attempt, CallResult, RewardCall
 from mpt.rewards.pending import Pending, exited, overdue, pause_before
-from mpt.threads import new_event_loop
+from mpt.threads import new_event_loop, start_thread
 
 GRACE_SECONDS = 2.0
 """How long a call gets to react to its cancellation."""
@@ -32,8 +33,7 @@ class EventLoop:
         """`begun` is an attempt that a plain function left unfinished, after that many `retries`."""
         if self._loop is None:
             self._loop = new_event_loop()
-            self._thread = threading.Thread(target=_serve, args=(self._loop,), name="reward loop", daemon=True)
-            self._thread.start()
+            self._thread = start_thread(partial(_serve, self._loop), "reward loop")
         return _AsyncCall(self._loop, function, call, self._config, begun, retries)
 
     def close(self) -> None:

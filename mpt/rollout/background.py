@@ -3,13 +3,12 @@
 import asyncio
 import atexit
 import contextlib
-import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from mpt.rollout.user_code import stack_of_thread
-from mpt.threads import new_event_loop
+from mpt.threads import new_event_loop, start_thread
 
 T = TypeVar("T")
 # A function that blocks the loop, or that ignores its cancellation, must not keep the process from ending.
@@ -25,8 +24,7 @@ class BackgroundLoop:
         self._loop = new_event_loop()
         # The loop holds its tasks only weakly, and one that is collected while it waits never gets to clean up.
         self._unfinished: set[Future[Any]] = set()
-        self._thread = threading.Thread(target=self._run_until_stopped, name="rollouts", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(self._run_until_stopped, "rollouts")
         atexit.register(self.close)
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
