@@ -92,7 +92,7 @@ def held_bytes(roles: Roles):
 
 
 def run_ppo(config, layout):
-    generating, addresses = [], set()
+    generating, addresses, emptied = [], set(), []
 
     def watch(completions, **_):
         generating.append(held_bytes(trainer.roles))
@@ -100,7 +100,9 @@ def run_ppo(config, layout):
         return vowel_share(completions)
 
     trainer = PPOTrainer(config, reward_fn=watch, layout=layout)
-    rows = [trainer.train_step() for _ in range(2)]
+    with mock.patch.object(torch.cuda, "empty_cache", lambda: emptied.append((len(generating), trainer.step))):
+        rows = [trainer.train_step() for _ in range(2)]
+    assert emptied == [(1, 0)], "NCCL gets room once, between the first rollout and the first update"
     assert len(addresses) == 1 and generating[0] == generating[1]
     return trainer, results_only(rows), generating[0]
 

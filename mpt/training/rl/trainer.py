@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from mpt.algorithms.choice import choose_function
 from mpt.algorithms.losses import LOSSES
 from mpt.algorithms.rounding import has_narrow_clip
@@ -101,6 +103,7 @@ class RLTrainer(Trainer[RLConfig]):
             engine = engine or build_rollout(config.rollout, self.sampler.module, loader.tokenizer)
             self.source = RolloutSource(task, engine, loader.origin.config, self.roles, self.stopwatch)
         self._generators_state: dict[str, Any] = {}
+        self._must_connect = self.layout.job.size > 1
         self._evaluates = bool(task and task.evaluator.sets)
         if self.handover.has_generators:
             definitions, self._evaluates = self.handover.tell_trainers(lambda: (loader.definitions, self._evaluates))
@@ -120,6 +123,7 @@ class RLTrainer(Trainer[RLConfig]):
         self._direct_failure_log()
         with self.roles.optimizers_parked():
             samples, batches = self._take()
+            self._leave_room_for_connections()
             with self.stopwatch("exchange"):
                 samples, from_generation = self.handover.move(samples)
             if self.config.algorithm.mask_cut_samples:
@@ -240,6 +244,12 @@ class RLTrainer(Trainer[RLConfig]):
             with stopwatch("generate"):
                 self._hear_from_generators()
         return samples, batches
+
+    def _leave_room_for_connections(self) -> None:
+        """NCCL allocates when training first uses a group, and cannot take what torch keeps of a freed KV cache."""
+        if self._must_connect:
+            torch.cuda.empty_cache()
+            self._must_connect = False
 
     def _hear_from_generators(self) -> None:
         """The first rank writes the data's position into checkpoints, though it may not generate."""
