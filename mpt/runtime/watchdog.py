@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from mpt import heartbeat
@@ -293,6 +294,9 @@ class Watchdog:
             if len(ranks) > _MOST_LISTED:
                 listed += " and more"
             sentences.append(f"Rank {listed}: {'waiting' if waits else 'stuck'} {place}.")
+        if torch.cuda.is_initialized():
+            # NCCL's calls return at once, so a rank waits wherever it next reads a result.
+            sentences.append("A rank that seems stuck while it reads from its GPU may be waiting for another.")
         return " ".join(sentences)
 
 

@@ -8,6 +8,7 @@ import re
 import signal
 import socket
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from mpt.config.schema import schema_keys
 from mpt.config.settings import to_yaml
 from mpt.errors import UsageError
 from mpt.runtime.faults import MEMORY_ADVICE
+from mpt.runtime.watchdog import Status, Watchdog
 from mpt.training import run
 from mpt.training.learner import Learner
 from mpt.training.loader import ModelLoader
@@ -123,6 +125,15 @@ def test_a_stuck_rank_is_named(arguments):
     (error,) = errors(run_with({1: spin_forever}, arguments, "parallel.timeout=4"))
     assert re.search(r"No progress for 4 s.*Rank 1: stuck in phase critic after step 1, at \S*test_failures.py", error)
     assert "Rank 0: waiting in phase critic" in error
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_the_report_of_a_hang_says_that_ranks_may_be_waiting_for_their_gpus(has_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: has_gpu)
+    lines = ["scoring.py:9", "scoring.py:9", "reward.py:3"]
+    watchdog = SimpleNamespace(size=3, _read=lambda rank: Status(0, "0", 1, "actor", 1, lines[rank]))
+    report = Watchdog._whereabouts(watchdog)
+    assert report.startswith("Rank 2: stuck") and ("may be waiting for another" in report) == has_gpu
 
 
 def slow_down():
