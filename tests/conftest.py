@@ -2,6 +2,7 @@ import atexit
 import gc
 import os
 import shutil
+import socket
 import tempfile
 import uuid
 
@@ -30,6 +31,15 @@ def empty_token_cache(monkeypatch):
 @pytest.fixture
 def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def port():
+    """It stays bound, so no other test is given it. Nothing listens on it, so torchrun can still take it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def pytest_runtest_setup(item):

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import runpy
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -60,16 +59,14 @@ def mpt_on_a_rank(folder, words):
     mpt(*words)
 
 
-def run_nodes(commands):
-    """Runs torchrun commands side by side, on a free port."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+def run_nodes(commands, port):
+    """Runs torchrun commands side by side."""
     variables = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
     with contextlib.ExitStack() as stack:
         nodes = []
         for words in commands:
-            arguments = [word.replace("29500", port) for word in words[1:]]
+            arguments = [word.replace("29500", str(port)) for word in words[1:]]
             command = [sys.executable, "-m", "torch.distributed.run", *arguments]
             nodes.append(stack.enter_context(subprocess.Popen(command, env=os.environ | variables)))
             stack.callback(nodes[-1].terminate)
@@ -108,7 +105,7 @@ def test_agent(open_tutorial, model):
         assert [sample["messages"][-1]["role"] for sample in samples] == ["assistant"] * 4
 
 
-def test_cluster(open_tutorial):
+def test_cluster(open_tutorial, port):
     printed, nodes = "", []
     for words in open_tutorial("cluster.md"):
         if words[0] != "torchrun":
@@ -116,7 +113,7 @@ def test_cluster(open_tutorial):
         elif "--nnodes" in words:
             nodes.append(words)
             if len(nodes) == int(words[words.index("--nnodes") + 1]):
-                run_nodes(nodes)
+                run_nodes(nodes, port)
         else:
             # Forked ranks start far sooner than torchrun's, which the two nodes cover.
             ranks = int(words[words.index("--nproc-per-node") + 1])

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import re
 import signal
-import socket
 import time
 from types import SimpleNamespace
 
@@ -100,9 +99,7 @@ def test_a_rank_that_raises_ends_the_job_and_is_shown_once(arguments, faults):
     assert "SIGKILL" not in printed
 
 
-def test_other_nodes_are_told_why(arguments, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def test_other_nodes_are_told_why(arguments, tmp_path, port):
     options = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     prepare = functools.partial(inject, {0: block_forever, 1: crash})
     nodes = [
