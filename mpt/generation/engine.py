@@ -311,21 +311,20 @@ class Engine:
         return steps
 
     def _take_draws(self, rows: list[Generation], history: np.ndarray, steps_ahead: int) -> None:
+        # Each list holds one column after another.
         fields = history[:, 0].astype(np.int64), history[:, 1], history[:, 2]
+        tokens, logprobs, entropies = (field.T.ravel().tolist() for field in fields)
         if any(row.draft for row in rows):
-            tokens, logprobs, entropies = (field[0].tolist() for field in fields)
             for row, run in zip(rows, accepted(rows, tokens), strict=True):
-                self.speculator.detach(row, kept=self._extend(row, tokens[run], logprobs[run], entropies[run]))
+                self.speculator.detach(row, kept=self._extend(row, run, tokens, logprobs, entropies))
             self.sequence_passes += len(rows)
             return
-        started = max(row.steps_ahead for row in rows)
-        columns = zip(rows, *(field.T.tolist() for field in fields), strict=True)
-        for column, (row, tokens, logprobs, entropies) in enumerate(columns):
-            first = started - row.steps_ahead
-            own = slice(first, first + row.tokens_left)
+        steps, started = len(history), max(row.steps_ahead for row in rows)
+        for column, row in enumerate(rows):
+            run = slice(column * steps + started - row.steps_ahead, (column + 1) * steps)
             row.steps_ahead = steps_ahead
             row.column_ahead = column
-            self.sequence_passes += self._extend(row, tokens[own], logprobs[own], entropies[own])
+            self.sequence_passes += self._extend(row, run, tokens, logprobs, entropies)
 
     @torch.no_grad()
     def _run_filler(self, steps: int) -> None:
@@ -387,25 +386,30 @@ class Engine:
             weights += [model.head_weight] if model.layout.pp.is_last else []
             self._packed = {weight: pack(weight) for weight in weights}
 
-    def _extend(self, row: Generation, tokens: list[int], logprobs: list[float], entropies: list[float]) -> int:
-        """Returns how many of the tokens come before the sample's end."""
-        steps = min(len(tokens) + row.steps_ahead, row.tokens_left)
+    def _extend(
+        self, row: Generation, run: slice, drawn: list[int], logprobs: list[float], entropies: list[float]
+    ) -> int:
+        """Gives the sample a run of the draws. Returns how many of them come before its end."""
+        first, left = run.start, row.tokens_left
+        tokens = drawn[first : min(run.stop, first + left)]
+        steps = min(len(tokens) + row.steps_ahead, left)
         if not row.stop_ids.isdisjoint(tokens):
             tokens = tokens[: 1 + next(index for index, token in enumerate(tokens) if token in row.stop_ids)]
             row.finish_reason = "stop"
         if row.sampling.stop and (count := self._tokens_to_stop_string(row, tokens)):
             tokens, row.finish_reason = tokens[:count], "stop"
-        row.has_overrun = len(tokens) < steps and tokens[-1] not in row.device_stop_ids
-        logprobs = logprobs[: len(tokens)]
+        count = len(tokens)
+        row.has_overrun = count < steps and tokens[-1] not in row.device_stop_ids
+        logprobs = logprobs[first : first + count]
         require(not math.isnan(sum(logprobs)), "The model's logits are not finite. In fp16, try bf16 instead.")
         row.tokens += tokens
         row.logprobs += logprobs
-        row.entropies += entropies[: len(tokens)]
-        row.versions += [self.version] * len(tokens)
-        if not (row.finish_reason or row.tokens_left):
+        row.entropies += entropies[first : first + count]
+        row.versions += [self.version] * count
+        if count == left and not row.finish_reason:
             row.finish_reason = "length"
-        self.sampled_tokens += len(tokens)
-        return len(tokens)
+        self.sampled_tokens += count
+        return count
 
     def _tokens_to_stop_string(self, row: Generation, tokens: list[int]) -> int | None:
         assert self.tokenizer

@@ -168,8 +168,8 @@ class Generation:
         return numbers
 
     def pages_missing(self, steps: int) -> int:
-        needed = pages_for(min(self.length - 1 + steps, self.most_cached))
-        return max(0, needed - len(self.tree_pages) - len(self.pages))
+        new_tokens = min(len(self.tokens) + steps, self.sampling.max_new_tokens)
+        return max(0, pages_for(len(self.prompt_ids) + new_tokens - 1) - len(self.tree_pages) - len(self.pages))
 
     def unread_routes(self, new_tokens: int = 0) -> range:
         """The positions that are not yet in `routes`, and have been computed once it has so many more tokens."""
