@@ -36,7 +36,7 @@ class SampledEvalConfig(EvalConfig):
     max_new_tokens: int | None = None
     """null takes rollout.max_new_tokens."""
     prompts_per_round: int | None = None
-    """Prompts that are sampled and then scored together; null fills every replica's batch 4 times."""
+    """Prompts that are sampled and then scored together; null takes a whole set."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

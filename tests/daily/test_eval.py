@@ -71,6 +71,18 @@ def test_a_checkpoint_reproduces_its_evaluation(run, lora_run, tmp_path):
         assert read_rows(folder / "eval_samples/step_0.jsonl") != read_rows(folder / "eval_samples/step_1.jsonl")
 
 
+def test_a_function_sees_a_whole_set_unless_rounds_are_asked_for(keys):
+    def counts(completions, log_metric, **_):
+        log_metric("seen", len(completions))
+        return [0] * len(completions)
+
+    for prompts_per_round, seen in ((None, 24), (4, 8)):
+        changes = {"rollout.max_batch": 2, "eval.prompts_per_round": prompts_per_round, "data.eval": None}
+        config = load_config(None, keys | changes, package.GRPOConfig)
+        trainer = package.GRPOTrainer.for_evaluation(config, eval_prompts=["a b"] * 12, reward_fn=counts)
+        assert trainer.evaluate()["eval/metric/seen"] == seen
+
+
 def test_a_runs_servers_and_generating_ranks_are_not_needed(run, tmp_path):
     remote = "rollout.engine=remote", "rollout.servers=[http://]", "rollout.weights_dir=weights"
     for number, words in enumerate([remote, ("rollout.ranks=2", "rollout.max_staleness=1")]):

@@ -27,8 +27,6 @@ from mpt.training.roles import FrozenRewardRole
 FAILED = "failed"
 SUMS = "sums/"
 """Starts the names of logged values that are no metrics themselves."""
-BATCHES_PER_ROUND = 4
-"""The engine runs empty at the end of each round, so a round is several of its batches."""
 
 
 def pass_at(k: int, passed: Sequence[bool]) -> float:
@@ -71,7 +69,7 @@ class Evaluator:
             key = _key(name)
             stream.sync_weights(step)
             shown = None
-            for rows in log.rounds(key, len(prompts), self._round_size(stream.layout), ranks):
+            for rows in log.rounds(key, len(prompts), self._round_size(prompts, stream.layout), ranks):
                 batch = self._run_round(stream, reward_model, name, rows, step, log)
                 shown = shown or batch
             metrics |= {_prefix(name) + metric: value for metric, value in _summary(log.values(key)).items()}
@@ -87,10 +85,9 @@ class Evaluator:
         """For each set's key, how the names of its metrics start."""
         return {_key(name): _prefix(name) for name in self.sets}
 
-    def _round_size(self, layout: Layout) -> int:
-        keys = self.config.eval
-        samples = BATCHES_PER_ROUND * self.config.rollout.max_batch * layout.dp.size
-        size = keys.prompts_per_round or math.ceil(samples / keys.samples_per_prompt)
+    def _round_size(self, prompts: PromptSet, layout: Layout) -> int:
+        # A function may count or compare what it is given, so a set is split only if the user asks.
+        size = self.config.eval.prompts_per_round or len(prompts)
         # Rounds are at least half this size. With EP, a user's engine needs a prompt on every replica.
         return max(size, 2 * layout.dp.size) if layout.ep.size > 1 else size
 
