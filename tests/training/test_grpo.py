@@ -101,6 +101,10 @@ def test_losses_and_gradients_equal_trls(settings, tmp_path, ours, theirs):
     assert_same_updates(run, trl_updates(config, run["rollouts"][0], tmp_path / "trl", theirs), config)
 
 
+def test_a_step_without_a_scoring_pass_still_has_its_time(settings):
+    assert "time/forward" in GRPOTrainer(grpo_config(settings, rollout__max_new_tokens=2)).train_step()
+
+
 def scaled_length(completion_ids, **_):
     """A term of another scale, which some samples lack."""
     return [None if sum(ids) % 5 == 0 else 100.0 * len(ids) for ids in completion_ids]

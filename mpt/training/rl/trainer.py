@@ -298,8 +298,9 @@ class RLTrainer(Trainer[RLConfig]):
         self.stopwatch.wait_for(self.handover.own_side.job)
         with self.stopwatch("exchange"):
             to_critic.return_arrays()
-        for sample in samples:
-            complete_logprobs(sample)
+        with self.stopwatch("forward"):
+            for sample in samples:
+                complete_logprobs(sample)
         return is_reference
 
     def _run_scorers(self, scorers: list[Role], samples: list[Sample]) -> bool:
