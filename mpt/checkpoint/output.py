@@ -68,7 +68,8 @@ class Output:
             foreign = [path for path in self.written if _is_taken(path) and path not in copies]
         foreign += [path for path in self.subfolders if _is_no_folder(path)]
         if foreign:
-            raise UsageError(f"{foreign[0]} exists, but not from an mpt run. Choose another output.")
+            advice = "This run needs that name, so rename it" if is_run else "Choose another output"
+            raise UsageError(f"{foreign[0]} exists, but not from an mpt run. {advice}.")
         if newest:
             self._require_same_run(newest.state, f", with train.init_from={newest.folder} to carry on from this run")
         elif not (self.saved() or is_checkpoint(self.best) or any(self.checkpoints.glob(".*.replaced"))):

@@ -139,7 +139,7 @@ def test_data_that_is_named_like_a_log_is_never_written_to(settings, out, monkey
     before = state(out)
     with pytest.raises(UsageError, match=r"data\.eval=eval\.jsonl is an input"):
         train(settings, output=".", data__eval="eval.jsonl")
-    with pytest.raises(UsageError, match=r"eval\.jsonl exists, but not from an mpt run"):
+    with pytest.raises(UsageError, match=r"eval\.jsonl exists, but not from an mpt run\. .* rename it"):
         train(settings, output=".")
     assert state(out) == before
 
