@@ -312,8 +312,8 @@ class Engine:
 
     def _take_draws(self, rows: list[Generation], history: np.ndarray, steps_ahead: int) -> None:
         # Each list holds one column after another.
-        fields = history[:, 0].astype(np.int64), history[:, 1], history[:, 2]
-        tokens, logprobs, entropies = (field.T.ravel().tolist() for field in fields)
+        tokens = history[:, 0].T.astype(np.int64).ravel().tolist()
+        logprobs, entropies = (history[:, field].T.ravel().tolist() for field in (1, 2))
         if any(row.draft for row in rows):
             for row, run in zip(rows, accepted(rows, tokens), strict=True):
                 self.speculator.detach(row, kept=self._extend(row, run, tokens, logprobs, entropies))
