@@ -1,5 +1,6 @@
 """Loads a user's function or class from `file.py:name` or `module:name`."""
 
+import ast
 import contextlib
 import functools
 import hashlib
@@ -11,7 +12,7 @@ import site
 import sys
 import sysconfig
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -47,17 +48,17 @@ def load_callable(spec: str) -> Callable[..., Any]:
 
 
 def source_digests(spec: str) -> dict[str, str]:
-    """Of the file that `spec` names and of the modules beside it that are loaded, by their paths from its folder."""
+    """Of the file that `spec` names and of the user's modules that it loads, by their paths from its folder."""
     location = spec.rpartition(":")[0]
     file = getattr(_load(location), "__file__", None)
     if file is None:
         return {}
     folder = Path(file).parent
-    paths = [Path(file), *(_loaded_neighbours(folder) if location.endswith(".py") else ())]
+    paths = [Path(file), *(_loaded_neighbours(folder) if location.endswith(".py") else _imported_files(location))]
     for path in paths:
         if path not in _digests and path.is_file():
             _digests[path] = _digest(path.read_bytes())
-    return {str(path.relative_to(folder)): _digests[path] for path in paths if path in _digests}
+    return {os.path.relpath(path, folder): _digests[path] for path in paths if path in _digests}
 
 
 def forget_edited_files() -> None:
@@ -133,6 +134,32 @@ def _loaded_neighbours(folder: Path) -> dict[Path, str]:
         if file in (f"{stem}.py", f"{stem}{os.sep}__init__.py") and name.partition(".")[0] != __package__:
             found[Path(file)] = name
     return found
+
+
+@functools.cache
+def _imported_files(name: str) -> list[Path]:
+    """The user's modules that this one imports, in any number of steps. Its folder may also hold unrelated code."""
+    files = _module_files()
+    found: dict[str, Path] = {}
+    waiting = [name]
+    while waiting:
+        name = waiting.pop()
+        if name not in found and is_users_file(files.get(name, "")) and os.path.isfile(files[name]):
+            found[name] = Path(files[name])
+            waiting += _imported_names(found[name], sys.modules[name].__package__)
+    return list(found.values())
+
+
+def _imported_names(path: Path, package: str | None) -> Iterator[str]:
+    """Not all of these are modules."""
+    for node in ast.walk(ast.parse(path.read_bytes(), path)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            # A relative import may be one of several that the module tries.
+            with contextlib.suppress(ImportError):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
 
 
 def _module_files() -> dict[str, str]:

@@ -68,6 +68,22 @@ def test_each_kind_of_code_is_fingerprinted(tmp_path):
         assert all(key in name for name in changed)
 
 
+def test_the_imports_of_a_named_module_are_fingerprinted(tmp_path, monkeypatch):
+    (tmp_path / "graded").mkdir()
+    texts = {
+        "graded/rewards.py": "import json, torch\nfrom . import grader\nscore = print\n",
+        "graded/grader.py": "from graded_limits import LIMIT\n",
+        "graded/unused.py": "",
+        "graded_limits.py": "LIMIT = 1\n",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    found = code_fingerprints(load_config(None, {"reward.function": "graded.rewards:score"}), {})
+    files = {name.removesuffix(" (reward.function)") for name in found}
+    assert files == {"rewards.py", "grader.py", "../graded_limits.py"}
+
+
 def test_a_first_release_config_yaml_loses_its_secret_on_a_resume(settings, out, tmp_path, monkeypatch):
     train(settings, train__steps=1, checkpoint__keep=2, data__chat_template_kwargs={"api_key": "hunter22"})
     saved = Checkpoint(out / "checkpoints" / "checkpoint_1")
