@@ -121,7 +121,8 @@ class OptimConfig:
         warmup = self.warmup_steps
         if self.warmup_ratio:
             assert length, "optim.warmup_ratio needs the run's length."
-            warmup = math.ceil(self.warmup_ratio * length.planned)
+            # A run that drops prompts can end long before its planned length.
+            warmup = math.ceil(self.warmup_ratio * min(length.planned, length.last))
         if step <= warmup:
             return step / warmup
         if self.schedule == "constant":

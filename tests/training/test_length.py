@@ -46,6 +46,14 @@ def test_epochs_take_the_fewest_steps_that_cover_them(epochs, rows, batch, steps
         assert run_length(train, DataProgress(rows, batch, step * batch), step) == (steps, steps)
 
 
+def test_a_run_that_drops_most_prompts_still_warms_up_for_its_share_and_then_decays():
+    train, optim = TrainConfig(epochs=1), OptimConfig(schedule="linear", warmup_ratio=0.3)
+    lengths = [run_length(train, DataProgress(160, 4, 16 * done), done) for done in range(10)]
+    rates = [optim.rate_factor(done + 1, length) for done, length in enumerate(lengths)]
+    assert lengths[-1] == (40, 10)
+    assert rates[1:] == pytest.approx([2 / 3, 1, *(left / 7 for left in range(7, 0, -1))])
+
+
 def test_an_override_replaces_the_files_alternative(tmp_path):
     file = tmp_path / "run.yaml"
     file.write_text("train: {steps: 7}\noptim: {warmup_steps: 2}")
