@@ -1,6 +1,5 @@
 """`mpt generate` on a file. Replicas take the rows in turn, and each keeps its engine's queue filled to the end."""
 
-import base64
 import contextlib
 import datetime
 import itertools
@@ -176,10 +175,5 @@ def _line(engine: Engine, row: InputRow, generation: Generation | None) -> bytes
         while name in columns:
             name = f"original_{name}"
         columns[name] = columns.pop(COMPLETION)
-    line = json.dumps(columns | {COMPLETION: text}, default=_as_text) + "\n"
+    line = json.dumps(columns | {COMPLETION: text}) + "\n"
     return log_line(row.number, line.encode())
-
-
-def _as_text(value: object) -> str:
-    """For the types of Parquet that JSON lacks."""
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

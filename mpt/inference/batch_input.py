@@ -1,15 +1,19 @@
 """The rows of `data.input` as prompts. The file is streamed, so memory does not grow with its length."""
 
+import base64
 import datetime
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from mpt import heartbeat
+from mpt.config.data import source_names
 from mpt.config.inference import GenerateConfig
 from mpt.data.chat.messages import opens_turn
 from mpt.data.chat.renderer import ChatRenderer
@@ -30,6 +34,7 @@ class InputRow(NamedTuple):
     number: int
     """Its place in the input, from 0."""
     columns: dict[str, Any]
+    """In the types that JSON has."""
     ids: np.ndarray | None
     """None if `data.overlong=drop` leaves it out."""
     is_chat: bool
@@ -62,6 +67,10 @@ class BatchInput:
         """`date` is for a chat template that writes it."""
         data = config.prompt_keys()
         self._source = config.data.input
+        for name in source_names(self._source, "data.input"):
+            path = Path(name).expanduser()
+            is_pipe = path.is_fifo() or path.is_char_device()
+            require(not is_pipe, f"data.input={name} is read twice, so it cannot be a pipe. Save it to a file.")
         self._is_multimodal = origin.is_multimodal
         self._renderer = ChatRenderer(tokenizer, read_chat_template(data), data.chat_template_kwargs, date)
         self._room = origin.config.max_positions - (config.rollout.max_new_tokens or 1)
@@ -81,7 +90,7 @@ class BatchInput:
         with sharing_errors(ranks):
             for row in self.rows(lambda number: number // TABLE_ROWS % ranks.size == ranks.rank):
                 ids = np.empty(0, np.int32) if row.ids is None else row.ids
-                text = json.dumps([row.number, row.columns], default=str)
+                text = json.dumps([row.number, row.columns])
                 checksum += xxhash.xxh3_128_intdigest(text.encode() + ids.tobytes())
                 longest = max(longest, len(ids))
                 rows += 1
@@ -110,9 +119,20 @@ class BatchInput:
         self._cut += max(prompts.cut, int(is_dropped.sum()))
         for index, place in enumerate(places):
             prompt = prompts[index]
-            columns = table.row_as_given(place)
+            columns = _as_json(table.row_as_given(place))
             ids = None if is_dropped[index] else prompt.ids
             yield InputRow(first + place, columns, ids, not isinstance(prompt.content, str), opens_turn(prompt.content))
+
+
+def _as_json(value: Any) -> Any:
+    """What JSON lacks becomes text, such as Parquet's dates, bytes and NaN."""
+    if isinstance(value, dict):
+        return {_as_json(key): _as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _some_rows(table: Table, places: Sequence[int]) -> Table:

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import random
 import shutil
 
@@ -159,11 +160,21 @@ def test_each_row_keeps_its_own_columns_and_their_values(model, tmp_path):
 
 def test_values_that_json_lacks_can_be_read_back(model, tmp_path):
     columns = {"prompt": ["a"], "day": [datetime.date(2020, 1, 2)], "raw": [b"\xff\x00a"], "id": [2**62]}
+    by_bytes = pyarrow.array([[(b"a", 1)]], pyarrow.map_(pyarrow.binary(), pyarrow.int8()))
+    columns |= {"scores": [[0.5, float("nan"), float("-inf")]], "by_bytes": by_bytes}
     pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "in.parquet")
     words = f"model.path={model}", f"data.input={tmp_path / 'in.parquet'}", f"output={tmp_path / 'out.jsonl'}"
     mpt("generate", *words, *KEYS)
     (row,) = read_rows(tmp_path / "out.jsonl")
     assert (row["day"], row["raw"], row["id"]) == ("2020-01-02", "/wBh", 2**62)
+    assert (row["scores"], row["by_bytes"]) == ([0.5, "nan", "-inf"], {"YQ==": 1})
+
+
+def test_a_pipe_is_refused(model, tmp_path):
+    os.mkfifo(tmp_path / "in.jsonl")
+    words = f"model.path={model}", f"data.input={tmp_path / 'in.jsonl'}", f"output={tmp_path / 'out.jsonl'}"
+    with pytest.raises(UsageError, match="cannot be a pipe"):
+        mpt("generate", *words, *KEYS)
 
 
 def generate_on_ranks(commands):
