@@ -47,8 +47,8 @@ class RolloutCosts:
 class RolloutStream:
     """Each replica samples its share of a step's groups.
 
-    With `max_staleness` s, s further batches are under way, and a step takes the groups that end first. A group
-    that starts on the weights of step v is taken by step v + s at the latest, so none is ever thrown away.
+    With `max_staleness` s, s further batches are under way, and a step takes the groups that are due, and then those
+    that end first. A group that starts on the weights of step v is due at step v + s, so none is ever thrown away.
     """
 
     def __init__(
