@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from mpt.checkpoint.manifest import Manifest
@@ -28,10 +28,15 @@ def lower_is_better(config: EvalConfig) -> bool:
     return not is_reward_term and bool(words & _COSTS) and not words & _NEGATIONS
 
 
-def deciding_value(config: EvalConfig, evaluation: Mapping[str, float | None]) -> float | None:
-    """The value of the metric that decides the best checkpoint, with its sign turned so that higher is better."""
+def deciding_metric(config: EvalConfig, evaluations: Sequence[Mapping[str, Any]]) -> str | None:
+    """By default the first metric of a run's first evaluation, since a resume may list its sets in another order."""
+    return config.metric or next((name for row in evaluations for name in row if name != "step"), None)
+
+
+def deciding_value(config: EvalConfig, evaluation: Mapping[str, float | None], metric: str | None) -> float | None:
+    """The value of `metric`, or else of the first one, with its sign turned so that higher is better."""
     require_known_metric(config.metric, evaluation)
-    value = evaluation[config.metric or next(iter(evaluation))]
+    value = evaluation[metric if metric and metric in evaluation else next(iter(evaluation))]
     if value is None or math.isnan(value):
         return None
     return -value if lower_is_better(config) else value
@@ -42,7 +47,7 @@ def best_step_line(config: EvalConfig, best: Manifest | None, evaluations: list[
     rows = [row for row in evaluations if best and row["step"] == best.step]
     if not (best and rows):
         return None
-    metric = config.metric or next(name for name in rows[-1] if name != "step")
+    metric = deciding_metric(config, evaluations) or ""
     value = rows[-1].get(metric)
     if not isinstance(value, int | float):
         return None

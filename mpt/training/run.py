@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from mpt.checkpoint.best import best_step_line, deciding_value, lower_is_better, require_known_metric
+from mpt.checkpoint.best import best_step_line, deciding_metric, deciding_value, lower_is_better, require_known_metric
 from mpt.checkpoint.final_model import existing_final_model, write_final_model
 from mpt.checkpoint.manifest import Manifest, readable_manifest
 from mpt.checkpoint.output import Output
@@ -59,6 +59,7 @@ class Run:
         self.callbacks = callbacks
         self.profiler = StepProfiler(self.config.log, self.trainer.last_step, self.job, output.folder, output.say)
         self._is_stopped_by_callback = False
+        self._deciding_metric: str | None = None
         self._newest_row: Metrics = {}
         self._identity: dict[str, object] = {}
         self._track: Track | None = None
@@ -147,6 +148,8 @@ class Run:
             )
         trainer.changed_code = []
         keys = self.config.eval
+        evaluations = read_log(output.evaluations) if self.job.is_first else []
+        self._deciding_metric = self.job.broadcast_object(deciding_metric(keys, evaluations))
         if keys.metric and keys.lower_is_better is None:
             end, other = ("lowest", "false") if lower_is_better(keys) else ("highest", "true")
             self.console.say(
@@ -185,7 +188,7 @@ class Run:
         evaluation = self._evaluate() if self._is_due(self.config.eval.every) else {}
         if evaluation:
             row |= evaluation | {"time/eval": time.perf_counter() - start}
-            value = deciding_value(self.config.eval, evaluation)
+            value = deciding_value(self.config.eval, evaluation, self._deciding_metric)
         row["perf/peak_memory_gib"] = peak_memory_gib(trainer.layout.device)
         self.stopwatch.phase = "log"
         if self._track:
