@@ -38,6 +38,8 @@ def read_evaluation(words: list[str], job: str | None) -> Evaluation:
     require_choice("--job", job, tuple(JOBS))
     kind = JOBS[job]
     config = read_settings(words, kind.schema)
+    if config.train.init_from and not names_model:
+        return read_evaluation([*words, f"model.path={config.train.init_from}"], job)
     require(config.model.path, "Set model.path to the model to evaluate, or name a run's folder.")
     require(config.data.eval or getattr(config.data, "split", None), "Set data.eval to the data to evaluate on.")
     if isinstance(config, DPOConfig) and names_model and not config.reference.path:

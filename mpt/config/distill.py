@@ -99,3 +99,7 @@ class DistillConfig(RLConfig):
             "distill.divergence=sampled gives each token its own advantage, but gspo has one ratio per sample. "
             "Choose another algorithm.loss.",
         )
+
+    @property
+    def named_sources(self) -> set[str]:
+        return super().named_sources | self.teacher.by_source.keys()

@@ -1,5 +1,6 @@
 """The keys of PPO and GRPO."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -91,6 +92,12 @@ class RLConfig(RunConfig):
         """`algorithm.loss_args`, with the defaults that other keys supply."""
         defaults = {"length": self.rollout.max_new_tokens} if self.algorithm.loss == "dr_grpo" else {}
         return defaults | self.algorithm.loss_args
+
+    @property
+    def named_sources(self) -> set[str]:
+        """The sources of data that keys list by name."""
+        training = self.data.train if isinstance(self.data.train, Mapping) else ()
+        return {*training, *self.reward.by_source, *(self.reward.model_sources or ())}
 
     def require_groups(self) -> None:
         """Refuses lone samples if the algorithm would compare their rewards with those of others."""

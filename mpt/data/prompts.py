@@ -257,13 +257,16 @@ def _lone_set(tables: list[Table], tokenizer: Tokenizer, config: DataConfig, max
 
 
 def renamed_tables(
-    sets: Mapping[str, list[Table]], columns: Mapping[str, str], refuses_media: bool = False
+    sets: Mapping[str, list[Table]],
+    columns: Mapping[str, str],
+    refuses_media: bool = False,
+    others: Iterable[Table] = (),
 ) -> dict[str, list[Table]]:
-    """Applies `data.columns` to the tables of each set. A name that no table has is refused."""
+    """Applies `data.columns` to the tables of each set. A name is refused if neither they nor `others` have it."""
     renames = Renames(columns, refuses_media)
     renamed = {key: [renames.apply(table) for table in tables] for key, tables in sets.items()}
     if any(len(table) for tables in sets.values() for table in tables):
-        renames.require_all_used()
+        renames.require_all_used(others)
     return renamed
 
 

@@ -54,9 +54,9 @@ class Sources:
     def digest(self) -> str:
         return xxhash.xxh3_64_hexdigest(repr(self.names).encode() + self.codes.tobytes())
 
-    def in_evaluation_set(self, name: str, training: Collection[str]) -> "Sources":
-        """A set that is named like a training source belongs to it. So does a set whose rows name no source."""
-        if name and (name in training or self.names == [""]):
+    def in_evaluation_set(self, name: str, sources: Collection[str]) -> "Sources":
+        """A set that is named like one of `sources` belongs to it. So does a set whose rows name no source."""
+        if name and (name in sources or self.names == [""]):
             return Sources([name], np.zeros_like(self.codes))
         return self
 

@@ -178,8 +178,11 @@ class Renames:
             _require_no_media(table)
         return table
 
-    def require_all_used(self) -> None:
-        """Refuses a column name that no file had. Call it after the last table."""
+    def require_all_used(self, others: Iterable[Table] = ()) -> None:
+        """Refuses a column name that no file had. Call it after the last table. `others` are read only if needed."""
+        remaining = iter(others)
+        while self._unused and (table := next(remaining, None)) is not None:
+            self.apply(table)
         if self._first is not None:
             self._first.renamed(self._unused)
 

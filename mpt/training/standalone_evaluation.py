@@ -131,6 +131,8 @@ class StandaloneEvaluation:
             [state.get("data"), state.get("sources")],
             settings,
             config.train.steps,
+            # A run may change this limit as it goes, but it decides which episodes fail.
+            config.rollout.timeout if isinstance(config, RLConfig) else None,
             sorted(trainer.code.values()),
         ]
         digest = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
@@ -140,10 +142,10 @@ class StandaloneEvaluation:
 def _without_training(config: RunConfig) -> RunConfig:
     """A run's keys, less those that would open or start something that only training needs."""
     config = copy.deepcopy(config)
-    if not getattr(config.data, "split", None):
-        config.data.train = None
     if isinstance(config.data, RowConfig):
         config.data.weights = {}
+    elif not getattr(config.data, "split", None):
+        config.data.train = None
     config.train.init_from = None
     config.optim.implementation = "torch"
     config.log = type(config.log)()

@@ -83,6 +83,55 @@ def test_a_function_sees_a_whole_set_unless_rounds_are_asked_for(keys):
         assert trainer.evaluate()["eval/metric/seen"] == seen
 
 
+def as_rows(path, **columns):
+    path.write_text(json.dumps(columns) + "\n")
+    return str(path)
+
+
+def hundred(**_):
+    return [100, 100]
+
+
+@pytest.mark.parametrize("has_mapping", [True, False])
+def test_the_training_data_decides_nothing_that_mpt_eval_would_miss(keys, tmp_path, has_mapping):
+    """The set has the name of one source and the rows of another, and only the training data needs a rename."""
+    files = {name: as_rows(tmp_path / f"{name}.jsonl", question="a b", data_source=name) for name in "ab"}
+    changes = {"data.train": files if has_mapping else list(files.values()), "data.columns.prompt": "question"}
+    chat = [{"role": "user", "content": "a b"}]
+    changes["data.eval"] = {"a": as_rows(tmp_path / "eval.jsonl", messages=chat, data_source="b")}
+    changes |= {"reward.by_source.b": f"{__name__}:hundred", "train.steps": 1, "rollout.prompts_per_step": 1}
+    run = trained(keys | changes, tmp_path / "run")
+    assert (read_rows(run / "eval.jsonl")[-1]["eval/a/reward"] >= 100) != has_mapping
+    mpt("eval", run, f"output={tmp_path / 'evaluated'}")
+    assert_reproduces(tmp_path / "evaluated", run, 1)
+    with pytest.raises(UsageError, match="questoin"):
+        mpt("eval", run, "data.columns.prompt=questoin")
+
+
+def test_the_file_of_a_fork_is_evaluated_where_it_starts(keys, run, tmp_path):
+    fork = keys | {"train.init_from": str(run / "checkpoints/checkpoint_1"), "output": str(tmp_path / "fork")}
+    mpt("eval", as_file(fork, tmp_path / "fork.yaml"))
+    assert_reproduces(tmp_path / "fork", run, 1)
+
+
+def test_another_time_limit_for_episodes_is_another_evaluation(run, tmp_path):
+    for seconds in (100, 200):
+        assert "finished before" not in mpt("eval", run, f"output={tmp_path}", f"rollout.timeout={seconds}")
+
+
+def by_set_and_step(prompts, trainer_state, **_):
+    step = trainer_state.global_step
+    return [{"rising": step, "high": 10 - step}.get(prompt, 0) for prompt in prompts]
+
+
+def test_the_order_of_the_sets_in_a_resume_does_not_change_what_is_best(keys, tmp_path, capsys):
+    keys = keys | {"reward.function": f"{__name__}:by_set_and_step"}
+    for steps, names in ((1, ["rising", "high"]), (3, ["high", "rising"])):
+        sets = {name: as_rows(tmp_path / f"{name}.jsonl", prompt=name) for name in names}
+        trained(keys | {"train.steps": steps, "data.eval": sets}, tmp_path / "run")
+    assert "The best step is 3, with eval/rising/reward 3" in capsys.readouterr().out
+
+
 def test_a_runs_servers_and_generating_ranks_are_not_needed(run, tmp_path):
     remote = "rollout.engine=remote", "rollout.servers=[http://]", "rollout.weights_dir=weights"
     for number, words in enumerate([remote, ("rollout.ranks=2", "rollout.max_staleness=1")]):

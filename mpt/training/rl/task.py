@@ -11,9 +11,10 @@ from mpt.config.data import keyed_sets
 from mpt.config.reward import RewardConfig
 from mpt.config.rl import RLConfig
 from mpt.data.chat.renderer import ChatRenderer
+from mpt.data.examples import BATCH_ROWS
 from mpt.data.order import RowOrder, row_order
 from mpt.data.prompts import Prompt, PromptSet, renamed_tables
-from mpt.data.readers import read_tables
+from mpt.data.readers import read_tables, stream_tables
 from mpt.data.sources import Sources
 from mpt.data.stored_rows import has_rows
 from mpt.data.table import Renames, Table
@@ -74,6 +75,7 @@ class Task:
         self.console = console
 
         self._files, self._given_tables = _data_sources(config, given)
+        self._unread_training = None if loader.trains else self._files.pop("data.train", None)
         self.data = DataSets(loader, console, self._read_sets)
         # These too end a completion, and are hidden from its text.
         self.tokenizer.end_ids.update(loader.origin.config.eos_ids)
@@ -164,7 +166,8 @@ class Task:
         @functools.cache
         def all_tables() -> dict[str, list[Table]]:
             as_read = {key: read_tables(source) for key, source in files.items()} | given
-            return renamed_tables(as_read, config.data.columns, self._is_multimodal)
+            unread = stream_tables(self._unread_training, BATCH_ROWS) if self._unread_training else ()
+            return renamed_tables(as_read, config.data.columns, self._is_multimodal, unread)
 
         def prompt_set(key: str, tokenised: TokenisedSet | None = None) -> PromptSet:
             if key in given:
@@ -180,7 +183,7 @@ class Task:
         job = ["prompts", rooms, self.agent.description if self.agent else None, self._is_multimodal]
         world = self.layout.world
         sets = tokenise_once(tokenise, renderer, config.data, world, self.console, sources=files, tables=given, job=job)
-        return _with_evaluation_sources({key: prompt_set(key, each) for key, each in sets.items()}, config.reward)
+        return _with_evaluation_sources({key: prompt_set(key, each) for key, each in sets.items()}, config)
 
     def _say_what_is_unused(self) -> None:
         for key, prompts in self.data.sets.items():
@@ -203,13 +206,11 @@ def _data_sources(config: RLConfig, given: Given) -> tuple[dict[str, Any], dict[
     return files, {key: [Table.from_python("prompts", each, "prompt")] for key, each in rows.items()}
 
 
-def _with_evaluation_sources(sets: dict[str, PromptSet], reward: RewardConfig) -> dict[str, PromptSet]:
-    # Without the training data, the sources that matter are known from the rewards.
-    scored = [*reward.by_source, *(reward.model_sources or ())]
-    training = sets["data.train"].sources.names if "data.train" in sets else scored
+def _with_evaluation_sources(sets: dict[str, PromptSet], config: RLConfig) -> dict[str, PromptSet]:
+    """Only the keys decide this, since `mpt eval` must agree with the run and does not read its training data."""
     for key, prompts in sets.items():
         if key.startswith("data.eval."):
-            prompts.sources = prompts.sources.in_evaluation_set(key.removeprefix("data.eval."), training)
+            prompts.sources = prompts.sources.in_evaluation_set(key.removeprefix("data.eval."), config.named_sources)
     return sets
 
 

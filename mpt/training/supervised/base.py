@@ -165,6 +165,7 @@ class SupervisedTrainer(Trainer[Config]):
         }
         files = keyed_sets(data.train if rows is None else None, data.eval if eval_rows is None else None)
         require("data.train" in files | given or not self.trains, "Set data.train to a file of examples.")
+        unread = None if self.trains else files.pop("data.train", None)
 
         def read(renderer: ChatRenderer) -> dict[str, BatchSource]:
             in_memory = {key: [Table.from_python("examples", each, "text")] for key, each in given.items()}
@@ -176,7 +177,7 @@ class SupervisedTrainer(Trainer[Config]):
                 renames = Renames(data.columns, refuses_media)
                 # A format counts what it sees, so each set gets its own.
                 sets = {key: tokenise_examples(map(renames.apply, tables[key]), form_of(renderer)) for key in tables}
-                renames.require_all_used()
+                renames.require_all_used(stream_tables(unread, BATCH_ROWS) if unread else ())
                 return sets
 
             job = [type(form).__qualname__, form.limit, refuses_media]
