@@ -12,7 +12,7 @@ import site
 import sys
 import sysconfig
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -54,11 +54,20 @@ def source_digests(spec: str) -> dict[str, str]:
     if file is None:
         return {}
     folder = Path(file).parent
-    paths = [Path(file), *(_loaded_neighbours(folder) if location.endswith(".py") else _imported_files(location))]
-    for path in paths:
-        if path not in _digests and path.is_file():
-            _digests[path] = _digest(path.read_bytes())
-    return {os.path.relpath(path, folder): _digests[path] for path in paths if path in _digests}
+    if location.endswith(".py"):
+        paths = {*_loaded_neighbours(folder), *_imported_files(Path(file), None, folder)}
+    else:
+        # The folder that holds a package may hold unrelated code too, so only its imports count.
+        package = sys.modules[location].__package__
+        paths = _imported_files(Path(file), package, Path(file).parents[package.count(".") + 1 if package else 0])
+    loaded = {file, *_module_files().values()}
+    found = {}
+    for path in sorted(paths):
+        if path in _digests or path.is_file():
+            found[os.path.relpath(path, folder)] = digest = _digests.get(path) or _digest(path.read_bytes())
+            if str(path) in loaded:
+                _digests[path] = digest
+    return found
 
 
 def forget_edited_files() -> None:
@@ -136,30 +145,36 @@ def _loaded_neighbours(folder: Path) -> dict[Path, str]:
     return found
 
 
-@functools.cache
-def _imported_files(name: str) -> list[Path]:
-    """The user's modules that this one imports, in any number of steps. Its folder may also hold unrelated code."""
-    files = _module_files()
-    found: dict[str, Path] = {}
-    waiting = [name]
+def _imported_files(first: Path, package: str | None, root: Path) -> set[Path]:
+    """`first` and the user's modules that it imports, in any number of steps. Those not yet loaded lie under `root`."""
+    loaded = _module_files()
+    found = {first}
+    waiting = [(first, package)]
     while waiting:
-        name = waiting.pop()
-        if name not in found and is_users_file(files.get(name, "")) and os.path.isfile(files[name]):
-            found[name] = Path(files[name])
-            waiting += _imported_names(found[name], sys.modules[name].__package__)
-    return list(found.values())
+        path, package = waiting.pop()
+        for name in _imported_names(path.read_bytes(), package) if path.suffix == ".py" and path.is_file() else ():
+            stem = root.joinpath(*name.split("."))
+            for file in [Path(loaded[name])] if name in loaded else [stem / "__init__.py", stem.with_suffix(".py")]:
+                if file not in found and is_users_file(str(file)) and file.is_file():
+                    found.add(file)
+                    waiting.append((file, name if file.stem == "__init__" else name.rpartition(".")[0]))
+    return found
 
 
-def _imported_names(path: Path, package: str | None) -> Iterator[str]:
-    """Not all of these are modules."""
-    for node in ast.walk(ast.parse(path.read_bytes(), path)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            # A relative import may be one of several that the module tries.
-            with contextlib.suppress(ImportError):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
+@functools.cache
+def _imported_names(source: bytes, package: str | None) -> set[str]:
+    """With the packages that hold them, and the module's own. Not all of these are modules."""
+    names = [package] if package else []
+    # An import that cannot work may be one of several that the module tries, or in a module that it never loads.
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                with contextlib.suppress(ImportError):
+                    base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                    names += [f"{base}.{alias.name}" for alias in node.names]
+    return {name.rsplit(".", count)[0] for name in names for count in range(name.count(".") + 1)}
 
 
 def _module_files() -> dict[str, str]:

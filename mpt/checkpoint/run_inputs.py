@@ -50,9 +50,12 @@ def require_inputs_apart(config: RunConfig, written: Sequence[Path]) -> None:
 
 def code_fingerprints(config: RunConfig, given: Mapping[str, Any]) -> Fingerprints:
     """Of the code that the keys name, of the chat template's file, and of the functions `given` from Python."""
-    prints = {
-        f"{file} ({key})": digest for key, spec in _code_specs(config) for file, digest in source_digests(spec).items()
-    }
+    # One key can name files of the same name in several folders.
+    digests: dict[str, set[str]] = {}
+    for key, spec in _code_specs(config):
+        for file, digest in source_digests(spec).items():
+            digests.setdefault(f"{file} ({key})", set()).add(digest)
+    prints = {name: " ".join(sorted(each)) for name, each in digests.items()}
     for key, name in _texts(config, ["data.chat_template"]):
         if os.path.isfile(path := os.path.expanduser(name)):
             prints[key] = hashlib.sha256(Path(path).read_bytes()).hexdigest()

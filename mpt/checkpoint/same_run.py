@@ -33,7 +33,7 @@ def changed_settings(state: Mapping[str, Any], config: RunConfig) -> list[str]:
     """Each key that differs and is not free to, as "key=then (now value)". `state` is a manifest's."""
     saved = comparable_settings(state["settings"], config)
     now = stored_settings(config)
-    changed = [key for key in now if key in saved and saved[key] != now[key] and not _is_free(key)]
+    changed = [key for key in now if key in saved and _differs(key, saved[key], now[key]) and not _is_free(key)]
     if _DIRECTION in changed and not _turns_direction(state, config):
         changed.remove(_DIRECTION)
     return [f"{key}={saved[key]} (now {now[key]})" for key in changed]
@@ -61,6 +61,15 @@ def _turns_direction(state: Mapping[str, Any], config: RunConfig) -> bool:
     by_job = dataclasses.replace(by_name, metric=None)
     is_mended = is_from_first_release(state) and before == lower_is_better(by_job) and now == lower_is_better(by_name)
     return before != now and not is_mended
+
+
+def _differs(key: str, saved: Any, now: Any) -> bool:
+    """A mapping's order counts only among functions of one name, whose metrics are numbered in that order."""
+
+    def by_name(specs: Mapping[str, Any]) -> list[str]:
+        return sorted(specs, key=lambda spec: spec.rpartition(":")[2])
+
+    return saved != now or (key.endswith(".function") and isinstance(now, Mapping) and by_name(saved) != by_name(now))
 
 
 def _is_free(key: str) -> bool:

@@ -58,7 +58,7 @@ class RewardConfig(FrozenLayoutKeys):
         """For each function that `reward.by_source` names, its weight in each of its sources."""
         weights: dict[str, dict[str, float]] = {}
         for source, functions in sorted(self.by_source.items()):
-            for spec, weight in _weighted_functions(functions, f"reward.by_source.{source}"):
+            for spec, weight in sorted(_weighted_functions(functions, f"reward.by_source.{source}")):
                 weights.setdefault(spec, {})[source] = weight
         return weights
 

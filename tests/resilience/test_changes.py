@@ -9,6 +9,7 @@ from mpt.checkpoint.best import lower_is_better
 from mpt.checkpoint.manifest import write_manifest
 from mpt.checkpoint.reading import Checkpoint
 from mpt.checkpoint.run_inputs import changed_code, code_fingerprints
+from mpt.checkpoint.same_run import changed_settings, stored_settings
 from mpt.errors import UsageError
 from mpt.plugins import forget_edited_files
 from tests.resilience.runs import train
@@ -69,19 +70,49 @@ def test_each_kind_of_code_is_fingerprinted(tmp_path):
 
 
 def test_the_imports_of_a_named_module_are_fingerprinted(tmp_path, monkeypatch):
-    (tmp_path / "graded").mkdir()
     texts = {
         "graded/rewards.py": "import json, torch\nfrom . import grader\nscore = print\n",
-        "graded/grader.py": "from graded_limits import LIMIT\n",
+        "graded/grader.py": "def grade():\n    import graded_limits.strict\n",
+        "graded/__init__.py": "",
         "graded/unused.py": "",
-        "graded_limits.py": "LIMIT = 1\n",
+        "graded_limits/__init__.py": "LIMIT = 1\n",
+        "graded_limits/strict.py": "",
     }
     for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
     found = code_fingerprints(load_config(None, {"reward.function": "graded.rewards:score"}), {})
     files = {name.removesuffix(" (reward.function)") for name in found}
-    assert files == {"rewards.py", "grader.py", "../graded_limits.py"}
+    assert files == {
+        "rewards.py",
+        "grader.py",
+        "__init__.py",
+        "../graded_limits/__init__.py",
+        "../graded_limits/strict.py",
+    }
+
+
+def test_namesakes_and_late_imports_are_fingerprinted(tmp_path):
+    files = [tmp_path / name for name in ("math/reward.py", "code/reward.py", "math/late_helper.py")]
+    for file in files:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("def score():\n    import late_helper\n")
+    config = load_config(None, {"reward.function": [f"{file}:score" for file in files[:2]]})
+    for number, file in enumerate(files):
+        before = code_fingerprints(config, {})
+        file.write_text(f"{file.read_text()}edit = {number}\n")
+        forget_edited_files()
+        assert changed_code(before, code_fingerprints(config, {})) == [f"{file.name} (reward.function)"]
+
+
+def test_functions_of_one_name_must_keep_their_order():
+    def config(*specs):
+        return load_config(None, {"reward.function": dict.fromkeys(specs, 1.0)})
+
+    state = {"settings": stored_settings(config("a.py:score", "b.py:score", "b.py:other"))}
+    assert not changed_settings(state, config("b.py:other", "a.py:score", "b.py:score"))
+    assert changed_settings(state, config("b.py:score", "a.py:score", "b.py:other"))
 
 
 def test_a_first_release_config_yaml_loses_its_secret_on_a_resume(settings, out, tmp_path, monkeypatch):
