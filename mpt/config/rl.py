@@ -37,7 +37,7 @@ class SampledEvalConfig(EvalConfig):
     max_new_tokens: int | None = None
     """null takes rollout.max_new_tokens."""
     prompts_per_round: int | None = None
-    """Prompts that are sampled and then scored together; null takes a whole set."""
+    """Prompts that are sampled and then scored together; null takes a whole set, unless it has environments."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -181,8 +181,12 @@ class Renames:
     def require_all_used(self, others: Iterable[Table] = ()) -> None:
         """Refuses a column name that no file had. Call it after the last table. `others` are read only if needed."""
         remaining = iter(others)
-        while self._unused and (table := next(remaining, None)) is not None:
-            self.apply(table)
+        try:
+            while self._unused and (table := next(remaining, None)) is not None:
+                self.apply(table)
+        except UsageError as error:
+            advice = "If only the training data needs that, remove it, as with 'data.columns={}'."
+            raise UsageError(f"{error} It is read to check data.columns.{min(self._unused)}. {advice}") from None
         if self._first is not None:
             self._first.renamed(self._unused)
 

@@ -36,7 +36,8 @@ def pause_before(retry: int) -> float:
 
 
 def overdue(call: RewardCall, timeout: float, detail: str = "") -> UsageError:
-    return call.error(f"ran for longer than reward.timeout={timeout:g} seconds.{detail}")
+    advice = "If it was given too much of an evaluation at once, lower eval.prompts_per_round."
+    return call.error(f"ran for longer than reward.timeout={timeout:g} seconds.{detail} {advice}")
 
 
 def exited(call: RewardCall) -> UsageError:

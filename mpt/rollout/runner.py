@@ -30,6 +30,8 @@ The first rank of a replica always calls it. The others call it too if they work
 
 SavedSamples = list[dict[str, Any]]
 """A group's samples so far, from `Progress.as_json`."""
+SavedGroups = Iterator[tuple[Any, SavedSamples]]
+"""Each with its id."""
 
 
 class Journal(ABC):
@@ -43,8 +45,8 @@ class Journal(ABC):
         """Whether to `write` now. The runner asks between two steps of the engine."""
 
     @abstractmethod
-    def write(self, groups: Iterator[tuple[Any, SavedSamples]]) -> None:
-        """Gets all groups with their ids, the finished ones too."""
+    def write(self, finished: SavedGroups, unfinished: SavedGroups) -> None:
+        """Gets the groups that have finished since the last call, and all others that have tokens."""
 
 
 class GroupRequest(NamedTuple):
@@ -107,16 +109,19 @@ class EpisodeRunner:
 
         def work() -> list[Sample]:
             replies: dict[Hashable, list[Sample]] = {}
+            unsaved: list[GroupReply] = []
             try:
                 self.start(sorted(requests, key=_cautious_length, reverse=True))
                 while not self.is_idle:
                     self.advance()
                     for reply in self.finished_groups():
                         replies[reply.id] = reply.samples
+                        unsaved.append(reply)
                         if on_group:
                             on_group(reply.samples)
                     if journal and journal.is_due(self.is_idle):
-                        journal.write(self._saved_groups(replies))
+                        journal.write(self._saved_replies(unsaved), self._saved_groups())
+                        unsaved = []
             finally:
                 self.cancel()
             return [sample for request in requests for sample in replies[request.id]]
@@ -181,11 +186,14 @@ class EpisodeRunner:
         for group in reversed(list(self._groups.values())):
             self._forget(group)
 
-    def _saved_groups(self, finished: Mapping[Hashable, list[Sample]]) -> Iterator[tuple[Hashable, SavedSamples]]:
-        for group_id, samples in finished.items():
-            yield group_id, [self.saved_form(Progress.of(sample)) for sample in samples]
+    def _saved_replies(self, replies: Sequence[GroupReply]) -> SavedGroups:
+        for reply in replies:
+            yield reply.id, [self.saved_form(Progress.of(sample)) for sample in reply.samples]
+
+    def _saved_groups(self) -> SavedGroups:
         for group in self._groups.values():
-            yield group.id, self._saved_group(group)
+            if any(len(completion.tokens) for completion in group.completions):
+                yield group.id, self._saved_group(group)
 
     def _saved_group(self, group: _Group) -> list[dict[str, Any]]:
         """A running function cannot be saved, so its episode starts again.

@@ -15,19 +15,25 @@ import xxhash
 from mpt.files.atomic import staging
 from mpt.parallel.axis import Axis
 from mpt.reporting.logs import write_durably
-from mpt.rollout.runner import Journal, SavedSamples
+from mpt.rollout.runner import Journal, SavedGroups, SavedSamples
 
 LEAST_SECONDS = 1.0
 """Between two writes."""
 MOST_TIME_SHARE = 0.02
-"""Long samples are written less often, so that writing takes at most this share of the time."""
+"""Long unfinished samples are written less often, so that writing takes at most this share of the time."""
 
 
 class RoundJournal(Journal):
-    """Each replica writes a file, named by the set and by its rows. Every rank of the replica makes one."""
+    """Every rank of a replica makes one. Its files are named by the set and by the replica's rows.
+
+    Finished groups are appended to one file, so a save costs no more as they add up. The other file is replaced.
+    """
 
     def __init__(self, folder: Path, key: str, rows: range, replica: Axis) -> None:
-        self._path = folder / f"{_prefix(key)}_{rows.start}_{rows.stop}.jsonl"
+        self._finished, self._unfinished = (
+            folder / f"{_prefix(key)}_{kind}_{rows.start}_{rows.stop}.jsonl" for kind in ("finished", "unfinished")
+        )
+        self._has_written = False
         self._writes = replica.is_first and len(rows) > 0
         self._due = time.monotonic() + LEAST_SECONDS
         self.restored = replica.broadcast_object(_read(folder, key, rows) if replica.is_first else {})
@@ -35,10 +41,15 @@ class RoundJournal(Journal):
     def is_due(self, is_finished: bool) -> bool:
         return self._writes and (is_finished or time.monotonic() >= self._due)
 
-    def write(self, groups: Iterator[tuple[int, SavedSamples]]) -> None:
+    def write(self, finished: SavedGroups, unfinished: SavedGroups) -> None:
+        if self._has_written:
+            write_durably(self._finished, "a", _lines(finished))
+        else:
+            # An earlier attempt may have left half a line. What it had finished is among these groups.
+            _replace(self._finished, finished)
+        self._has_written = True
         start = time.monotonic()
-        write_durably(staging(self._path), "w", filter(None, (_line(*group) for group in groups)))
-        staging(self._path).replace(self._path)
+        _replace(self._unfinished, unfinished)
         end = time.monotonic()
         self._due = end + max(LEAST_SECONDS, (end - start) / MOST_TIME_SHARE)
 
@@ -61,16 +72,20 @@ def _journals(folder: Path, key: str) -> Iterator[tuple[Path, range]]:
             yield path, range(int(match[1]), int(match[2]))
 
 
-def _line(row: int, samples: SavedSamples) -> str | None:
+def _replace(path: Path, groups: SavedGroups) -> None:
+    write_durably(staging(path), "w", _lines(groups))
+    staging(path).replace(path)
+
+
+def _lines(groups: SavedGroups) -> Iterator[str]:
     """An episode can give its reward functions any object. If JSON cannot hold that, the group starts again."""
-    try:
-        return json.dumps([row, samples]) + "\n"
-    except (TypeError, ValueError):
-        return None
+    for group in groups:
+        with contextlib.suppress(TypeError, ValueError):
+            yield json.dumps(group) + "\n"
 
 
 def _read(folder: Path, key: str, rows: range) -> dict[int, SavedSamples]:
-    """After a change of layout, several files can hold a row. The one with the most tokens counts."""
+    """Several files can hold a row, such as after a change of layout. The one with the most tokens counts."""
     found: dict[int, SavedSamples] = {}
     for path, held in _journals(folder, key):
         if held.start >= rows.stop or held.stop <= rows.start:

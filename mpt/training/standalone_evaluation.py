@@ -131,12 +131,16 @@ class StandaloneEvaluation:
             [state.get("data"), state.get("sources")],
             settings,
             config.train.steps,
-            # A run may change this limit as it goes, but it decides which episodes fail.
-            config.rollout.timeout if isinstance(config, RLConfig) else None,
+            _sampling_keys(config) if isinstance(config, RLConfig) else None,
             sorted(trainer.code.values()),
         ]
         digest = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
         return self.job.broadcast_object(digest[:12])
+
+
+def _sampling_keys(config: RLConfig) -> list[object]:
+    """These decide an evaluation's results, but a resume may change them, or a manifest may hide their values."""
+    return [config.rollout.timeout, config.eval.prompts_per_round, list(config.rollout.stop)]
 
 
 def _without_training(config: RunConfig) -> RunConfig:

@@ -19,7 +19,7 @@ from mpt.training.round_journal import RoundJournal
 from tests.agents.scripted import contexts_of
 from tests.agents.tool_model import ADD_SCHEMA, QUESTIONS, add
 from tests.daily.commands import mpt
-from tests.daily.test_eval import assert_reproduces
+from tests.daily.test_eval import assert_reproduces, journalled
 from tests.ranks import run_ranks
 from tests.tiny import read_rows
 from tests.training.recording import assert_gradients_close, record_run
@@ -187,8 +187,8 @@ def interrupt_once_an_episode_has_ended(words):
     ended = []
     saved_form, write = EpisodeRunner.saved_form, RoundJournal.write
 
-    def write_and_interrupt(journal, groups):
-        write(journal, groups)
+    def write_and_interrupt(*arguments):
+        write(*arguments)
         if ended:
             raise InterruptedError
 
@@ -208,9 +208,8 @@ def test_an_interrupted_mpt_eval_of_an_environment_repeats_the_runs_own(tool_mod
     record_run(config)
     words = config.output, f"output={tmp_path / 'evaluated'}"
     interrupt_once_an_episode_has_ended(words)
-    (journal,) = (tmp_path / "evaluated").rglob("journal_*")
     # A function that reads the environment needs it alive, so its episodes are not kept.
-    assert any(sample["tokens"] for _, samples in read_rows(journal) for sample in samples) == (reward is None)
+    assert bool(journalled(tmp_path / "evaluated")) == (reward is None)
     mpt("eval", *words)
     assert_reproduces(tmp_path / "evaluated", Path(config.output), 1, exact=False)
 

@@ -114,9 +114,13 @@ def test_the_file_of_a_fork_is_evaluated_where_it_starts(keys, run, tmp_path):
     assert_reproduces(tmp_path / "fork", run, 1)
 
 
-def test_another_time_limit_for_episodes_is_another_evaluation(run, tmp_path):
-    for seconds in (100, 200):
-        assert "finished before" not in mpt("eval", run, f"output={tmp_path}", f"rollout.timeout={seconds}")
+@pytest.mark.parametrize(
+    "key", ["rollout.timeout={}", "eval.prompts_per_round={}", "rollout.stop=['${{oc.env:STOP_TOKEN}}']"]
+)
+def test_keys_that_a_resume_does_not_compare_can_make_another_evaluation(run, tmp_path, monkeypatch, key):
+    for value in ("100", "200"):
+        monkeypatch.setenv("STOP_TOKEN", value)
+        assert "finished before" not in mpt("eval", run, f"output={tmp_path}", key.format(value))
 
 
 def by_set_and_step(prompts, trainer_state, **_):
@@ -167,6 +171,12 @@ def interrupt_sampling(words, steps):
         mpt("eval", *words)
 
 
+def journalled(output):
+    """The samples that have tokens. One that was saved twice is listed twice."""
+    groups = [samples for journal in output.rglob("journal_*") for _, samples in read_rows(journal)]
+    return [sample for samples in groups for sample in samples if sample["tokens"]]
+
+
 ONE_ROUND = "eval.prompts_per_round=100", "rollout.max_batch=4", "rollout.new_tokens_per_chunk=1"
 
 
@@ -179,10 +189,25 @@ def test_an_interrupted_round_keeps_its_tokens(run, tmp_path, monkeypatch):
         return sum(size for size, _ in steps)
 
     interrupt_sampling((run, *ONE_ROUND, f"output={tmp_path / 'cut'}"), steps=6)
-    (journal,) = (tmp_path / "cut").rglob("journal_*")
-    saved = [sample for _, samples in read_rows(journal) for sample in samples if sample["tokens"]]
+    saved = journalled(tmp_path / "cut")
     assert {sample["finish_reason"] is None for sample in saved} == {True, False}
     assert sampled_tokens("cut") == sampled_tokens("whole") - sum(len(sample["tokens"]) for sample in saved)
+
+
+def test_finished_groups_are_saved_once_and_outlive_a_torn_line(run, tmp_path):
+    words = run, *ONE_ROUND, f"output={tmp_path}"
+    counts = []
+    for _ in range(2):
+        interrupt_sampling(words, steps=6)
+        (finished,) = tmp_path.rglob("journal_*_finished_*")
+        rows = [row for row, _ in read_rows(finished)]
+        counts.append(len(rows))
+        assert len(set(rows)) == len(rows)
+        with finished.open("a") as file:
+            file.write('[3, [{"tok')
+    assert 0 < counts[0] < counts[1]
+    mpt("eval", *words)
+    assert_reproduces(tmp_path, run, 2, exact=False)
 
 
 @pytest.mark.slow
@@ -285,6 +310,6 @@ def test_other_layouts_reproduce_the_evaluation(keys, run, tmp_path):
     commands = [(folder / "checkpoints/checkpoint_1", key, f"output={tmp_path / key}") for folder, key in cases]
     for checkpoint, _, output in commands:
         interrupt_sampling((checkpoint, output, *ONE_ROUND), steps=6)
-    run_ranks(4, evaluate_on_ranks, [(*words, ONE_ROUND[-1]) for words in commands])
+    run_ranks(4, evaluate_on_ranks, [(*words, *ONE_ROUND[::2]) for words in commands])
     for folder, key in cases:
         assert_reproduces(tmp_path / key, folder, 1, exact=False)

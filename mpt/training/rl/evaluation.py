@@ -27,6 +27,8 @@ from mpt.training.roles import FrozenRewardRole
 FAILED = "failed"
 SUMS = "sums/"
 """Starts the names of logged values that are no metrics themselves."""
+ENVIRONMENTS_PER_ROUND = 2048
+"""On each replica. An environment may have to stay alive until its round is scored."""
 
 
 def pass_at(k: int, passed: Sequence[bool]) -> float:
@@ -86,8 +88,12 @@ class Evaluator:
         return {_key(name): _prefix(name) for name in self.sets}
 
     def _round_size(self, prompts: PromptSet, layout: Layout) -> int:
-        # A function may count or compare what it is given, so a set is split only if the user asks.
-        size = self.config.eval.prompts_per_round or len(prompts)
+        keys = self.config.eval
+        # A function may count or compare what it is given, so a set is split only where it must be.
+        usual = len(prompts)
+        if self.scorer.functions.has_environments:
+            usual = math.ceil(ENVIRONMENTS_PER_ROUND * layout.dp.size / keys.samples_per_prompt)
+        size = keys.prompts_per_round or usual
         # Rounds are at least half this size. With EP, a user's engine needs a prompt on every replica.
         return max(size, 2 * layout.dp.size) if layout.ep.size > 1 else size
 
