@@ -3,10 +3,15 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 
 from mpt.data.hub_files import read_json
 from mpt.data.tokenizer import Tokenizer
 from mpt.errors import require
+from mpt.models.imported import ImportedAdapter
+
+# These change no result, or else change the shape of a tensor, which loading checks.
+FREE_ON_RESUME = ("eos_ids", "init_std", "max_positions", "vocab_size", "attention_dropout")
 
 
 def require_same_data(saved: Mapping[str, str | None], current: Mapping[str, str | None], is_resume: bool) -> None:
@@ -28,13 +33,29 @@ def require_same_reference(saved: str | None, current: str | None, is_resume: bo
     )
 
 
-def definition_of(path: str, tokenizer: Tokenizer | None = None) -> str:
+def require_same_token_ids(checkpoint: Path, tokenizer: Tokenizer) -> None:
+    """A fork may add or rename tokens, but its weights have learned the ids of the others."""
+    saved = Tokenizer.load(checkpoint / "tokenizer").hf.get_vocab()
+    moved = [token for token, index in tokenizer.hf.get_vocab().items() if saved.get(token, index) != index]
+    require(
+        not moved,
+        f"model.path has another tokenizer than {checkpoint}: the token {min(moved, default='')!r:.60} has another id.",
+    )
+
+
+def definition_of(path: str, tokenizer: Tokenizer | None = None, imported: ImportedAdapter | None = None) -> str:
     """A fingerprint of what decides a frozen model's outputs besides its weights."""
     fields = read_json(path, "config.json")
     parts: list[object] = [{name: fields[name] for name in fields.keys() - {"transformers_version", "_name_or_path"}}]
     if tokenizer:
         hf = tokenizer.hf
         parts += [hf.get_vocab(), hf.chat_template, hf.model_max_length, tokenizer.frame]
+        backend = hf.backend_tokenizer
+        # Each one's state is its JSON.
+        stages = backend.normalizer, backend.pre_tokenizer, backend.decoder
+        parts += [stage.__getstate__().decode() for stage in stages if stage is not None]
+    if imported:
+        parts.append(repr(imported.adapter))
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 

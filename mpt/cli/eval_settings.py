@@ -34,7 +34,7 @@ def read_evaluation(words: list[str], job: str | None) -> Evaluation:
     overrides = words[len(source) :]
     names_model = any(word.startswith("model.path=") for word in overrides)
     words = [*source, *(_NO_START if names_model else ()), *overrides]
-    job = job or _job_of_source(source) or _job_of_keys(words)
+    job = job or job_of_source(source) or _job_of_keys(words)
     require_choice("--job", job, tuple(JOBS))
     kind = JOBS[job]
     config = read_settings(words, kind.schema)
@@ -59,7 +59,8 @@ def _with_keys_of_run(words: list[str]) -> list[str]:
     return [str(run / SETTINGS), f"model.path={model}", f"output={run}", *words[1:]]
 
 
-def _job_of_source(source: list[str]) -> str | None:
+def job_of_source(source: list[str]) -> str | None:
+    """The job of a recipe, or of a run's config.yaml. `source` is empty, or has the name of one."""
     if not source:
         return None
     file = Path(source[0]).expanduser()

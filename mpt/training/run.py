@@ -14,7 +14,7 @@ from mpt.checkpoint.manifest import Manifest, readable_manifest
 from mpt.checkpoint.output import Output
 from mpt.checkpoint.reading import Checkpoint
 from mpt.checkpoint.rescue import Rescue
-from mpt.checkpoint.resuming import newest_intact, resume_notices
+from mpt.checkpoint.resuming import newest_intact, open_checked, resume_notices
 from mpt.checkpoint.saving import Contents, Saver
 from mpt.errors import require
 from mpt.reporting.logs import append_row, read_log
@@ -104,14 +104,32 @@ class Run:
             return False
         return self.trainer.step < self.trainer.last_step or self.trainer.unlogged is not None
 
+    def rehearse(self) -> None:
+        """Loads and checks what the run would carry on from, and writes nothing."""
+        found = self.job.broadcast_object(self.output.newest_manifest() if self.job.is_first else None)
+        self._carry_on(open_checked(found[0], self.job) if found else None)
+
     def _load(self) -> bool:
         """Loads what the run carries on from. Returns whether it resumes."""
         trainer = self.trainer
-        train = self.config.train
         output = self.output
         self._identity = trainer.identity(output)
         newest = newest_intact(output, self.job, self.console)
         trainer.undo_failed_step(newest)
+        self._carry_on(newest)
+        # If the best checkpoint was damaged or deleted, later ones need not beat its value.
+        if not self._exists(output.best):
+            trainer.best = None
+        self.saver.newest_step = newest.step if newest else trainer.step
+        # The job may have died between a step's best checkpoint and its numbered one.
+        if newest and self.job.is_first and not readable_manifest(output.checkpoint(newest.step)):
+            newest.copy_to(output.checkpoint(newest.step))
+        return newest is not None
+
+    def _carry_on(self, newest: Checkpoint | None) -> None:
+        trainer = self.trainer
+        train = self.config.train
+        output = self.output
         if newest and newest.step > trainer.step:
             require(not trainer.step, f"{output.folder} holds a run that is further along. Choose another output.")
             is_within = train.epochs or newest.step <= train.steps
@@ -123,14 +141,6 @@ class Run:
         elif train.init_from and not trainer.step:
             trainer.load_checkpoint(train.init_from)
         require(newest or self._has_work(), f"The run starts after step {trainer.step}: raise {train.length_key}.")
-        # If the best checkpoint was damaged or deleted, later ones need not beat its value.
-        if not self._exists(output.best):
-            trainer.best = None
-        self.saver.newest_step = newest.step if newest else trainer.step
-        # The job may have died between a step's best checkpoint and its numbered one.
-        if newest and self.job.is_first and not readable_manifest(output.checkpoint(newest.step)):
-            newest.copy_to(output.checkpoint(newest.step))
-        return newest is not None
 
     def _begin(self, held: contextlib.ExitStack, is_resume: bool) -> None:
         """Makes the first changes to the folder, now that a step follows."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 from mpt.checkpoint.best import lower_is_better
-from mpt.checkpoint.continuity import require_same_definitions, require_same_reference
+from mpt.checkpoint.continuity import require_same_definitions, require_same_reference, require_same_token_ids
 from mpt.checkpoint.manifest import readable_manifest
 from mpt.checkpoint.output import Output
 from mpt.checkpoint.reading import Checkpoint
@@ -237,6 +237,10 @@ class Trainer(ABC, Generic[Config]):
             self.output = self.termination = None
             self.rest()
 
+    def rehearse(self) -> None:
+        """Makes the checks that `train` makes before its first step, for a dry run."""
+        Run(self, Output(self.config, self.console.say), Callbacks(self, ())).rehearse()
+
     @contextlib.contextmanager
     def watched(self, termination: Termination | None = None, rescue: Rescue | None = None) -> Iterator[None]:
         """Wrap your own loop in this on every rank, so that a failed, dead or stuck rank ends the job."""
@@ -312,6 +316,8 @@ class Trainer(ABC, Generic[Config]):
             self.loader.require_same_models(checkpoint.folder)
             require_same_definitions(state.get("definitions", {}), self.loader.definitions)
             self.restore_ranks(checkpoint)
+        else:
+            require_same_token_ids(checkpoint.folder, self.loader.tokenizer)
         for learner in self.learners:
             learner.restore(checkpoint)
         self.step = checkpoint.step

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from mpt.cli.jobs import JOBS, job_of_recipe
+from mpt.cli.eval_settings import job_of_source
+from mpt.cli.jobs import JOBS
 from mpt.cli.keyed import Settings, read_settings
 from mpt.errors import require, require_choice
 from mpt.planning.hardware import Speeds
@@ -49,7 +50,7 @@ def plan(
     require(0 < gpu_gib < math.inf, f"--gpu-gib must be above 0 and finite, not {gpu_gib}.")
     require(median_tokens or spread is None, "--spread needs --median-tokens.")
     speeds = Speeds(tflops, memory_gbs, node_gbs, network_gbs, host_gbs, node_latency_us, network_latency_us)
-    job = job or job_of_recipe(settings[0] if settings else "") or "ppo"
+    job = job or job_of_source((settings or [])[:1]) or "ppo"
     require_choice("--job", job, tuple(JOBS))
     config: object = read_settings(settings, JOBS[job].schema)
     with _collecting_seldom():

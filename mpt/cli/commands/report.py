@@ -1,11 +1,12 @@
 """`mpt report`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from mpt.errors import printable, require
+from mpt.errors import UsageError, printable, require
 
 DEFAULT_MEGABYTES = 20.0
 STEPS_HELP = "The steps whose samples the page holds, such as 1,50,100-110, all or none. By default, an even spread."
@@ -31,15 +32,19 @@ def report(
     if html:
         from mpt.reporting.report.page import write_page
 
-        _tell(html, write_page(records, html, choice, DEFAULT_MEGABYTES if megabytes is None else megabytes))
+        _write(html, lambda: write_page(records, html, choice, DEFAULT_MEGABYTES if megabytes is None else megabytes))
     if out or not html:
         from mpt.reporting.report.picture import write_picture
 
         path = out or runs[0] / "report.png"
-        _tell(path, write_picture(records, path))
+        _write(path, lambda: write_picture(records, path))
 
 
-def _tell(path: Path, note: str | None) -> None:
+def _write(path: Path, write: Callable[[], str | None]) -> None:
+    try:
+        note = write()
+    except OSError as error:
+        raise UsageError(f"The report cannot be written to {path}: {error}") from None
     if note:
         print(printable(note))
     print(printable(f"The report is in {path}"))

@@ -28,8 +28,8 @@ def run_job(kind: JobKind, config: RunConfig, dry_run: bool) -> None:
     join_job(SLOW_FACTOR * config.parallel.timeout)
     with watched(config.parallel.timeout, lambda: ("load", 0)):
         trainer = build(config)
-        if dry_run and config.train.init_from:
-            trainer.load_checkpoint(config.train.init_from)
+        if dry_run:
+            trainer.rehearse()
         trainer.layout.job.barrier()
     if dry_run:
         for line in trainer.preview():
