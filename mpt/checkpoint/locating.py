@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpt.checkpoint.folders import is_checkpoint
-from mpt.checkpoint.manifest import MANIFEST, Manifest, readable_manifest
+from mpt.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, readable_manifest
 from mpt.errors import require
+from mpt.files.numbered import numbered
 
 CHECKPOINTS = "checkpoints"
 FINAL_MODEL = "hf"
@@ -48,6 +49,10 @@ def is_run(folder: Path) -> bool:
 
 def _newest_of(run: Path) -> Manifest | None:
     """A numbered checkpoint is preferred to the best one of its step, which a later step may replace."""
-    folders = [*sorted((run / CHECKPOINTS).glob("checkpoint_[0-9]*")), run / CHECKPOINTS / "best_checkpoint"]
-    manifests = filter(None, map(readable_manifest, folders))
+    saved = [path for _, path in numbered(run / CHECKPOINTS, "checkpoint_", "") if is_checkpoint(path)]
+    try:
+        last = Manifest(saved[-1]) if saved else None
+    except DamagedCheckpoint as damage:
+        raise DamagedCheckpoint(f"{damage} Name an earlier checkpoint, or the run's {FINAL_MODEL} folder.") from None
+    manifests = filter(None, [last, readable_manifest(run / CHECKPOINTS / "best_checkpoint")])
     return max(manifests, key=lambda manifest: manifest.step, default=None)

@@ -10,9 +10,10 @@ from mpt.parallel.axis import Axis
 
 def model_digest(origin: Pretrained, tokenizer: Tokenizer, ranks: Axis, is_random: bool = False) -> str:
     """Covers weights, adapter, configs and tokenizer, but not where they are. All of `ranks` call this."""
-    parts: list[object] = [definition_of(origin.path, tokenizer), origin.config.eos_ids, sorted(tokenizer.end_ids)]
+    parts: list[object] = [definition_of(origin.path, tokenizer, origin.imported)]
+    parts += [origin.config.eos_ids, sorted(tokenizer.end_ids)]
     if not is_random:
         parts.append(origin.fingerprint(ranks))
     if origin.imported:
-        parts += [origin.imported.adapter, origin.imported.fingerprint(ranks)]
+        parts.append(origin.imported.fingerprint(ranks))
     return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -3,12 +3,13 @@
 import copy
 import functools
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 import xxhash
 
+from mpt.checkpoint.continuity import FREE_ON_RESUME
 from mpt.checkpoint.frozen import FrozenBase
 from mpt.checkpoint.locating import SavedRole, find_saved_role, model_folder
 from mpt.checkpoint.reading import Checkpoint
@@ -166,7 +167,11 @@ def _open_base(frozen: FrozenBase, model: Pretrained, ranks: Axis | None) -> Pre
         raise UsageError(f"{need}: {error} If that has moved, run mpt export with base=PATH.") from None
     if ranks:
         require(base.fingerprint(ranks) == frozen.fingerprint, f"{need}, but the weights of {base.path} have changed.")
-    return base.with_vocabulary(model.config.vocab_size, model.config.tied_embeddings)
+    base = base.with_vocabulary(model.config.vocab_size, model.config.tied_embeddings)
+    changed = ", ".join(base.config.changed_fields(asdict(model.config), ignored=FREE_ON_RESUME))
+    # An adapter runs with its base's config. Other checkpoints have their own.
+    require(not (frozen.adapter and changed), f"{need}, but the config.json of {base.path} has changed, in {changed}.")
+    return base
 
 
 def _is_adapter(path: str) -> bool:

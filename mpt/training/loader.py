@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from mpt.checkpoint.continuity import definition_of
+from mpt.checkpoint.continuity import FREE_ON_RESUME, definition_of
 from mpt.checkpoint.frozen import FrozenBase
 from mpt.checkpoint.model_source import can_open, open_model, with_adapter
 from mpt.config.rl import RLConfig
@@ -37,8 +37,6 @@ from mpt.runtime.devices import choose_kernels, choose_precision, keep_freed_mem
 from mpt.training.learner import Learner
 
 AnyRole = TypeVar("AnyRole", bound=RoleModel)
-# These change no result, or else change the shape of a tensor, which loading checks.
-FREE_ON_RESUME = ("eos_ids", "init_std", "max_positions", "vocab_size", "attention_dropout")
 
 
 class ModelLoader:
@@ -91,7 +89,7 @@ class ModelLoader:
         if other is self.origin:
             return other
         other = other.fitted_to(self.tokenizer)
-        self.definitions[key] = definition_of(other.path)
+        self.definitions[key] = definition_of(other.path, imported=other.imported)
         require(
             other.config.vocab_size >= self.origin.config.vocab_size
             and self.tokenizer.hf.get_vocab().items() <= Tokenizer.load(other.tokenizer_path).hf.get_vocab().items(),
@@ -102,7 +100,7 @@ class ModelLoader:
     def teacher(self, key: str, path: str) -> Pretrained:
         """A model whose distributions will be compared with the main model's, read into tables of the same size."""
         other = open_model(path, self.layout.job)
-        self.definitions[key] = definition_of(other.path)
+        self.definitions[key] = definition_of(other.path, imported=other.imported)
         own, theirs = self.tokenizer.hf.get_vocab(), Tokenizer.load(other.tokenizer_path).hf.get_vocab()
         if differences := own.items() ^ theirs.items():
             token = min(differences, key=lambda entry: entry[::-1])[0]

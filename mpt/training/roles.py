@@ -207,7 +207,9 @@ class FrozenRewardRole(Role):
             self.fingerprint: str = loader.fingerprint(own)
         else:
             self.fingerprint = weights_fingerprint(path, layout)
-        loader.definitions["reward.model"] = definition_of(path, self.module.text.tokenizer)
+        loader.definitions["reward.model"] = definition_of(
+            path, self.module.text.tokenizer, own.imported if own else None
+        )
 
     @property
     def layout(self) -> Layout:

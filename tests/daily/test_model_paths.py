@@ -4,15 +4,20 @@ import json
 import shutil
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from typer.testing import CliRunner
 
 from mpt import Actor, GRPOConfig, GRPOTrainer, RewardModelConfig, RewardTrainer, UsageError, load_config, open_model
 from mpt.checkpoint.convert import convert
+from mpt.checkpoint.model_identity import model_digest
 from mpt.cli.main import build_app
 from mpt.config.export import ExportConfig
+from mpt.data.tokenizer import Tokenizer
 from mpt.models.pretrained import Pretrained
+from mpt.parallel.axis import Axis
+from tests.daily.conftest import trained
 from tests.tiny import save_model
 
 IDS = torch.tensor([[5, 17, 30, 2, 44, 9]])
@@ -105,3 +110,54 @@ def test_an_export_invents_no_end_token(family, tmp_path):
     origin.save_configs(tmp_path / "chat", end_ids={2})
     assert Pretrained(tmp_path / "chat").config.eos_ids == (*origin.config.eos_ids, 2)
     assert transformers.AutoConfig.from_pretrained(tmp_path / "plain").to_dict().get("eos_token_id") is None
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_run_stands_for_no_checkpoint_that_was_set_aside_and_hides_no_damage(run, tmp_path):
+    saved = shutil.copytree(run, tmp_path / "run") / "checkpoints"
+    shutil.rmtree(saved / "best_checkpoint")
+    (saved / "checkpoint_2").rename(saved / "checkpoint_2.diverged")
+    assert open_model(tmp_path / "run").checkpoint == saved / "checkpoint_1"
+    edit_json((saved / "checkpoint_2.diverged").rename(saved / "checkpoint_2") / "manifest.json", step=7)
+    with pytest.raises(UsageError, match=r"checkpoint_2.*Name an earlier checkpoint"):
+        open_model(tmp_path / "run")
+
+
+def test_a_lora_checkpoint_refuses_a_base_whose_config_has_changed(keys, tmp_path):
+    base = shutil.copytree(keys["model.path"], tmp_path / "base")
+    run = trained(keys | {"model.path": base, "lora.rank": 2, "train.steps": 1, "data.eval": None}, tmp_path / "run")
+    edit_json(base / "config.json", rms_norm_eps=0.5)
+    with pytest.raises(UsageError, match=r"config\.json of .* has changed, in .*eps"):
+        open_model(run)
+
+
+def test_a_resume_notices_another_scale_of_the_references_adapter(keys, lora_run, tmp_path):
+    adapter = shutil.copytree(lora_run / "hf/adapter", tmp_path / "adapter")
+    keys = keys | {"reference.path": adapter, "data.eval": None}
+    trained(keys | {"train.steps": 1}, tmp_path / "run")
+    edit_json(adapter / "adapter_config.json", lora_alpha=77)
+    with pytest.raises(UsageError, match=r"reference\.path has changed"):
+        trained(keys, tmp_path / "run")
+
+
+def test_a_models_identity_covers_how_its_tokenizer_treats_text(keys):
+    origin, tokenizer = open_model(keys["model.path"]), Tokenizer.load(keys["model.path"])
+    digests = {model_digest(origin, tokenizer, Axis())}
+    for stage, part in (("normalizer", tokenizers.normalizers.Lowercase()), ("decoder", tokenizers.decoders.CTC())):
+        setattr(tokenizer.hf.backend_tokenizer, stage, part)
+        digests.add(model_digest(origin, tokenizer, Axis()))
+    assert len(digests) == 3
+
+
+def test_a_fork_refuses_a_tokenizer_with_other_ids(keys, run, tmp_path):
+    model = shutil.copytree(keys["model.path"], tmp_path / "model")
+    stored = json.loads((model / "tokenizer.json").read_text())
+    vocab = stored["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    edit_json(model / "tokenizer.json", **stored)
+    fork = {"model.path": model, "train.init_from": run / "checkpoints/checkpoint_1"}
+    with pytest.raises(UsageError, match="the token 'a' has another id"):
+        trained(keys | fork, tmp_path / "fork")
