@@ -50,10 +50,11 @@ def definition_of(path: str, tokenizer: Tokenizer | None = None, imported: Impor
     if tokenizer:
         hf = tokenizer.hf
         parts += [hf.get_vocab(), hf.chat_template, hf.model_max_length, tokenizer.frame]
-        backend = hf.backend_tokenizer
-        # Each one's state is its JSON.
-        stages = backend.normalizer, backend.pre_tokenizer, backend.decoder
-        parts += [stage.__getstate__().decode() for stage in stages if stage is not None]
+        if hf.is_fast:
+            backend = hf.backend_tokenizer
+            stages = backend.normalizer, backend.pre_tokenizer, backend.decoder
+            # A stage pickles itself as JSON, which is far shorter than the whole tokenizer's.
+            parts += [stage.__getstate__().decode() for stage in stages if stage is not None]
     if imported:
         parts.append(repr(imported.adapter))
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

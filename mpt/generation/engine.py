@@ -311,7 +311,7 @@ class Engine:
         return steps
 
     def _take_draws(self, rows: list[Generation], history: np.ndarray, steps_ahead: int) -> None:
-        # Each list holds one column after another.
+        # Each list is flat, with all the steps of a sequence next to each other.
         tokens = history[:, 0].T.astype(np.int64).ravel().tolist()
         logprobs, entropies = (history[:, field].T.ravel().tolist() for field in (1, 2))
         if any(row.draft for row in rows):

@@ -127,6 +127,7 @@ class Run:
         return newest is not None
 
     def _carry_on(self, newest: Checkpoint | None) -> None:
+        """Restores `newest`, or else `train.init_from`, and checks the run's length against it."""
         trainer = self.trainer
         train = self.config.train
         output = self.output

@@ -149,7 +149,9 @@ def test_a_models_identity_covers_how_its_tokenizer_treats_text(keys):
     for stage, part in (("normalizer", tokenizers.normalizers.Lowercase()), ("decoder", tokenizers.decoders.CTC())):
         setattr(tokenizer.hf.backend_tokenizer, stage, part)
         digests.add(model_digest(origin, tokenizer, Axis()))
-    assert len(digests) == 3
+    without_backend = Tokenizer(transformers.ByT5Tokenizer())
+    digests.add(model_digest(origin, without_backend, Axis()))
+    assert len(digests) == 4
 
 
 def test_a_fork_refuses_a_tokenizer_with_other_ids(keys, run, tmp_path):

@@ -33,7 +33,7 @@ def write_picture(runs: Sequence[RunRecord], path: Path) -> str | None:
     figure = _draw_figure(runs)
     file_type = path.suffix.removeprefix(".")
     advice = f"{path} must end in .png, .svg or .pdf. For a web page, use --html."
-    # That one type needs LaTeX.
+    # matplotlib lists pgf, but needs LaTeX to write it.
     require(file_type in figure.canvas.get_supported_filetypes() and file_type != "pgf", advice)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(staging(path), dpi=100, format=file_type)
