@@ -1,5 +1,6 @@
 """How the processes of a job find each other, and the key-value store that they then share."""
 
+import atexit
 import os
 import time
 from datetime import timedelta
@@ -13,6 +14,7 @@ MOST_MESHED_RANKS = 32
 _LAZY_VARIABLE = "TORCH_GLOO_LAZY_INIT"
 WATCHED_WAIT = timedelta(days=14)
 """A collective's own limit while the watchdog runs. A rank may wait for as long as another makes progress."""
+EXIT_PAUSE_SECONDS = 0.25
 
 
 def join_job(timeout: float) -> None:
@@ -20,6 +22,10 @@ def join_job(timeout: float) -> None:
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if ranks > MOST_MESHED_RANKS:
         os.environ.setdefault(_LAZY_VARIABLE, "1")
+    if ranks > 1:
+        # A job calls this several times, and needs one pause.
+        atexit.unregister(_let_gloo_finish)
+        atexit.register(_let_gloo_finish)
     if ranks > 1 and not dist.is_initialized():
         limit = timedelta(seconds=timeout)
         store, rank, size = next(dist.rendezvous("env://", timeout=limit))
@@ -41,6 +47,14 @@ def fresh_store(name: str) -> dist.Store:
     store = dist.group.WORLD.get_group_store().clone()  # type: ignore[attr-defined]
     times_asked = store.add(f"{name}/users/{dist.get_rank()}", 1)
     return dist.PrefixStore(f"{name}{times_asked}", store)
+
+
+def _let_gloo_finish() -> None:
+    """gloo's threads take the GIL to drop a collective's tensors, and abort the process if Python is ending by then.
+
+    torch offers no way to wait for them while a layout still holds their group (pytorch issue 190489).
+    """
+    time.sleep(EXIT_PAUSE_SECONDS)
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, size: int, timeout: float) -> int:
